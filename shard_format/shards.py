@@ -1,0 +1,109 @@
+"""ArrayRecord shards, and the index that lists them."""
+
+import hashlib
+import io
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter
+
+from shard_format import storage
+from shard_format.errors import DatasetError
+from shard_format.rows import Array
+
+_WRITER_OPTIONS = "group_size:1,snappy"  # one row a read; snappy nearly halves the size and costs little
+_READER_OPTIONS = "readahead_buffer_size:0,max_parallelism:0"  # for random access
+
+INDEX = np.dtype(
+    [
+        ("path", "S64"),  # relative to the dataset
+        ("rows", "<u8"),
+        ("bytes", "<u8"),
+        ("sha256", "V32"),
+        ("first_piece", "<u8"),  # the line of the inputs table at which this shard's work unit starts
+        ("block", "<u4"),  # which block of that unit
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: str
+    rows: int
+    bytes: int
+    sha256: str
+
+
+def write_array_record(local: Path, records: Iterable[bytes]) -> int:
+    """Returns the number of records."""
+    writer, count = ArrayRecordWriter(str(local), _WRITER_OPTIONS), 0
+    try:
+        for record in records:
+            writer.write(record)
+            count += 1
+        writer.close()
+    except RuntimeError as error:  # how ArrayRecord reports a full disk
+        raise OSError(f"cannot write {local}: {error}") from error
+    return count
+
+
+def write_shard(root: str, stem: str, records: Iterable[bytes]) -> Shard:
+    """The name ends in the checksum, so two writers of one block never replace each other's bytes."""
+    with storage.draft(f"{root}/shards/{stem}") as local:
+        rows = write_array_record(local, records)
+        with local.open("rb") as file:
+            sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+        shard = Shard(f"shards/{stem}-{sha256[:8]}.array_record", rows, local.stat().st_size, sha256)
+        storage.publish(local, f"{root}/{shard.path}")
+    return shard
+
+
+class ShardReader:
+    """Random access to one shard, from any number of threads. The file closes with the last reference."""
+
+    def __init__(self, path: str, rows: int) -> None:
+        self.path = path
+        self._reader = open_array_record(path)
+        if self._reader.num_records() != rows:
+            raise DatasetError(f"Shard {path} holds {self._reader.num_records()} rows where {rows} were written.")
+
+    def read(self, row: int) -> bytes:
+        try:
+            record: bytes = self._reader.read([row])[0]  # a longer list goes to a thread pool, at twice the CPU time
+        except RuntimeError as error:
+            raise DatasetError(f"Shard {self.path} is damaged or unreadable: {error}") from error
+        return record
+
+
+def open_array_record(path: str) -> Any:
+    try:
+        reader = ArrayRecordReader(path, _READER_OPTIONS, file_reader_buffer_size=4096)
+        if not reader.ok():
+            reader.close()  # a missing object looks like an empty one, and says why only here
+            raise RuntimeError("it did not open")
+    except RuntimeError as error:
+        raise DatasetError(f"Shard {path} is missing, damaged or unreadable: {error}") from error
+    return reader
+
+
+def index_entries(shards: Sequence[tuple[Shard, int, int]]) -> Array:
+    """From (shard, first piece, block) triples."""
+    return np.array([(s.path, s.rows, s.bytes, bytes.fromhex(s.sha256), *place) for s, *place in shards], INDEX)
+
+
+def indexed_shard(entry: Any) -> Shard:
+    return Shard(entry["path"].decode(), int(entry["rows"]), int(entry["bytes"]), bytes(entry["sha256"]).hex())
+
+
+def encode_index(index: Array) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, index, allow_pickle=False)
+    return buffer.getvalue()
+
+
+def decode_index(content: bytes) -> Array:
+    index: Array = np.load(io.BytesIO(content), allow_pickle=False)
+    return index

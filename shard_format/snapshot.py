@@ -1,0 +1,59 @@
+"""An open snapshot of a dataset: its manifest, and its tables on first use."""
+
+import os
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+
+from shard_format import storage
+from shard_format.errors import DatasetError
+from shard_format.inputs import Consumed, decode_inputs
+from shard_format.manifest import Manifest, Table, load_manifest
+from shard_format.rows import Array
+from shard_format.shards import ShardReader, decode_index
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """Rows are numbered through the shards in index order. A later snapshot only adds to the end."""
+
+    root: str
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], snapshot: int | None = None) -> "Snapshot":
+        root = storage.locate(path)
+        return cls(root, load_manifest(root, snapshot))
+
+    @cached_property
+    def index(self) -> Array:
+        return decode_index(self._table(self.manifest.index))
+
+    @cached_property
+    def inputs(self) -> list[Consumed]:
+        return decode_inputs(self._table(self.manifest.inputs))
+
+    def shard_path(self, shard: int) -> str:
+        return f"{self.root}/{self.index['path'][shard].decode()}"
+
+    def open_shard(self, shard: int) -> ShardReader:
+        return ShardReader(self.shard_path(shard), int(self.index["rows"][shard]))
+
+    def origin(self, shard: int, piece: int, record: int) -> tuple[str, int]:
+        """The file that a segment came from, and its line or record number there, from 1."""
+        consumed = self.inputs[int(self.index["first_piece"][shard]) + piece]
+        return consumed.piece.path, consumed.first_record + record + 1
+
+    def _table(self, table: Table) -> bytes:
+        path = f"{self.root}/{table.path}"
+        try:
+            content = storage.read(path)
+        except FileNotFoundError:
+            raise DatasetError(f"{path} is missing. Copy the dataset's whole folder.") from None
+        if zlib.crc32(content) != table.crc32:
+            raise DatasetError(f"{path} is damaged: its checksum is not the manifest's.")
+        return content
+
+
+def table_for(name: str, content: bytes) -> Table:
+    return Table(name, zlib.crc32(content))
