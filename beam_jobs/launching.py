@@ -1,0 +1,145 @@
+"""Launch: looks up all that a recipe leaves open, and refuses what cannot work, before any work starts."""
+
+import inspect
+import time
+import uuid
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from beam_jobs.job import ALGORITHMS_VERSION, Job, digest
+from beam_jobs.planning import pending_files
+from beam_jobs.recipe import Recipe, Task
+from beam_jobs.sources import prepared, read_piece
+from beam_jobs.sources.columns import MISSING, find
+from beam_jobs.sources.listing import list_inputs
+from beam_jobs.sources.reading import BadRecord
+from beam_jobs.tasks import TASKS, formatted, load_formatter, token_ids
+from beam_jobs.tasks.pretrain import text_columns
+from beam_jobs.tokenizer.saved import SavedTokenizer
+from shard_format import UsageError, storage
+from shard_format.inputs import Piece
+from shard_format.manifest import load_manifest
+from shard_format.rows import TOKENS, TRAINED, Column, Layout, token_column
+
+_PEEK = 50  # records
+
+
+def launch(recipe: Recipe, *, hf_token: str | None = None) -> Job:
+    """Checks a recipe, saves its tokenizer in the output folder, and returns the job that the transforms take.
+
+    The token is used here and goes no further. Leave `recipe.input` empty to feed records from your own pipeline.
+    """
+    files = list_inputs(recipe) if recipe.input else []
+    job, tokenizer = resolve(recipe, files, hf_token)
+    pending_files(job, files)
+    save_tokenizer(job, tokenizer)
+    return job
+
+
+def save_tokenizer(job: Job, tokenizer: SavedTokenizer) -> None:
+    for split in job.splits:
+        tokenizer.save(job.folder(split))
+
+
+def resolve(recipe: Recipe, files: list[Piece], hf_token: str | None = None) -> tuple[Job, SavedTokenizer]:
+    """Writes nothing."""
+    started = time.time()
+    datasets = sorted({prepared.root_of(file) for file in files if file.format == prepared.FORMAT})
+    if datasets:
+        tokenizer, extras = _from_datasets(recipe, datasets, files, hf_token)
+        reads_ids = True
+    else:
+        reads_ids, extras = _peek(recipe, files)
+        tokenizer = SavedTokenizer.resolve(recipe, hf_token)
+    info = tokenizer.info
+    add_bos = recipe.bos_every_chunk or (info.adds_bos and not reads_ids if recipe.add_bos is None else recipe.add_bos)
+    add_eos = not reads_ids if recipe.add_eos is None else recipe.add_eos
+    for name, wanted, token in (("bos", add_bos, info.bos_id), ("eos", add_eos, info.eos_id)):
+        if wanted and token is None:
+            raise UsageError(f"The tokenizer {recipe.tokenizer} has no {name.upper()} token. Give --no-add-{name}.")
+    masked = recipe.task in (Task.SFT, Task.PROMPTS) or recipe.bos_every_chunk
+    columns = (token_column(info.vocab_size), *extras, *[Column(TRAINED, "|u1")] * masked)
+    length = recipe.max_target_length
+    layout = Layout(recipe.task.value, length, recipe.prompt_length, info.vocab_size, info.pad_id, columns)
+    settings = recipe.row_settings()
+    if settings.get("columns") == ["text"]:
+        del settings["columns"]
+    identity = {
+        "algorithms": ALGORITHMS_VERSION,
+        "settings": settings,
+        "tokenizer": info.folder,
+        "add_bos": add_bos,
+        "add_eos": add_eos,
+        "reads_ids": reads_ids,
+        "token_columns": [[c.name, c.dtype, list(c.shape)] for c in extras],
+        "formatter_code": recipe.formatter and _code_digest(recipe.formatter),
+    }
+    return Job(_portable(recipe), info, layout, identity, uuid.uuid4().hex[:12], started), tokenizer
+
+
+def _portable(recipe: Recipe) -> Recipe:
+    """Workers may run in another folder."""
+    inputs = tuple(p if p.startswith(("tfds:", "hf:")) else storage.locate(p) for p in recipe.input)
+    data_dir = recipe.data_dir and storage.locate(recipe.data_dir)
+    return recipe.model_copy(update={"input": inputs, "output": storage.locate(recipe.output), "data_dir": data_dir})
+
+
+def _code_digest(formatter: str) -> str | None:
+    try:
+        return digest(inspect.getsource(inspect.getmodule(load_formatter(formatter))))  # type: ignore[arg-type]
+    except (OSError, TypeError):
+        return None
+
+
+def _first_records(recipe: Recipe, file: Piece) -> Iterator[dict[str, Any]]:
+    """Up to the first bad record, which the job itself will report."""
+    format_record = formatted(recipe)
+    for _, record in islice(read_piece(file, TASKS[recipe.task].reading(recipe)), _PEEK):
+        if isinstance(record, BadRecord):
+            return
+        try:
+            if record is not None and (record := format_record(record)) is not None:
+                yield record
+        except BadRecord:
+            return
+
+
+def _peek(recipe: Recipe, files: list[Piece]) -> tuple[bool, list[Column]]:
+    """Checks the columns on the first records. Returns whether they hold token ids, and the columns beside these."""
+    extract, name = TASKS[recipe.task].extractor(recipe, None), text_columns(recipe)[0]
+    for file in files[:_PEEK]:
+        problems = []
+        for record in _first_records(recipe, file):
+            try:
+                if recipe.task is Task.PRETRAIN and token_ids.holds_ids(find(record, name)):
+                    if len(recipe.columns) > 1:
+                        raise UsageError(f"`{name}` holds token ids. Name the others with --token-columns.")
+                    return True, token_ids.extra_columns(recipe, record, name)
+                extract(record)
+            except BadRecord as bad:
+                problems.append(bad)
+            else:
+                if not recipe.token_columns:
+                    return False, []
+        if problems and all(bad.reason == MISSING for bad in problems):
+            raise UsageError(f"{file.path}: {problems[0].cause}. {problems[0].remedy}.")
+    if recipe.token_columns:
+        raise UsageError(f"--token-columns needs input files whose column `{name}` holds token ids.")
+    return False, []
+
+
+def _from_datasets(
+    recipe: Recipe, roots: list[str], files: list[Piece], hf_token: str | None
+) -> tuple[SavedTokenizer, list[Column]]:
+    if recipe.task is not Task.PRETRAIN or any(file.format != prepared.FORMAT for file in files):
+        raise UsageError(f"The dataset {roots[0]} can be an input only for --task pretrain, and not beside raw files.")
+    first, *others = (load_manifest(root) for root in roots)
+    given = SavedTokenizer.resolve(recipe, hf_token).info if recipe.tokenizer else first.tokenizer
+    extras = [[c for c in m.layout.columns if c.name not in (TOKENS, TRAINED)] for m in (first, *others)]
+    if any(m.tokenizer != given for m in (first, *others)) or any(found != extras[0] for found in extras):
+        raise UsageError(
+            f"The tokenizers or token columns of {', '.join(roots)} differ from each other or from --tokenizer. "
+            "A dataset brings its own tokenizer: leave the flag out."
+        )
+    return SavedTokenizer.load(roots[0], first.tokenizer), extras[0]

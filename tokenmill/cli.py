@@ -1,0 +1,39 @@
+"""Parses the command line, and turns errors into messages and exit statuses."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from shard_format import TokenmillError
+from tokenmill.commands import inspect, prepare
+from tokenmill.terminal import printable
+
+# Each module declares its flags, and imports nothing heavy until it runs.
+COMMANDS = {"prepare": prepare, "inspect": inspect}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="tokenmill", description="Prepare LLM training data, and look into it.")
+    parser.add_argument("--version", action="version", version=f"tokenmill {version('tokenmill')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        module.declare(commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False))
+    options, rest = parser.parse_known_args(arguments)
+    if rest and "rest" not in options:
+        commands.choices[options.command].error(f"unrecognized arguments: {' '.join(rest)}")
+    options.rest = rest
+    try:
+        status: int = COMMANDS[options.command].run(options) or 0
+        sys.stdout.flush()
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (TokenmillError, OSError) as error:
+        print(f"tokenmill: {printable(str(error))}", file=sys.stderr)
+        return getattr(error, "exit_status", 1)
+    except KeyboardInterrupt:
+        print("tokenmill: interrupted. Finished work is kept for the same command.", file=sys.stderr)
+        return 130
+    return status

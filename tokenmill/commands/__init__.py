@@ -1,0 +1,1 @@
+"""One module for each command: `declare` adds its flags, and `run` does it."""
