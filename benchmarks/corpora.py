@@ -1,0 +1,100 @@
+"""Builds the benchmark corpora from Debian packages: real text, none of it repeated.
+
+The fast engines cache words, so a corpus made larger by repeating it would give false figures.
+"""
+
+import gzip
+import hashlib
+import json
+import os
+import re
+import subprocess
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+
+WORK = Path(os.environ.get("TOKENMILL_BENCH_DIR", Path.home() / ".cache" / "tokenmill-bench"))
+FILES = 8  # datatrove spreads its work by file, so each corpus has enough of them
+PROSE = {
+    "linux-doc-6.1": ("*.rst.gz", "*.txt.gz", "*.yaml.gz", "*.rst.txt"),
+    "python3.11-doc": ("*.rst.txt",),
+    "perl-doc": ("*.pod",),
+    "manpages-de": ("*.[1-8]*.gz",),
+    "manpages-ja": ("*.[1-8]*.gz",),
+    "manpages-zh": ("*.[1-8]*.gz",),
+    "manpages-ru": ("*.[1-8]*.gz",),
+}
+
+
+def prose() -> Path:
+    """Documentation and a dictionary, in English, German, Japanese, Chinese and Russian."""
+    return _corpus("prose", _prose())
+
+
+def large() -> Path:
+    """The prose and the Linux source tree: over 1 GB."""
+    return _corpus("large", chain(_prose(), _linux()))
+
+
+def size(corpus: Path) -> int:
+    return sum(file.stat().st_size for file in corpus.iterdir())
+
+
+def texts(corpus: Path) -> Iterator[str]:
+    for file in sorted(corpus.iterdir()):
+        with file.open("rb") as lines:
+            yield from (json.loads(line)["text"] for line in lines)
+
+
+def _corpus(name: str, documents: Iterator[bytes]) -> Path:
+    folder = WORK / name
+    if folder.exists():
+        return folder
+    WORK.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(dir=WORK))
+    files = [(draft / f"part-{i}.jsonl").open("w", encoding="utf-8") for i in range(FILES)]
+    seen = set()
+    for document in documents:
+        digest = hashlib.md5(document).digest()
+        text = document.decode("utf-8", errors="ignore")
+        if digest not in seen and text.strip():
+            seen.add(digest)
+            files[digest[0] % FILES].write(json.dumps({"text": text}, ensure_ascii=False) + "\n")
+    for file in files:
+        file.close()
+    return draft.rename(folder)
+
+
+def _unpacked(package: str) -> Path:
+    folder = WORK / "packages" / package
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory() as download:
+            subprocess.run(["apt-get", "download", "-qq", package], cwd=download, check=True)
+            subprocess.run(["dpkg", "-x", next(Path(download).iterdir()), folder], check=True)
+    return folder
+
+
+def _prose() -> Iterator[bytes]:
+    for package, patterns in PROSE.items():
+        root = _unpacked(package)
+        for file in sorted(chain.from_iterable(root.rglob(pattern) for pattern in patterns)):
+            if not file.is_symlink():
+                yield gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
+    dictionary = next(_unpacked("dict-gcide").rglob("*.dict.dz"))
+    yield from re.split(rb"\n\n(?=\S)", gzip.decompress(dictionary.read_bytes()))  # a document an entry
+
+
+def _linux() -> Iterator[bytes]:
+    with tarfile.open(next(_unpacked("linux-source-6.1").rglob("*.tar.xz")), "r|xz") as tree:
+        for member in tree:
+            content = tree.extractfile(member) if member.isfile() else None
+            if content and member.name.endswith((".c", ".h", ".S", ".dts", ".dtsi")) and not _generated(member):
+                yield content.read()
+
+
+def _generated(member: tarfile.TarInfo) -> bool:
+    """AMD's register tables are 400 MB of near-identical lines, which would flatter a word cache."""
+    return "/asic_reg/" in member.name

@@ -1,0 +1,21 @@
+"""The online half of tokenmill: shuffles, batches and shifts prepared rows, and delivers them to a JAX mesh."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shard_format import DatasetError, UsageError
+
+if TYPE_CHECKING:
+    from reader.builder import GrainPipelineBuilder
+    from reader.iterator import BatchDataset, BatchIterator
+    from reader.tracing import Segment
+
+__all__ = ["BatchDataset", "BatchIterator", "DatasetError", "GrainPipelineBuilder", "Segment", "UsageError"]
+_MODULES = {"GrainPipelineBuilder": "builder", "Segment": "tracing"}
+
+
+def __getattr__(name: str) -> Any:
+    """Grain and JAX take seconds to import, and `tokenmill inspect` needs neither."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES.get(name, 'iterator')}"), name)

@@ -1,0 +1,45 @@
+"""Token ids back to text, with the tokenizer that a dataset holds. Training never needs this."""
+
+import base64
+import json
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import groupby
+
+from shard_format import storage
+from shard_format.snapshot import Snapshot
+from shard_format.tokenizer_files import MODEL_FILES, TIKTOKEN_SETTINGS
+
+Decoder = Callable[[list[int]], str]
+
+
+def decoder_for(snapshot: Snapshot) -> Decoder:
+    return _saved_decoder(f"{snapshot.root}/{snapshot.manifest.tokenizer.folder}", snapshot.manifest.tokenizer.kind)
+
+
+@lru_cache(maxsize=8)
+def _saved_decoder(folder: str, kind: str) -> Decoder:
+    return load_decoder(kind, lambda name: storage.read(f"{folder}/{name}"))
+
+
+def load_decoder(kind: str, read: Callable[[str], bytes]) -> Decoder:
+    """Special tokens are spelled out."""
+    model = read(MODEL_FILES[kind])
+    if kind == "huggingface":
+        import tokenizers
+
+        tokenizer = tokenizers.Tokenizer.from_buffer(model)
+        return lambda ids: str(tokenizer.decode(ids, skip_special_tokens=False))
+    if kind == "sentencepiece":
+        import sentencepiece
+
+        pieces = sentencepiece.SentencePieceProcessor(model_proto=model)
+
+        def decode(ids: list[int]) -> str:
+            runs = ((is_control, list(run)) for is_control, run in groupby(ids, pieces.is_control))
+            return "".join("".join(pieces.id_to_piece(run)) if control else pieces.decode(run) for control, run in runs)
+
+        return decode
+    spellings = {int(rank): base64.b64decode(token) for token, rank in map(bytes.split, model.strip().splitlines())}
+    spellings |= {number: text.encode() for text, number in json.loads(read(TIKTOKEN_SETTINGS))["specials"].items()}
+    return lambda ids: b"".join(spellings.get(number, b"\xff") for number in ids).decode(errors="replace")

@@ -1,0 +1,145 @@
+"""The Grain dataset and iterator that a builder gives."""
+
+import asyncio
+import hashlib
+import json
+import weakref
+from collections.abc import Awaitable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import grain
+import jax
+
+from reader.loading import Batches, lead_shape
+from reader.pool import ShardPool
+from reader.schedule import Schedule, restore
+from reader.settings import Settings
+from reader.tracing import Segment, trace_step
+from shard_format import UsageError
+
+STATE_FILE = "process_0.json"  # one for all hosts, under the name that MaxText uses for such a state
+
+
+class BatchDataset(grain.IterDataset):  # type: ignore[misc]
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self._settings = settings
+
+    def __iter__(self) -> "BatchIterator":
+        return BatchIterator(self._settings)
+
+    def __str__(self) -> str:
+        return f"BatchDataset({', '.join(source.name for source in self._settings.sources.values())})"
+
+
+class BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
+    """Its state counts the batches that were handed over, not those that were prefetched."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self._settings, self._schedule, self._step = settings, Schedule.begin(settings), settings.first_step
+        self._pool = ShardPool(settings.limits, any(source.is_remote for source in settings.sources.values()))
+        self._prefetched: Any = None
+        self._hosts_agree = False
+        weakref.finalize(self, self._pool.close)
+
+    @property
+    def step(self) -> int:
+        """The number of the next batch, from 0."""
+        return self._step
+
+    def __next__(self) -> dict[str, Any]:
+        self._assert_not_closed()
+        if not self._hosts_agree:
+            self._settings.placement.agree(lead_shape(self._settings), self._facts())
+            self._hosts_agree = True
+        try:
+            batch: dict[str, Any] = next(self._batches())
+        except BaseException:
+            self._discard_prefetched()  # the next call tries this step again, and does not pass over it
+            raise
+        self._step += 1
+        return batch
+
+    def get_state(self) -> dict[str, Any]:
+        """Small, JSON, and the same on every host."""
+        return self._schedule.state(self._step)
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Takes constant time. The batch size, hosts, mesh, epochs, weights and sources may differ from the state's."""
+        self._schedule, self._step, self._settings = restore(state, self._settings)
+        self._discard_prefetched()
+        self._hosts_agree = False
+
+    def move_to_snapshot(self, snapshot: int | None = None) -> None:
+        """Goes on in a newer snapshot (the newest, by default): the rest of this epoch's rows, then the added ones."""
+        old = self._settings.sources
+        if snapshot is not None and len(old) > 1:
+            raise UsageError("A mixture's sources move to their newest snapshots: give no number.")
+        sources = {key: source.at(snapshot) for key, source in old.items()}
+        for key, source in sources.items():
+            if source.snapshot < old[key].snapshot:
+                raise UsageError(f"The reader is at snapshot {old[key].snapshot}, and cannot go back to {snapshot}.")
+        self._settings = replace(self._settings, sources=sources)
+        self._schedule = self._schedule.continued(self._step, self._settings)
+        self._discard_prefetched()
+        self._hosts_agree = False
+
+    def trace(self, step: int | None = None) -> list[Segment]:
+        """Every segment of a step's global batch, with its source. The default is the batch last handed over."""
+        return trace_step(self._schedule, self._settings.sources, self._step - 1 if step is None else step)
+
+    def start_prefetch(self) -> None:
+        self._batches().start_prefetch()
+
+    def close(self) -> None:
+        super().close()
+        self._discard_prefetched()
+        self._pool.close()
+
+    async def save(self, directory: Any) -> Awaitable[None]:
+        """For Orbax. Grain's own writes a file for each process, which only the same number can restore."""
+        text = json.dumps(self.get_state())
+
+        async def write() -> None:
+            path = await directory.await_creation()
+            if jax.process_index() == 0:
+                await asyncio.to_thread((path / STATE_FILE).write_text, text)
+
+        return write()
+
+    async def load(self, directory: Any) -> Awaitable[None]:
+        async def read() -> None:
+            self.set_state(json.loads(await asyncio.to_thread((directory / STATE_FILE).read_text)))
+
+        return read()
+
+    def _batches(self) -> Any:
+        if self._prefetched is None:
+            depth = self._settings.limits.prefetch
+            options = grain.ReadOptions(num_threads=min(1, depth), prefetch_buffer_size=depth)
+            source = Batches(self._settings, self._schedule, self._pool, self._step)
+            self._prefetched = iter(grain.MapDataset.source(source).to_iter_dataset(options))
+        return self._prefetched
+
+    def _discard_prefetched(self) -> None:
+        if self._prefetched is not None:
+            self._prefetched.close()
+        self._prefetched = None
+
+    def _facts(self) -> dict[str, object]:
+        settings, state = self._settings, self.get_state()
+        return {
+            "datasets": sorted(settings.sources),
+            "snapshots": [source.snapshot for _, source in sorted(settings.sources.items())],
+            "shuffle seed": state["shuffle"],
+            "step": self._step,
+            "batch size": lead_shape(settings),
+            "options": [settings.epochs, settings.ending.name, settings.shift, settings.merge_segments],
+            "weights or history": _digest(state["phases"]),
+        }
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]

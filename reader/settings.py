@@ -1,0 +1,49 @@
+"""All that a builder has been told."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from reader.order import Shuffle
+from reader.placement import HostSlice, Placement
+from reader.sources import Source
+
+
+class Ending(Enum):
+    DROP_REMAINDER = auto()
+    FILL_LAST = auto()
+    PAD_FOREVER = auto()
+
+
+@dataclass(frozen=True)
+class Stage:
+    """From this step on, each source's share of the tokens, by id."""
+
+    step: int
+    weights: dict[str, float]
+
+
+@dataclass(frozen=True)
+class ReadLimits:
+    threads: int | None = None
+    prefetch: int = 2
+    max_open_shards: int | None = None
+    timeout: float = 120.0
+    attempts: int = 3
+
+
+@dataclass(frozen=True)
+class Settings:
+    sources: dict[str, Source]  # by id
+    stages: tuple[Stage, ...]
+    is_mixture: bool = False
+    is_pinned: bool = False  # the user named the snapshot, so a state may not choose another
+    shuffle: Shuffle | None = None
+    epochs: int | None = 1
+    batch_size: int = 0
+    microbatches: int | None = None
+    ending: Ending = Ending.DROP_REMAINDER
+    shift: bool = False
+    merge_segments: bool = False
+    first_step: int = 0
+    placement: Placement = HostSlice(0, 1)
+    limits: ReadLimits = ReadLimits()

@@ -1,0 +1,72 @@
+"""What was in a batch or a row: each segment, with the file and record that it came from."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from reader.decoding import decoder_for
+from reader.schedule import Schedule
+from reader.sources import Source
+from shard_format import UsageError
+from shard_format.rows import TOKENS, TRAINED, Array, decode_rows
+from shard_format.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Segment:
+    batch_row: int
+    start: int  # in the row
+    length: int
+    dataset: str
+    row: int  # in the dataset
+    file: str
+    record: int  # the line or record number in the file, from 1
+    offset: int  # of the segment's first token in its document
+    tokens: Array = field(repr=False, compare=False)
+    trained: Array = field(repr=False, compare=False)
+    completion: Array = field(repr=False, compare=False)  # a prompt's reference completion
+    completion_budget: int  # its length, or the room that the prompt leaves in max_target_length if that is less
+    _stored: Snapshot = field(repr=False, compare=False)
+
+    @property
+    def text(self) -> str:
+        return decoder_for(self._stored)(self.tokens.tolist())
+
+    @property
+    def completion_text(self) -> str:
+        return decoder_for(self._stored)(self.completion.tolist())
+
+
+def trace_step(schedule: Schedule, sources: Mapping[str, Source], step: int) -> list[Segment]:
+    if step < 0:
+        raise UsageError(f"Steps count from 0, so there is no step {step}.")
+    segments = [
+        segment
+        for source, slots, rows in schedule.batch_rows(step, sources)
+        for slot, row in zip(slots.tolist(), rows.tolist(), strict=True)
+        for segment in row_segments(source, row, slot)
+    ]
+    return sorted(segments, key=lambda segment: (segment.batch_row, segment.start))
+
+
+def row_segments(source: Source, row: int, batch_row: int = 0) -> Iterator[Segment]:
+    stored, layout = source.stored, source.layout
+    if stored is None:
+        raise UsageError("Synthetic rows have no source to trace.")
+    if not 0 <= row < source.rows:
+        raise UsageError(f"{source.name} has rows 0 to {source.rows - 1}, so there is no row {row}.")
+    shard, offset = (int(found[0]) for found in source.locate(np.array([row])))
+    rows = decode_rows(layout, [source.open_shard(shard).read(offset)])
+    tokens = rows.values[TOKENS][0].astype(np.int32)
+    trained = rows.values[TRAINED][0] > 0 if TRAINED in rows.values else np.ones(len(tokens), bool)
+    if layout.task == "dpo":
+        trained[: rows.segments["length"][0]] = False
+    tails = np.frombuffer(rows.completions[0], layout.columns[0].dtype).astype(np.int32)
+    completions = np.split(tails, np.cumsum(rows.segments["completion"]))
+    for entry, start, completion in zip(rows.segments, rows.segment_starts().tolist(), completions, strict=False):
+        length = int(entry["length"])
+        file, record = stored.origin(shard, int(entry["piece"]), int(entry["record"]))
+        place = (batch_row, start, length, source.name, row, file, record, int(entry["offset"]))
+        window, budget = slice(start, start + length), max(0, min(len(completion), layout.length - length))
+        yield Segment(*place, tokens[window], trained[window], completion, budget, stored)
