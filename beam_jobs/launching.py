@@ -7,15 +7,17 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from beam_jobs.chat.shapes import Pair
 from beam_jobs.job import ALGORITHMS_VERSION, Job, digest
 from beam_jobs.planning import pending_files
-from beam_jobs.recipe import Recipe, Task
+from beam_jobs.recipe import Engine, Recipe, Task
 from beam_jobs.sources import prepared, read_piece
 from beam_jobs.sources.columns import MISSING, find
 from beam_jobs.sources.listing import list_inputs
 from beam_jobs.sources.reading import BadRecord
 from beam_jobs.tasks import TASKS, formatted, load_formatter, token_ids
 from beam_jobs.tasks.pretrain import text_columns
+from beam_jobs.tasks.tools import Tools
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import UsageError, storage
 from shard_format.inputs import Piece
@@ -48,9 +50,9 @@ def resolve(recipe: Recipe, files: list[Piece], hf_token: str | None = None) -> 
     datasets = sorted({prepared.root_of(file) for file in files if file.format == prepared.FORMAT})
     if datasets:
         tokenizer, extras = _from_datasets(recipe, datasets, files, hf_token)
-        reads_ids = True
+        reads_ids, example = True, None
     else:
-        reads_ids, extras = _peek(recipe, files)
+        reads_ids, extras, example = _peek(recipe, files)
         tokenizer = SavedTokenizer.resolve(recipe, hf_token)
     info = tokenizer.info
     add_bos = recipe.bos_every_chunk or (info.adds_bos and not reads_ids if recipe.add_bos is None else recipe.add_bos)
@@ -75,7 +77,20 @@ def resolve(recipe: Recipe, files: list[Piece], hf_token: str | None = None) -> 
         "token_columns": [[c.name, c.dtype, list(c.shape)] for c in extras],
         "formatter_code": recipe.formatter and _code_digest(recipe.formatter),
     }
-    return Job(_portable(recipe), info, layout, identity, uuid.uuid4().hex[:12], started), tokenizer
+    job = Job(_portable(recipe), info, layout, identity, uuid.uuid4().hex[:12], started)
+    if recipe.task is not Task.PRETRAIN:
+        _check_template(job, tokenizer, example)
+    return job, tokenizer
+
+
+def _check_template(job: Job, tokenizer: SavedTokenizer, example: Any) -> None:
+    formatter = Tools(job, tokenizer, Engine.REFERENCE).formatter
+    chat = example.chosen if isinstance(example, Pair) else example
+    if chat and not chat.is_strings and not formatter.has_template:
+        raise UsageError(
+            f"The records are chats, and there is no chat template for {job.recipe.tokenizer}. "
+            "Give --chat-template FILE, or the tokenizer of an instruct model."
+        )
 
 
 def _portable(recipe: Recipe) -> Recipe:
@@ -105,8 +120,8 @@ def _first_records(recipe: Recipe, file: Piece) -> Iterator[dict[str, Any]]:
             return
 
 
-def _peek(recipe: Recipe, files: list[Piece]) -> tuple[bool, list[Column]]:
-    """Checks the columns on the first records. Returns whether they hold token ids, and the columns beside these."""
+def _peek(recipe: Recipe, files: list[Piece]) -> tuple[bool, list[Column], Any]:
+    """Checks the columns. Returns whether they hold token ids, the columns beside these, and an example."""
     extract, name = TASKS[recipe.task].extractor(recipe, None), text_columns(recipe)[0]
     for file in files[:_PEEK]:
         problems = []
@@ -115,18 +130,18 @@ def _peek(recipe: Recipe, files: list[Piece]) -> tuple[bool, list[Column]]:
                 if recipe.task is Task.PRETRAIN and token_ids.holds_ids(find(record, name)):
                     if len(recipe.columns) > 1:
                         raise UsageError(f"`{name}` holds token ids. Name the others with --token-columns.")
-                    return True, token_ids.extra_columns(recipe, record, name)
-                extract(record)
+                    return True, token_ids.extra_columns(recipe, record, name), None
+                example = extract(record)[0]
             except BadRecord as bad:
                 problems.append(bad)
             else:
                 if not recipe.token_columns:
-                    return False, []
+                    return False, [], example
         if problems and all(bad.reason == MISSING for bad in problems):
             raise UsageError(f"{file.path}: {problems[0].cause}. {problems[0].remedy}.")
     if recipe.token_columns:
         raise UsageError(f"--token-columns needs input files whose column `{name}` holds token ids.")
-    return False, []
+    return False, [], None
 
 
 def _from_datasets(

@@ -114,7 +114,8 @@ class _GatherRecords(_Step):
         name = text_columns(self.job.recipe)[0]
         unit = _own_unit(uuid.uuid4().hex[:16])  # a retry gets a new key, and only one attempt's receipts go on
         with runs.reporting(self.job):
-            numbered = enumerate({name: r} if isinstance(r, str) else [] if r is None else r for r in records)
+            # To `gather`, None is a blank line. Here it is a record, and a bad one.
+            numbered = enumerate({name: r} if r is None or isinstance(r, str) else r for r in records)
             yield from gather(self.job, unit, [numbered])
 
 

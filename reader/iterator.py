@@ -21,7 +21,7 @@ from shard_format import UsageError
 STATE_FILE = "process_0.json"  # one for all hosts, under the name that MaxText uses for such a state
 
 
-class BatchDataset(grain.IterDataset):  # type: ignore[misc]
+class BatchDataset(grain.IterDataset):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self._settings = settings
@@ -33,7 +33,7 @@ class BatchDataset(grain.IterDataset):  # type: ignore[misc]
         return f"BatchDataset({', '.join(source.name for source in self._settings.sources.values())})"
 
 
-class BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
+class BatchIterator(grain.DatasetIterator):
     """Its state counts the batches that were handed over, not those that were prefetched."""
 
     def __init__(self, settings: Settings) -> None:

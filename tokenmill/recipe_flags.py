@@ -23,7 +23,7 @@ def declare_recipe(parser: argparse.ArgumentParser) -> None:
         if kind is bool:
             settings = {"action": argparse.BooleanOptionalAction}
         elif isinstance(kind, type) and issubclass(kind, Enum):
-            settings = {"metavar": "|".join(kind)}  # type: ignore[arg-type]
+            settings = {"metavar": "|".join(kind)}
         elif name == "input":
             settings = {"action": "append", "metavar": "PATTERN"}
         shown = not field.is_required() and field.default and kind is not bool

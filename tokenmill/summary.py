@@ -44,8 +44,8 @@ def warnings(manifest: Manifest) -> list[str]:
     for group, verb in (("dropped", "were dropped"), ("rejected", "were rejected"), ("noted", "")):
         for what, count in manifest.group(group).items():
             if what.startswith(_ALWAYS_WARNED) or (count / read > _LARGE_SHARE and what != "held out"):
-                share = f"{count:,} of {read:,} records {verb}".strip()
-                found.append(f"{count:,} {what}." if what.startswith("blocks") else f"{share}: {what}.")
+                counted = f"{count:,} of {read:,} records {verb}".strip()
+                found.append(f"{count:,} {what}." if what.startswith("blocks") else f"{counted}: {what}.")
     if (cut := tally.get("tokens_cut", 0)) > _LARGE_SHARE * (cut + tokens):
         found.append(f"{cut / (cut + tokens):.0%} of the tokens were cut. A longer row would keep more.")
     if (count := tally.get("examples_without_eos", 0)) > read / 2:

@@ -47,7 +47,7 @@ def read(piece: Piece, reading: Reading) -> Records:
     except RuntimeError as error:
         raise OSError(str(error)) from None
     segments = rows.segments
-    starts = rows.segment_rows() * manifest.layout.length + rows.segment_starts()
+    starts = rows.segment_rows() * manifest.layout.capacity + rows.segment_starts()
     stops = starts + segments["length"]
     if manifest.identity["settings"].get("bos_every_chunk"):
         starts += segments["offset"] > 0

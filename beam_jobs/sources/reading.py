@@ -1,6 +1,6 @@
 """What the source formats share: their settings, and what they yield."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,8 @@ def bad_encoding(detail: str) -> BadRecord:
 
 # (position, record). The position is the line or record number from 0, and a blank line's record is None.
 Records = Iterator[tuple[int, Any]]
+# record -> (example, its content). The content gives the example's size, and is what a held-out split hashes.
+Extractor = Callable[[dict[str, Any]], tuple[Any, str | bytes]]
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from functools import partial
 from typing import Any
 
 from beam_jobs.block import Block
+from beam_jobs.chat import shapes
 from beam_jobs.recipe import Recipe, Task
 from beam_jobs.sources.columns import describe
-from beam_jobs.sources.reading import BadRecord, Reading
-from beam_jobs.tasks import pretrain
-from beam_jobs.tasks.tools import Extractor, Tools
+from beam_jobs.sources.reading import BadRecord, Extractor, Reading
+from beam_jobs.tasks import dpo, pretrain, prompts, sft
+from beam_jobs.tasks.tools import Tools
 from shard_format import UsageError
 from shard_format.rows import Chunks
 
@@ -27,6 +28,9 @@ class TaskStages:
 
 TASKS = {
     Task.PRETRAIN: TaskStages(pretrain.reading, pretrain.extractor, pretrain.tokenize),
+    Task.SFT: TaskStages(shapes.reading, shapes.extractor, sft.tokenize),
+    Task.DPO: TaskStages(shapes.reading, shapes.extractor, dpo.tokenize),
+    Task.PROMPTS: TaskStages(shapes.reading, shapes.extractor, prompts.tokenize),
 }
 
 

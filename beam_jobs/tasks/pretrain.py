@@ -8,9 +8,9 @@ from beam_jobs.block import Block
 from beam_jobs.job import Job
 from beam_jobs.recipe import Recipe
 from beam_jobs.sources.columns import as_text, require
-from beam_jobs.sources.reading import Reading
+from beam_jobs.sources.reading import Extractor, Reading
 from beam_jobs.tasks.token_ids import column_names, ids_extractor
-from beam_jobs.tasks.tools import Extractor, Tools
+from beam_jobs.tasks.tools import Tools
 from shard_format.rows import TOKENS, TRAINED, Array, Chunks
 
 

@@ -6,8 +6,7 @@ import numpy as np
 
 from beam_jobs.recipe import Recipe
 from beam_jobs.sources.columns import describe, find, require
-from beam_jobs.sources.reading import BadRecord
-from beam_jobs.tasks.tools import Extractor
+from beam_jobs.sources.reading import BadRecord, Extractor
 from shard_format import UsageError
 from shard_format.rows import TOKENS, TRAINED, Array, Column, Layout
 

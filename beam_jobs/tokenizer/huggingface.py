@@ -54,7 +54,7 @@ def resolve(name: str, revision: str | None, token: str | None) -> tuple[dict[st
 
 
 class HuggingFace(Reference):
-    def __init__(self, files: dict[str, bytes], template: str) -> None:
+    def __init__(self, files: dict[str, bytes], template: str | None) -> None:
         self.name = f"tokenizers {version('tokenizers')}"
         spec = orjson.loads(files[_MODEL])
         added = spec["added_tokens"]
@@ -62,7 +62,7 @@ class HuggingFace(Reference):
         self.markers = {
             text: token["id"]
             for token in added
-            if (text := token["content"]) in self.specials or (looks_like_markup(text) and text in template)
+            if (text := token["content"]) in self.specials or (looks_like_markup(text) and text in (template or ""))
         }
         for token in added:
             if token["content"] in self.markers:

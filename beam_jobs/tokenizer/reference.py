@@ -24,7 +24,10 @@ Encoder = Callable[[Sequence[str]], list[Array]]
 
 
 class Reference(ABC):
-    """Defines the right ids. `markers` are the tokens that now answer only to their aliases."""
+    """Defines the right ids. `markers` are the tokens that now answer only to their aliases.
+
+    One is built from the saved files and the text of the chat template, which is None for pretraining.
+    """
 
     name: str
     markers: dict[str, int]

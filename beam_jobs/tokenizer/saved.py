@@ -61,8 +61,8 @@ class SavedTokenizer:
     def template(self, name: str = CHAT_TEMPLATE) -> str:
         return self.files.get(name, b"").decode()
 
-    def reference(self) -> Reference:
-        templates = self.template() + self.template(TOOL_TEMPLATE)
+    def reference(self, *, for_chats: bool) -> Reference:
+        templates = self.template() + self.template(TOOL_TEMPLATE) if for_chats else None
         reference: Reference = _REFERENCES[self.info.kind](self.files, templates)
         return reference
 

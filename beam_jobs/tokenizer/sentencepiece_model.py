@@ -47,17 +47,17 @@ def resolve(path: str, content: bytes) -> tuple[dict[str, bytes], dict[str, Any]
 
 
 class SentencePiece(Reference):
-    def __init__(self, files: dict[str, bytes], template: str) -> None:
+    def __init__(self, files: dict[str, bytes], template: str | None) -> None:
         self.name = f"sentencepiece {version('sentencepiece')}"
         spec = _model_class().FromString(files[_MODEL])
         self.markers = {}
         for number, piece in enumerate(spec.pieces):
             # Gemma's turn markers are user-defined pieces, which sentencepiece finds in any text.
             is_markup = piece.type == _USER_DEFINED and looks_like_markup(piece.piece)
-            if piece.type == _CONTROL or (is_markup and piece.piece in template):
+            if piece.type == _CONTROL or (is_markup and piece.piece in (template or "")):
                 self.markers[piece.piece] = number
                 piece.piece = alias(number)
-                if template:
+                if template is not None:
                     piece.type = _USER_DEFINED
             elif piece.type == _UNKNOWN:
                 piece.piece = alias(number)

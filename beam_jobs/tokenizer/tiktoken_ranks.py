@@ -81,14 +81,14 @@ def resolve(path: str, content: bytes, name: str | None) -> tuple[dict[str, byte
 
 
 class Tiktoken(Reference):
-    def __init__(self, files: dict[str, bytes], template: str) -> None:
+    def __init__(self, files: dict[str, bytes], template: str | None) -> None:
         self.name = f"tiktoken {version('tiktoken')}"
         settings = orjson.loads(files[TIKTOKEN_SETTINGS])
         self.markers = settings["specials"]
         self.specials = set(self.markers)
         self._pattern, self._ranks = settings["pattern"], _ranks(files[_MODEL])
         self._aliases = {alias(number): number for number in self.markers.values()}
-        self._allowed = set(self._aliases) if template else set()
+        self._allowed = set(self._aliases) if template is not None else set()
         self._encoding = tiktoken.Encoding(
             "saved", pat_str=self._pattern, mergeable_ranks=self._ranks, special_tokens=self._aliases
         )

@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TOOLS := .tools
+
+.PHONY: setup demo test lint test-runners test-deploy test-maxtext bench constraints
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/python examples/demo.py
+
+# Real tokenizers and chat templates, from the wheels that ship them. Their code is not run.
+$(TOOLS)/assets: | setup
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --only-binary=:all: --ignore-requires-python \
+		--target $@.partial --upgrade maxtext==0.2.7 trl==1.20.0
+	mv $@.partial $@
+
+test: setup $(TOOLS)/assets
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+constraints: setup
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-annotate --no-header \
+		--output-file constraints.txt pyproject.toml

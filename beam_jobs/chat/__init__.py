@@ -1,0 +1,1 @@
+"""Chats: from a record, through the model's own template, to tokens and the spans that are trained."""

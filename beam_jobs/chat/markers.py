@@ -1,0 +1,64 @@
+"""Tells a template's own markers from the same letters in a message, so that content cannot forge a turn.
+
+Before rendering, a marker that content spells is swapped for a placeholder. After it, the markers that remain are
+the template's: they become their aliases, and the placeholders become plain text again.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from beam_jobs.chat.messages import Message
+from beam_jobs.tokenizer.reference import KEY, Reference, alias
+
+_PLACEHOLDER = re.compile(rf"k{KEY}(\d+)k")
+_THINKING = {"<think>", "</think>"}
+
+
+def _any_of(tokens: Iterable[str]) -> str:
+    return "(" + ("|".join(map(re.escape, sorted(tokens, key=lambda token: (-len(token), token)))) or "(?!)") + ")"
+
+
+class Markers:
+    def __init__(self, reference: Reference, *, trust_content: bool) -> None:
+        self.ids = reference.markers
+        self.aliases = {text: alias(number) for text, number in self.ids.items()}
+        self.pattern = re.compile(_any_of(self.ids))
+        self._spellings = {number: text for text, number in self.ids.items()}
+        self._leading = re.compile(rf"\s*{self.pattern.pattern}")
+        self._run = re.compile(rf"(?:{self.pattern.pattern})+")
+        self._trust_content = trust_content
+        self._specials = re.compile(_any_of(reference.specials))
+        self._in_answers = re.compile(_any_of(reference.specials - _THINKING))
+
+    def leading(self, text: str, at: int) -> re.Match[str] | None:
+        """The marker that comes next, after any white space, as group 1."""
+        return self._leading.match(text, at)
+
+    def through_first_run(self, text: str, eos: str | None) -> str:
+        """The text up to the end of its first markers, or up to EOS if that is among them."""
+        run = self._run.search(text)
+        if run is None:
+            return text
+        return text[: run.start() + run[0].index(eos) + len(eos)] if eos and eos in run[0] else text[: run.end()]
+
+    def protect_message(self, message: Message) -> Message:
+        patterns = {"user": self.pattern, "tool": self.pattern, "assistant": self._in_answers}
+        protected: Message = self.protect(message, patterns.get(message["role"]))
+        return protected
+
+    def protect(self, value: Any, pattern: re.Pattern[str] | None = None) -> Any:
+        """Hides the special tokens, or what `pattern` matches, in every string of a JSON value."""
+        if self._trust_content:
+            return value
+        if isinstance(value, str):
+            return (pattern or self._specials).sub(self._placeholder, value)
+        if isinstance(value, dict):
+            return {self.protect(key, pattern): self.protect(item, pattern) for key, item in value.items()}
+        return [self.protect(item, pattern) for item in value] if isinstance(value, list) else value
+
+    def restore(self, text: str) -> str:
+        return _PLACEHOLDER.sub(lambda found: self._spellings[int(found[1])], text) if KEY in text else text
+
+    def _placeholder(self, found: re.Match[str]) -> str:
+        return f"k{KEY}{self.ids[found[0]]}k"

@@ -1,0 +1,231 @@
+"""Runs real chat templates against oracles. `python -m tests.conformance` prints the table in docs/templates.md.
+
+Tokens are compared with transformers. Masks are checked three ways, none of which shares code with tokenmill:
+each word of a chat says whose it is; the generation prompt shows where an answer starts; and, where it renders
+alike, TRL's twin of the template marks the trained text with `{% generation %}` tags.
+"""
+
+import datetime
+import json
+import re
+import tempfile
+from collections import Counter, defaultdict
+from contextlib import suppress
+from copy import deepcopy
+from functools import cache
+from itertools import product
+from pathlib import Path
+
+import transformers
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+from beam_jobs import Recipe
+from beam_jobs.launching import resolve
+from beam_jobs.sampling import tokenize_records
+from beam_jobs.tasks.tools import Tools
+from shard_format import UsageError
+from tests import fixtures
+from tests.fixtures import TEMPLATES, TOKENIZERS
+
+_MARKER = re.compile(
+    r"<[|｜][^<>\s'\"]+?[|｜]>|<\|\w+>|<\w+\|>|\[/?(?:INST|[A-Z]+_[A-Z_]+|THINK|ARGS|gMASK)\]|</?s>|<sop>"
+    r"|<(?:start|end)_of_\w+>|</?(?:user|assistant|system)>|<(?:SPECIAL_|extra_id_)\d+>"
+)
+_ORDINARY = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
+_PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "The place."}}}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "THEIRStool", "parameters": _PARAMETERS}}]
+
+
+def _turn(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def _call(number):
+    function = {"name": "weather", "arguments": {"city": f"OURScity{number}"}}
+    return _turn("assistant", "", tool_calls=[{"id": f"abcdefgh{number}", "type": "function", "function": function}])
+
+
+def _result(number):
+    return _turn("tool", f"THEIRSresult{number}", tool_call_id=f"abcdefgh{number}", name="weather")
+
+
+_ASK, _ANSWER = (
+    [_turn("user", f"THEIRSask{n} now?") for n in range(3)],
+    [_turn("assistant", f"OURSsay{n} it.") for n in range(3)],
+)
+_THOUGHT = [_ANSWER[n] | {"reasoning_content": f"OURSthink{n}"} for n in range(2)]
+CHATS = {
+    "single": {"messages": [_ASK[0], _ANSWER[0]]},
+    "multi": {
+        "messages": [_turn("system", "THEIRSrule"), _ASK[0], _ANSWER[0], _ASK[1], _ANSWER[1], _ASK[2], _ANSWER[2]]
+    },
+    "reasoning": {"messages": [_ASK[0], _THOUGHT[0], _ASK[1], _THOUGHT[1]]},
+    "tools": {"messages": [_ASK[0], _call(0), _result(0), _ANSWER[0]], "tools": TOOLS},
+    "two calls": {"messages": [_ASK[0], _call(0), _result(0), _ANSWER[0], _ASK[1], _call(1)], "tools": TOOLS},
+}
+
+
+def template_names():
+    return sorted(path.stem for path in TEMPLATES.glob("*.jinja") if not path.stem.endswith("_training"))
+
+
+@cache
+def _real(family):
+    """The model's own tokenizer, as transformers loads it."""
+    folder = Path(tempfile.mkdtemp())
+    if family == "qwen3":
+        return TOKENIZERS / "qwen3-tokenizer"
+    if family == "smollm2":
+        return fixtures.SMOLLM
+    from transformers.convert_slow_tokenizer import TikTokenConverter
+
+    names = {0: "begin_of_text", 1: "end_of_text", 6: "start_header_id", 7: "end_header_id", 8: "eom_id", 9: "eot_id"}
+    specials = [f"<|{names.get(n, f'reserved_special_token_{n}')}|>" for n in range(10)] + ["<|python_tag|>"]
+    model = TikTokenConverter(str(TOKENIZERS / "tokenizer_llama3.tiktoken")).converted()
+    model.add_special_tokens(specials)
+    named = {"bos_token": specials[0], "eos_token": specials[9]}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=model, **named).save_pretrained(folder)
+    return folder
+
+
+REAL = {"qwen3": "qwen3", "qwen2_5": "qwen3", "smollm2": "smollm2", "llama3": "llama3", "llama3_2": "llama3"}
+
+
+def _tokenizer_for(name, source, folder):
+    """Where the real tokenizer cannot be had, a small one that has the template's markers as special tokens."""
+    if name in REAL:
+        return _real(REAL[name])
+    specials = sorted(set(_MARKER.findall(source)))
+    return fixtures.small_tokenizer(folder, specials, [tag for tag in _ORDINARY if tag in source], template=None)
+
+
+def _forms(record):
+    """The ways in which a user might spell the chat for transformers."""
+    for as_text, content, parts, reasoning in product((False, True), ("", None), (False, True), (False, True)):
+        messages = deepcopy(record["messages"])
+        for message in messages:
+            for call in message.get("tool_calls", ()):
+                message["content"] = content
+                if as_text:
+                    call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+            if parts and message["content"]:
+                message["content"] = [{"type": "text", "text": message["content"]}]
+            if reasoning and "reasoning_content" in message:
+                message["reasoning"] = message["reasoning_content"]
+        yield messages
+
+
+def _matching_form(oracle, source, record, ids):
+    for messages in _forms(record):
+        with suppress(Exception):
+            if oracle.apply_chat_template(messages, record.get("tools"), chat_template=source)["input_ids"] == ids:
+                return messages
+    for messages in _forms(record):  # apply_chat_template removes a content of None, which DeepSeek R1 asks for
+        with suppress(Exception):
+            text = _compile_jinja_template(source).render(messages=messages, **oracle.special_tokens_map)
+            if oracle.encode(text, add_special_tokens=False) == ids:
+                return None
+    raise AssertionError(f"no render by transformers has these tokens: {oracle.decode(ids)!r}")
+
+
+def _check_mask(oracle, name, record, messages, ids, mask):
+    """Returns whether TRL's twin could be compared."""
+    source, tools = (TEMPLATES / f"{name}.jinja").read_text(), record.get("tools")
+    shown = fixtures.marked(ids, mask, oracle.decode)
+    trained = re.findall("«(.*?)»", shown, re.DOTALL)
+    assert "THEIRS" not in "".join(trained), shown
+    assert "OURS" not in re.sub("«.*?»", "", shown, flags=re.DOTALL), shown
+    assert len(trained) == sum(message["role"] == "assistant" for message in record["messages"]), shown
+    assert all(span == span.rstrip() for span in trained), shown
+
+    if messages is None:
+        return False
+
+    text = oracle.decode(ids)
+    prompt = oracle.apply_chat_template(
+        messages[:-1], tools, chat_template=source, tokenize=False, add_generation_prompt=True
+    )
+    if text.startswith(prompt) and "add_generation_prompt" in source:
+        before = shown[: shown.rindex("«")].replace("«", "").replace("»", "")
+        # Some generation prompts leave out a header that the template writes once the answer is there.
+        assert before.startswith(prompt.rstrip()), (shown, prompt)
+        assert shown[: shown.index("«")].rstrip().endswith(before.removeprefix(prompt.rstrip()).strip()), (
+            shown,
+            prompt,
+        )
+
+    twin = TEMPLATES / f"{name}_training.jinja"
+    if not twin.exists():
+        return False
+    theirs = oracle.apply_chat_template(
+        messages, tools, chat_template=twin.read_text(), return_assistant_tokens_mask=True
+    )
+    if theirs["input_ids"][: len(ids)] != ids:
+        return False
+    twin_shown = fixtures.marked(ids, theirs["assistant_masks"][: len(ids)], oracle.decode)
+    if "OURS" in re.sub("«.*?»", "", twin_shown, flags=re.DOTALL):  # Laguna's twin does not train reasoning
+        return False
+    expected = [span.strip() for span in re.findall("«(.*?)»", twin_shown, re.DOTALL)]
+    assert len(expected) == len(trained), (shown, twin_shown)
+    for ours, span in zip(map(str.strip, trained), expected, strict=True):
+        # A twin may also train what a model never writes: a part of the generation prompt, or EOS after a terminator.
+        span = span if ours.endswith(oracle.eos_token) else span.removesuffix(oracle.eos_token).rstrip()
+        assert span.endswith(ours) and span.removesuffix(ours).strip() in prompt[-80:], (shown, twin_shown)
+    return True
+
+
+def check(name):
+    """For each kind of chat: `exact`, `exact, twin`, or why it is refused. Raises if any is silently wrong."""
+    source = (TEMPLATES / f"{name}.jinja").read_text()
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer = _tokenizer_for(name, source, folder)
+        oracle = transformers.AutoTokenizer.from_pretrained(tokenizer)
+        settings = {"task": "sft", "max_target_length": 1 << 14, "template_date": datetime.date.today()}
+        recipe = Recipe(output="unused", tokenizer=tokenizer, chat_template=TEMPLATES / f"{name}.jinja", **settings)
+        try:
+            tools = Tools(*resolve(recipe, []))
+        except UsageError as error:
+            return dict.fromkeys(CHATS, f"refused: {error}")
+    outcomes = {}
+    for kind, record in CHATS.items():
+        block = tokenize_records(tools, [record])
+        if not len(block.chunks.segments):
+            reasons = [r.cause for r in block.rejects] or [
+                k[8:] for k, n in block.tally.items() if k[:7] == "dropped" and n
+            ]
+            outcomes[kind] = f"refused: {reasons[0]}"
+            continue
+        ids, mask = (block.chunks.values[key].tolist() for key in ("tokens", "trained"))
+        messages = _matching_form(oracle, source, record, ids)
+        words = set(re.findall(r"(?:OURS|THEIRS)\w+", json.dumps(record)))
+        is_whole = words <= set(re.findall(r"(?:OURS|THEIRS)[a-z]+\d?", oracle.decode(ids)))
+        assert is_whole != any(key.startswith("noted/the template left out") for key in block.tally), (
+            kind,
+            block.tally,
+        )
+        outcomes[kind] = "exact, twin" if _check_mask(oracle, name, record, messages, ids, mask) else "exact"
+    return outcomes
+
+
+def _table():
+    groups, totals = defaultdict(list), Counter()
+    for name in template_names():
+        try:
+            outcomes = check(name)
+        except AssertionError as error:
+            print("WRONG", name, str(error)[-900:])
+            continue
+        totals.update(outcome.partition(":")[0] for outcome in outcomes.values())
+        refused = defaultdict(list)
+        for kind, outcome in outcomes.items():
+            if outcome.startswith("refused"):
+                refused[outcome.removeprefix("refused: ")].append(kind)
+        groups["; ".join(f"{', '.join(kinds)}: {why}" for why, kinds in refused.items()) or "none"].append(name)
+    print("| Templates | Refused chats, and why |\n|---|---|")
+    for why, names in sorted(groups.items(), key=lambda group: -len(group[1])):
+        print(f"| {', '.join(names)} | {why} |")
+    print(f"\n{len(template_names())} templates: {dict(totals)}")
+
+
+if __name__ == "__main__":
+    _table()

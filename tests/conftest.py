@@ -1,0 +1,55 @@
+import os
+
+# Before any client is imported: Google's libraries look for a metadata server, so they are sent to a closed port.
+os.environ.update(
+    dict.fromkeys(("GCE_METADATA_ROOT", "GCE_METADATA_HOST", "GCE_METADATA_IP"), "127.0.0.1:9"),
+    NO_GCE_CHECK="true",
+    FSSPEC_GS='{"token":"anon"}',
+    FSSPEC_GCS='{"token":"anon"}',
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+    STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
+    CLOUD_STORAGE_EMULATOR_ENDPOINT="http://127.0.0.1:9",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    JAX_PLATFORMS="cpu",
+    JAX_NUM_CPU_DEVICES="8",
+)
+
+import itertools
+
+import pytest
+import transformers
+
+from beam_jobs import Recipe, prepare
+from tests import fixtures
+
+
+@pytest.fixture(scope="session")
+def tokenizer(tmp_path_factory):
+    """A small byte-level BPE with a ChatML template. Its pad token is its EOS, and id 0 is a real token."""
+    return fixtures.small_tokenizer(tmp_path_factory.mktemp("tokenizer"))
+
+
+@pytest.fixture(scope="session")
+def oracle(tokenizer):
+    return transformers.AutoTokenizer.from_pretrained(tokenizer)
+
+
+@pytest.fixture(scope="session")
+def mill(tokenizer, tmp_path_factory):
+    """Prepares records or files on Beam, in this process, and returns the dataset's path."""
+    folder, numbers = tmp_path_factory.mktemp("mill"), itertools.count()
+
+    def run(source, **settings):
+        number = next(numbers)
+        if isinstance(source, list):
+            source = fixtures.write_jsonl(folder / f"input-{number}.jsonl", source)
+        defaults = {"output": folder / f"dataset-{number}", "tokenizer": tokenizer, "max_target_length": 64}
+        return prepare(Recipe(input=source, **defaults | settings)).job.root
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def web(mill):
+    """A pretraining dataset of several shards."""
+    return mill(fixtures.documents(300), block_bytes=8000)
