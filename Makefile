@@ -30,6 +30,23 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# MaxText needs Python 3.12 and a newer protobuf than Beam allows, so it gets an environment of its own.
+PYTHON312 ?= $(firstword $(wildcard $(HOME)/.pyenv/versions/3.12*/bin/python) 3.12)
+$(TOOLS)/maxtext/.installed: tests/maxtext-requirements.txt | setup
+	$(BIN)/uv venv --quiet --clear --python $(PYTHON312) $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --compile-bytecode --requirement $<
+	$(BIN)/uv pip install --quiet --python $(@D) --compile-bytecode --no-deps maxtext==0.2.7 --editable .
+	touch $@
+
+$(TOOLS)/peers/.installed: benchmarks/requirements.txt | setup
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --compile-bytecode --requirement $<
+	$(BIN)/uv pip install --quiet --python $(@D) --no-deps trl==1.20.0
+	touch $@
+
+bench: setup $(TOOLS)/assets $(TOOLS)/maxtext/.installed $(TOOLS)/peers/.installed
+	$(BIN)/python -m benchmarks $(ROWS)
+
 constraints: setup
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-annotate --no-header \
 		--output-file constraints.txt pyproject.toml

@@ -80,11 +80,11 @@ def data_bytes(file: Piece) -> int:
 def block_bytes(recipe: Recipe, total: int) -> int:
     """A block wastes up to a row, so it should hold thousands: 16 MiB at length 2048.
 
-    A small corpus still gets four units, and a huge one gets larger blocks, to keep its shards few.
+    A small corpus gets an even number of units, four at least, and a huge one gets larger blocks, to keep its shards few.
     """
     usual = max(4 * _MIB, recipe.max_target_length * 8192)
-    if total < 4 * usual:
-        usual = max(_MIB, -(-total // 4))
+    if total < 16 * usual:
+        usual = max(_MIB, -(-total // max(4, total // usual // 2 * 2)))
     return recipe.block_bytes or min(max(usual, 1 << (total // 1024).bit_length()), 256 * _MIB)
 
 

@@ -1,22 +1,12 @@
 """Runs a recipe from start to finish, on the runner that the options choose."""
 
-import difflib
+import argparse
 import os
-import re
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
-
-import apache_beam as beam
-from apache_beam.options.pipeline_options import (
-    DirectOptions,
-    GoogleCloudOptions,
-    PipelineOptions,
-    StandardOptions,
-    _BeamArgumentParser,
-)
-from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
 from beam_jobs import runs
 from beam_jobs.commit import publish
@@ -24,19 +14,19 @@ from beam_jobs.job import Job
 from beam_jobs.launching import resolve, save_tokenizer
 from beam_jobs.planning import block_bytes, data_bytes, pending_files
 from beam_jobs.progress import progress_bar
-from beam_jobs.recipe import Recipe, Task, flag
+from beam_jobs.recipe import Recipe, Task
 from beam_jobs.sources.listing import list_inputs
-from beam_jobs.transforms import Prepare
+from beam_jobs.worker_processes import worker_parent
 from shard_format import DataError, UsageError
 from shard_format.inputs import Piece
 
-_WORTH_A_PROCESS = 8 << 20  # bytes of text; a worker takes seconds to start
+_WORTH_A_PROCESS = 8 << 20  # bytes of text; chats cost about four times as much
 
 
 class Status(Enum):
     COMMITTED = auto()
     NOTHING_NEW = auto()
-    SUBMITTED = auto()  # as a template, or as a dry run of Beam's own: nothing to wait for
+    SUBMITTED = auto()  # as a template, or as a dry run of Beam's own: there is nothing to wait for
 
 
 @dataclass(frozen=True)
@@ -48,22 +38,62 @@ class Outcome:
 
 def prepare(recipe: Recipe, beam_args: Sequence[str] = (), *, hf_token: str | None = None) -> Outcome:
     """What `tokenmill prepare` does. Raises `TokenmillError` with the cause and the remedy."""
-    options = parse_options(beam_args)
     files = list_inputs(recipe)
-    job, tokenizer = resolve(recipe, files, hf_token)
-    try:
+    workers = local_workers(beam_args, recipe.workers, _useful_workers(recipe, files))
+    with ExitStack() as stack:
+        parent = stack.enter_context(worker_parent()) if workers and workers > 1 else None
+        job, tokenizer = resolve(recipe, files, hf_token)
         pending = pending_files(job, files)
-        if not pending and not options.view_as(GoogleCloudOptions).template_location:
-            publish(job.root)
-            return Outcome(Status.NOTHING_NEW, job)
-        runner = _configure(job, pending, options)
-        save_tokenizer(job, tokenizer)
-    except OSError as error:
-        raise DataError(f"Cannot write to {job.root}: {error}") from None
+        pipeline = make_pipeline(job, beam_args, workers, parent)
+        try:
+            if not pending and not any(argument.startswith("--template_location") for argument in beam_args):
+                publish(job.root)
+                return Outcome(Status.NOTHING_NEW, job)
+            save_tokenizer(job, tokenizer)
+        except OSError as error:
+            raise DataError(f"Cannot write to {job.root}: {error}") from None
+        return _run(job, pipeline)
+
+
+def local_workers(beam_args: Sequence[str], asked: int | None, useful: int) -> int | None:
+    """How many processes to use: 0 if the options choose one of Beam's own modes, None for another runner.
+
+    `DirectRunner` always means Beam's FnApiRunner here. Left to Beam, it would mean Prism wherever that downloads.
+    """
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--runner", default="direct")
+    parser.add_argument("--direct_num_workers", type=int)
+    parser.add_argument("--direct_running_mode")
+    given = parser.parse_known_args(beam_args)[0]
+    if given.runner.lower().removesuffix("runner") not in ("direct", "fnapi"):
+        return None
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return 0 if given.direct_running_mode else asked or given.direct_num_workers or min(cores, useful)
+
+
+def make_pipeline(job: Job | None, beam_args: Sequence[str], workers: int | None, parent: Any) -> Any:
+    """Beam is imported only now, when the workers' parent is already importing it on another core."""
+    import apache_beam as beam
+    from apache_beam.options.pipeline_options import DirectOptions, StandardOptions
+
+    from beam_jobs import dataflow
+    from beam_jobs.beam_options import parse_options
+    from beam_jobs.local_runner import local_runner
+
+    options = parse_options(beam_args)
+    if workers:
+        options.view_as(DirectOptions).direct_num_workers = workers
+    if "dataflow" in (options.view_as(StandardOptions).runner or "").lower():
+        dataflow.configure(options, job)
     try:
-        pipeline = beam.Pipeline(runner, options)
+        return beam.Pipeline(None if workers is None else local_runner(parent), options)
     except ValueError as error:
         raise UsageError(f"Beam refuses its options: {error}") from None
+
+
+def _run(job: Job, pipeline: Any) -> Outcome:
+    from beam_jobs.transforms import Prepare
+
     pipeline | Prepare(job)
     try:
         with progress_bar(job):
@@ -78,45 +108,10 @@ def prepare(recipe: Recipe, beam_args: Sequence[str] = (), *, hf_token: str | No
     return Outcome(Status.COMMITTED, job, result)
 
 
-def parse_options(beam_args: Sequence[str]) -> PipelineOptions:
-    """Beam only warns of an option that it does not know, and then a mistyped flag would pass unseen."""
-    options = PipelineOptions(list(beam_args))
-    if re.search("flink|spark|portable", options.view_as(StandardOptions).runner or "", re.IGNORECASE):
-        return options  # their job servers declare options of their own
-    parser = _BeamArgumentParser(conflict_handler="resolve", allow_abbrev=False)
-    for group in PipelineOptions.__subclasses__():
-        group._add_argparse_args(parser)
-    if unknown := parser.parse_known_args(beam_args)[1]:
-        name = unknown[0].partition("=")[0]
-        if not name.startswith("-"):
-            raise UsageError(f"{name} belongs to no flag. Quote a glob, or give --input once for each path.")
-        near = difflib.get_close_matches(name, map(flag, Recipe.model_fields), 1)
-        raise UsageError(f"{name} is neither a tokenmill flag nor a Beam option." + "".join(f" Try {n}." for n in near))
-    return options
-
-
-def _configure(job: Job, pending: list[Piece], options: PipelineOptions) -> Any:
-    """Returns the runner, or None to let Beam make the one that the options name."""
-    name = (options.view_as(StandardOptions).runner or "direct").lower().removesuffix("runner")
-    if name.endswith("dataflow"):
-        from beam_jobs import dataflow
-
-        dataflow.configure(job, options)
-    if name not in ("direct", "fnapi"):
-        return None
-    # `DirectRunner` would download Prism where it can and use this engine where it cannot. Prism has its own name.
-    direct = options.view_as(DirectOptions)
-    if direct.direct_running_mode == "in_memory":
-        given = direct.direct_num_workers if direct.direct_num_workers > 1 else None
-        direct.direct_num_workers = job.recipe.workers or given or _default_workers(job, pending)
-        direct.direct_running_mode = "multi_processing" if direct.direct_num_workers > 1 else "in_memory"
-    return FnApiRunner()
-
-
-def _default_workers(job: Job, pending: list[Piece]) -> int:
-    total = sum(map(data_bytes, pending))
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    size = block_bytes(job.recipe, total)
+def _useful_workers(recipe: Recipe, files: list[Piece]) -> int:
+    """No more than there are units, than the work repays, or than memory holds."""
+    total = sum(map(data_bytes, files))
+    size = block_bytes(recipe, total)
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    worth = total // (_WORTH_A_PROCESS if job.recipe.task is Task.PRETRAIN else _WORTH_A_PROCESS // 4)
-    return max(1, min(cores, worth, -(-total // size), memory // ((1 << 30) + 12 * size)))
+    worth = total * (1 if recipe.task is Task.PRETRAIN else 4) // _WORTH_A_PROCESS
+    return max(1, min(worth, -(-total // size), memory // ((1 << 30) + 12 * size)))

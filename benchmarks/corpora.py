@@ -7,12 +7,13 @@ import gzip
 import hashlib
 import json
 import os
+import random
 import re
 import subprocess
 import tarfile
 import tempfile
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 WORK = Path(os.environ.get("TOKENMILL_BENCH_DIR", Path.home() / ".cache" / "tokenmill-bench"))
@@ -36,6 +37,42 @@ def prose() -> Path:
 def large() -> Path:
     """The prose and the Linux source tree: over 1 GB."""
     return _corpus("large", chain(_prose(), _linux()))
+
+
+def medium() -> Path:
+    """Three of the large corpus's eight files."""
+    folder = WORK / "medium"
+    folder.mkdir(exist_ok=True)
+    for file in sorted(large().iterdir())[:3]:
+        if not (folder / file.name).exists():
+            (folder / file.name).hardlink_to(file)
+    return folder
+
+
+def tenth() -> Path:
+    """Every tenth document of the large corpus."""
+    return _corpus("tenth", (text.encode() for text in islice(texts(large()), 0, None, 10)))
+
+
+def one_line() -> Path:
+    return _corpus("one-line", iter([b"Start-up alone."]))
+
+
+def chats(count: int = 60_000) -> Path:
+    """Chats of one to four exchanges, whose turns are the prose corpus's paragraphs, each used once."""
+    folder = WORK / "chats"
+    if not folder.exists():
+        rng = random.Random(0)
+        paragraphs = iter(dict.fromkeys(p for text in texts(prose()) for p in text.split("\n\n") if 80 < len(p) < 3000))
+        with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=WORK, delete=False) as file:
+            for _ in range(count):
+                turns = [
+                    {"role": role, "content": next(paragraphs)} for role in ("user", "assistant") * rng.randint(1, 4)
+                ]
+                file.write(json.dumps({"messages": turns}, ensure_ascii=False) + "\n")
+        folder.mkdir()
+        os.rename(file.name, folder / "chats.jsonl")
+    return folder
 
 
 def size(corpus: Path) -> int:

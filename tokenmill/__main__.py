@@ -1,5 +1,5 @@
 import sys
 
-from tokenmill.cli import main
+from tokenmill.cli import script
 
-sys.exit(main())
+sys.exit(script())

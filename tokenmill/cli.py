@@ -1,6 +1,7 @@
 """Parses the command line, and turns errors into messages and exit statuses."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -37,3 +38,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("tokenmill: interrupted. Finished work is kept for the same command.", file=sys.stderr)
         return 130
     return status
+
+
+def script() -> int:
+    """For the installed command. Collecting Beam's objects at exit would take most of a second."""
+    try:
+        return main()
+    finally:
+        gc.freeze()

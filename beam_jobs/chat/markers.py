@@ -44,7 +44,10 @@ class Markers:
 
     def protect_message(self, message: Message) -> Message:
         patterns = {"user": self.pattern, "tool": self.pattern, "assistant": self._in_answers}
-        protected: Message = self.protect(message, patterns.get(message["role"]))
+        pattern = patterns.get(message["role"], self._specials)
+        if len(message) == 2 and not pattern.search(message["content"]):  # nearly always
+            return message
+        protected: Message = self.protect(message, pattern)
         return protected
 
     def protect(self, value: Any, pattern: re.Pattern[str] | None = None) -> Any:

@@ -13,6 +13,7 @@ from typing import Any
 
 import jinja2
 from jinja2 import nodes
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
@@ -119,13 +120,21 @@ def _report(event: str, loop: int, target: nodes.Node | None) -> nodes.Node:
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """`message.role` would first fail as an attribute, which costs more than the rest of a render."""
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+        """The sandbox's checks cost more than the rest of a render, and these common cases need none."""
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if attribute in _HARMLESS.get(kind, ()):
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_HARMLESS = {
+    LoopContext: {"first", "last", "index", "index0", "length"},
+    str: {"strip", "lstrip", "rstrip", "split", "startswith", "endswith"},
+    dict: {"get", "items"},
+}
 
 
 def _to_json(

@@ -56,7 +56,7 @@ class Turns:
             raise no_span("it does not start with the template's generation header")
         header, prefill = max(fitting, key=lambda pair: len(pair[0]))
         start += len(header)
-        return start + len(_common(prefill, text[start : min(stop, start + len(prefill) + 64)]))
+        return start + len(prefill and _common(prefill, text[start : min(stop, start + len(prefill) + 64)]))
 
     def _after_terminator(self, text: str, start: int, stop: int) -> int:
         said = text[start:stop].rstrip()

@@ -12,7 +12,7 @@ from beam_jobs.tokenizer.engines import ENGINES
 from beam_jobs.tokenizer.reference import Encoder, Reference, alias
 from shard_format.rows import Array
 
-AUDIT_EVERY = 1 << 20  # characters between samples
+AUDIT_EVERY = 1 << 21  # characters between samples
 AUDIT_AT_LEAST = 8  # samples in a call
 SAMPLE_LENGTH = 2048
 RENEW_AFTER = 1 << 29  # characters. An engine's word cache only grows, and a new instance starts empty.

@@ -1,6 +1,7 @@
 """Tokenize, chunk and pack input files into a dataset."""
 
 import argparse
+import gc
 import logging
 import os
 
@@ -17,6 +18,7 @@ def run(options: argparse.Namespace) -> None:
     recipe, beam_args = recipe_from(options)
     set_up_logging(verbose=options.verbose)
 
+    gc.set_threshold(200_000)  # importing Beam and transformers makes a million objects, and none is garbage
     from beam_jobs.running import Status, prepare
     from shard_format.manifest import load_manifest
     from tokenmill.summary import summary_text
@@ -34,5 +36,5 @@ def set_up_logging(*, verbose: bool) -> None:
     """Beam logs a worker's error with its traceback, and the command reports the same error in a sentence."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    logging.basicConfig(level=logging.INFO, handlers=None if verbose else [logging.NullHandler()])
+    logging.basicConfig(level=logging.INFO) if verbose else logging.basicConfig(handlers=[logging.NullHandler()])
     logging.captureWarnings(True)

@@ -1,0 +1,78 @@
+"""Runs a command as a whole process, and holds one row of results."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.corpora import WORK
+
+ROOT = Path(__file__).parent.parent
+TOOLS = ROOT / ".tools"
+TOKENIZERS = TOOLS / "assets/maxtext/assets/tokenizers"
+GPT2 = "openai-community/gpt2"
+
+
+@dataclass(frozen=True)
+class Result:
+    work: str
+    against: str
+    figure: float
+    unit: str  # × or %
+    target: float | None
+    detail: str
+    lower_is_better: bool = False
+
+    @property
+    def is_met(self) -> bool:
+        return self.target is None or (
+            self.figure <= self.target if self.lower_is_better else self.figure >= self.target
+        )
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    cpu_seconds: float
+    peak_mb: float  # of the largest process
+    output: str
+
+    @property
+    def json(self) -> Any:
+        return json.loads(self.output.strip().splitlines()[-1])
+
+
+def run(*command: object, status: int = 0) -> Run:
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        start = time.perf_counter()
+        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=errors, cwd=ROOT)
+        _, waited, usage = os.wait4(process.pid, 0)
+        seconds, process.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(waited)
+        output.seek(0)
+        errors.seek(0)
+        if process.returncode != status:
+            raise RuntimeError(f"{command} gave status {process.returncode}:\n{errors.read()[-3000:]}")
+        return Run(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, output.read())
+
+
+def peer(environment: str | None, script: str, *arguments: object) -> Run:
+    python = TOOLS / environment / "bin/python" if environment else sys.executable
+    return run(python, "-m", f"benchmarks.peers.{script}", *arguments)
+
+
+def fresh(name: str) -> Path:
+    shutil.rmtree(path := WORK / "out" / name, ignore_errors=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def prepare(source: object, tokenizer: object, *flags: object, length: int = 2048, status: int = 0) -> tuple[Run, Path]:
+    output = fresh("ours")
+    settings = ("--input", source, "--output", output, "--tokenizer", tokenizer, "--max-target-length", length)
+    return run(sys.executable, "-m", "tokenmill", "prepare", *settings, *flags, status=status), output

@@ -1,0 +1,48 @@
+"""Prints the best rate, in tokens a second, that MaxText's Grain pipeline reaches over several settings."""
+
+import json
+import sys
+import time
+from types import SimpleNamespace
+
+from absl import flags
+from maxtext.input_pipeline import grain_data_processing as processing
+
+LENGTH, BATCH = 2048, 256
+
+
+def batches(mode: str, files: str, tokenizer: str, threads: int = 0, workers: int = 0, epochs: int | None = None):
+    """`mode` is `ids` or `text`, for ArrayRecord of tf.Example, or `mmap`, for Megatron's files."""
+    kind, eos = "mmap" if mode == "mmap" else "arrayrecord", 50256
+    config = SimpleNamespace(
+        **{"grain_file_type": kind, "max_target_length": LENGTH, "global_batch_size_to_load": BATCH},
+        **{"tokenizer_path": tokenizer, "tokenizer_type": "huggingface", "add_bos": False, "add_eos": True},
+        **{"packing": True, "grain_packing_type": "first_fit", "max_segments_per_seq": None, "use_truncation": False},
+        **{"mmap_eod_id": eos, "eod_id": eos, "mmap_split_sentences": False, "reset_attention_mask": True},
+        **{"eod_mask_loss": True, "packing_max_segments_per_sample": 25, "hf_access_token": None},
+        **{"elastic_enabled": False, "expansion_factor_real_data": -1, "grain_ram_budget_mb": 1024},
+    )
+    source = processing.get_datasets(
+        *(files, kind, True, 0, 100, epochs, 0, 1, workers, threads, 500 if threads else 0, 1), dataset_config=config
+    )
+    column = "text" if mode == "text" else "ids"
+    return processing.pretrain_preprocessing_pipeline(source, config, [column], mode == "text", workers, 2)
+
+
+def rate(*settings) -> float:
+    stream = iter(batches(*settings))
+    for _ in range(6):  # past start-up, and past what the workers prefetched during it
+        next(stream)
+    start, tokens = time.perf_counter(), 0
+    while time.perf_counter() - start < 4:
+        tokens += int((next(stream)["inputs_segmentation"] > 0).sum())
+    seconds = time.perf_counter() - start
+    stream.close()
+    return tokens / seconds
+
+
+if __name__ == "__main__":
+    flags.FLAGS.mark_as_parsed()
+    settings = [(0, 0), (0, 2)] if sys.argv[1] == "text" else [(0, 0), (1, 0), (16, 0), (0, 1), (0, 2)]
+    rates = {f"{t} threads, {w} workers": rate(*sys.argv[1:], t, w) for t, w in settings}
+    print(json.dumps(max(rates.items(), key=lambda item: item[1])))
