@@ -14,23 +14,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-_ENVIRONMENT = {
-    "OPENBLAS_NUM_THREADS": "1",
-    # glibc then keeps one block's buffers for the next, where it would give them back and fault them in again.
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_MMAP_THRESHOLD_": str(1 << 27),
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 29),
-}
-
 
 @contextmanager
 def worker_parent() -> Iterator["subprocess.Popen[str]"]:
     """The parent forks a worker for each line that it is sent. It and they end when its input does."""
     is_verbose = logging.getLogger().isEnabledFor(logging.INFO)
     start = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve({is_verbose})"
-    with subprocess.Popen(
-        [sys.executable, "-c", start], stdin=subprocess.PIPE, text=True, env=_ENVIRONMENT | dict(os.environ)
-    ) as parent:
+    environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
+    with subprocess.Popen([sys.executable, "-c", start], stdin=subprocess.PIPE, text=True, env=environment) as parent:
         try:
             yield parent
         finally:
