@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TOOLS := .tools
 
-.PHONY: setup demo test lint test-runners test-deploy test-maxtext bench constraints
+.PHONY: setup demo test lint test-runners test-maxtext bench constraints
 
 setup: $(VENV)/.installed
 
@@ -24,6 +24,20 @@ $(TOOLS)/assets: | setup
 
 test: setup $(TOOLS)/assets
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# Prism is the engine that Beam itself picks for `DirectRunner` when it is online. Building it needs Go.
+$(TOOLS)/prism: constraints.txt
+	GOBIN=$(abspath $(TOOLS)) go install github.com/apache/beam/sdks/v2/go/cmd/prism@v$(shell sed -n 's/^apache-beam==//p' $<)
+
+test-runners: setup $(if $(shell command -v go),$(TOOLS)/prism)
+	$(BIN)/pytest -m runners
+
+test-maxtext: setup $(TOOLS)/maxtext/.installed
+	$(BIN)/pytest -m maxtext
+
+# With this, `make test` also checks deploy/terraform.
+$(TOOLS)/tofu:
+	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge opentofu terraform-provider-google
 
 lint: setup
 	$(BIN)/ruff check .

@@ -48,8 +48,7 @@ def commit(job: Job, units: list[Unit], receipts: Iterable[Receipt]) -> None:
             break
         manifest = _next_manifest(job, MAIN, base, units, blocks)
         if HOLDOUT in job.splits:
-            publish(job.root)
-            held_out = base and Snapshot.open(job.folder(HOLDOUT), base.manifest.snapshot)
+            held_out = base and base.held_out()
             manifest = replace(manifest, holdout=asdict(_next_manifest(job, HOLDOUT, held_out, units, blocks)))
         try:
             storage.create(snapshot_path(job.root, manifest.snapshot), manifest.encode())
@@ -144,6 +143,7 @@ def _next_manifest(job: Job, split: str, base: Snapshot | None, units: list[Unit
         id=old.id if old else digest([job.fingerprint, split, content_digest], 32),
         snapshot=old.snapshot + 1 if old else 1,
         digest=content_digest,
+        split=split,
         fingerprint=job.fingerprint,
         identity=job.identity,
         recipe=job.recipe.model_dump(mode="json", exclude_defaults=True),

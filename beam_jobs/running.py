@@ -36,8 +36,13 @@ class Outcome:
     result: Any = None  # Beam's PipelineResult, with the counters
 
 
-def prepare(recipe: Recipe, beam_args: Sequence[str] = (), *, hf_token: str | None = None) -> Outcome:
-    """What `tokenmill prepare` does. Raises `TokenmillError` with the cause and the remedy."""
+def prepare(
+    recipe: Recipe, beam_args: Sequence[str] = (), *, hf_token: str | None = None, submit_only: bool = False
+) -> Outcome:
+    """What `tokenmill prepare` does. Raises `TokenmillError` with the cause and the remedy.
+
+    With `submit_only`, a job is always handed to the runner, even if nothing is new, and is not waited for.
+    """
     files = list_inputs(recipe)
     workers = local_workers(beam_args, recipe.workers, _useful_workers(recipe, files))
     with ExitStack() as stack:
@@ -46,13 +51,13 @@ def prepare(recipe: Recipe, beam_args: Sequence[str] = (), *, hf_token: str | No
         pending = pending_files(job, files)
         pipeline = make_pipeline(job, beam_args, workers, parent)
         try:
-            if not pending and not any(argument.startswith("--template_location") for argument in beam_args):
+            if not pending and not submit_only:
                 publish(job.root)
                 return Outcome(Status.NOTHING_NEW, job)
             save_tokenizer(job, tokenizer)
         except OSError as error:
             raise DataError(f"Cannot write to {job.root}: {error}") from None
-        return _run(job, pipeline)
+        return _run(job, pipeline, submit_only)
 
 
 def local_workers(beam_args: Sequence[str], asked: int | None, useful: int) -> int | None:
@@ -91,14 +96,14 @@ def make_pipeline(job: Job | None, beam_args: Sequence[str], workers: int | None
         raise UsageError(f"Beam refuses its options: {error}") from None
 
 
-def _run(job: Job, pipeline: Any) -> Outcome:
+def _run(job: Job, pipeline: Any, submit_only: bool) -> Outcome:
     from beam_jobs.transforms import Prepare
 
     pipeline | Prepare(job)
     try:
         with progress_bar(job):
             result = pipeline.run()
-            if not getattr(result, "has_job", True):
+            if submit_only or not getattr(result, "has_job", True):
                 return Outcome(Status.SUBMITTED, job, result)
             state = result.wait_until_finish()
         if state != "DONE":

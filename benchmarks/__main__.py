@@ -4,13 +4,14 @@ import json
 import sys
 from dataclasses import asdict
 
-from benchmarks import preparing
+from benchmarks import chats, limits, preparing, reading, scale
+from benchmarks.chart import chart
 from benchmarks.corpora import WORK
 from benchmarks.measuring import Result
 
 BENCHMARKS = [
     *(preparing.gpt2_large, preparing.gpt2_prose, preparing.llama3, preparing.qwen3, preparing.sentencepiece),
-    *(preparing.t5, preparing.scaling),
+    *(preparing.t5, preparing.scaling, chats.sft, reading.reader, scale.many_shards, limits.limits),
 ]
 
 
@@ -31,6 +32,9 @@ def main(names: list[str]) -> None:
     saved = [WORK / "results" / name for name in known]
     results = [Result(**fields) for file in saved if file.exists() for fields in json.loads(file.read_text())]
     print("| Work | Against | Result | Target | Measured |\n|---|---|---|---|---|", *map(line, results), sep="\n")
+    if all(file.exists() for file in saved):
+        (WORK / "performance.svg").write_text(chart(results))
+        print(f"The chart is {WORK / 'performance.svg'}", file=sys.stderr)
 
 
 main(sys.argv[1:])

@@ -16,6 +16,7 @@ from reader.settings import Ending, ReadLimits, Settings, Stage
 from reader.sources import Source
 from reader.tracing import Segment, trace_step
 from shard_format import UsageError
+from shard_format.rows import Layout
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh, PartitionSpec
@@ -57,6 +58,11 @@ class GrainPipelineBuilder:
         """Random tokens with no I/O, to measure a trainer alone."""
         sizes = {"max_target_length": max_target_length, "vocab_size": vocab_size, "rows": rows}
         return cls._of(_single(Source.synthetic(*(_whole(name, size, 1) for name, size in sizes.items()))))
+
+    @property
+    def layout(self) -> Layout:
+        """The rows' `task`, `length`, `vocab_size` and `pad_id`."""
+        return self._only_source().layout
 
     def shuffle(self, seed: int = 0, *, window: int | None = None) -> Self:
         """All rows, in a new order each epoch. With `window`, only that many shards are in use at a time."""
@@ -181,7 +187,7 @@ class GrainPipelineBuilder:
 
     def _placed(self, call: str, placement: Placement) -> Self:
         builder = self._then(call, placement=placement)
-        placement.check(lead_shape(self._batched(call)), batch_shapes(self._only_source().layout))
+        placement.check(lead_shape(self._batched(call)), batch_shapes(self.layout))
         return builder
 
     def _batched(self, call: str) -> Settings:
@@ -194,7 +200,7 @@ class GrainPipelineBuilder:
         return next(iter(self._settings.sources.values()))
 
     def _not_for_pairs(self, call: str) -> Self:
-        if self._only_source().layout.task == "dpo":
+        if self.layout.task == "dpo":
             raise UsageError(f"{call}() does not apply to DPO batches, which have no `targets`.")
         return self
 

@@ -4,13 +4,27 @@ import base64
 import json
 from collections.abc import Callable
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, pairwise
+
+import numpy as np
 
 from shard_format import storage
+from shard_format.rows import Array
 from shard_format.snapshot import Snapshot
 from shard_format.tokenizer_files import MODEL_FILES, TIKTOKEN_SETTINGS
 
 Decoder = Callable[[list[int]], str]
+
+
+def decode_runs(decode: Decoder, tokens: Array, trained: Array) -> list[tuple[str, bool]]:
+    edges = [0, *(np.flatnonzero(trained[1:] != trained[:-1]) + 1).tolist(), len(tokens)]
+    runs = []
+    for start, stop in pairwise(edges):
+        # Alone, a run would lose its leading space to a SentencePiece decoder, so the token before goes with it.
+        context = tokens[max(0, start - 1) : start].tolist()
+        before, text = decode(context), decode(context + tokens[start:stop].tolist())
+        runs.append((text.removeprefix(before), bool(trained[start])))
+    return runs
 
 
 def decoder_for(snapshot: Snapshot) -> Decoder:

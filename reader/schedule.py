@@ -147,11 +147,16 @@ def restore(state: Mapping[str, Any], settings: Settings) -> tuple[Schedule, int
                 f"The state is at snapshot {cursor.snapshot} of {name}, but snapshot={sources[key].snapshot} was asked "
                 "for. Leave `snapshot` out, restore, and then call move_to_snapshot()."
             )
-        sources[key] = sources[key].at(cursor.snapshot)
-        if sources[key].digest != cursor.digest:
-            raise UsageError(f"Snapshot {cursor.snapshot} of {name} has other rows than the one in the state had.")
+        sources[key] = source_at(sources[key], cursor)
     settings = replace(settings, sources=sources)
     return schedule.continued(step, settings), step, settings
+
+
+def source_at(source: Source, cursor: Cursor) -> Source:
+    source = source.at(cursor.snapshot)
+    if source.digest != cursor.digest:
+        raise UsageError(f"Snapshot {cursor.snapshot} of {source.name} has other rows than the one in the state had.")
+    return source
 
 
 def _describe(shuffle: Shuffle | None) -> str:

@@ -1,12 +1,15 @@
 """What was in a batch or a row: each segment, with the file and record that it came from."""
 
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import repeat
+from typing import Any
 
 import numpy as np
 
-from reader.decoding import decoder_for
-from reader.schedule import Schedule
+from reader.decoding import decode_runs, decoder_for
+from reader.schedule import Schedule, source_at
 from reader.sources import Source
 from shard_format import UsageError
 from shard_format.rows import TOKENS, TRAINED, Array, decode_rows
@@ -26,12 +29,18 @@ class Segment:
     tokens: Array = field(repr=False, compare=False)
     trained: Array = field(repr=False, compare=False)
     completion: Array = field(repr=False, compare=False)  # a prompt's reference completion
+    role: str  # segment, or for DPO: prompt, chosen or rejected
     completion_budget: int  # its length, or the room that the prompt leaves in max_target_length if that is less
     _stored: Snapshot = field(repr=False, compare=False)
 
     @property
     def text(self) -> str:
         return decoder_for(self._stored)(self.tokens.tolist())
+
+    @property
+    def runs(self) -> list[tuple[str, bool]]:
+        """The text in stretches, each with whether it is trained."""
+        return decode_runs(decoder_for(self._stored), self.tokens, self.trained)
 
     @property
     def completion_text(self) -> str:
@@ -64,9 +73,22 @@ def row_segments(source: Source, row: int, batch_row: int = 0) -> Iterator[Segme
         trained[: rows.segments["length"][0]] = False
     tails = np.frombuffer(rows.completions[0], layout.columns[0].dtype).astype(np.int32)
     completions = np.split(tails, np.cumsum(rows.segments["completion"]))
-    for entry, start, completion in zip(rows.segments, rows.segment_starts().tolist(), completions, strict=False):
+    roles = ("prompt", "chosen", "rejected") if layout.task == "dpo" else repeat("segment")
+    for entry, start, completion, role in zip(
+        rows.segments, rows.segment_starts().tolist(), completions, roles, strict=False
+    ):
         length = int(entry["length"])
         file, record = stored.origin(shard, int(entry["piece"]), int(entry["record"]))
         place = (batch_row, start, length, source.name, row, file, record, int(entry["offset"]))
         window, budget = slice(start, start + length), max(0, min(len(completion), layout.length - length))
-        yield Segment(*place, tokens[window], trained[window], completion, budget, stored)
+        yield Segment(*place, tokens[window], trained[window], completion, role, budget, stored)
+
+
+def trace_state(state: Mapping[str, Any], paths: Iterable[str | os.PathLike[str]], step: int) -> list[Segment]:
+    """A step of the run that saved this state. `paths` say where its datasets are now, in any order."""
+    schedule, _ = Schedule.from_state(state)
+    cursors, sources = schedule.phase_at(max(0, step)).cursors, {}
+    for source in map(Source.open, paths):
+        if cursor := cursors.get(source.id):
+            sources[source.id] = source_at(source, cursor)
+    return trace_step(schedule, sources, step)

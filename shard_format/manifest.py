@@ -55,6 +55,7 @@ class Manifest:
     index: Table
     inputs: Table
     rejects: list[str]
+    split: str = ""  # or HOLDOUT
     holdout: dict[str, Any] | None = None  # the held-out split's manifest, so that one commit decides both
     format_version: int = FORMAT_VERSION
 
@@ -96,18 +97,22 @@ def load_manifest(root: str, snapshot: int | None = None) -> Manifest:
                 f"{root} has format version {stored['format_version']}, newer than the version {FORMAT_VERSION} "
                 "that this tokenmill reads. Upgrade tokenmill."
             )
-        parts = {
-            "layout": Layout.from_json(stored["layout"]),
-            "tokenizer": known_fields(TokenizerInfo, stored["tokenizer"]),
-            "index": known_fields(Table, stored["index"]),
-            "inputs": known_fields(Table, stored["inputs"]),
-        }
-        manifest: Manifest = known_fields(Manifest, stored | parts)
-        return manifest
+        return manifest_from_json(stored)
     except (FileNotFoundError, NotADirectoryError):
         raise DatasetError(_why_absent(root, snapshot)) from None
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
         raise DatasetError(f"{path} is damaged, or is not a tokenmill manifest: {error!r}") from error
+
+
+def manifest_from_json(stored: dict[str, Any]) -> Manifest:
+    parts = {
+        "layout": Layout.from_json(stored["layout"]),
+        "tokenizer": known_fields(TokenizerInfo, stored["tokenizer"]),
+        "index": known_fields(Table, stored["index"]),
+        "inputs": known_fields(Table, stored["inputs"]),
+    }
+    manifest: Manifest = known_fields(Manifest, stored | parts)
+    return manifest
 
 
 def known_fields(cls: Any, stored: dict[str, Any]) -> Any:

@@ -8,7 +8,7 @@ from functools import cached_property
 from shard_format import storage
 from shard_format.errors import DatasetError
 from shard_format.inputs import Consumed, decode_inputs
-from shard_format.manifest import Manifest, Table, load_manifest
+from shard_format.manifest import HOLDOUT, Manifest, Table, load_manifest, manifest_from_json
 from shard_format.rows import Array
 from shard_format.shards import ShardReader, decode_index
 
@@ -24,6 +24,11 @@ class Snapshot:
     def open(cls, path: str | os.PathLike[str], snapshot: int | None = None) -> "Snapshot":
         root = storage.locate(path)
         return cls(root, load_manifest(root, snapshot))
+
+    def held_out(self) -> "Snapshot":
+        """The held-out split that was committed with this snapshot."""
+        assert self.manifest.holdout is not None
+        return Snapshot(f"{self.root}/{HOLDOUT}", manifest_from_json(self.manifest.holdout))
 
     @cached_property
     def index(self) -> Array:

@@ -10,6 +10,7 @@ os.environ.update(
     STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
     CLOUD_STORAGE_EMULATOR_ENDPOINT="http://127.0.0.1:9",
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="8",
 )
@@ -21,6 +22,7 @@ import transformers
 
 from beam_jobs import Recipe, prepare
 from tests import fixtures
+from tokenmill.cli import main
 
 
 @pytest.fixture(scope="session")
@@ -53,3 +55,15 @@ def mill(tokenizer, tmp_path_factory):
 def web(mill):
     """A pretraining dataset of several shards."""
     return mill(fixtures.documents(300), block_bytes=8000)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs `tokenmill` in this process, and returns its status, output and errors."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import socket
 import subprocess
 import sys
 from collections import Counter
@@ -15,6 +16,7 @@ import tokenizers
 import transformers
 
 from reader import GrainPipelineBuilder
+from reader.decoding import decoder_for
 from shard_format.snapshot import Snapshot
 from tokenmill.summary import figures
 
@@ -91,8 +93,6 @@ def segments(dataset):
 
 def texts(dataset):
     """The documents, decoded and joined again, without their EOS."""
-    from reader.decoding import decoder_for
-
     decode = decoder_for(Snapshot.open(dataset))
     runs = groupby(segments(dataset), key=lambda segment: (segment.file, segment.record))
     return [decode(np.concatenate([s.tokens for s in run]).tolist()[:-1]) for _, run in runs]
@@ -106,8 +106,6 @@ def marked(ids, mask, decode):
 
 def masked_texts(dataset):
     """Each segment as `marked` text, from the arrays of a batch."""
-    from reader.decoding import decoder_for
-
     batch, decode = everything(dataset), decoder_for(Snapshot.open(dataset))
     windows = [(s.batch_row, slice(s.start, s.start + s.length)) for s in segments(dataset)]
     return [marked(batch["inputs"][w], batch["targets_segmentation"][w], decode) for w in windows]
@@ -120,6 +118,21 @@ def trained_pairs(batch):
 
 def adjacent_pairs(token_lists):
     return Counter(pair for tokens in token_lists for pair in pairwise(tokens))
+
+
+def row_keys(batch):
+    """Each row that is not padding, as bytes."""
+    inputs, filled = np.asarray(batch["inputs"]), np.asarray(batch["inputs_segmentation"]).any(axis=-1)
+    return [row.tobytes() for row in inputs[filled]]
+
+
+def take(batches, count):
+    return [next(batches) for _ in range(count)]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def command(*arguments, **settings):

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from shard_format import TokenmillError
-from tokenmill.commands import inspect, prepare
+from tokenmill.commands import clean, export, inspect, prepare, preview, report, trace, verify
 from tokenmill.terminal import printable
 
 # Each module declares its flags, and imports nothing heavy until it runs.
-COMMANDS = {"prepare": prepare, "inspect": inspect}
+COMMANDS = {m.__name__.rpartition(".")[2]: m for m in (prepare, preview, inspect, trace, verify, report, export, clean)}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,5 +1,7 @@
-"""Keeps users' text from acting on the terminal."""
+"""What reaches the terminal: users' text cannot act on it, and libraries' logs stay off it."""
 
+import logging
+import os
 import re
 
 # Control characters but the newline, direction overrides, and what a file name's bad bytes decode to.
@@ -8,3 +10,11 @@ _UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202
 
 def printable(text: str) -> str:
     return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def set_up_logging(*, verbose: bool = False) -> None:
+    """Beam logs a worker's error with its traceback, and the command reports the same error in a sentence."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    logging.basicConfig(level=logging.INFO) if verbose else logging.basicConfig(handlers=[logging.NullHandler()])
+    logging.captureWarnings(True)

@@ -43,8 +43,13 @@ FORMATS = {
 def read_piece(piece: Piece, reading: Reading) -> Records:
     with naming(piece):
         yield from FORMATS[piece.format].read(piece, reading)
-        if piece.format != prepared.FORMAT and not piece.address and file_version(piece.url) != piece.version:
-            raise DataError(f"{piece.path} changed while the job ran. Run it again when the file is complete.")
+        check_unchanged(piece)
+
+
+def check_unchanged(piece: Piece) -> None:
+    is_immutable = piece.format == prepared.FORMAT or piece.address
+    if not is_immutable and file_version(piece.url) != piece.version:
+        raise DataError(f"{piece.path} has changed since it was listed. Run again when it is complete.")
 
 
 def is_byte_range(piece: Piece) -> bool:

@@ -77,6 +77,7 @@ def _tfds(name_or_folder: str, recipe: Recipe) -> list[Member]:
 def _hub(name: str, recipe: Recipe) -> list[Member]:
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     datasets = require("datasets", "hf")
+    datasets.config.USE_PARQUET_EXPORT = False  # only the list of files is wanted, not the viewer's statistics
     try:
         builder = datasets.load_dataset_builder(name, recipe.dataset_config, revision=recipe.dataset_revision)
     except Exception as error:  # datasets and the hub client raise many unrelated types

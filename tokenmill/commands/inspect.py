@@ -1,4 +1,4 @@
-"""Show a dataset's summary."""
+"""Show a dataset's summary, or one row with its masks and sources."""
 
 import argparse
 import json
@@ -9,6 +9,7 @@ from tokenmill.terminal import printable
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dataset", metavar="DIR")
     parser.add_argument("--json", action="store_true", help="Print JSON.")
+    parser.add_argument("--row", type=int, metavar="N", help="Decode this row, from 0.")
     parser.add_argument("--snapshot", type=int, metavar="N", help="Default: the newest.")
 
 
@@ -16,6 +17,13 @@ def run(options: argparse.Namespace) -> None:
     from shard_format.snapshot import Snapshot
     from tokenmill.summary import figures, summary_text
 
+    if options.row is not None:
+        from reader.sources import Source
+        from reader.tracing import row_segments
+        from tokenmill.segments_view import print_segments
+
+        source = Source.open(options.dataset, options.snapshot)
+        return print_segments(list(row_segments(source, options.row)), as_json=options.json)
     snapshot = Snapshot.open(options.dataset, options.snapshot)
     if options.json:
         print(json.dumps(figures(snapshot.manifest), indent=2))

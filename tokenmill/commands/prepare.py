@@ -2,15 +2,15 @@
 
 import argparse
 import gc
-import logging
-import os
 
+from beam_jobs.recipe import Recipe
 from tokenmill.recipe_flags import declare_recipe, recipe_from
-from tokenmill.terminal import printable
+from tokenmill.terminal import printable, set_up_logging
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     declare_recipe(parser)
+    parser.add_argument("--dry-run", action="store_true", help="Estimate the job from a sample, and write nothing.")
     parser.add_argument("--verbose", action="store_true", help="Show Beam's log.")
 
 
@@ -18,6 +18,8 @@ def run(options: argparse.Namespace) -> None:
     recipe, beam_args = recipe_from(options)
     set_up_logging(verbose=options.verbose)
 
+    if options.dry_run:
+        return _estimate(recipe)
     gc.set_threshold(200_000)  # importing Beam and transformers makes a million objects, and none is garbage
     from beam_jobs.running import Status, prepare
     from shard_format.manifest import load_manifest
@@ -32,9 +34,17 @@ def run(options: argparse.Namespace) -> None:
     print(printable(summary_text(outcome.job.root, load_manifest(outcome.job.root))))
 
 
-def set_up_logging(*, verbose: bool) -> None:
-    """Beam logs a worker's error with its traceback, and the command reports the same error in a sentence."""
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    logging.basicConfig(level=logging.INFO) if verbose else logging.basicConfig(handlers=[logging.NullHandler()])
-    logging.captureWarnings(True)
+def _estimate(recipe: Recipe) -> None:
+    from beam_jobs.estimating import estimate
+
+    found = estimate(recipe)
+    print(
+        f"An estimate, from {found.sampled_bytes / 1e6:,.1f} MB of text. Nothing was written.",
+        f"inputs    {found.files:,} files, {found.input_bytes / 1e9:,.3f} GB",
+        f"records   {found.records:,}, of which {found.bad_records:,} are bad",
+        f"tokens    {found.tokens:,}",
+        f"rows      {found.rows:,}",
+        f"storage   {found.storage_bytes / 1e9:,.3f} GB in about {found.shards:,} shards",
+        f"CPU hours {found.cpu_hours:,.4f}, on cores like this machine's, without start-up or network",
+        sep="\n",
+    )

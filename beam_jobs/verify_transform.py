@@ -1,0 +1,33 @@
+"""The Beam transform of `tokenmill verify`. It reports through metrics, so it writes nothing to the dataset."""
+
+from typing import Any
+
+import apache_beam as beam
+from apache_beam.metrics import Metrics
+
+from beam_jobs.transforms import METRICS_NAMESPACE
+from beam_jobs.verifying import Findings, ShardChecker
+from shard_format.snapshot import Snapshot
+
+
+class _Check(beam.DoFn):
+    def __init__(self, checker: ShardChecker) -> None:
+        self._checker = checker
+
+    def process(self, shard: int) -> None:
+        findings = Findings()
+        self._checker.check(shard, findings)
+        for name, count in {**findings.counts, "checked": 1, "problems": len(findings.problems)}.items():
+            Metrics.counter(METRICS_NAMESPACE, name).inc(count)
+        for problem in findings.problems:
+            Metrics.string_set(METRICS_NAMESPACE, "what_is_wrong").add(problem)
+
+
+class CheckShards(beam.PTransform):
+    def __init__(self, snapshot: Snapshot, deep: range, repair: bool) -> None:
+        super().__init__()
+        self._count, self._checker = snapshot.manifest.shards, ShardChecker(snapshot, deep, repair=repair)
+
+    def expand(self, begin: Any) -> Any:
+        shards = begin | beam.Create([self._count]) | beam.FlatMap(lambda count: range(count)) | beam.Reshuffle()
+        return shards | beam.ParDo(_Check(self._checker))

@@ -1,0 +1,141 @@
+"""The examples, the manual's own commands and code, and the installed package."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import apache_beam as beam
+import pytest
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+
+from beam_jobs import Prepare, Recipe, launch
+from tests.fixtures import (
+    DATA,
+    ROOT,
+    SMOLLM,
+    TOKENIZERS,
+    chat,
+    documents,
+    needs_assets,
+    needs_data,
+    summary,
+    texts,
+    write_jsonl,
+)
+
+BIN = Path(sys.executable).parent
+
+
+def python(*arguments, **settings):
+    return subprocess.run(
+        [sys.executable, *arguments], check=True, stdout=subprocess.PIPE, text=True, **settings
+    ).stdout
+
+
+def test_the_stages_can_follow_a_filter_of_ones_own(tmp_path, tokenizer):
+    (tmp_path / "a.txt").write_text("too short\nthe mill wheel turns the stone\n")
+    python(ROOT / "examples/own_pcollection.py", tmp_path / "*.txt", tmp_path / "out", tokenizer)
+    assert texts(tmp_path / "out") == ["the mill wheel turns the stone"]
+
+
+def test_ones_own_records_are_committed_once_under_retries(tmp_path, tokenizer):
+    job = launch(Recipe(output=tmp_path / "out", tokenizer=tokenizer, max_target_length=64, block_bytes=3000))
+    with beam.Pipeline(FnApiRunner(bundle_repeat=1), argv=[]) as pipeline:
+        pipeline | beam.Create([{"text": text} for text in documents(60)]) | Prepare(job)
+    assert sorted(texts(job.root)) == sorted(documents(60))
+    assert summary(job.root)["shards"] > 2
+
+
+def test_the_tiny_transformer_learns_and_resumes_with_the_same_losses(web, tmp_path):
+    def losses(steps, *flags):
+        output = python(ROOT / "examples/train.py", web, f"--steps={steps}", *flags)
+        return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+
+    whole, saving = losses(20), f"--checkpoints={tmp_path}"
+    assert losses(8, saving) + losses(20, saving) == whole
+    assert whole[-1] < whole[0] - 1
+
+
+@needs_data
+@pytest.mark.parametrize(
+    ("recipe", "flags", "records"),
+    [
+        ("c4_tfds", ["--input=tfds:__local_c4_builder/en:3.0.1", f"--data-dir={DATA}/text/c4_tfds"], 1000),
+        ("fineweb", [f"--input={DATA}/text/c4_parquet"], 240),
+        ("c4_mlperf_train", [f"--input={DATA}/text/c4_array_record/*train*"], 1000),
+        ("c4_mlperf_validation", [f"--input={DATA}/text/c4_tokenized"], 1024),
+        ("gsm8k", [f"--input={DATA}/chat/gsm8k_test.jsonl"], 1319),
+    ],
+)
+def test_the_example_recipes_run_on_public_samples(cli, tmp_path, recipe, flags, records):
+    status, _, errors = cli("prepare", ROOT / f"examples/{recipe}.yaml", *flags, "--output", tmp_path)
+    assert status == 0, errors
+    figures = summary(tmp_path)
+    assert figures["records_kept"] + figures["dropped"].get("held out", 0) == records
+
+
+@needs_data
+@needs_assets
+@pytest.mark.parametrize(("folder", "task", "records"), [("chat", "sft", 2277), ("preference", "dpo", 344)])
+def test_every_public_chat_and_pair_is_kept(mill, folder, task, records):
+    dataset = mill(DATA / folder, task=task, tokenizer=TOKENIZERS / "qwen3-tokenizer", max_target_length=16384)
+    assert summary(dataset)["records_kept"] == summary(dataset)["records_read"] == records
+
+
+def test_the_manuals_commands_and_code_run(tmp_path):
+    """Each `sh` and `python` block of these pages, in order, in one folder. `text` blocks are not run."""
+    for name, seed in (("data/web/a.jsonl", 1), ("data/code/a.jsonl", 2)):
+        write_jsonl(tmp_path / name, documents(1500, seed, longest=400))
+    write_jsonl(tmp_path / "data/chats.jsonl", [chat(text[:40], text[:90]) for text in documents(50)])
+    pages = ["README.md", *(f"docs/{name}.md" for name in ("recipes", "chats", "reader", "inspecting"))]
+    blocks = [
+        b for page in pages for b in re.findall(r"```(sh|python|yaml)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    ]
+    script = ["import shlex; from tokenmill.cli import main"]
+    for language, code in blocks:
+        if language == "yaml":
+            script.append(f"open({code.splitlines()[0].removeprefix('# ')!r}, 'w').write({code!r})")
+        elif language == "sh":
+            lines = code.replace("\\\n", "").splitlines()
+            script += [
+                f"assert main(shlex.split({line!r}, comments=True)[1:]) == 0"
+                for line in lines
+                if line.startswith("tokenmill")
+            ]
+        else:
+            script.append(code)
+    assert len(script) > 15
+    assert SMOLLM in "".join(script)
+    python("-c", "\n".join(script), cwd=tmp_path)
+
+
+@pytest.mark.parametrize("how", ["wheel", "git"])
+def test_the_installed_package_runs_the_main_job_away_from_the_checkout(tmp_path, tokenizer, how):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "out", "build", "*.egg-info", "__pycache__"))
+    if how == "wheel":
+        subprocess.run([BIN / "uv", "build", "-q", source, "--out-dir", tmp_path], check=True)
+        package = next(tmp_path.glob("*.whl"))
+    else:
+        for step in ("init -q", "add .", "-c user.name=test -c user.email=test@example.invalid commit -qm test"):
+            subprocess.run(["git", *step.split()], cwd=source, check=True)
+        package = f"git+{source.as_uri()}"
+    subprocess.run([BIN / "uv", "venv", "-q", "--python", sys.executable, tmp_path / "env"], check=True)
+    subprocess.run(
+        [BIN / "uv", "pip", "install", "-q", "-p", tmp_path / "env", "-c", ROOT / "constraints.txt", package],
+        check=True,
+    )
+    shutil.rmtree(source)
+    write_jsonl(tmp_path / "a.jsonl", documents(20))
+    for line in (
+        f"tokenmill prepare --input a.jsonl --output out --tokenizer {tokenizer} --max-target-length 64".split(),
+        ["tokenmill", "report", "out", "--output", "report.html"],
+        ["python", "-c", "from reader import GrainPipelineBuilder as B; assert next(iter(B('out').batch(2).build()))"],
+    ):
+        subprocess.run(
+            [tmp_path / "env/bin" / line[0], *line[1:]], cwd=tmp_path, check=True, env=os.environ | {"PYTHONPATH": ""}
+        )
+    assert texts(tmp_path / "out") == documents(20)

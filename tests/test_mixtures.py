@@ -1,0 +1,85 @@
+from collections import Counter
+
+import pytest
+
+from reader import GrainPipelineBuilder, UsageError
+from tests.fixtures import GPT2, chat, documents, everything, row_keys, same, summary, take
+
+
+@pytest.fixture(scope="module")
+def sources(mill, web):
+    """Full rows of text, nearly empty rows of text, and chats."""
+    chats = [chat(f"ask {n}", f"say {n}") for n in range(40)]
+    return web, mill(documents(90, seed=7, longest=6), packing="none"), mill(chats, task="sft", packing="none")
+
+
+def rows_by_source(batches, sources):
+    owners = {key: source for source in sources for key in row_keys(everything(source))}
+    found = {source: [] for source in sources}
+    for key in (key for batch in batches for key in row_keys(batch)):
+        found[owners[key]].append(key)
+    return found
+
+
+def test_weights_are_shares_of_tokens_whatever_the_fill(sources):
+    builder = GrainPipelineBuilder.mix(dict(zip(sources, (5, 3, 2), strict=True))).shuffle(0).batch(50)
+    tokens = Counter()
+    for step in range(30):
+        for segment in builder.trace(step):
+            tokens[segment.dataset] += segment.length
+    assert [tokens[source] / tokens.total() for source in sources] == pytest.approx([0.5, 0.3, 0.2], abs=0.01)
+    read = rows_by_source(take(iter(builder.build()), 30), sources)
+    assert builder.epochs_in(30) == pytest.approx({s: len(read[s]) / summary(s)["rows"] for s in sources})
+
+
+def test_chats_keep_their_masks_beside_text(sources):
+    def masks(batch):
+        return dict(zip(row_keys(batch), batch["targets_segmentation"].tolist(), strict=True))
+
+    alone = {key: mask for source in sources for key, mask in masks(everything(source, shift=True)).items()}
+    mixed = masks(next(iter(GrainPipelineBuilder.mix(dict.fromkeys(sources, 1)).batch(32).shift().build())))
+    assert mixed == {key: alone[key] for key in mixed}
+
+
+def test_every_source_goes_on_from_its_own_cursor_when_the_mixture_changes(sources):
+    a, b, c = sources
+    state, seen = None, []
+    for weights, size in (({a: 1, b: 1}, 8), ({b: 1, a: 9}, 12), ({c: 1, a: 1}, 8), ({a: 1, b: 2, c: 3}, 20)):
+        batches = iter(GrainPipelineBuilder.mix(weights).shuffle(4).batch(size).build())
+        batches.set_state(state or batches.get_state())
+        seen += take(batches, 9)
+        state = batches.get_state()
+    for source, rows in rows_by_source(seen, sources).items():
+        alone = GrainPipelineBuilder(source).shuffle(4).repeat(None).batch(len(rows))
+        assert rows == row_keys(next(iter(alone.build())))
+
+
+def test_stages_change_the_weights_at_their_steps_and_resume_exactly(sources):
+    a, b, c = sources
+    builder = GrainPipelineBuilder.mix({a: 1}, stages={3: {a: 1, b: 1}, 6: {c: 1}}).shuffle(0).batch(16)
+    batches, states, seen = iter(builder.build()), [], []
+    for _ in range(8):
+        states.append(batches.get_state())
+        seen.append(next(batches))
+    assert [{s.dataset for s in batches.trace(step)} for step in (2, 3, 5, 6)] == [{a}, {a, b}, {a, b}, {c}]
+    for state, expected in zip(states, seen, strict=True):
+        batches.set_state(state)
+        assert batches.get_state() == state
+        assert same(next(batches), expected)
+
+
+def test_the_order_of_the_paths_changes_nothing(sources):
+    a, b, _ = sources
+    first, second = (GrainPipelineBuilder.mix(w).batch(16).build() for w in ({a: 1, b: 3}, {b: 0.75, a: 0.25}))
+    assert same(next(iter(first)), next(iter(second)))
+
+
+def test_what_cannot_be_mixed_is_refused(web, mill):
+    for settings, message in (({"max_target_length": 32}, "different lengths"), ({"tokenizer": GPT2}, "tokenizers")):
+        with pytest.raises(UsageError, match=message):
+            GrainPipelineBuilder.mix({web: 1, mill(documents(5), **settings): 1})
+    for weights in ({web: 0}, {web: -1}, {web: float("nan")}, {}, {web: 1, f"{web}/": 1}):
+        with pytest.raises(UsageError):
+            GrainPipelineBuilder.mix(weights)
+    with pytest.raises(UsageError, match="repeat for ever"):
+        GrainPipelineBuilder.mix({web: 1}).repeat(2)

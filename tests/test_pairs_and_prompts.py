@@ -1,0 +1,82 @@
+import pytest
+
+from reader import GrainPipelineBuilder, UsageError
+from shard_format import DataError
+from tests.fixtures import chat, everything, segments, summary
+
+PROMPT = "<|im_start|>user\nwhy<|im_end|>\n<|im_start|>assistant\n"
+ASK, GOOD, BAD = chat("why", "the mill")["messages"] + chat("why", "the stone")["messages"][1:]
+
+
+def pairs(dataset, oracle):
+    batch, parts = everything(dataset), ("prompt", "chosen", "rejected")
+    rows = range(len(batch["prompt_ids"]))
+    return [tuple(oracle.decode(batch[f"{p}_ids"][r][batch[f"{p}_mask"][r] > 0]) for p in parts) for r in rows]
+
+
+def test_chat_pairs_in_every_shape_end_in_the_header_and_one_terminator(mill, oracle):
+    shared_gpt = [{"from": "gpt", "value": turn["content"]} for turn in (GOOD, BAD)]
+    records = [
+        {"prompt": [ASK], "chosen": [GOOD], "rejected": [BAD]},
+        {"chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
+        {"prompt": "why", "chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
+        {"prompt": [ASK], "chosen": "the mill", "rejected": "the stone"},
+        {"conversations": [{"from": "human", "value": "why"}], "chosen": shared_gpt[0], "rejected": shared_gpt[1]},
+    ]
+    assert pairs(mill(records, task="dpo"), oracle) == [(PROMPT, "the mill<|im_end|>", "the stone<|im_end|>")] * 5
+
+
+def test_string_pairs_have_an_explicit_prompt_or_a_shared_prefix(mill, oracle):
+    records = [
+        {"prompt": "the", "chosen": " old mill", "rejected": " old stone"},
+        {"chosen": "the old mill", "rejected": "the old stone"},
+        {"prompt": "the ", "chosen": "mill", "rejected": "stone"},
+    ]
+    assert pairs(mill(records, task="dpo", add_bos=True), oracle) == [
+        ("<s>the", " old mill</s>", " old stone</s>"),
+        ("<s>the old", " mill</s>", " stone</s>"),
+        ("<s>the", " mill</s>", " stone</s>"),
+    ]
+
+
+def test_the_prompt_is_padded_and_cut_on_the_left_and_the_answers_on_the_right(mill, oracle):
+    records = [
+        {"prompt": p, "chosen": " mill", "rejected": " old stone wheel"} for p in ("the", "the river runs under")
+    ]
+    dataset = mill(records, task="dpo", max_target_length=7, max_prompt_length=3)
+    batch = next(iter(GrainPipelineBuilder(dataset).batch(3, drop_remainder=False).build()))
+    assert batch["prompt_mask"].tolist() == [[0, 0, 1], [1, 1, 1], [0, 0, 0]]
+    assert batch["chosen_mask"].tolist() == [[1, 1, 0, 0], [1, 1, 0, 0], [0, 0, 0, 0]]
+    assert batch["rejected_mask"].tolist() == [[1, 1, 1, 1], [1, 1, 1, 1], [0, 0, 0, 0]]
+    assert [oracle.decode(row) for row in batch["prompt_ids"][:2]] == ["</s></s>the", " river runs under"]
+    with pytest.raises(UsageError, match="DPO"):
+        GrainPipelineBuilder(dataset).batch(2).shift()
+
+
+def test_pairs_that_teach_nothing_are_dropped_and_counted(mill):
+    long = " mill" * 99
+    answers = [(" mill", " stone"), (" mill", " mill"), ("", " mill"), (long, " mill"), (long + "!", long + ".")]
+    records = [{"prompt": "the", "chosen": chosen, "rejected": rejected} for chosen, rejected in answers]
+    too_long = "an answer is longer than --max-target-length less --max-prompt-length"
+    dropped = {"the two answers are the same": 1, "an answer is empty": 1}
+    assert summary(mill(records, task="dpo"))["dropped"] == dropped | {too_long: 2}
+    cut = summary(mill(records, task="dpo", overlong="truncate"))
+    assert cut["dropped"] == dropped | {"the two answers are the same once cut": 1}
+
+
+def test_a_pair_that_would_train_a_user_turn_is_rejected(mill):
+    with pytest.raises(DataError, match="a user turn would be trained"):
+        mill([{"chosen": [ASK, GOOD, ASK, GOOD], "rejected": [ASK, BAD, ASK, BAD]}], task="dpo")
+
+
+def test_packed_prompts_can_each_be_found_with_their_completion_and_budget(mill, oracle):
+    long = " mill" * 99
+    records = [chat("why", "the mill"), {"prompt": "why"}, {"question": "why", "answer": long}, chat(long, "b")]
+    dataset = mill(records, task="prompts", max_prompt_length=30)
+    batch, found, size = everything(dataset), segments(dataset), len(oracle.encode(PROMPT))
+    assert summary(dataset)["dropped"] == {"the prompt is longer than --max-prompt-length": 1}
+    assert [(s.batch_row, s.start, s.length, s.record) for s in found] == [(0, n * size, size, n + 1) for n in range(3)]
+    assert oracle.decode(batch["inputs"][0, : 3 * size]) == PROMPT * 3
+    assert [s.completion_text for s in found] == ["the mill<|im_end|>", "", f"{long}<|im_end|>"]
+    assert [s.completion_budget for s in found] == [3, 0, 64 - size]
+    assert not batch["targets_segmentation"].any()

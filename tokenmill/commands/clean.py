@@ -1,0 +1,27 @@
+"""Delete the files that dead runs left behind. No snapshot loses anything."""
+
+import argparse
+
+from shard_format import UsageError
+from tokenmill.terminal import printable
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("dataset", metavar="DIR")
+    help_text = "Spare what is newer, and all that a run started since then may use. Default: 168, a week."
+    parser.add_argument("--grace-hours", type=float, default=168, metavar="H", help=help_text)
+    parser.add_argument("--dry-run", action="store_true", help="Only list the files.")
+
+
+def run(options: argparse.Namespace) -> None:
+    from beam_jobs.cleaning import leftovers
+    from shard_format import storage
+
+    if not options.grace_hours >= 0:
+        raise UsageError(f"--grace-hours cannot be {options.grace_hours}.")
+    found = dict(leftovers(storage.locate(options.dataset), options.grace_hours * 3600))
+    for path in found:
+        print(printable(path)) if options.dry_run else storage.remove(path)
+    print(
+        f"{'Would delete' if options.dry_run else 'Deleted'} {len(found):,} files, {sum(found.values()) / 1e6:,.1f} MB."
+    )
