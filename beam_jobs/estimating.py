@@ -3,8 +3,9 @@
 import math
 import tempfile
 import time
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -46,23 +47,26 @@ def estimate(recipe: Recipe) -> Estimate:
     job, tokenizer = resolve(recipe, files)
     files = pending_files(job, files)
     job = with_no_budget(job, block_bytes=_SAMPLE_BYTES)
-    tools, totals, sampled = Tools(job, tokenizer), Counter[str](), 0
-    ends = np.cumsum([file.size + 1 for file in files])
+    tools, totals, sampled = Tools(job, tokenizer), defaultdict[str, float](float), 0
+    sizes = np.array([file.size + 1 for file in files], np.int64)
     # Strata of equal bytes: a sample from the start of each stands for all of it.
-    firsts = np.unique(np.searchsorted(ends, np.arange(_SAMPLES) * ends[-1] // _SAMPLES, "right")) if files else []
-    for stratum in np.split(np.arange(len(files)), firsts[1:]) if files else []:
-        sizes = np.array([files[number].size + 1 for number in stratum])
-        taken = max(1, min(_SAMPLE_FILES, int(np.searchsorted(np.cumsum(sizes), _SAMPLE_BYTES))))
-        counts, read = _measure(job, tools, [files[number] for number in stratum[:taken]], _SAMPLES // len(firsts))
-        totals.update({name: count * sizes.sum() / sizes[:taken].sum() for name, count in counts.items()})
+    marks = np.arange(_SAMPLES if files else 0) * sizes.sum() // _SAMPLES
+    firsts = np.unique(np.searchsorted(np.cumsum(sizes), marks, "right")).tolist()
+    for first, stop in pairwise([*firsts, len(files)]):
+        taken = max(1, min(_SAMPLE_FILES, int(np.searchsorted(np.cumsum(sizes[first:stop]), _SAMPLE_BYTES))))
+        counts, read = _measure(job, tools, files[first : first + taken], _SAMPLES // len(firsts))
+        for name, count in counts.items():
+            totals[name] += count * sizes[first:stop].sum() / sizes[first : first + taken].sum()
         sampled += read
     expanded = sum(map(data_bytes, files))
-    names = ("records_read", "rejected", "tokens", "rows")
     return Estimate(
-        len(files),
-        sum(file.size for file in files),
-        sampled,
-        *(round(totals[name]) for name in names),  # type: ignore[arg-type]
+        files=len(files),
+        input_bytes=sum(file.size for file in files),
+        sampled_bytes=sampled,
+        records=round(totals["records_read"]),
+        bad_records=round(totals["rejected"]),
+        tokens=round(totals["tokens"]),
+        rows=round(totals["rows"]),
         shards=math.ceil(expanded / block_bytes(recipe, expanded)),
         storage_bytes=round(totals["stored"]),
         cpu_hours=totals["seconds"] / 3600,
@@ -73,7 +77,7 @@ def _measure(job: Job, tools: Tools, files: list[Piece], samples: int) -> tuple[
     """Totals for these files, from the first block of some of their units, and the bytes that were tokenized."""
     units = plan_units(job, files)
     chosen = units[:: max(1, len(units) // samples)]
-    totals: dict[str, float] = Counter()  # type: ignore[assignment]
+    totals: dict[str, float] = defaultdict(float)
     sampled = 0
     for unit in chosen:
         start = time.process_time()

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+import numpy as np
+
 from beam_jobs.sources.catalogues import require
 from beam_jobs.sources.tf_example import serialize_ids
 from shard_format import UsageError, storage
@@ -40,7 +42,7 @@ def export_tfds(snapshot: Snapshot, output: str) -> dict[str, int]:
                 lengths.append(write_array_record(local, _examples(source, shard)))
                 storage.publish(local, path)
         infos += [tfds.core.SplitInfo(split, lengths, num_bytes=0)] if lengths else []
-    features = tfds.features.FeaturesDict({FEATURE: tfds.features.Tensor(shape=(None,), dtype="int32")})
+    features = tfds.features.FeaturesDict({FEATURE: tfds.features.Tensor(shape=(None,), dtype=np.int32)})
     description = f"Snapshot {snapshot.manifest.snapshot} of the tokenmill dataset {snapshot.manifest.id}."
     tfds.folder_dataset.write_metadata(
         data_dir=output, features=features, split_infos=infos, check_data=False, description=description

@@ -1,4 +1,7 @@
-"""The Flex Template: its parameters are the recipe's fields. `python -m beam_jobs.flex_template` prints its metadata."""
+"""The Flex Template, whose parameters are the recipe's.
+
+`python -m beam_jobs.flex_template` prints its metadata.
+"""
 
 import argparse
 import json

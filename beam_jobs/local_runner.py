@@ -57,4 +57,4 @@ class _ForkedHandler(GrpcWorkerHandler):
     def _watch(self) -> None:
         self._parent.wait()
         if not self._stopped:
-            self.control_conn.abort(RuntimeError("A worker died, perhaps for lack of memory. Try fewer --workers."))
+            self.control_conn.abort(RuntimeError("The workers have ended."))

@@ -80,7 +80,7 @@ def data_bytes(file: Piece) -> int:
 def block_bytes(recipe: Recipe, total: int) -> int:
     """A block wastes up to a row, so it should hold thousands: 16 MiB at length 2048.
 
-    A small corpus gets an even number of units, four at least, and a huge one gets larger blocks, to keep its shards few.
+    A small corpus gets an even number of units, four at least, and a huge one larger blocks, so fewer shards.
     """
     usual = max(4 * _MIB, recipe.max_target_length * 8192)
     if total < 16 * usual:

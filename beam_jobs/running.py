@@ -106,6 +106,8 @@ def _run(job: Job, pipeline: Any, submit_only: bool) -> Outcome:
             if submit_only or not getattr(result, "has_job", True):
                 return Outcome(Status.SUBMITTED, job, result)
             state = result.wait_until_finish()
+        if state is None:  # a dry run
+            return Outcome(Status.SUBMITTED, job, result)
         if state != "DONE":
             raise RuntimeError(f"The runner's last state was {state}.")
     except Exception as error:

@@ -44,7 +44,7 @@ def _on_beam(snapshot: Snapshot, sample: range, repair: bool, beam_args: Sequenc
     with ExitStack() as stack:
         parent = stack.enter_context(worker_parent()) if workers and workers > 1 else None
         pipeline = make_pipeline(None, beam_args, workers, parent)
-        pipeline | CheckShards(Snapshot(snapshot.root, snapshot.manifest), sample, repair)
+        pipeline | CheckShards(snapshot, sample, repair)
         result = pipeline.run()
         result.wait_until_finish()
     metrics: Any = result.metrics().query()

@@ -7,12 +7,17 @@ from apache_beam.metrics import Metrics
 
 from beam_jobs.transforms import METRICS_NAMESPACE
 from beam_jobs.verifying import Findings, ShardChecker
+from shard_format.manifest import Manifest
 from shard_format.snapshot import Snapshot
 
 
 class _Check(beam.DoFn):
-    def __init__(self, checker: ShardChecker) -> None:
-        self._checker = checker
+    def __init__(self, root: str, manifest: Manifest, deep: range, repair: bool) -> None:
+        self._root, self._manifest, self._deep, self._repair = root, manifest, deep, repair
+
+    def setup(self) -> None:
+        """The tables are loaded here, on the worker, so that they are no part of the graph."""
+        self._checker = ShardChecker(Snapshot(self._root, self._manifest), self._deep, repair=self._repair)
 
     def process(self, shard: int) -> None:
         findings = Findings()
@@ -26,8 +31,8 @@ class _Check(beam.DoFn):
 class CheckShards(beam.PTransform):
     def __init__(self, snapshot: Snapshot, deep: range, repair: bool) -> None:
         super().__init__()
-        self._count, self._checker = snapshot.manifest.shards, ShardChecker(snapshot, deep, repair=repair)
+        self._count, self._check = snapshot.manifest.shards, _Check(snapshot.root, snapshot.manifest, deep, repair)
 
     def expand(self, begin: Any) -> Any:
         shards = begin | beam.Create([self._count]) | beam.FlatMap(lambda count: range(count)) | beam.Reshuffle()
-        return shards | beam.ParDo(_Check(self._checker))
+        return shards | beam.ParDo(self._check)

@@ -87,7 +87,7 @@ class ShardChecker:
         return None
 
 
-def _broken_rules(rows: Rows, manifest: Manifest) -> Iterator[tuple[str, Array]]:
+def _broken_rules(rows: Rows, manifest: Manifest) -> Iterator[tuple[str, Any]]:
     layout, segments, owners = manifest.layout, rows.segments, rows.segment_rows()
 
     def by_row(values: Array) -> Array:

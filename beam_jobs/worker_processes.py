@@ -14,6 +14,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from shard_format import DataError
+
+_DIED = (
+    "A worker died, perhaps for lack of memory. Run the same command with fewer --workers, or with --verbose to see "
+    "why: finished work is kept."
+)
+
 
 @contextmanager
 def worker_parent() -> Iterator["subprocess.Popen[str]"]:
@@ -21,9 +28,16 @@ def worker_parent() -> Iterator["subprocess.Popen[str]"]:
     is_verbose = logging.getLogger().isEnabledFor(logging.INFO)
     start = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import serve; serve({is_verbose})"
     environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
-    with subprocess.Popen([sys.executable, "-c", start], stdin=subprocess.PIPE, text=True, env=environment) as parent:
+    errors = None if is_verbose else subprocess.DEVNULL  # Beam prints the traceback of each error that it passes on
+    command = [sys.executable, "-c", start]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=errors, text=True, env=environment) as parent:
         try:
             yield parent
+        except Exception:
+            parent.terminate()
+            if parent.wait() > 0:
+                raise DataError(_DIED) from None
+            raise
         finally:
             parent.terminate()
 
@@ -34,8 +48,7 @@ def start_worker(parent: "subprocess.Popen[str]", control_address: str, worker_i
 
 def serve(is_verbose: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher answers Ctrl-C
-    logging.basicConfig(level=logging.INFO) if is_verbose else logging.basicConfig(handlers=[logging.NullHandler()])
-    logging.captureWarnings(True)
+    logging.basicConfig(level=logging.INFO if is_verbose else logging.CRITICAL)
     gc.disable()
     from apache_beam.runners.worker.sdk_worker import SdkHarness
 
@@ -46,13 +59,13 @@ def serve(is_verbose: bool) -> None:
     gc.enable()
     workers: list[int] = []
 
-    def stop(*_: object) -> None:
+    def stop(cause: int = 0, _: object = None) -> None:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for worker in workers:
             with suppress(ProcessLookupError, ChildProcessError):
                 os.kill(worker, signal.SIGKILL)
                 os.waitpid(worker, 0)
-        os._exit(0)
+        os._exit(cause == signal.SIGCHLD)
 
     for line in sys.stdin:
         if (worker := os.fork()) == 0:

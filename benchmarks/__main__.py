@@ -18,7 +18,8 @@ BENCHMARKS = [
 def line(result: Result) -> str:
     figure = f"{result.figure:.{2 if result.figure < 10 or result.unit == '%' else 1}f}{result.unit}"
     target = "" if result.target is None else f"{'≤' if result.lower_is_better else '≥'} {result.target:g}{result.unit}"
-    return f"| {result.work} | {result.against} | {figure} | {target}{'' if result.is_met else ', **missed**'} | {result.detail} |"
+    target += "" if result.is_met else ", **missed**"
+    return f"| {result.work} | {result.against} | {figure} | {target} | {result.detail} |"
 
 
 def main(names: list[str]) -> None:

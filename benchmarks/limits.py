@@ -55,7 +55,7 @@ def limits() -> Iterator[Result]:
             write(folder, tenths)
             runs.append(prepare(folder, GPT2)[0])
         small, large = runs
-        detail = f"{large.seconds:.1f} s and {large.peak_mb:,.0f} MB, against {small.seconds:.1f} s and {small.peak_mb:,.0f} MB"
+        detail = ", against ".join(f"{run.seconds:.1f} s and {run.peak_mb:,.0f} MB" for run in (large, small))
         yield Result(f"{name}, time", "a tenth of it", large.seconds / small.seconds, "×", 11, detail, True)
     (folder := fresh("extreme")).mkdir()
     (folder / "a.jsonl.gz").write_bytes(gzip.compress(b"a" * (1 << 26)) * 1500)

@@ -68,19 +68,18 @@ def create_data_iterator(config: Any, mesh: Mesh) -> tuple[MaxTextIterator, MaxT
     train = train.repeat(None if is_mixture else config.num_epoch)
     pads = config.generate_padding_batch_train and not is_mixture
     train = train.batch(_rows(config.global_batch_size_to_load, config.global_batch_size_to_train_on), not pads)
-    evaluation = None
-    if config.eval_interval > 0:
-        evaluation, is_mixture = _open(config.grain_eval_files, config)
-        evaluation = evaluation.batch(
-            _rows(config.global_batch_size_to_load_eval, config.global_batch_size_to_eval_on), False
-        )
-        if (is_mixture or config.generate_padding_batch_eval) and config.eval_steps <= 0:
-            raise UsageError("This evaluation would never end. Set eval_steps.")
-        if config.generate_padding_batch_eval and not is_mixture:
-            evaluation = evaluation.pad_forever()
-    return _placed(train.pad_forever() if pads else train, config, mesh), evaluation and _placed(
-        evaluation, config, mesh
-    )
+    train = train.pad_forever() if pads else train
+    return _placed(train, config, mesh), _placed(
+        _evaluation(config), config, mesh
+    ) if config.eval_interval > 0 else None
+
+
+def _evaluation(config: Any) -> GrainPipelineBuilder:
+    builder, is_mixture = _open(config.grain_eval_files, config)
+    if (is_mixture or config.generate_padding_batch_eval) and config.eval_steps <= 0:
+        raise UsageError("This evaluation would never end. Set eval_steps.")
+    builder = builder.batch(_rows(config.global_batch_size_to_load_eval, config.global_batch_size_to_eval_on), False)
+    return builder.pad_forever() if config.generate_padding_batch_eval and not is_mixture else builder
 
 
 def install() -> None:

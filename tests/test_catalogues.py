@@ -33,9 +33,11 @@ def test_a_tfds_dataset_opens_by_name_or_folder_with_split_slices(mill, tmp_path
     features, splits = {"text": tfds.features.Text()}, [tfds.core.SplitInfo("train", [10, 10], 0)]
     tfds.folder_dataset.write_metadata(data_dir=folder, features=features, split_infos=splits, check_data=False)
     assert texts(mill(folder)) == docs
-    sliced = mill("tfds:notes", data_dir=tmp_path, split="train[25%:13]")
+    sliced = mill("tfds:notes", data_dir=tmp_path, split="train[25%:65%]")
     assert texts(sliced) == docs[5:13]
     assert segments(sliced)[0].record == 6
+    with pytest.raises(UsageError, match="mixes per cent"):
+        mill(folder, split="train[25%:13]")
     with pytest.raises(UsageError, match="(?s)split `test`.*train"):
         mill(folder, split="test")
 

@@ -18,7 +18,7 @@ from tests.fixtures import ROOT, texts, write_jsonl
 from tests.test_cloud_storage import emulator  # noqa: F401
 
 TOFU = ROOT / ".tools/tofu"
-OFFLINE = ["--runner=DataflowRunner", "--dry_run=true", "--no_auth", "--project=p", "--region=us-central1"]
+OFFLINE = ["--runner=DataflowRunner", "--dry_run=true", "--no_auth", "--project=my-project", "--region=us-central1"]
 OFFLINE += ["--temp_location=gs://bucket/temp", "--sdk_location=container", "--experiments=skip_gcs_bucket_checks"]
 
 
@@ -69,7 +69,8 @@ def test_the_image_has_the_beam_of_the_constraints():
 @pytest.mark.skipif(not TOFU.exists(), reason="`make .tools/tofu` installs OpenTofu and Google's provider")
 def test_the_terraform_is_valid_and_its_request_is_one_that_google_parses(tmp_path):
     folder = shutil.copytree(ROOT / "deploy/terraform", tmp_path / "terraform", ignore=shutil.ignore_patterns(".*"))
-    mirror = next(TOFU.rglob("registry.*")).parent
+    mirror = tmp_path / "mirror"  # the provider is packaged for Terraform's registry, and OpenTofu asks for its own
+    shutil.copytree(next(TOFU.rglob("registry.*")), mirror / "registry.opentofu.org", copy_function=os.symlink)
     (tmp_path / "tofurc").write_text(f'provider_installation {{\n filesystem_mirror {{\n path = "{mirror}"\n }}\n}}\n')
 
     def tofu(*arguments):

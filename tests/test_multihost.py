@@ -15,7 +15,7 @@ def test_two_processes_read_only_their_rows_and_one_resumes_from_their_checkpoin
     line = [sys.executable, ROOT / "tests/two_hosts.py", dataset, f"127.0.0.1:{free_port()}"]
     hosts = [subprocess.Popen([*line, str(n), tmp_path / "saved"], stdout=subprocess.PIPE, text=True) for n in range(2)]
     try:
-        outputs = [host.communicate(timeout=180)[0] for host in hosts]
+        outputs = [host.communicate(timeout=90)[0] for host in hosts]
     finally:
         for host in hosts:
             host.kill()

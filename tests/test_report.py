@@ -46,4 +46,4 @@ def test_what_usually_ruins_a_run_gets_a_warning(mill, oracle, web):
     assert "end with no EOS" in warning(documents(5), add_eos=False)
     assert "two BOS" in warning([{"ids": [bos, bos, 5, eos]}], columns="ids")
     assert "unknown token" in warning(["水車 の 音"], tokenizer="google-t5/t5-small")
-    assert "Few tokens are trained" in warning([chat("the mill " * 20, "a")], task="sft")
+    assert "Few tokens are trained" in warning([chat("the mill " * 20, "a")], task="sft", max_target_length=128)

@@ -8,6 +8,7 @@ import pytest
 import sentencepiece
 import tiktoken
 import transformers
+from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from beam_jobs import Recipe
 from beam_jobs.launching import resolve
@@ -21,7 +22,7 @@ TEXTS = [
     "a<|endoftext|>b <s></s> <bos><eos> <|im_end|> <|eot_id|><unk>",
     " \t\r\n\u2028 e\u0301 🙂\x00",
 ]
-LLAMA3_SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+LLAMA3_SPLIT = TikTokenConverter().pattern
 
 
 def documents_of(mill, tokenizer):

@@ -1,6 +1,8 @@
 """One of two JAX processes on loopback, for test_multihost.py. Its asserts are the test."""
 
+import os
 import sys
+import traceback
 from pathlib import Path
 
 import jax
@@ -14,6 +16,7 @@ from shard_format.shards import ShardReader
 
 dataset, address, host, checkpoint = sys.argv[1], sys.argv[2], int(sys.argv[3]), Path(sys.argv[4])
 jax.config.update("jax_num_cpu_devices", 2)
+sys.excepthook = lambda *error: (traceback.print_exception(*error), os._exit(1))  # JAX would wait for the other
 jax.distributed.initialize(address, 2, host, cluster_detection_method="deactivate", coordinator_bind_address=address)
 
 reads, read = [], ShardReader.read
@@ -36,7 +39,7 @@ for mesh, spec, rows_here in (
     for key, array in batch.items():
         assert array.shape == expected[key].shape
         assert all(np.array_equal(shard.data, expected[key][shard.index]) for shard in array.addressable_shards)
-    if mesh.is_multi_process:
+    if mesh.size == 4:
         total = jax.jit(lambda b: (b["targets"] * b["targets_segmentation"]).sum())(batch)
         assert int(total) == (expected["targets"] * expected["targets_segmentation"]).sum()
 

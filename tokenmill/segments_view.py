@@ -22,8 +22,8 @@ def show(title: str, runs: Sequence[tuple[str, bool]]) -> None:
 
 def print_segments(segments: Sequence[Segment], *, as_json: bool, in_batch: bool = False) -> None:
     if as_json:
-        names = ("dataset", "row", "role", "start", "length", "file", "record", "offset", "text")
-        names += ("batch_row",) * in_batch
+        names = ["dataset", "row", "role", "start", "length", "file", "record", "offset", "text"]
+        names += ["batch_row"] * in_batch
         lists = ("tokens", "trained", "completion")
         rows = [{n: getattr(s, n) for n in names} | {n: getattr(s, n).tolist() for n in lists} for s in segments]
         return print(json.dumps(rows))

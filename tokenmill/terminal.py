@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import threading
 
 # Control characters but the newline, direction overrides, and what a file name's bad bytes decode to.
 _UNSAFE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -18,3 +19,4 @@ def set_up_logging(*, verbose: bool = False) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     logging.basicConfig(level=logging.INFO) if verbose else logging.basicConfig(handlers=[logging.NullHandler()])
     logging.captureWarnings(True)
+    threading.excepthook = lambda failure: logging.error("A thread failed.", exc_info=failure.exc_value)

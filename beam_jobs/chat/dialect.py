@@ -13,6 +13,7 @@ QUESTION, ANSWER, RESULT, RULE = "Qqzquestion", "Qqzanswer", "Qqzresult", "Qqzru
 _NAME, _KEY, _VALUE, _PURPOSE = "qqzname", "qqzkey", "Qqzvalue", "Qqzpurpose"
 _PARAMETERS = {"type": "object", "properties": {_KEY: {"type": "string", "description": "A key."}}, "required": [_KEY]}
 TOOLS = [{"type": "function", "function": {"name": _NAME, "description": _PURPOSE, "parameters": _PARAMETERS}}]
+_NO_CONTENT: tuple[Message, ...] = ({"content": ""}, {"content": None}, {})
 USER_TURN: Message = {"role": "user", "content": QUESTION}
 ANSWER_TURN: Message = {"role": ASSISTANT, "content": ANSWER}
 RESULT_TURN: Message = {"role": "tool", "content": RESULT}
@@ -49,7 +50,7 @@ class Dialect:
         if RULE not in text(dialect, thinking) and RULE in text(other, thinking):
             dialect = other
         for ids, no_content, arguments in product(
-            (False, True), ({"content": ""}, {"content": None}, {}), ("object", "text")
+            (False, True), _NO_CONTENT, ("object", "text")
         ):
             trial = replace(dialect, call_ids=ids, no_content=no_content, arguments=arguments)
             shown = text(trial, call_turn(), RESULT_TURN, ANSWER_TURN) or (text(trial, call_turn()) if ids else "")

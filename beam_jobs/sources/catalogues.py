@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,12 +52,17 @@ def _check_split(dataset: str, split: str, splits: list[str]) -> None:
 
 
 def _tfds(name_or_folder: str, recipe: Recipe) -> list[Member]:
+    if re.search(r"\d%:-?\d+\]|\d:-?[\d.]+%", recipe.split):  # TFDS would silently read both as per cent
+        raise UsageError(f"The split `{recipe.split}` mixes per cent with a count. Use one or the other.")
     builders = require("tensorflow_datasets.core.read_only_builder", "tfds")
+    data_dir = recipe.data_dir and storage.locate(recipe.data_dir)
+    folder = f"{data_dir}/{name_or_folder.replace(':', '/')}"
     try:
         if name_or_folder.startswith("/") or "://" in name_or_folder:
             builder = builders.builder_from_directory(name_or_folder)
+        elif data_dir and storage.exists(f"{folder}/features.json"):
+            builder = builders.builder_from_directory(folder)  # TFDS writes some names that it cannot parse
         else:
-            data_dir = recipe.data_dir and storage.locate(recipe.data_dir)
             builder = builders.builder_from_files(name_or_folder, data_dir=data_dir)
         parts = builder.info.splits[recipe.split].file_instructions
     except Exception as error:  # TFDS raises its own types, KeyError and AssertionError
@@ -70,7 +76,8 @@ def _tfds(name_or_folder: str, recipe: Recipe) -> list[Member]:
     if stored is Format.PARQUET:
         raise UsageError(f"{name_or_folder} is TFDS's own kind of Parquet. Prepare it as tfrecord or array_record.")
     return [
-        Member(str(p.filename), stored, (p.skip, p.examples_in_shard if p.take < 0 else p.skip + p.take)) for p in parts
+        Member(str(p.filename), stored, (p.skip, p.examples_in_shard if p.take == -1 else p.skip + p.take))
+        for p in parts
     ]
 
 

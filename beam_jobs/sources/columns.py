@@ -37,6 +37,8 @@ def missing(what: str, record: dict[str, Any]) -> BadRecord:
         names += [f"{key}.{inner}" for inner in value] if isinstance(value, dict) and value else [str(key)]
     shown = ", ".join(name[:40] for name in names[:30]) or "none"
     remedy = "Name the columns with --columns (or, for a CSV file with no header row, with --header)"
+    if not shown.isprintable():
+        remedy = "The names look garbled: give the file's --encoding"
     return BadRecord(MISSING, f"there is {what}; the columns are: {shown}", remedy)
 
 

@@ -89,7 +89,7 @@ class _Values:
                         f"it is not valid JSON, or is cut short: {getattr(error, 'msg', error)}"
                     ) from None
             else:
-                if end < len(self._window) or not self._read_more():  # a number may go on past the window
+                if end + 2 < len(self._window) or not self._read_more():  # a number such as 1e+5 may go on
                     size, self._at = end - self._at, end
                     return value if size <= self._limit else too_large(self._limit)
 

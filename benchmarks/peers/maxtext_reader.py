@@ -15,12 +15,27 @@ def batches(mode: str, files: str, tokenizer: str, threads: int = 0, workers: in
     """`mode` is `ids` or `text`, for ArrayRecord of tf.Example, or `mmap`, for Megatron's files."""
     kind, eos = "mmap" if mode == "mmap" else "arrayrecord", 50256
     config = SimpleNamespace(
-        grain_file_type=kind, max_target_length=LENGTH, global_batch_size_to_load=BATCH,
-        tokenizer_path=tokenizer, tokenizer_type="huggingface", add_bos=False, add_eos=True,
-        packing=True, grain_packing_type="first_fit", max_segments_per_seq=None, use_truncation=False,
-        mmap_eod_id=eos, eod_id=eos, mmap_split_sentences=False, reset_attention_mask=True,
-        eod_mask_loss=True, packing_max_segments_per_sample=25, hf_access_token=None,
-        elastic_enabled=False, expansion_factor_real_data=-1, grain_ram_budget_mb=1024,
+        grain_file_type=kind,
+        max_target_length=LENGTH,
+        global_batch_size_to_load=BATCH,
+        tokenizer_path=tokenizer,
+        tokenizer_type="huggingface",
+        add_bos=False,
+        add_eos=True,
+        packing=True,
+        grain_packing_type="first_fit",
+        max_segments_per_seq=None,
+        use_truncation=False,
+        mmap_eod_id=eos,
+        eod_id=eos,
+        mmap_split_sentences=False,
+        reset_attention_mask=True,
+        eod_mask_loss=True,
+        packing_max_segments_per_sample=25,
+        hf_access_token=None,
+        elastic_enabled=False,
+        expansion_factor_real_data=-1,
+        grain_ram_budget_mb=1024,
     )
     source = processing.get_datasets(
         *(files, kind, True, 0, 100, epochs, 0, 1, workers, threads, 500 if threads else 0, 1), dataset_config=config

@@ -21,10 +21,11 @@ def run(options: argparse.Namespace) -> None:
     snapshot = Snapshot.open(options.dataset, options.snapshot)
     output = storage.locate(options.output or f"{snapshot.root}-tfds")
     counts = ", ".join(f"{count:,} {split} examples" for split, count in export_tfds(snapshot, output).items())
+    length = snapshot.manifest.layout.length
     lines = [
         f"Wrote {counts} to {output}. For MaxText:",
         f"  dataset_type=grain grain_file_type=arrayrecord grain_train_files='{output}/*-train.array_record-*'",
-        f"  train_data_columns=[{FEATURE}] tokenize_train_data=false max_target_length={snapshot.manifest.layout.length}",
+        f"  train_data_columns=[{FEATURE}] tokenize_train_data=false max_target_length={length}",
         "MaxText will pack and mask in its own way: it trains no token that equals its pad id.",
     ]
     print(printable("\n".join(lines)))
