@@ -7,6 +7,7 @@ from typing import Any
 
 from beam_jobs.verifying import Findings, ShardChecker, accounting_problems
 from shard_format import DataError
+from shard_format.manifest import tally_group
 from shard_format.snapshot import Snapshot
 
 _WORTH_BEAM = 1 << 30  # bytes of shards. Tokenizing one again costs as much as checking a hundred.
@@ -53,7 +54,10 @@ def _on_beam(snapshot: Snapshot, sample: range, repair: bool, beam_args: Sequenc
         counts[counter.key.metric.name] += counter.result
     if counts["checked"] != len(snapshot.index):
         raise DataError(f"The runner reported on {counts['checked']} of {len(snapshot.index)} shards. Run it again.")
-    problems = sorted(problem for found in metrics["string_sets"] for problem in found.result)
-    if more := counts["problems"] - len(problems):  # a runner may cap the size of a set
-        problems.append(f"{more:,} more shards have problems.")
-    return Findings(problems, counts)
+    # Counters are all that every runner brings back, so the shards that they name are looked at again here.
+    named, checker, again = tally_group(counts, "bad"), ShardChecker(snapshot, sample, repair=False), Findings()
+    for shard in sorted(map(int, named)):
+        checker.check(shard, again)
+    if more := counts["bad"] - len(again.problems):
+        again.problems.append(f"{more:,} more shards have problems.")
+    return Findings(again.problems, counts)

@@ -1,4 +1,4 @@
-"""The Beam transform of `tokenmill verify`. It reports through metrics, so it writes nothing to the dataset."""
+"""The Beam transform of `tokenmill verify`. It reports through counters, so it writes nothing to the dataset."""
 
 from typing import Any
 
@@ -11,6 +11,9 @@ from shard_format.manifest import Manifest
 from shard_format.snapshot import Snapshot
 
 
+_NAMED_BY_A_WORKER = 100  # a runner keeps only so many counters
+
+
 class _Check(beam.DoFn):
     def __init__(self, root: str, manifest: Manifest, deep: range, repair: bool) -> None:
         self._root, self._manifest, self._deep, self._repair = root, manifest, deep, repair
@@ -18,14 +21,16 @@ class _Check(beam.DoFn):
     def setup(self) -> None:
         """The tables are loaded here, on the worker, so that they are no part of the graph."""
         self._checker = ShardChecker(Snapshot(self._root, self._manifest), self._deep, repair=self._repair)
+        self._named = 0
 
     def process(self, shard: int) -> None:
         findings = Findings()
         self._checker.check(shard, findings)
-        for name, count in {**findings.counts, "checked": 1, "problems": len(findings.problems)}.items():
+        for name, count in {**findings.counts, "checked": 1, "bad": len(findings.problems)}.items():
             Metrics.counter(METRICS_NAMESPACE, name).inc(count)
-        for problem in findings.problems:
-            Metrics.string_set(METRICS_NAMESPACE, "what_is_wrong").add(problem)
+        if findings.problems and self._named < _NAMED_BY_A_WORKER:
+            self._named += 1
+            Metrics.counter(METRICS_NAMESPACE, f"bad/{shard}").inc()
 
 
 class CheckShards(beam.PTransform):
