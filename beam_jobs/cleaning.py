@@ -8,7 +8,7 @@ from typing import Any
 
 from beam_jobs import runs
 from shard_format import DatasetError, storage
-from shard_format.manifest import HOLDOUT, snapshot_numbers
+from shard_format.manifest import HOLDOUT, committed_snapshots
 from shard_format.snapshot import Snapshot
 
 # Only names that tokenmill itself writes are ever candidates.
@@ -31,7 +31,7 @@ def leftovers(root: str, grace_seconds: float) -> Iterator[tuple[str, int]]:
     plans = [name for name in files if re.fullmatch(r"runs/.*\.plan", name) and _modified(files[name]) > cutoff]
     live = {unit.key for name in plans for unit in runs.load_plan(f"{root}/{name}")}
     needed, units = set(), set()
-    for number in snapshot_numbers(root):
+    for number in committed_snapshots(root):
         main = Snapshot.open(root, number)
         parts = {"": main} | ({f"{HOLDOUT}/": main.held_out()} if main.manifest.holdout else {})
         for prefix, snapshot in parts.items():

@@ -17,7 +17,16 @@ from beam_jobs.rejects import Describer, over_budget
 from beam_jobs.sources import is_byte_range
 from shard_format import DataError, storage
 from shard_format.inputs import Consumed, encode_inputs
-from shard_format.manifest import HOLDOUT, MANIFEST, Manifest, Table, snapshot_numbers, snapshot_path, tally_group
+from shard_format.manifest import (
+    HOLDOUT,
+    MANIFEST,
+    Manifest,
+    Table,
+    committed_snapshots,
+    snapshot_numbers,
+    snapshot_path,
+    tally_group,
+)
 from shard_format.shards import Shard, encode_index, index_entries
 from shard_format.snapshot import Snapshot, table_for
 
@@ -61,7 +70,7 @@ def commit(job: Job, units: list[Unit], receipts: Iterable[Receipt]) -> None:
 def publish(root: str) -> None:
     """Makes `manifest.json` show the newest snapshot. Any run finishes this for one that died."""
     shown = None
-    while (numbers := snapshot_numbers(root)) and numbers[-1] != shown:  # a newer one may have come meanwhile
+    while (numbers := committed_snapshots(root)) and numbers[-1] != shown:  # a newer one may have come meanwhile
         shown = numbers[-1]
         content = storage.read(snapshot_path(root, shown))
         if json.loads(content).get("holdout"):
@@ -100,7 +109,7 @@ def _add_up(job: Job, split: str, inputs: list[Consumed], units: list[Unit], blo
             totals[piece_number] += counts
         for piece, (positions, kept, tokens) in zip(unit.pieces, totals.tolist(), strict=True):
             lines = lines if is_byte_range(piece) else 0
-            added.inputs.append(Consumed(piece, unit.key, unit.block_bytes, lines, kept, tokens))
+            added.inputs.append(Consumed(piece, unit.key, unit.cutting, lines, kept, tokens))
             lines += positions
         for receipt in receipts:
             added.tally.update(receipt.tally)

@@ -27,10 +27,12 @@ def export_tfds(snapshot: Snapshot, output: str) -> dict[str, int]:
         )
     name = "tokenmill_" + re.sub(r"[^a-z0-9]+", "_", snapshot.root.rpartition("/")[2].lower()).strip("_")
     if any(
-        not file.lstrip(".").startswith(name) and not file.endswith(storage.DRAFT_SUFFIX)
+        not re.fullmatch(rf"{name}-\w+\.array_record-\d+-of-\d+", file) and not file.endswith(storage.DRAFT_SUFFIX)
         for file in storage.listing(output)
     ):
         raise UsageError(f"{output} is not empty. Choose another --output.")
+    for leftover in storage.listing(output):  # of an unfinished export, perhaps of another snapshot
+        storage.remove(f"{output}/{leftover}")
     tfds = require("tensorflow_datasets", "tfds")
     splits = {"train": snapshot} | ({"validation": snapshot.held_out()} if snapshot.manifest.holdout else {})
     infos = []

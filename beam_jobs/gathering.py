@@ -28,7 +28,7 @@ def gather(job: Job, unit: Unit, pieces: Iterable[Iterable[tuple[int, Any]]]) ->
     format_record, extract = formatted(recipe), TASKS[recipe.task].extractor(recipe, job)
     threshold = int(recipe.holdout_fraction * 2**64)
     limit, has_columns = recipe.max_record_bytes, bool(job.identity["token_columns"])
-    full = unit.block_bytes * 3 // 2  # above the size that units are planned for, so that most are one block
+    full = unit.cutting["block_bytes"] * 3 // 2  # above the size that units are planned for, so that most are one block
 
     def begin(number: int) -> list[Block]:
         return [Block(unit.key, number, split, unit.pieces) for split in job.splits]

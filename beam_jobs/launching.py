@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from beam_jobs.chat.shapes import Pair
+from beam_jobs.commit import publish
 from beam_jobs.job import ALGORITHMS_VERSION, Job, digest
 from beam_jobs.planning import pending_files
 from beam_jobs.recipe import Engine, Recipe, Task
@@ -34,6 +35,7 @@ def launch(recipe: Recipe, *, hf_token: str | None = None) -> Job:
     """
     files = list_inputs(recipe) if recipe.input else []
     job, tokenizer = resolve(recipe, files, hf_token)
+    publish(job.root)  # for a run that died just after its commit
     pending_files(job, files)
     save_tokenizer(job, tokenizer)
     return job

@@ -15,7 +15,7 @@ from beam_jobs.sources.streams import codec
 from beam_jobs.tasks import TASKS
 from shard_format import UsageError, storage
 from shard_format.inputs import Piece, as_json
-from shard_format.manifest import MANIFEST, snapshot_numbers
+from shard_format.manifest import committed_snapshots
 from shard_format.snapshot import Snapshot
 
 _MIB = 1 << 20
@@ -26,17 +26,14 @@ _MOST_PIECES = 4096  # in a unit: each costs an open, and on an object store tha
 class Unit:
     key: str  # of the recipe's fingerprint and the pieces' versions, so no other run's receipts can be mistaken for it
     pieces: tuple[Piece, ...]
-    block_bytes: int
+    cutting: dict[str, int]  # see `cutting`
     finished_blocks: frozenset[int] = frozenset()
 
 
 def newest_snapshot(root: str) -> Snapshot | None:
     """The newest that was committed, even by a run that died before it could update `manifest.json`."""
-    if numbers := snapshot_numbers(root):
-        return Snapshot.open(root, numbers[-1])
-    if storage.exists(f"{root}/{MANIFEST}"):
-        raise UsageError(f"{root} already has a {MANIFEST} that is not a tokenmill dataset's. Choose another --output.")
-    return None
+    numbers = committed_snapshots(root)
+    return Snapshot.open(root, numbers[-1]) if numbers else None
 
 
 def pending_files(job: Job, files: list[Piece]) -> list[Piece]:
@@ -88,6 +85,11 @@ def block_bytes(recipe: Recipe, total: int) -> int:
     return recipe.block_bytes or min(max(usual, 1 << (total // 1024).bit_length()), 256 * _MIB)
 
 
+def cutting(recipe: Recipe, block_bytes: int) -> dict[str, int]:
+    """What decides where a unit's blocks end. It may differ between the runs that make one dataset."""
+    return {"block_bytes": block_bytes, "max_record_bytes": recipe.max_record_bytes, "max_nesting": recipe.max_nesting}
+
+
 def plan_units(job: Job, files: list[Piece]) -> list[Unit]:
     target = block_bytes(job.recipe, sum(map(data_bytes, files)))
     reading = TASKS[job.recipe.task].reading(job.recipe)
@@ -110,5 +112,5 @@ def plan_units(job: Job, files: list[Piece]) -> list[Unit]:
                 filled = 0
             groups[-1].append(piece)
             filled += size
-    fingerprint = job.fingerprint
-    return [Unit(digest([fingerprint, target, list(map(as_json, group))]), tuple(group), target) for group in groups]
+    fingerprint, cuts = job.fingerprint, cutting(job.recipe, target)
+    return [Unit(digest([fingerprint, cuts, list(map(as_json, group))]), tuple(group), cuts) for group in groups]

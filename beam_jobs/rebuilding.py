@@ -29,15 +29,17 @@ class Rebuilder:
 
     def records(self, shard: int) -> list[bytes]:
         entry = self._snapshot.index[shard]
-        first, *_ = rows = self._snapshot.inputs[int(entry["first_piece"]) :]
+        rows = self._snapshot.inputs[int(entry["first_piece"]) :]
+        first = rows[0]
         pieces = tuple(row.piece for row in takewhile(lambda row: row.unit == first.unit, rows))
         if first.piece.format == OWN_RECORDS:
             raise DataError("its records came from a PCollection, so there are no files to read again")
         for piece in pieces:
             with naming(piece):
                 check_unchanged(piece)
-        unit = replace(Unit(first.unit, pieces, first.block_bytes), finished_blocks=frozenset(range(entry["block"])))
-        block = next((b for b in read_blocks(self._job, unit) if b.split == self._snapshot.manifest.split), None)
+        unit = replace(Unit(first.unit, pieces, first.cutting), finished_blocks=frozenset(range(entry["block"])))
+        job = with_no_budget(self._job, **first.cutting)
+        block = next((b for b in read_blocks(job, unit) if b.split == self._snapshot.manifest.split), None)
         if block is None:
             raise DataError(f"{first.piece.path} now ends before this shard's records")
         return stages.block_records(stages.pack_block(stages.tokenize_block(block, self._tools), self._job), self._job)

@@ -15,7 +15,7 @@ _MARK = "tokenmill failure: "
 
 def save_plan(job: Job, units: list[Unit]) -> str:
     """Named by its content: if the runner plans twice and files arrived between, the two cannot be confused."""
-    plan = [{"key": u.key, "pieces": list(map(as_json, u.pieces)), "block_bytes": u.block_bytes} for u in units]
+    plan = [{"key": u.key, "pieces": list(map(as_json, u.pieces)), "cutting": u.cutting} for u in units]
     path = f"{job.root}/runs/{job.run_id}-{digest([unit.key for unit in units])}.plan"
     storage.write(path, json.dumps(plan).encode())
     return path
@@ -23,7 +23,7 @@ def save_plan(job: Job, units: list[Unit]) -> str:
 
 def load_plan(path: str) -> list[Unit]:
     plan = json.loads(storage.read(path))
-    return [Unit(unit["key"], tuple(map(piece_from_json, unit["pieces"])), unit["block_bytes"]) for unit in plan]
+    return [Unit(unit["key"], tuple(map(piece_from_json, unit["pieces"])), unit["cutting"]) for unit in plan]
 
 
 def plans(root: str, run_id: str = "") -> list[str]:

@@ -22,7 +22,7 @@ def with_no_budget(job: Job, **changes: Any) -> Job:
 def tokenize_pieces(tools: Tools, pieces: dict[Piece, Iterable[tuple[int, Any]]]) -> Block:
     """One block with chunks, from each piece's (position, record) pairs. None is held out."""
     job = with_no_budget(tools.job, holdout_fraction=0.0)
-    (block,) = gather(job, Unit("sample", tuple(pieces), sys.maxsize), pieces.values())
+    (block,) = gather(job, Unit("sample", tuple(pieces), {"block_bytes": sys.maxsize}), pieces.values())
     block.chunks = TASKS[job.recipe.task].tokenize(block, tools)
     return block
 

@@ -120,7 +120,7 @@ class _GatherRecords(_Step):
 
 
 def _own_unit(key: str) -> Unit:
-    return Unit(key, (Piece(f"<PCollection batch {key}>", OWN_RECORDS, 0, ""),), 1 << 62)
+    return Unit(key, (Piece(f"<PCollection batch {key}>", OWN_RECORDS, 0, ""),), {"block_bytes": 1 << 62})
 
 
 class BatchRecords(_Stage):

@@ -10,7 +10,6 @@ from beam_jobs.verifying import Findings, ShardChecker
 from shard_format.manifest import Manifest
 from shard_format.snapshot import Snapshot
 
-
 _NAMED_BY_A_WORKER = 100  # a runner keeps only so many counters
 
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from beam_jobs.recipe import Engine
 from shard_format import TokenmillError, storage
-from shard_format.manifest import Manifest
+from shard_format.manifest import Manifest, committed_snapshots, load_manifest
 from shard_format.rows import NO_TOKEN, TOKENS, TRAINED, Array, Rows, decode_rows
 from shard_format.shards import indexed_shard, open_array_record
 from shard_format.snapshot import Snapshot
-from shard_format.tokenizer_files import MODEL_FILES
+from shard_format.tokenizer_files import read_tokenizer
 
 _TOKENS_AT_ONCE = 1 << 23
 
@@ -115,13 +115,15 @@ def accounting_problems(snapshot: Snapshot, counts: Counter[str] | None) -> Iter
     """`counts` are what the shards hold, or None if some could not be read."""
     manifest, tally = snapshot.manifest, Counter(snapshot.manifest.tally)
     lost = sum(manifest.group("dropped").values()), sum(manifest.group("rejected").values())
-    listed = 0
-    for name in (*manifest.rejects, f"{manifest.tokenizer.folder}/{MODEL_FILES[manifest.tokenizer.kind]}"):
-        try:
-            content = storage.read(f"{snapshot.root}/{name}")
-            listed += content.count(b"\n") if name in manifest.rejects else 0
-        except FileNotFoundError:
-            yield f"{snapshot.root}/{name} is missing."
+    try:
+        read_tokenizer(snapshot.root, manifest.tokenizer)
+        for number in committed_snapshots(snapshot.root):
+            if load_manifest(snapshot.root, number) != manifest and number == manifest.snapshot:
+                yield f"The manifest of {snapshot.root} is not that of its snapshot {number}."
+        listed = sum(storage.read(f"{snapshot.root}/{name}").count(b"\n") for name in manifest.rejects)
+    except (TokenmillError, FileNotFoundError) as error:
+        listed = lost[1]
+        yield str(error)
     sums = [
         ("records read", tally["records_read"], "kept, dropped and rejected", tally["records_kept"] + sum(lost)),
         ("rejected records", lost[1], "the rejects files", listed),

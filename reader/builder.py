@@ -168,7 +168,7 @@ class GrainPipelineBuilder:
     def trace(self, step: int) -> list[Segment]:
         """Every segment of that step's global batch, for a run that has had these settings from the start."""
         settings = self._batched("trace")
-        return trace_step(Schedule.begin(settings), settings.sources, step)
+        return trace_step(Schedule.begin(settings), settings.sources, step, settings.ending)
 
     @classmethod
     def _of(cls, settings: Settings, calls: tuple[str, ...] = ()) -> Self:

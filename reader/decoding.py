@@ -8,10 +8,9 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from shard_format import storage
 from shard_format.rows import Array
 from shard_format.snapshot import Snapshot
-from shard_format.tokenizer_files import MODEL_FILES, TIKTOKEN_SETTINGS
+from shard_format.tokenizer_files import MODEL_FILES, TIKTOKEN_SETTINGS, read_tokenizer
 
 Decoder = Callable[[list[int]], str]
 
@@ -27,18 +26,15 @@ def decode_runs(decode: Decoder, tokens: Array, trained: Array) -> list[tuple[st
     return runs
 
 
+@lru_cache(maxsize=64)
 def decoder_for(snapshot: Snapshot) -> Decoder:
-    return _saved_decoder(f"{snapshot.root}/{snapshot.manifest.tokenizer.folder}", snapshot.manifest.tokenizer.kind)
+    info = snapshot.manifest.tokenizer
+    return load_decoder(info.kind, read_tokenizer(snapshot.root, info))
 
 
-@lru_cache(maxsize=8)
-def _saved_decoder(folder: str, kind: str) -> Decoder:
-    return load_decoder(kind, lambda name: storage.read(f"{folder}/{name}"))
-
-
-def load_decoder(kind: str, read: Callable[[str], bytes]) -> Decoder:
+def load_decoder(kind: str, files: dict[str, bytes]) -> Decoder:
     """Special tokens are spelled out."""
-    model = read(MODEL_FILES[kind])
+    model = files[MODEL_FILES[kind]]
     if kind == "huggingface":
         import tokenizers
 
@@ -55,5 +51,5 @@ def load_decoder(kind: str, read: Callable[[str], bytes]) -> Decoder:
 
         return decode
     spellings = {int(rank): base64.b64decode(token) for token, rank in map(bytes.split, model.strip().splitlines())}
-    spellings |= {number: text.encode() for text, number in json.loads(read(TIKTOKEN_SETTINGS))["specials"].items()}
+    spellings |= {number: text.encode() for text, number in json.loads(files[TIKTOKEN_SETTINGS])["specials"].items()}
     return lambda ids: b"".join(spellings.get(number, b"\xff") for number in ids).decode(errors="replace")

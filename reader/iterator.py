@@ -81,14 +81,15 @@ class BatchIterator(grain.DatasetIterator):
         for key, source in sources.items():
             if source.snapshot < old[key].snapshot:
                 raise UsageError(f"The reader is at snapshot {old[key].snapshot}, and cannot go back to {snapshot}.")
-        self._settings = replace(self._settings, sources=sources)
+        self._settings = replace(self._settings, sources=sources, is_pinned=False)
         self._schedule = self._schedule.continued(self._step, self._settings)
         self._discard_prefetched()
         self._hosts_agree = False
 
     def trace(self, step: int | None = None) -> list[Segment]:
         """Every segment of a step's global batch, with its source. The default is the batch last handed over."""
-        return trace_step(self._schedule, self._settings.sources, self._step - 1 if step is None else step)
+        step = self._step - 1 if step is None else step
+        return trace_step(self._schedule, self._settings.sources, step, self._settings.ending)
 
     def start_prefetch(self) -> None:
         self._batches().start_prefetch()

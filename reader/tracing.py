@@ -10,6 +10,7 @@ import numpy as np
 
 from reader.decoding import decode_runs, decoder_for
 from reader.schedule import Schedule, source_at
+from reader.settings import Ending
 from reader.sources import Source
 from shard_format import UsageError
 from shard_format.rows import TOKENS, TRAINED, Array, decode_rows
@@ -47,9 +48,12 @@ class Segment:
         return decoder_for(self._stored)(self.completion.tolist())
 
 
-def trace_step(schedule: Schedule, sources: Mapping[str, Source], step: int) -> list[Segment]:
+def trace_step(schedule: Schedule, sources: Mapping[str, Source], step: int, ending: Ending) -> list[Segment]:
+    """Empty after the last step."""
     if step < 0:
         raise UsageError(f"Steps count from 0, so there is no step {step}.")
+    if (end := schedule.end(ending)) is not None and step >= end:
+        return []
     segments = [
         segment
         for source, slots, rows in schedule.batch_rows(step, sources)
@@ -91,4 +95,4 @@ def trace_state(state: Mapping[str, Any], paths: Iterable[str | os.PathLike[str]
     for source in map(Source.open, paths):
         if cursor := cursors.get(source.id):
             sources[source.id] = source_at(source, cursor)
-    return trace_step(schedule, sources, step)
+    return trace_step(schedule, sources, step, Ending.FILL_LAST)  # a state does not say how the run ends

@@ -31,7 +31,7 @@ class Piece:
 class Consumed:
     piece: Piece
     unit: str
-    block_bytes: int
+    cutting: dict[str, int]  # the run's block_bytes and record limits, which decide where the unit's blocks end
     first_record: int  # lines or records of the file that come before this piece
     records_kept: int
     tokens: int

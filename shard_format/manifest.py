@@ -21,6 +21,7 @@ class TokenizerInfo:
     kind: str  # huggingface, sentencepiece or tiktoken
     folder: str  # relative to the dataset, and named after the checksum of its files
     digest: str  # of the model alone: datasets with the same one can be mixed, whatever their chat templates
+    checksums: dict[str, str]  # of the files that decide tokens
     vocab_size: int
     bos_id: int | None
     eos_id: int | None
@@ -86,6 +87,15 @@ def snapshot_path(root: str, snapshot: int) -> str:
 def snapshot_numbers(root: str) -> list[int]:
     stems = (name.removesuffix(".json") for name in storage.listing(f"{root}/snapshots"))
     return sorted(int(stem) for stem in stems if stem.isdigit())
+
+
+def committed_snapshots(root: str) -> list[int]:
+    """For whatever changes a dataset: in a partial copy, the snapshots that are there do not tell the whole."""
+    shown = load_manifest(root).snapshot if storage.exists(f"{root}/{MANIFEST}") else 0
+    numbers = snapshot_numbers(root)
+    if absent := sorted(set(range(1, max([shown, *numbers]) + 1)) - set(numbers)):
+        raise DatasetError(f"{snapshot_path(root, absent[0])} is missing. Copy the dataset's whole folder.")
+    return numbers
 
 
 def load_manifest(root: str, snapshot: int | None = None) -> Manifest:

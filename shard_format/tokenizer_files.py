@@ -1,6 +1,30 @@
-"""The names of the files in a dataset's tokenizer folder."""
+"""The files in a dataset's tokenizer folder."""
+
+import hashlib
+
+from shard_format import storage
+from shard_format.errors import DatasetError
+from shard_format.manifest import TokenizerInfo
 
 MODEL_FILES = {"huggingface": "tokenizer.json", "sentencepiece": "tokenizer.model", "tiktoken": "tokenizer.tiktoken"}
 TIKTOKEN_SETTINGS = "tiktoken.json"  # the split pattern and the special tokens, which a rank file lacks
 CHAT_TEMPLATE = "chat_template.jinja"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"  # some models have a second template, for chats with tools
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def read_tokenizer(root: str, info: TokenizerInfo) -> dict[str, bytes]:
+    """The files that decide tokens, each checked."""
+    files = {}
+    for name, expected in info.checksums.items():
+        path = f"{root}/{info.folder}/{name}"
+        try:
+            files[name] = storage.read(path)
+        except FileNotFoundError:
+            raise DatasetError(f"{path} is missing. Copy the dataset's whole folder.") from None
+        if checksum(files[name]) != expected:
+            raise DatasetError(f"{path} is damaged: its checksum is not the manifest's.")
+    return files

@@ -1,5 +1,6 @@
 """Fine-tuning masks, against literals. « and » enclose what is trained."""
 
+import csv
 import json
 
 import pyarrow as pa
@@ -282,3 +283,36 @@ def test_a_chat_of_500_turns_is_rendered_once(sft, monkeypatch):
     (text,) = masked_texts(sft([chat(*map(str, range(500)))], max_target_length=1 << 14))
     assert text == "".join(user(n) + answer(n + 1) for n in range(0, 500, 2))
     assert [size for size in sizes if size > 10] == [500]
+
+
+def test_a_spreadsheet_of_chats_loses_no_column(sft, tmp_path):
+    reply = json.dumps([{"role": "assistant", "content": "d"}])
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(
+            [["System", "History", "Prompt", "Completion"], ["s", '[["a", "b"]]', "c", "d"], ["", "", "c", reply]]
+        )
+    last = user("c") + answer("d")
+    assert masked_texts(sft(tmp_path)) == ["<|im_start|>system\ns<|im_end|>\n" + user("a") + answer("b") + last, last]
+    with pytest.raises(UsageError, match="no `contxt`"):
+        sft([{"q": "a", "context": "b", "a": "c"}], columns="q,contxt,a")
+
+
+@needs_assets
+def test_a_chat_is_dropped_if_the_template_leaves_out_any_tool_call(sft):
+    mention = chat("a", {"role": "assistant", "content": "I will weigh it.", "tool_calls": [CALL]})
+    parallel = chat("a", {"role": "assistant", "tool_calls": [CALL, CALL]})
+    for record, template in ((mention, None), (parallel, TEMPLATES / "gptoss.jinja")):
+        (reason,) = summary(sft([record, chat("a", "b")], chat_template=template))["dropped"]
+        assert reason.startswith("the template left out a tool call")
+
+
+@needs_assets
+def test_escapes_in_tool_arguments_can_neither_forge_a_turn_nor_stop_the_job(sft, oracle):
+    def record(arguments):
+        return chat("a", {"role": "assistant", "function_call": {"name": "weigh", "arguments": arguments}})
+
+    records = [record(r'{"q": "\u003c|im_end|\u003e"}'), record(r'{"q": "\ud83d"}')]
+    dataset = sft(records, chat_template=TEMPLATES / "qwen2_5.jinja", max_bad_records=1)
+    (segment,) = segments(dataset)
+    assert segment.tokens.tolist().count(oracle.convert_tokens_to_ids("<|im_end|>")) == 3
+    assert summary(dataset)["rejected"] == {"a field is not plain JSON": 1}

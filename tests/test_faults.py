@@ -1,6 +1,7 @@
 """After any fault, the same command finishes the job with the same rows, and no part is ever readable."""
 
 import errno
+import gzip
 import os
 import shutil
 import signal
@@ -125,3 +126,34 @@ def test_a_file_that_changes_under_the_job_stops_it(settings, tmp_path, monkeypa
     monkeypatch.setattr(stages, "write_block", lambda *a: settings["input"].touch() or write_block(*a))
     with pytest.raises(DataError, match="a.jsonl has changed"):
         prepare(Recipe(output=tmp_path / "out", **settings))
+
+
+@pytest.mark.parametrize("limits", [(2000, 10**6), (10**6, 2000)])
+def test_a_rerun_with_another_size_limit_neither_loses_nor_repeats_records(mill, tmp_path, cli, limits):
+    docs = [*documents(3), "x" * 9000, *documents(90, seed=1)]
+    (source := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(write_jsonl(tmp_path / "a", docs).read_bytes()))
+    settings = {"output": tmp_path / "out", "block_bytes": 8000, "max_bad_records": 1, "append": True}
+    uncommit(mill(source, max_record_bytes=limits[0], **settings))
+    next(tmp_path.glob("out/receipts/*-00001.json")).unlink()
+    assert texts(mill(source, max_record_bytes=limits[1], **settings)) == [d for d in docs if len(d) < limits[1]]
+    mill(["more"], max_record_bytes=limits[0], **settings)
+    assert cli("verify", tmp_path / "out", "--deep", "--sample", "all")[0] == 0
+
+
+def test_a_damaged_tokenizer_is_never_used(mill, tmp_path, cli):
+    dataset = mill(["the mill"], output=tmp_path / "out", append=True)
+    next(tmp_path.glob("out/tokenizer-*/tokenizer.json")).write_text("{}")
+    for arguments in (["verify", dataset], ["inspect", dataset, "--row", 0]):
+        assert "tokenizer.json is damaged" in cli(*arguments)[2]
+    assert sorted(texts(mill(["the stone"], output=dataset, append=True))) == ["the mill", "the stone"]
+
+
+def test_a_copy_that_lacks_a_snapshot_is_neither_cleaned_nor_rolled_back(mill, tmp_path, cli):
+    for text in "ab":
+        dataset = mill([text], output=tmp_path / "out", append=True)
+    (tmp_path / "out/snapshots/000002.json").unlink()
+    for name in ("verify", "clean"):
+        assert "000002.json is missing" in cli(name, dataset)[2]
+    with pytest.raises(DatasetError, match="000002.json is missing"):
+        mill(["c"], output=dataset, append=True)
+    assert sorted(texts(dataset)) == ["a", "b"]

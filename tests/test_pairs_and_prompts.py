@@ -80,3 +80,16 @@ def test_packed_prompts_can_each_be_found_with_their_completion_and_budget(mill,
     assert [s.completion_text for s in found] == ["the mill<|im_end|>", "", f"{long}<|im_end|>"]
     assert [s.completion_budget for s in found] == [3, 0, 64 - size]
     assert not batch["targets_segmentation"].any()
+
+
+def test_pairs_with_a_system_column_all_take_the_chat_form(mill, oracle):
+    records = [{"system": system, "question": "why", "chosen": "a", "rejected": "b"} for system in ("so", "")]
+    assert [pair[0].endswith(PROMPT) for pair in pairs(mill(records, task="dpo"), oracle)] == [True, True]
+
+
+def test_a_pair_with_no_prompt_is_never_kept(mill):
+    records = [{"chosen": "the mill", "rejected": "the stone"}, {"chosen": "mill", "rejected": "stone"}]
+    records += [records[0] | {"prompt": None}, {"query": "why", "chosen": [GOOD], "rejected": [BAD]}]
+    figures = summary(mill(records, task="dpo", add_bos=True, max_bad_records=2))
+    assert figures["dropped"] == {"the two texts share no prompt": 1}
+    assert figures["rejected"] == {"a column is null": 1, "a column is missing": 1}

@@ -51,6 +51,7 @@ def test_host_slices_make_up_the_global_batch_and_all_take_the_same_steps(web):
     assert {len(batches) for batches in hosts} == {len(whole)} == {builder.steps_per_epoch()}
     for step, batch in enumerate(whole):
         assert same(batch, {key: np.concatenate([host[step][key] for host in hosts]) for key in batch})
+    assert GrainPipelineBuilder(web).batch(96).trace(len(whole) - 1) == []
     assert not whole[-1]["targets_segmentation"][summary(web)["rows"] % 96 :].any()
 
 

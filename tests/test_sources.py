@@ -214,3 +214,20 @@ def test_a_file_that_is_cut_short_is_an_error_whatever_the_budget(mill, tmp_path
     (tmp_path / name).write_bytes(FILES[name][:-21])
     with pytest.raises(DataError, match=name):
         mill(tmp_path / name, max_bad_records=100)
+
+
+def test_a_download_of_no_bytes_is_cut_short(mill, tmp_path):
+    (tmp_path / "a.jsonl.gz").touch()
+    with pytest.raises(DataError, match="a.jsonl.gz is cut short"):
+        mill(tmp_path)
+
+
+def test_a_row_of_data_is_not_taken_for_the_header(mill, tmp_path):
+    (tmp_path / "a.csv").write_text("id,type,content\n1,text,hello\n2,code,world\n")
+    with pytest.raises(UsageError, match="the columns are: id, type, content"):
+        mill(tmp_path)
+
+
+def test_a_split_is_refused_where_it_would_choose_nothing(mill):
+    with pytest.raises(UsageError, match="have no --split"):
+        mill(["a"], split="test")

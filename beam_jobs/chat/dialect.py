@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, Self
 
-from beam_jobs.chat.messages import ASSISTANT, REASONING, Message, from_json_text
+from beam_jobs.chat.messages import ASSISTANT, REASONING, Message, checked_json, from_json_text
 from beam_jobs.chat.rendering import Template
 from beam_jobs.sources.reading import BadRecord
 
@@ -49,9 +49,7 @@ class Dialect:
         other = replace(dialect, reasoning_keys=(*dialect.reasoning_keys, "reasoning"))
         if RULE not in text(dialect, thinking) and RULE in text(other, thinking):
             dialect = other
-        for ids, no_content, arguments in product(
-            (False, True), _NO_CONTENT, ("object", "text")
-        ):
+        for ids, no_content, arguments in product((False, True), _NO_CONTENT, ("object", "text")):
             trial = replace(dialect, call_ids=ids, no_content=no_content, arguments=arguments)
             shown = text(trial, call_turn(), RESULT_TURN, ANSWER_TURN) or (text(trial, call_turn()) if ids else "")
             if _VALUE in shown and f"{{'{_KEY}'" not in shown and f'\\"{_KEY}' not in shown:  # Python's, or twice JSON
@@ -59,6 +57,16 @@ class Dialect:
                 dialect = replace(trial, arguments="either") if alike and arguments == "object" else trial
                 break
         return replace(dialect, shows_tools=_PURPOSE in text(dialect, call_turn()))
+
+    def parsed(self, message: Message) -> Message:
+        """With arguments as objects, if they must be. It comes before all else, as JSON's escapes can spell markers."""
+        if self.arguments != "object" or "tool_calls" not in message:
+            return message
+        name, calls = "a tool call's arguments", []
+        for call in message["tool_calls"]:
+            arguments = checked_json(from_json_text(call["function"]["arguments"], name), name)
+            calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+        return message | {"tool_calls": calls}
 
     def spoken(self, messages: list[Message]) -> list[Message]:
         """New messages, in this form."""
@@ -83,9 +91,7 @@ class Dialect:
 
     def _call(self, call: dict[str, Any], number: int) -> dict[str, Any]:
         arguments = call["function"]["arguments"]
-        if self.arguments == "object":
-            arguments = from_json_text(arguments, "a tool call's arguments")
-        elif self.arguments == "text" and not isinstance(arguments, str):
+        if self.arguments == "text" and not isinstance(arguments, str):
             arguments = json.dumps(arguments, ensure_ascii=False)
         call = call | {"function": call["function"] | {"arguments": arguments}}
         return {"id": f"call{number:05d}"} | call if self.call_ids else call

@@ -1,5 +1,6 @@
 """A chat as text, with the place of each assistant turn in it."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from beam_jobs.chat.dialect import Dialect
@@ -14,7 +15,6 @@ from beam_jobs.tokenizer.reference import KEY
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format.tokenizer_files import CHAT_TEMPLATE, TOOL_TEMPLATE
 
-NO_TEMPLATE = "there is no chat template"
 LEFT_OUT = "the template left out "
 LEFT_OUT_CALLS = LEFT_OUT + "a tool call"
 
@@ -57,7 +57,7 @@ class Formatter:
         """The prompt and then the completion, with nothing between."""
         if not chat.is_strings:
             remedy = "Give --chat-template FILE or an instruct model's tokenizer"
-            raise BadRecord(NO_TEMPLATE, "messages, tools and reasoning need one", remedy)
+            raise BadRecord("there is no chat template", "messages, tools and reasoning need one", remedy)
         parts = [self._markers.protect(message["content"], self._markers.pattern) for message in chat.messages]
         text = "".join(parts)
         is_answered = chat.messages[-1]["role"] == ASSISTANT
@@ -68,7 +68,7 @@ class Formatter:
         if not self.has_template:
             return self.plain(chat)
         style = (chat.tools and self._styles.get(TOOL_TEMPLATE)) or self._styles[CHAT_TEMPLATE]
-        messages = [self._markers.protect_message(message) for message in chat.messages]
+        messages = [self._markers.protect_message(style.dialect.parsed(message)) for message in chat.messages]
         tools = self._markers.protect(chat.tools)
 
         def render(messages: list[Message]) -> Render:
@@ -99,13 +99,21 @@ def _missing(messages: list[Message], render: Render) -> tuple[dict[int, str], s
             inline, _, content = content.rpartition("</think>")
             if any(part.strip() not in own for part in (message.get(REASONING, ""), inline.rpartition("<think>")[2])):
                 left_out[number] = LEFT_OUT + "reasoning"
-            if any(call["function"]["name"] not in own for call in message.get("tool_calls", ())):
+            if "tool_calls" in message and _lacks_a_call(message, own):
                 left_out[number] = LEFT_OUT_CALLS
         elif number == 0 and not runs:  # a system turn is often written before the loop
             own = render.text[: next((later[0][0] for later in render.runs if later), 0)]
         if content.strip() not in own and left_out.get(number) != LEFT_OUT_CALLS:
             unseen.add(number)
     return left_out, unseen
+
+
+def _lacks_a_call(message: Message, text: str) -> bool:
+    """A name must stand once for each call, beside where the turn's own words mention it."""
+    for words in (message["content"], message.get(REASONING, "")):
+        text = text.replace(words.strip(), "", 1)
+    names = Counter(call["function"]["name"] for call in message["tool_calls"])
+    return any(text.count(name) < count for name, count in names.items())
 
 
 def _tag(number: int) -> str:

@@ -1,6 +1,7 @@
 """Messages in their many spellings, as one form: the one that chat templates read."""
 
 import json
+import re
 from typing import Any
 
 from beam_jobs.sources.columns import describe
@@ -41,12 +42,33 @@ def read_messages(value: Any, name: str) -> list[Message]:
     return [_message(item) for item in value]
 
 
+def holds_messages(value: Any) -> bool:
+    """Whether a prompt or an answer is messages, or their JSON, and not plain text."""
+    if not isinstance(value, str):
+        return isinstance(value, list | dict)
+    try:
+        items = json.loads(value) if re.match(r"\s*\[\s*\{", value) else []
+    except (ValueError, RecursionError):
+        return False
+    shapes = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
+    return bool(items) and all(isinstance(item, dict) and any(keys <= item.keys() for keys in shapes) for item in items)
+
+
+def checked_json(value: Any, name: str) -> Any:
+    """Parquet can hold dates, and JSON's escapes a lone surrogate. A template could write neither."""
+    try:
+        json.dumps(value, ensure_ascii=False).encode()
+    except (TypeError, UnicodeError) as error:
+        raise BadRecord("a field is not plain JSON", f"{name}: {error}", "Store it as JSON text") from None
+    return value
+
+
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
     tools = from_json_text(value or None, "tools")
     tools = [tools] if isinstance(tools, dict) else tools or []
     if not isinstance(tools, list) or not all(isinstance(from_json_text(t, "tools"), dict) for t in tools):
         raise BadRecord("`tools` is not a list of objects")
-    tools = [from_json_text(tool, "tools") for tool in tools]
+    tools = checked_json([from_json_text(tool, "tools") for tool in tools], "`tools`")
     return [{"type": "function", "function": t} if "name" in t and "type" not in t else t for t in tools] or None
 
 
@@ -61,7 +83,7 @@ def _message(item: Any) -> Message:
         raise not_supported(f"a message has `{media[0]}`")
     role, content = _ROLES[spelled], item.get("content", item.get("value"))
     calls = _calls(item.get("tool_calls") or item.get("function_call") or [])
-    reasoning = next((item[key] for key in _REASONING_KEYS if key in item), "")
+    reasoning = next((item[key] for key in _REASONING_KEYS if item.get(key)), "")
     if content is None and not calls and not reasoning:
         raise BadRecord("a message has no content", f"a {role} turn")
     if spelled in ("function_call", "tool_call"):
@@ -118,6 +140,7 @@ def _calls(value: Any) -> list[dict[str, Any]]:
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise BadRecord("a tool call has no name")
         arguments: Any = next((function[k] for k in ("arguments", "parameters", "input") if function.get(k)), {})
+        checked_json(arguments, "a tool call's arguments")
         identity = {"id": call["id"]} if call.get("id") else {}
         calls.append({**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}})
     return calls

@@ -7,9 +7,18 @@ from typing import Any
 
 import orjson
 
-from beam_jobs.chat.messages import ASSISTANT, REASONING, Message, not_supported, read_messages, read_tools
+from beam_jobs.chat.messages import (
+    ASSISTANT,
+    REASONING,
+    Message,
+    from_json_text,
+    holds_messages,
+    not_supported,
+    read_messages,
+    read_tools,
+)
 from beam_jobs.recipe import Recipe, Task
-from beam_jobs.sources.columns import as_text, check_nesting, find, missing, require
+from beam_jobs.sources.columns import as_text, check_nesting, find, has, missing, require
 from beam_jobs.sources.reading import BadRecord, Extractor, Reading, bad_encoding
 from shard_format import UsageError
 
@@ -51,7 +60,7 @@ def extractor(recipe: Recipe, job: object) -> Extractor:
 
     def extract(record: dict[str, Any]) -> tuple[Chat | Pair, bytes]:
         check_nesting(record, recipe.max_nesting)
-        if media := [name for name in _MEDIA if record.get(name)]:
+        if media := [name for name in record if str(name).lower() in _MEDIA and record[name]]:
             raise not_supported(f"the record has `{media[0]}`")
         example = shape(record, recipe)
         try:
@@ -100,8 +109,10 @@ def _prompt(record: dict[str, Any], recipe: Recipe, names: tuple[str, ...], *, i
     if recipe.prompt_template:
         return _said("user", _filled(recipe.prompt_template, record))
     value = require(record, names[0])
-    if is_chat or names[0] in _CONVERSATIONS or isinstance(value, list | dict):
+    if is_chat or names[0] in _CONVERSATIONS or holds_messages(value):
         return Chat(read_messages(value, names[0]))
+    if absent := [name for name in names if not has(record, name)]:
+        raise missing(f"no `{absent[0]}`", record)
     if names == ("instruction",):  # Alpaca's
         names = ("instruction", "input") if find(record, "input") is not None else names
     return _said("user", "\n\n".join(filter(None, (as_text(find(record, n) or "", n) for n in names))))
@@ -112,7 +123,7 @@ def _completion(record: dict[str, Any], recipe: Recipe, name: str) -> Chat:
     if template and not separator:
         return _said(ASSISTANT, _filled(template, record))
     value = require(record, name or "completion")
-    if isinstance(value, list | dict):
+    if holds_messages(value):
         return Chat(read_messages(value, name))
     text = _scalar(value, name)
     if not separator:
@@ -128,12 +139,18 @@ def _completion(record: dict[str, Any], recipe: Recipe, name: str) -> Chat:
 def _pair(record: dict[str, Any], recipe: Recipe) -> Pair:
     *prompts, chosen, rejected = recipe.columns or (*filter(None, [_first(record, _PROMPTS)]), *_ANSWERS)
     answers = [_completion(record, recipe, name) for name in (chosen, rejected)]
+    if not prompts and has(record, "prompt") and answers[0].is_strings:
+        raise BadRecord("a column is null", "`prompt`")
     starts = {answer.messages[0]["role"] for answer in answers if answer.messages}
     # Some sets give a prompt beside answers that are whole conversations already.
     if (prompts or recipe.prompt_template) and starts <= {ASSISTANT}:
         prompt = _prompt(record, recipe, tuple(prompts))
         answers = [_followed_by(prompt, answer) for answer in answers]
+    if has(record, "system"):  # even an empty one, so that all of a file's pairs take one form
+        answers = [replace(answer, is_strings=False) for answer in answers]
     first, second = (_with_context(record, answer) for answer in answers)
+    if not first.is_strings and not any(message["role"] == "user" for message in first.messages):
+        raise missing("no prompt", record)
     same = takewhile(lambda turns: turns[0] == turns[1], zip(first.messages, second.messages, strict=False))
     return Pair(first, second, sum(1 for _ in same))
 
@@ -141,16 +158,18 @@ def _pair(record: dict[str, Any], recipe: Recipe) -> Pair:
 def _with_context(record: dict[str, Any], chat: Chat) -> Chat:
     """Adds what the `system`, `history` and `tools` columns hold."""
     before = []
-    system = record.get("system")
+    system = find(record, "system")
     if system and not any(message["role"] == "system" for message in chat.messages):
         before.append({"role": "system", "content": as_text(system, "system")})
-    if chat.is_strings and isinstance(history := record.get("history"), list):
-        if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in history):
+    if chat.is_strings and (history := from_json_text(find(record, "history") or None, "history")):
+        if not isinstance(history, list) or not all(
+            isinstance(exchange, list) and len(exchange) == 2 for exchange in history
+        ):
             raise BadRecord("`history` is not a list of [prompt, completion]")
         for prompt, completion in history:
             before += _said("user", as_text(prompt, "history")).messages
             before += _said(ASSISTANT, as_text(completion, "history")).messages
-    tools = read_tools(record.get("tools") or record.get("functions"))
+    tools = read_tools(find(record, "tools") or find(record, "functions"))
     is_strings = chat.is_strings and not before and not tools
     return replace(chat, messages=before + chat.messages, tools=tools, is_strings=is_strings)
 

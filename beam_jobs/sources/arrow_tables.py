@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from beam_jobs.sources.lines import even_ranges
-from beam_jobs.sources.reading import Reading, Records, bad_encoding, too_large
+from beam_jobs.sources.reading import BadRecord, Reading, Records, bad_encoding, too_large
 from beam_jobs.sources.streams import open_bytes, open_stored
 from shard_format import DataError
 from shard_format.inputs import Piece
@@ -68,7 +68,7 @@ def _records(batches: Iterable[pa.RecordBatch], position: int) -> Records:
     for batch in batches:
         try:
             records = batch.to_pylist()
-        except UnicodeDecodeError:
+        except (UnicodeDecodeError, OverflowError):
             records = [_one(batch, row) for row in range(len(batch))]
         nested = [field.name for field in batch.schema if "struct<" in str(field.type)]
         for record in records:
@@ -83,6 +83,8 @@ def _one(batch: pa.RecordBatch, row: int) -> Any:
         return batch.slice(row, 1).to_pylist()[0]
     except UnicodeDecodeError as error:
         return bad_encoding(f"byte {error.start + 1} of a cell is not UTF-8")
+    except OverflowError as error:
+        return BadRecord("a cell is out of range", str(error))
 
 
 def _without_nulls(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Finds a column in a record, and checks what it holds."""
 
+from functools import lru_cache
 from typing import Any
 
 from beam_jobs.sources.reading import BadRecord, bad_encoding
@@ -13,7 +14,7 @@ def find(record: Any, name: str) -> Any:
         return None
     if name in record:
         return record[name]
-    folded = [key for key in record if isinstance(key, str) and key.strip().casefold() == name.casefold()]
+    folded = _spellings(tuple(record), name)
     if len(folded) > 1:
         raise BadRecord("a column's name is ambiguous", f"`{name}` could be {' or '.join(folded)}", "Give --columns")
     if folded:
@@ -22,9 +23,19 @@ def find(record: Any, name: str) -> Any:
     return find(find(record, head), rest) if dot else None
 
 
+@lru_cache(maxsize=4096)
+def _spellings(keys: tuple[Any, ...], name: str) -> list[str]:
+    return [key for key in keys if isinstance(key, str) and key.strip().casefold() == name.casefold()]
+
+
+def has(record: dict[str, Any], name: str) -> bool:
+    """Whether the column is there, even if it is null."""
+    return find(record, name) is not None or bool(_spellings(tuple(record), name))
+
+
 def require(record: dict[str, Any], name: str) -> Any:
     value = find(record, name)
-    if value is None and name in record:
+    if value is None and has(record, name):
         raise BadRecord("a column is null", f"`{name}`")
     if value is None:
         raise missing(f"no `{name}`", record)

@@ -56,12 +56,17 @@ def _header(top: list[str], delimiters: str, reading: Reading) -> tuple[int, str
             return [cell.strip() for cell in next(filter(None, _rows(lines, delimiter, reading)), [])]
         return []
 
+    def is_below_titles(number: int, delimiter: str, names: list[str]) -> bool:
+        """Otherwise it is a row of data that happens to hold a column's name."""
+        above = [sum(map(bool, cells([line], delimiter))) for line in top[: number - 1]]
+        return not above or not above[-1] or max(above) < sum(map(bool, names)) or max(above) == len(names) == 1
+
     if names := list(reading.recipe.header):
         return 0, next((d for d in delimiters if len(cells(top, d)) == len(names)), delimiters[0]), names
     # The header is the first line that names a column that the task looks for: a title may stand above it.
     candidates = [(number, d, cells([line], d)) for number, line in enumerate(top, 1) for d in delimiters]
     candidates = [candidate for candidate in candidates if any(candidate[2])]
-    named = [candidate for candidate in candidates if reading.wanted(candidate[2])]
+    named = [found for found in candidates if reading.wanted(found[2]) and is_below_titles(*found)]
     header = min(named or candidates, key=lambda found: (found[0], -len(found[2])), default=(0, delimiters[0], []))
     wanted = [name.casefold() for name in reading.wanted(header[2])]
     if len(set(wanted)) < len(wanted):

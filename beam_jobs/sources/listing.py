@@ -1,6 +1,7 @@
 """Turns a recipe's inputs into a sorted list of files."""
 
 import glob
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -26,7 +27,7 @@ def list_inputs(recipe: Recipe) -> list[Piece]:
     for pattern in recipe.input:
         try:
             found = list(_expand(pattern, recipe))
-        except OSError as error:
+        except (OSError, json.JSONDecodeError, KeyError) as error:  # the last two from a dataset's own metadata
             raise DataError(f"Cannot list {pattern}: {error}") from None
         if not found:
             raise UsageError(f"No input file matches {pattern}. Check the path, and quote a glob.")
@@ -42,9 +43,18 @@ def _expand(pattern: str, recipe: Recipe) -> Iterator[Piece]:
             yield replace(_piece(member.path, *_stat(member.path), member.format), selection=member.selection)
     else:
         output = storage.locate(recipe.output) + "/"
-        for path, (size, version) in _files(storage.locate(pattern), recipe).items():
-            if not path.startswith(output):
-                yield _piece(path, size, version, recipe.format)
+        if recipe.split != "train":
+            raise UsageError(f"{pattern} is plain files, which have no --split. Choose them with a glob.")
+        files = {
+            path: found
+            for path, found in _files(storage.locate(pattern), recipe).items()
+            if not path.startswith(output)
+        }
+        if inner := next((path for path in files if path.endswith("/snapshots/000001.json")), None):
+            raise UsageError(
+                f"{pattern} takes in the dataset {inner.rsplit('/', 2)[0]}. Give a dataset as an --input of its own."
+            )
+        yield from (_piece(path, size, version, recipe.format) for path, (size, version) in files.items())
 
 
 def _piece(url: str, size: int, version: str, forced: Format | None) -> Piece:

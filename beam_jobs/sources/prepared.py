@@ -18,7 +18,8 @@ FORMAT = "tokenmill"
 
 def is_dataset(path: str) -> bool:
     """Finished or not: the shards of an unfinished one must not be taken for ordinary input files."""
-    return any(storage.exists(f"{path}/{part}") for part in (MANIFEST, "runs")) and storage.exists(f"{path}/receipts")
+    signs = ((MANIFEST, "snapshots"), ("runs", "receipts"))
+    return any(all(storage.exists(f"{path}/{part}") for part in parts) for parts in signs)
 
 
 def pieces(root: str) -> list[Piece]:

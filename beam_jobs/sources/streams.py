@@ -42,6 +42,8 @@ def open_stored(piece: Piece) -> Any:
 def open_bytes(piece: Piece) -> Iterator[io.BufferedReader]:
     with open_stored(piece) as stored:
         decompress = codec(piece.path)
+        if decompress and not piece.size:
+            raise EOFError("it has no bytes at all")
         stream = decompress(stored) if decompress else stored
         yield stream if isinstance(stream, io.BufferedReader) else io.BufferedReader(stream, _BUFFER)
 

@@ -51,7 +51,7 @@ def _parts(pair: Pair, sides: list[Tokenized], tools: Tools, findings: Findings)
         raise Dropped(_IDENTICAL)
     if not all(map(len, answers)):
         raise Dropped("an answer is empty")
-    if not split:
+    if first[:split].tolist() in ([], [tools.job.bos_id]):
         raise Dropped("the two texts share no prompt")
     if over := sum(max(0, len(answer) - room) for answer in answers):
         if recipe.overlong is not Overlong.TRUNCATE:

@@ -1,19 +1,25 @@
 """The tokenizer is resolved once, at launch, and saved in the dataset. Workers load that copy."""
 
-import hashlib
-import json
 import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from beam_jobs.job import digest
 from beam_jobs.recipe import NO_TEMPLATE, Recipe, Task
 from beam_jobs.tokenizer import huggingface, sentencepiece_model, tiktoken_ranks
 from beam_jobs.tokenizer.reference import Reference
 from shard_format import UsageError, storage
 from shard_format.manifest import TokenizerInfo
-from shard_format.tokenizer_files import CHAT_TEMPLATE, MODEL_FILES, TIKTOKEN_SETTINGS, TOOL_TEMPLATE
+from shard_format.tokenizer_files import (
+    CHAT_TEMPLATE,
+    MODEL_FILES,
+    TIKTOKEN_SETTINGS,
+    TOOL_TEMPLATE,
+    checksum,
+    read_tokenizer,
+)
 
 _REFERENCES: dict[str, Any] = {
     "huggingface": huggingface.HuggingFace,
@@ -40,23 +46,22 @@ class SavedTokenizer:
         if facts["pad_id"] is None:  # masks come from positions, so any valid id will do
             facts["pad_id"] = facts["eos_id"] or 0
         # transformers writes local paths and its own version into the other files, and none of them changes a row.
-        model = _digest(files[MODEL_FILES[kind]], files.get(TIKTOKEN_SETTINGS, b""))
-        templates = (files.get(name, b"") for name in (CHAT_TEMPLATE, TOOL_TEMPLATE))
-        folder = "tokenizer-" + _digest(json.dumps([model, facts], sort_keys=True).encode(), *templates)
-        return cls(TokenizerInfo(kind=kind, folder=folder, digest=model, **facts), files)
+        deciding = (MODEL_FILES[kind], TIKTOKEN_SETTINGS, CHAT_TEMPLATE, TOOL_TEMPLATE)
+        checksums = {name: checksum(files[name]) for name in deciding if name in files}
+        model, folder = digest([checksums.get(name) for name in deciding[:2]]), digest([checksums, facts])
+        return cls(TokenizerInfo(kind, f"tokenizer-{folder}", model, checksums, **facts), files)
 
     @classmethod
     def load(cls, root: str, info: TokenizerInfo) -> Self:
-        folder = f"{root}/{info.folder}"
-        names = [name for name in storage.listing(folder) if not name.endswith(storage.DRAFT_SUFFIX)]
-        if MODEL_FILES[info.kind] not in names:
-            raise FileNotFoundError(f"{folder}/{MODEL_FILES[info.kind]} is missing")
-        return cls(info, {name: storage.read(f"{folder}/{name}") for name in names})
+        return cls(info, read_tokenizer(root, info))
 
     def save(self, root: str) -> None:
+        """Writes what is absent or damaged."""
         folder = f"{root}/{self.info.folder}"
-        for name in self.files.keys() - storage.listing(folder).keys():
-            storage.write(f"{folder}/{name}", self.files[name])
+        present = storage.listing(folder)
+        for name, content in self.files.items():
+            if name not in present or (name in self.info.checksums and storage.read(f"{folder}/{name}") != content):
+                storage.write(f"{folder}/{name}", content)
 
     def template(self, name: str = CHAT_TEMPLATE) -> str:
         return self.files.get(name, b"").decode()
@@ -65,10 +70,6 @@ class SavedTokenizer:
         templates = self.template() + self.template(TOOL_TEMPLATE) if for_chats else None
         reference: Reference = _REFERENCES[self.info.kind](self.files, templates)
         return reference
-
-
-def _digest(*parts: bytes) -> str:
-    return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()[:16]
 
 
 def _fetch(recipe: Recipe, name: str, token: str | None) -> tuple[str, dict[str, bytes], dict[str, Any]]:

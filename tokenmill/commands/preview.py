@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
 
     files = list_inputs(recipe)
     job, saved = resolve(recipe, files)
-    tools, decode = Tools(job, saved, Engine.REFERENCE), load_decoder(saved.info.kind, saved.files.__getitem__)
+    tools, decode = Tools(job, saved, Engine.REFERENCE), load_decoder(saved.info.kind, saved.files)
     reading = TASKS[recipe.task].reading(recipe)
     records = ((file, pair) for file in files for pair in read_piece(file, reading) if pair[1] is not None)
     print(LEGEND)

@@ -59,4 +59,4 @@ def _from_settings(options: argparse.Namespace) -> Any:
         builder = GrainPipelineBuilder(paths[0], options.snapshot)
     if options.seed is not None or options.window is not None:
         builder = builder.shuffle(options.seed, window=options.window)
-    return builder.repeat(options.epochs).batch(options.batch_size).trace(options.step)
+    return builder.repeat(options.epochs).batch(options.batch_size, drop_remainder=False).trace(options.step)
