@@ -16,6 +16,7 @@ import numpy as np
 
 from shard_format.rows import NO_TOKEN, TOKENS, TRAINED, Array, Layout, Rows
 
+_TILE = 1 << 15  # positions that are filled at a time, so that the temporaries stay in the cache
 Batch = dict[str, Array]
 KEYS = tuple(side + kind for side in ("inputs", "targets") for kind in ("", "_segmentation", "_position"))
 
@@ -48,27 +49,30 @@ def assemble(rows: Rows, layout: Layout, *, shift: bool) -> Batch:
     lengths = rows.segments["length"].astype(np.int64)
     numbers = np.arange(1, len(lengths) + 1) - (np.cumsum(rows.segment_counts) - rows.segment_counts)[owners]
 
-    # Each row is runs: its segments, then one of padding.
+    # Each row is runs: its segments, then one of padding, whose start is put past the row's end.
     places, padding = np.arange(len(lengths)) + owners, np.cumsum(rows.segment_counts + 1) - 1
-    runs, labels = np.empty(len(lengths) + len(tokens), np.int64), np.zeros((2, len(lengths) + len(tokens)), np.int32)
+    runs = np.empty(len(lengths) + len(tokens), np.int64)
+    run_numbers, run_starts = np.zeros(len(runs), np.int32), np.full(len(runs), layout.length, np.int32)
     runs[places], runs[padding] = lengths, layout.length - rows.lengths
-    labels[0, places], labels[1, places], labels[1, padding] = numbers, starts, layout.length
-    inputs[:] = tokens
-    segmentation[:] = np.repeat(labels[0], runs).reshape(tokens.shape)
-    np.subtract(np.arange(layout.length, dtype=np.int32), np.repeat(labels[1], runs).reshape(tokens.shape), positions)
-    np.maximum(positions, np.zeros(layout.length, np.int32), out=positions)  # padding came out negative
-    target_positions[:], weights[:] = positions, segmentation
-    if shift:
-        targets[:, :-1], targets[:, -1] = inputs[:, 1:], layout.pad_id
+    run_numbers[places], run_starts[places] = numbers, starts
+    counting, zeros = np.arange(layout.length, dtype=np.int32), np.zeros(layout.length, np.int32)
+    first_runs, step = [0, *(padding + 1).tolist()], max(1, _TILE // layout.length)
+    for first in range(0, len(tokens), step):
+        tile, own = slice(first, first + step), slice(first_runs[first], first_runs[min(first + step, len(tokens))])
+        inputs[tile] = tokens[tile]
+        segmentation[tile] = weights[tile] = run_numbers[own].repeat(runs[own]).reshape(-1, layout.length)
+        offsets = run_starts[own].repeat(runs[own]).reshape(-1, layout.length)
+        positions[tile] = target_positions[tile] = np.maximum(
+            np.subtract(counting, offsets, offsets), zeros, out=offsets
+        )
+        targets[tile, : layout.length - shift] = tokens[tile, shift:]
         if trained is not None:
-            weights[:, :-1] *= trained[:, 1:]
+            weights[tile, : layout.length - shift] *= trained[tile, shift:]
+    if shift:
+        targets[:, -1] = layout.pad_id
         ends, goes_on = (owners, starts + lengths - 1), rows.segments["next"] != NO_TOKEN
         targets[ends] = np.where(goes_on, rows.segments["next"], layout.pad_id)
         weights[ends] = numbers * goes_on
-    else:
-        targets[:] = inputs
-        if trained is not None:
-            weights *= trained
     extras = {name: values.copy() for name, values in rows.values.items() if name not in (TOKENS, TRAINED)}
     return dict(zip(KEYS, arrays, strict=True)) | extras
 

@@ -119,7 +119,7 @@ class BatchIterator(grain.DatasetIterator):
     def _batches(self) -> Any:
         if self._prefetched is None:
             depth = self._settings.limits.prefetch
-            options = grain.ReadOptions(num_threads=min(1, depth), prefetch_buffer_size=depth)
+            options = grain.ReadOptions(num_threads=min(2, depth), prefetch_buffer_size=depth)
             source = Batches(self._settings, self._schedule, self._pool, self._step)
             self._prefetched = iter(grain.MapDataset.source(source).to_iter_dataset(options))
         return self._prefetched

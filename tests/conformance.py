@@ -210,11 +210,7 @@ def check(name):
 def _table():
     groups, totals = defaultdict(list), Counter()
     for name in template_names():
-        try:
-            outcomes = check(name)
-        except AssertionError as error:
-            print("WRONG", name, str(error)[-900:])
-            continue
+        outcomes = check(name)
         totals.update(outcome.partition(":")[0] for outcome in outcomes.values())
         refused = defaultdict(list)
         for kind, outcome in outcomes.items():
