@@ -3,29 +3,23 @@
 import inspect
 import time
 import uuid
-from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 from beam_jobs.chat.shapes import Pair
 from beam_jobs.commit import publish
 from beam_jobs.job import ALGORITHMS_VERSION, Job, digest
+from beam_jobs.peeking import Peek, peek
 from beam_jobs.planning import pending_files
 from beam_jobs.recipe import Engine, Recipe, Task
-from beam_jobs.sources import prepared, read_piece
-from beam_jobs.sources.columns import MISSING, find
+from beam_jobs.sources import prepared
 from beam_jobs.sources.listing import list_inputs
-from beam_jobs.sources.reading import BadRecord
-from beam_jobs.tasks import TASKS, formatted, load_formatter, token_ids
-from beam_jobs.tasks.pretrain import text_columns
+from beam_jobs.tasks import load_formatter
 from beam_jobs.tasks.tools import Tools
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import UsageError, storage
 from shard_format.inputs import Piece
 from shard_format.manifest import load_manifest
 from shard_format.rows import TOKENS, TRAINED, Column, Layout, token_column
-
-_PEEK = 50  # records
 
 
 def launch(recipe: Recipe, *, hf_token: str | None = None) -> Job:
@@ -52,11 +46,10 @@ def resolve(recipe: Recipe, files: list[Piece], hf_token: str | None = None) -> 
     datasets = sorted({prepared.root_of(file) for file in files if file.format == prepared.FORMAT})
     if datasets:
         tokenizer, extras = _from_datasets(recipe, datasets, files, hf_token)
-        reads_ids, example = True, None
+        found = Peek(True, extras)
     else:
-        reads_ids, extras, example = _peek(recipe, files)
-        tokenizer = SavedTokenizer.resolve(recipe, hf_token)
-    info = tokenizer.info
+        found, tokenizer = peek(recipe, files), SavedTokenizer.resolve(recipe, hf_token)
+    info, reads_ids, extras = tokenizer.info, found.reads_ids, found.token_columns
     add_bos = recipe.bos_every_chunk or (info.adds_bos and not reads_ids if recipe.add_bos is None else recipe.add_bos)
     add_eos = not reads_ids if recipe.add_eos is None else recipe.add_eos
     for name, wanted, token in (("bos", add_bos, info.bos_id), ("eos", add_eos, info.eos_id)):
@@ -81,7 +74,7 @@ def resolve(recipe: Recipe, files: list[Piece], hf_token: str | None = None) -> 
     }
     job = Job(_portable(recipe), info, layout, identity, uuid.uuid4().hex[:12], started)
     if recipe.task is not Task.PRETRAIN:
-        _check_template(job, tokenizer, example)
+        _check_template(job, tokenizer, found.example)
     return job, tokenizer
 
 
@@ -107,43 +100,6 @@ def _code_digest(formatter: str) -> str | None:
         return digest(inspect.getsource(inspect.getmodule(load_formatter(formatter))))  # type: ignore[arg-type]
     except (OSError, TypeError):
         return None
-
-
-def _first_records(recipe: Recipe, file: Piece) -> Iterator[dict[str, Any]]:
-    """Up to the first bad record, which the job itself will report."""
-    format_record = formatted(recipe)
-    for _, record in islice(read_piece(file, TASKS[recipe.task].reading(recipe)), _PEEK):
-        if isinstance(record, BadRecord):
-            return
-        try:
-            if record is not None and (record := format_record(record)) is not None:
-                yield record
-        except BadRecord:
-            return
-
-
-def _peek(recipe: Recipe, files: list[Piece]) -> tuple[bool, list[Column], Any]:
-    """Checks the columns. Returns whether they hold token ids, the columns beside these, and an example."""
-    extract, name = TASKS[recipe.task].extractor(recipe, None), text_columns(recipe)[0]
-    for file in files[:_PEEK]:
-        problems = []
-        for record in _first_records(recipe, file):
-            try:
-                if recipe.task is Task.PRETRAIN and token_ids.holds_ids(find(record, name)):
-                    if len(recipe.columns) > 1:
-                        raise UsageError(f"`{name}` holds token ids. Name the others with --token-columns.")
-                    return True, token_ids.extra_columns(recipe, record, name), None
-                example = extract(record)[0]
-            except BadRecord as bad:
-                problems.append(bad)
-            else:
-                if not recipe.token_columns:
-                    return False, [], example
-        if problems and all(bad.reason == MISSING for bad in problems):
-            raise UsageError(f"{file.path}: {problems[0].cause}. {problems[0].remedy}.")
-    if recipe.token_columns:
-        raise UsageError(f"--token-columns needs input files whose column `{name}` holds token ids.")
-    return False, [], None
 
 
 def _from_datasets(

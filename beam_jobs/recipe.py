@@ -7,6 +7,7 @@ import codecs
 import datetime
 import difflib
 import os
+import re
 from enum import StrEnum
 from typing import Annotated, Any, Self
 
@@ -66,6 +67,8 @@ class Overlong(StrEnum):
 
 
 def _text(value: Any) -> Any:
+    if isinstance(value, str) and re.match(r"\w+://[^/]*:[^/]*@", value):
+        raise UsageError("An address holds a password, which the dataset would keep. Set it in fsspec's configuration.")
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
@@ -270,6 +273,8 @@ def _explain(problem: Any) -> str:
     if not problem["loc"]:
         return str(cause)
     name = problem["loc"][0]
+    if isinstance(problem.get("ctx", {}).get("error"), UsageError):  # the value is not to be shown
+        return f"{flag(name)}: {cause}"
     if problem["type"] == "missing":
         return f"{flag(name)} is required, as a flag or as `{name}` in the recipe."
     if problem["type"] == "extra_forbidden":

@@ -14,7 +14,8 @@ def sft() -> Iterator[Result]:
     chats, templates = corpora.chats(), TOOLS / "assets/trl/chat_templates"
     ours, _ = prepare(chats, SMOLLM, "--task", "sft", "--workers", 2)
     theirs = peer("peers", "trl_sft", chats, fresh("peer"), SMOLLM, templates / "smollm2_training.jinja", 2048, 2)
-    whole = load_manifest(str(prepare(chats, SMOLLM, "--task", "sft", length=1 << 15)[1]))
+    # With no cuts, and reading spelled special tokens as the peer does, the two must count the same tokens.
+    whole = load_manifest(str(prepare(chats, SMOLLM, "--task", "sft", "--trust-content", length=1 << 15)[1]))
     assert whole.tokens == theirs.json["tokens"], (whole.tokens, theirs.json)
     work, detail = f"SFT, {whole.tally['records_read']:,} chats", f"{ours.seconds:.1f} s against {{:.1f}} s"
     for against, seconds in (

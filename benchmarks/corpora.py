@@ -58,12 +58,12 @@ def one_line() -> Path:
     return _corpus("one-line", iter([b"Start-up alone."]))
 
 
-def chats(count: int = 60_000) -> Path:
-    """Chats of one to four exchanges, whose turns are the prose corpus's paragraphs, each used once."""
+def chats(count: int = 150_000) -> Path:
+    """Chats of one to four exchanges, whose turns are the large corpus's paragraphs, each used once."""
     folder = WORK / "chats"
     if not folder.exists():
         rng = random.Random(0)
-        paragraphs = iter(dict.fromkeys(p for text in texts(prose()) for p in text.split("\n\n") if 80 < len(p) < 3000))
+        paragraphs = iter(dict.fromkeys(p for text in texts(large()) for p in text.split("\n\n") if 80 < len(p) < 3000))
         with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=WORK, delete=False) as file:
             for _ in range(count):
                 turns = [

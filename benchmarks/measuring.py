@@ -1,12 +1,9 @@
 """Runs a command as a whole process, and holds one row of results."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
-import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,17 +45,23 @@ class Run:
         return json.loads(self.output.strip().splitlines()[-1])
 
 
+# Linux starts a child's peak memory at its parent's, so the command is started from this small process.
+_METER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+status = subprocess.call(sys.argv[1:])
+seconds, used = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
+print("", seconds, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024, file=sys.stderr)
+sys.exit(status)
+"""
+
+
 def run(*command: object, status: int = 0) -> Run:
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        start = time.perf_counter()
-        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=errors, cwd=ROOT)
-        _, waited, usage = os.wait4(process.pid, 0)
-        seconds, process.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(waited)
-        output.seek(0)
-        errors.seek(0)
-        if process.returncode != status:
-            raise RuntimeError(f"{command} gave status {process.returncode}:\n{errors.read()[-3000:]}")
-        return Run(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, output.read())
+    line = [sys.executable, "-c", _METER, *map(str, command)]
+    done = subprocess.run(line, capture_output=True, text=True, errors="replace", cwd=ROOT)
+    if done.returncode != status:
+        raise RuntimeError(f"{command} gave status {done.returncode}:\n{done.stderr[-3000:]}")
+    return Run(*map(float, done.stderr.split()[-3:]), done.stdout)
 
 
 def peer(environment: str | None, script: str, *arguments: object) -> Run:

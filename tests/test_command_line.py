@@ -54,6 +54,7 @@ def test_flags_override_the_recipe_file(flags, tmp_path, cli):
         (["--task", "sft", "--packing", "concat"], "would split sft examples"),
         (["--task", "sft", "--use-truncation"], "--use-truncation applies to --task pretrain"),
         (["--task", "sft"], "no known shape"),
+        (["--output", "ftp://me:secret@127.0.0.1:9/out"], "--output: An address holds a password"),
         (["--encoding", "klingon"], "no such text encoding"),
         (["--runner=DataflowRunner"], "cannot reach the local path"),
         (["--runner=NoSuchRunner"], "Beam refuses its options"),

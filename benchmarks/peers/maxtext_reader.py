@@ -40,7 +40,7 @@ def batches(mode: str, files: str, tokenizer: str, threads: int = 0, workers: in
     source = processing.get_datasets(
         *(files, kind, True, 0, 100, epochs, 0, 1, workers, threads, 500 if threads else 0, 1), dataset_config=config
     )
-    column = "text" if mode == "text" else "ids"
+    column = "ids" if mode == "ids" else "text"
     return processing.pretrain_preprocessing_pipeline(source, config, [column], mode == "text", workers, 2)
 
 
