@@ -11,7 +11,15 @@ from benchmarks.measuring import Result
 
 BENCHMARKS = [
     *(preparing.gpt2_large, preparing.gpt2_prose, preparing.llama3, preparing.qwen3, preparing.sentencepiece),
-    *(preparing.t5, preparing.scaling, chats.sft, reading.reader, scale.many_shards, limits.limits),
+    *(
+        preparing.t5,
+        preparing.steady_state,
+        preparing.scaling,
+        chats.sft,
+        reading.reader,
+        scale.many_shards,
+        limits.limits,
+    ),
 ]
 
 

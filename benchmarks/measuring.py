@@ -51,7 +51,7 @@ import resource, subprocess, sys, time
 start = time.perf_counter()
 status = subprocess.call(sys.argv[1:])
 seconds, used = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
-print("", seconds, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024, file=sys.stderr)
+print("metered:", seconds, used.ru_utime + used.ru_stime, used.ru_maxrss / 1024, file=sys.stderr)
 sys.exit(status)
 """
 
@@ -61,7 +61,7 @@ def run(*command: object, status: int = 0) -> Run:
     done = subprocess.run(line, capture_output=True, text=True, errors="replace", cwd=ROOT)
     if done.returncode != status:
         raise RuntimeError(f"{command} gave status {done.returncode}:\n{done.stderr[-3000:]}")
-    return Run(*map(float, done.stderr.split()[-3:]), done.stdout)
+    return Run(*map(float, done.stderr.rpartition("metered:")[2].split()[:3]), done.stdout)
 
 
 def peer(environment: str | None, script: str, *arguments: object) -> Run:

@@ -5,6 +5,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -90,33 +91,39 @@ def _steady_rate(dataset: Path, workers: int) -> float:
     return (len(times) - workers) / (times[-1] - times[workers - 1])
 
 
-def scaling() -> Iterator[Result]:
-    large, tenth = corpora.large(), corpora.tenth()
+def _steady_state() -> tuple[Result, Result]:
+    large = corpora.large()
     start_up, _ = prepare(corpora.one_line(), GPT2, "--workers", 1)
     one, dataset = prepare(large, GPT2, "--workers", 1)
-    one_rate = _steady_rate(dataset, 1)
-    engine = peer(
-        None, "engine_alone", large, dataset / load_manifest(str(dataset)).tokenizer.folder / "tokenizer.json"
-    ).json
-    work = one.cpu_seconds - start_up.cpu_seconds
-    detail = f"{work:.1f} CPU s, past {start_up.cpu_seconds:.1f} of start-up, against {engine:.1f}"
-    yield Result("prepare, steady state, CPU time", "gigatoken alone", work / engine, "×", 2, detail, True)
-
-    two, dataset = prepare(large, GPT2, "--workers", 2)
-    rate = _steady_rate(dataset, 2)
-    yield Result(
-        "2 workers, steady state", "1 worker", rate / one_rate, "×", 1.8, f"{rate:.1f} against {one_rate:.1f} blocks/s"
+    one_rate, model = (
+        _steady_rate(dataset, 1),
+        dataset / load_manifest(str(dataset)).tokenizer.folder / "tokenizer.json",
     )
-    yield _fill(dataset, "1 GB", 99.95)
+    work, engine = one.cpu_seconds - start_up.cpu_seconds, peer(None, "engine_alone", large, model).json
+    rate = _steady_rate(prepare(large, GPT2, "--workers", 2)[1], 2)
+    cpu, rates = f"{work:.1f} CPU s against {engine:.1f}", f"{rate:.1f} against {one_rate:.1f} blocks/s"
+    return (
+        Result("prepare, steady state, CPU time", "gigatoken alone", work / engine, "×", 2, cpu, True),
+        Result("2 workers, steady state", "1 worker", rate / one_rate, "×", 1.8, rates),
+    )
 
-    small, _ = prepare(tenth, GPT2, "--workers", 2)
-    times, detail = two.seconds / small.seconds, f"{two.seconds:.1f} s against {small.seconds:.1f} s"
+
+def steady_state() -> Iterator[Result]:
+    """These are near their targets and vary from run to run, so each is the median of three."""
+    for rounds in zip(*(_steady_state() for _ in range(3)), strict=True):
+        low, median, high = sorted(rounds, key=lambda result: result.figure)
+        yield replace(median, detail=f"{median.detail}; three rounds gave {low.figure:.2f}× to {high.figure:.2f}×")
+
+
+def scaling() -> Iterator[Result]:
+    small, _ = prepare(corpora.tenth(), GPT2, "--workers", 2)
+    large, dataset = prepare(corpora.large(), GPT2, "--workers", 2)
+    times, detail = large.seconds / small.seconds, f"{large.seconds:.1f} s against {small.seconds:.1f} s"
     yield Result("ten times the input, time", "a tenth of 1 GB", times, "×", 11, detail, True)
-    detail = f"{two.peak_mb:,.0f} MB against {small.peak_mb:,.0f} MB"
-    yield Result(
-        "ten times the input, peak memory", "a tenth of 1 GB", two.peak_mb / small.peak_mb, "×", 1.1, detail, True
-    )
-    yield _fill(prepare(large, GPT2, length=8192)[1], "1 GB", 99.95)
+    peaks, detail = large.peak_mb / small.peak_mb, f"{large.peak_mb:,.0f} MB against {small.peak_mb:,.0f} MB"
+    yield Result("ten times the input, peak memory", "a tenth of 1 GB", peaks, "×", 1.1, detail, True)
+    yield _fill(dataset, "1 GB", 99.95)
+    yield _fill(prepare(corpora.large(), GPT2, length=8192)[1], "1 GB", 99.95)
     yield _fill(prepare(corpora.prose(), GPT2)[1], "prose", 99.9)
 
 
