@@ -12,7 +12,7 @@ import zipfile
 import pytest
 from google.cloud import dataflow_v1beta3
 
-from beam_jobs import Recipe, flex_template, launching, prepare, running
+from beam_jobs import Recipe, flex_template, peeking, prepare, running
 from shard_format.inputs import Piece
 from tests.fixtures import ROOT, texts, write_jsonl
 from tests.test_cloud_storage import emulator  # noqa: F401
@@ -25,7 +25,7 @@ OFFLINE += ["--temp_location=gs://bucket/temp", "--sdk_location=container", "--e
 def test_dataflow_translates_a_small_graph_with_a_fusion_break_and_no_token(emulator, tokenizer, monkeypatch):  # noqa: F811
     files = [Piece(f"gs://bucket/raw/{n:06d}.jsonl.gz", "json", 10**8, "1") for n in range(100_000)]
     monkeypatch.setattr(running, "list_inputs", lambda recipe: files)
-    monkeypatch.setattr(launching, "read_piece", lambda piece, reading: iter([(0, {"text": "a"})]))
+    monkeypatch.setattr(peeking, "read_piece", lambda piece, reading: iter([(0, {"text": "a"})]))
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
     recipe = Recipe(input="gs://bucket/raw", output="gs://bucket/big", tokenizer=tokenizer, max_target_length=2048)
     outcome = prepare(recipe, OFFLINE, hf_token="hf_secret")
