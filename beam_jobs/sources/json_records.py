@@ -7,6 +7,7 @@ from typing import IO, Any
 import orjson
 
 from beam_jobs.sources import lines
+from beam_jobs.sources.columns import check_nesting
 from beam_jobs.sources.reading import BadRecord, Reading, Records, bad_encoding, too_large
 from beam_jobs.sources.streams import open_text
 from shard_format import DataError
@@ -14,6 +15,7 @@ from shard_format.inputs import Piece
 
 _SPACE = re.compile(r"[ \t\r\n]*")
 _SPANS_LINES = re.compile(r'\s*(\[|\{[ \t\r]*\n\s*")')  # an array, or objects that are printed over several lines
+_DEEPEST = 900  # where Python's parser gives up depends on its version, and a record's fate must not
 _WINDOW = 1 << 20
 _TOO_DEEP = "the record is nested too deeply"
 
@@ -45,10 +47,12 @@ def _parse_leniently(line: bytes) -> Any:
     """orjson refuses NaN, which Python writes, and a lone surrogate even in a field that nobody reads."""
     try:
         text = line.decode("utf-8-sig").strip()  # files joined with `cat` have byte-order marks inside
-        return json.loads(text) if text else None
+        record = json.loads(text) if text else None
+        check_nesting(record, _DEEPEST)
+        return record
     except UnicodeDecodeError as error:
         return bad_encoding(f"byte {error.start + 1} is not UTF-8")
-    except RecursionError:
+    except (RecursionError, BadRecord):
         return BadRecord(_TOO_DEEP)
     except ValueError as error:
         return BadRecord("the line is not valid JSON", re.sub(r"line 1 (column \d+) \(.*", r"\1", str(error)))
