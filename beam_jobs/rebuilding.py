@@ -1,6 +1,5 @@
 """Makes one shard's rows again from its sources: to check them, or to replace a damaged file."""
 
-from dataclasses import replace
 from itertools import takewhile
 
 from beam_jobs import stages
@@ -37,7 +36,7 @@ class Rebuilder:
         for piece in pieces:
             with naming(piece):
                 check_unchanged(piece)
-        unit = replace(Unit(first.unit, pieces, first.cutting), finished_blocks=frozenset(range(entry["block"])))
+        unit = Unit(first.unit, pieces, first.cutting, finished_blocks=frozenset(range(entry["block"])))
         job = with_no_budget(self._job, **first.cutting)
         block = next((b for b in read_blocks(job, unit) if b.split == self._snapshot.manifest.split), None)
         if block is None:

@@ -25,7 +25,3 @@ def tokenize_pieces(tools: Tools, pieces: dict[Piece, Iterable[tuple[int, Any]]]
     (block,) = gather(job, Unit("sample", tuple(pieces), {"block_bytes": sys.maxsize}), pieces.values())
     block.chunks = TASKS[job.recipe.task].tokenize(block, tools)
     return block
-
-
-def tokenize_records(tools: Tools, records: Iterable[Any]) -> Block:
-    return tokenize_pieces(tools, {Piece("<records>", "", 0, ""): enumerate(records)})

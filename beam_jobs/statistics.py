@@ -5,7 +5,7 @@ import numpy as np
 from beam_jobs.block import Block
 from beam_jobs.job import Job
 from beam_jobs.recipe import Task
-from shard_format.rows import NO_TOKEN, TOKENS, TRAINED, Array, Chunks
+from shard_format.rows import NO_TOKEN, RECORD_BITS, TOKENS, TRAINED, Array, Chunks, distinct_records
 
 
 def measure(block: Block, job: Job) -> tuple[dict[str, int], list[list[int]]]:
@@ -15,7 +15,7 @@ def measure(block: Block, job: Job) -> tuple[dict[str, int], list[list[int]]]:
     segments, tokens = chunks.segments, chunks.values[TOKENS]
     lengths, pieces = segments["length"].astype(np.int64), segments["piece"].astype(np.int64)
     # Counted from the segments, not from what the stages said: the commit checks one against the other.
-    records = np.unique(pieces << 44 | segments["record"].astype(np.int64))
+    records = distinct_records(segments)
     tally = block.tally.copy()
     tally.update(
         rows=len(block.bounds) - 1,
@@ -34,7 +34,7 @@ def measure(block: Block, job: Job) -> tuple[dict[str, int], list[list[int]]]:
     if job.recipe.task is Task.PRETRAIN:
         ends = (chunks.starts + lengths - 1)[segments["next"] == NO_TOKEN]
         tally["examples_without_eos"] = int((tokens[ends] != info.eos_id).sum())
-    kept = np.bincount(records >> 44, minlength=len(block.pieces))
+    kept = np.bincount(records >> RECORD_BITS, minlength=len(block.pieces))
     sizes = np.bincount(pieces, lengths, len(block.pieces))
     touched = sorted({*block.positions, *np.flatnonzero(kept).tolist()})
     return dict(+tally), [[p, block.positions.get(p, 0), int(kept[p]), int(sizes[p])] for p in touched]

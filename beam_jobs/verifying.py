@@ -12,7 +12,7 @@ import numpy as np
 from beam_jobs.recipe import Engine
 from shard_format import TokenmillError, storage
 from shard_format.manifest import Manifest, committed_snapshots, load_manifest
-from shard_format.rows import NO_TOKEN, TOKENS, TRAINED, Array, Rows, decode_rows
+from shard_format.rows import NO_TOKEN, TOKENS, TRAINED, Array, Rows, decode_rows, distinct_records
 from shard_format.shards import indexed_shard, open_array_record
 from shard_format.snapshot import Snapshot
 from shard_format.tokenizer_files import read_tokenizer
@@ -76,8 +76,8 @@ class ShardChecker:
                 if broken.any():
                     return f"row {start + int(broken.argmax())}: {rule}"
             counts.update(rows=len(rows.lengths), segments=len(rows.segments), tokens=int(rows.lengths.sum()))
-            sources.append(rows.segments["piece"].astype(np.uint64) << np.uint64(44) | rows.segments["record"])
-        counts["records_kept"] += len(np.unique(np.concatenate(sources)))
+            sources.append(rows.segments)
+        counts["records_kept"] += len(distinct_records(np.concatenate(sources)))
         if shard in self._deep:
             again = self._rebuilder.records(shard)
             counts["compared"] += 1

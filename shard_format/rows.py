@@ -30,6 +30,7 @@ SEGMENT = np.dtype(
         ("offset", "<u8"),  # and which token of that record
     ]
 )
+RECORD_BITS = 44
 _HEADER = struct.Struct("<II")
 
 
@@ -66,6 +67,11 @@ class Layout:
     def from_json(cls, fields: dict[str, Any]) -> "Layout":
         columns = tuple(Column(c["name"], c["dtype"], tuple(c["shape"])) for c in fields["columns"])
         return cls(**{**fields, "columns": columns})
+
+
+def distinct_records(segments: Array) -> Array:
+    """The records that segments came from: one `piece << RECORD_BITS | record` for each."""
+    return np.unique(segments["piece"].astype(np.int64) << RECORD_BITS | segments["record"].astype(np.int64))
 
 
 def token_column(vocab_size: int) -> Column:

@@ -21,9 +21,10 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from beam_jobs import Recipe
 from beam_jobs.launching import resolve
-from beam_jobs.sampling import tokenize_records
+from beam_jobs.sampling import tokenize_pieces
 from beam_jobs.tasks.tools import Tools
 from shard_format import UsageError
+from shard_format.inputs import Piece
 from tests import fixtures
 from tests.fixtures import TEMPLATES, TOKENIZERS
 
@@ -188,7 +189,7 @@ def check(name):
             return dict.fromkeys(CHATS, f"refused: {error}")
     outcomes = {}
     for kind, record in CHATS.items():
-        block = tokenize_records(tools, [record])
+        block = tokenize_pieces(tools, {Piece(kind, "", 0, ""): [(0, record)]})
         if not len(block.chunks.segments):
             reasons = [r.cause for r in block.rejects] or [
                 k[8:] for k, n in block.tally.items() if k[:7] == "dropped" and n
