@@ -17,6 +17,7 @@ ROWS_VERSION = 2
 ALGORITHMS_VERSION = 1  # every fingerprint holds this. It never changes, so a correction leaves datasets appendable.
 HASHES_VERSION = 1  # of the hashes that sample, deduplicate and cut for FIM. A dataset that uses them holds it.
 MAIN = ""  # the split that is not held out
+OUR_PACKAGES = ("beam_jobs", "reader", "shard_format", "tokenmill")
 
 
 def digest(value: Any, length: int = 16) -> str:

@@ -34,3 +34,8 @@ class StorageError(UnreadableError, OSError):
 
 class DatasetError(TokenmillError):
     """A prepared dataset is absent, unfinished, damaged or too new."""
+
+
+def cleaned_away(path: str) -> DataError:
+    """Returns the error for a file that a job wrote for itself, and that is no longer there."""
+    return DataError(f"{path} is gone, as after `tokenmill clean`. Run the same command again.")

@@ -24,6 +24,7 @@ from beam_jobs.sources.listing import input_files
 from beam_jobs.sources.reading import Reading
 from shard_format import DataError, UsageError, storage
 from shard_format.attachments import Hit, excerpt_of, valid_text
+from shard_format.errors import cleaned_away
 from shard_format.inputs import Piece
 from shard_format.tally import Group, Tally
 
@@ -66,7 +67,7 @@ class Benchmarks:
         try:
             return cls(msgspec.msgpack.decode(cramjam.zstd.decompress(storage.read(path)), type=list[Item]))
         except FileNotFoundError:
-            raise DataError(f"{path} is gone, as after `tokenmill clean`. Run the same command again.") from None
+            raise cleaned_away(path) from None
 
     def save(self, path: str) -> None:
         storage.write(path, bytes(cramjam.zstd.compress(msgspec.msgpack.encode(self.items), level=1)))

@@ -17,6 +17,7 @@ from beam_jobs.output.removals import Removals, removals_of
 from beam_jobs.output.tables import NextTables
 from beam_jobs.output.turns import committing
 from shard_format import DataError, storage
+from shard_format.errors import cleaned_away
 from shard_format.manifest import HOLDOUT, Manifest, snapshot_path
 from shard_format.reasons import Drop
 from shard_format.row_codec import decode_chunks
@@ -126,7 +127,7 @@ def _next_snapshot(job: Job, base: Snapshot | None, units: Iterable[Unit], budge
 def _check_tokenizer_is_there(job: Job, split: str) -> None:
     folder = f"{job.folder(split)}/{job.tokenizer.folder}"
     if not job.tokenizer.checksums.keys() <= storage.listing(folder).keys():
-        raise DataError(f"{folder} is gone, as after `tokenmill clean`. Run the same command again.")
+        raise cleaned_away(folder)
 
 
 def _next_manifest(job: Job, split: str, base: Snapshot | None, added: Addition) -> Manifest:

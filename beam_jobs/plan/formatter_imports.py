@@ -10,9 +10,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
-from beam_jobs.job import digest
+from beam_jobs.job import OUR_PACKAGES, digest
 
-_OUR_PACKAGES = {"beam_jobs", "reader", "shard_format", "tokenmill"}
 LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 
 _distributions = cache(metadata.packages_distributions)
@@ -26,7 +25,7 @@ def imports_of(first: str) -> Iterator[tuple[str, str]]:
     while waiting:
         name = waiting.pop()
         package = name.partition(".")[0]
-        is_ignored = package != own_package and package in (*sys.stdlib_module_names, *_OUR_PACKAGES)
+        is_ignored = package != own_package and package in (*sys.stdlib_module_names, *OUR_PACKAGES)
         if name in seen or is_ignored:
             continue
         seen.add(name)

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 from beam_jobs.block import Unit
 from beam_jobs.job import digest
-from shard_format import DataError, storage, stored_json
+from shard_format import storage, stored_json
+from shard_format.errors import cleaned_away
 
 
 def save_plan(root: str, run_id: str, base: int, units: list[Unit]) -> tuple[str, list[tuple[int, int]]]:
@@ -51,4 +52,4 @@ def _needed(path: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise DataError(f"{path} is gone, as after `tokenmill clean`. Run the same command again.") from None
+        raise cleaned_away(path) from None

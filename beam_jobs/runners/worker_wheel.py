@@ -9,7 +9,8 @@ from pathlib import Path
 
 from wheel.wheelfile import WheelFile
 
-_PACKAGES = ("beam_jobs", "reader", "shard_format", "tokenmill")
+from beam_jobs.job import OUR_PACKAGES
+
 # These could change a row, so workers get the launcher's versions.
 _PINNED = ("array-record", "duckdb", "fastokens", "gigatoken", "jinja2", "sentencepiece", "tiktoken", "tokenizers")
 _FLOATING = (
@@ -47,7 +48,7 @@ def worker_wheel() -> Path:
     code_root = Path(__file__).parents[2]
     path = folder / f"tokenmill-{release}-py3-none-any.whl"
     with WheelFile(path, "w") as wheel:
-        for package in _PACKAGES:
+        for package in OUR_PACKAGES:
             for file in sorted((code_root / package).rglob("*.py")):
                 wheel.write(str(file), str(file.relative_to(code_root)))
         wheel.writestr(f"{wheel.dist_info_path}/METADATA", "\n".join(metadata) + "\n")
