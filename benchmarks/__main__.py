@@ -2,6 +2,7 @@
 
 import json
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 
@@ -71,14 +72,26 @@ def measure(benchmark: Benchmark) -> list[Result]:
     return [median_of(row) for row in zip(*rounds, strict=True)]
 
 
+def save_results(benchmark: Benchmark) -> bool:
+    """Runs a benchmark, and returns whether it worked. One that fails leaves no result, and the others go on."""
+    print(f"Running {benchmark.__name__}", file=sys.stderr)
+    file = WORK / "results" / benchmark.__name__
+    file.unlink(missing_ok=True)
+    try:
+        results = measure(benchmark)
+    except Exception:
+        traceback.print_exc()
+        return False
+    file.write_text(json.dumps([asdict(result) for result in results]))
+    return True
+
+
 def main(names: list[str]) -> None:
     known = {benchmark.__name__: benchmark for benchmark in BENCHMARKS}
     if not set(names) <= {*known, "table"}:
         sys.exit(f"The benchmarks are: {', '.join(known)}. `table` runs none.")
     (WORK / "results").mkdir(parents=True, exist_ok=True)
-    for name in [name for name in names or known if name != "table"]:
-        print(f"Running {name}", file=sys.stderr)
-        (WORK / "results" / name).write_text(json.dumps([asdict(result) for result in measure(known[name])]))
+    failed = [name for name in names or known if name != "table" and not save_results(known[name])]
     saved = [WORK / "results" / name for name in known]
     results = [Result(**fields) for file in saved if file.exists() for fields in json.loads(file.read_text())]
     print(
@@ -87,6 +100,8 @@ def main(names: list[str]) -> None:
     if all(file.exists() for file in saved):
         (WORK / "performance.svg").write_text(chart(results))
         print(f"The chart is {WORK / 'performance.svg'}", file=sys.stderr)
+    if failed:
+        sys.exit(f"These failed: {', '.join(failed)}")
 
 
 main(sys.argv[1:])

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import corpora
@@ -25,9 +26,19 @@ def steady_state() -> Iterator[Result]:
     engine = peer(None, "engine_alone", large, tokenizer_json(dataset)).json
     detail = f"{work:.1f} CPU s against {engine:.1f}"
     yield Result("prepare, steady state, CPU time", "gigatoken alone", work / engine, "×", 2, detail, True)
-    rate = _steady_rate(prepare(large, GPT2, "--workers", 2)[1], 2)
-    detail = f"{rate:.1f} against {one_rate:.1f} blocks/s"
+
+    two, dataset = prepare(large, GPT2, "--workers", 2)
+    rate = _steady_rate(dataset, 2)
+    detail = f"{rate:.1f} against {one_rate:.1f} blocks/s; {two.cpu_seconds:.1f} CPU s against {one.cpu_seconds:.1f}"
     yield Result("2 workers, steady state", "1 worker", rate / one_rate, "×", 1.8, detail)
+    detail = f"{two.seconds:.1f} s against {one.seconds:.1f} s"
+    yield Result("the same, whole process", "1 worker", one.seconds / two.seconds, "×", None, detail)
+
+    with ThreadPoolExecutor(2) as pool:  # what the second core is worth on this machine, with none of our code
+        runs = [pool.submit(peer, None, "engine_alone", large, tokenizer_json(dataset)) for _ in range(2)]
+    each = sum(run.result().json for run in runs) / 2
+    detail = f"{each:.1f} CPU s each against {engine:.1f}"
+    yield Result("gigatoken alone, in 2 processes", "1 process", 2 * engine / each, "×", None, detail)
 
 
 def one_file() -> Iterator[Result]:

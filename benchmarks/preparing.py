@@ -4,7 +4,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -44,6 +44,13 @@ def _datatrove_once(corpus: Path, dataset: Path, tokenizer: object, model: Path 
     return _datatrove(corpus, dataset, model)
 
 
+@cache
+def _transformers_checksums(corpus: Path, tokenizer: str) -> Counter[int]:
+    folder = fresh("peer")
+    run = peer(None, "transformers_tokens", corpus, folder, tokenizer)
+    return _theirs("transformers", run.seconds, folder).checksums
+
+
 def _check(dataset: Path, expected: Counter[int], corpus: Path) -> str:
     """Every document must equal the peer's, but for those that spell a special token, which a peer misreads."""
     documents = (record for piece in prepared.pieces(str(dataset)) for _, record in prepared.read(piece, None))
@@ -81,10 +88,6 @@ def _large(name: str, tokenizer: object, target: float, suffix: str = "", model:
     return _against(name, corpora.large(), tokenizer, target, run_peer, stored)
 
 
-def _prose(name: str, tokenizer: object, target: float) -> Result:
-    return _against(name, corpora.prose(), tokenizer, target, lambda dataset: _datatrove(corpora.prose(), dataset))
-
-
 def gpt2_large() -> Iterator[Result]:
     yield _large("GPT-2", GPT2, 20)
 
@@ -113,11 +116,17 @@ def qwen3() -> Iterator[Result]:
 
 
 def gpt2_prose() -> Iterator[Result]:
-    yield _prose("GPT-2", GPT2, 14)
+    yield _against("GPT-2", corpora.prose(), GPT2, 14, lambda dataset: _datatrove(corpora.prose(), dataset))
 
 
 def t5() -> Iterator[Result]:
-    yield _prose("T5 (no fast engine)", "google-t5/t5-small", 1)
+    """datatrove breaks a Unigram model's ties otherwise than transformers, so the tokens are compared with that."""
+    prose, name = corpora.prose(), "google-t5/t5-small"
+
+    def run_peer(dataset: Path) -> Theirs:
+        return replace(_datatrove(prose, dataset), checksums=_transformers_checksums(prose, name))
+
+    yield _against("T5 (no fast engine)", prose, name, 1, run_peer)
 
 
 def sentencepiece() -> Iterator[Result]:
