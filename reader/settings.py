@@ -13,6 +13,8 @@ from shard_format import UsageError
 from shard_format.arithmetic import ceil_div
 from shard_format.rows import Layout
 
+_LARGE_BATCH = 1 << 18  # positions on one host: a second loading thread is slower at half of this, and faster from here
+
 
 class Ending(Enum):
     """What happens when the rows run out."""
@@ -105,9 +107,11 @@ class Settings:
 
     @cached_property
     def loading_threads(self) -> int:
-        """Where reads wait, one batch is assembled meanwhile. On a local disk, two would only contend for the GIL."""
+        """Two load side by side where reads wait or the arrays are large. Else they would only contend for the GIL."""
         reads_wait = self.limits.threads or any(source.is_remote for source in self.sources.values())
-        return 2 if reads_wait else 1
+        lead = self.lead_shape(max(self.batch_sizes.values))
+        own_positions = math.prod(lead[:-1]) * len(self.placement.own_rows(lead)) * self.layout.length
+        return 2 if reads_wait or own_positions >= _LARGE_BATCH else 1
 
     def lead_shape(self, batch_size: int) -> tuple[int, ...]:
         """A global array's shape before a row's own: `(batch,)`, or `(microbatches, batch / microbatches)`."""

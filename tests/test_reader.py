@@ -55,6 +55,16 @@ def test_host_slices_make_up_the_global_batch_and_all_take_the_same_steps(web):
     assert not whole[-1]["targets_segmentation"][summary(web)["rows"] % 96 :].any()
 
 
+def test_large_batches_that_two_threads_load_are_the_small_ones_joined(web):
+    builder = GrainPipelineBuilder(web).shuffle(0).repeat(None).shift().reading(max_open_shards=3)
+    large, small = builder.batch(4096), builder.batch(2048)
+    threads = [each._settings.loading_threads for each in (large, small, large.for_host(0, 2))]
+    assert threads == [2, 1, 1]
+    halves = take(iter(small.build()), 8)
+    for batch, first, second in zip(take(iter(large.build()), 4), halves[::2], halves[1::2], strict=True):
+        assert same(batch, {key: np.concatenate([first[key], second[key]]) for key in batch})
+
+
 @pytest.mark.parametrize(
     "spec", [None, PartitionSpec("data"), PartitionSpec(("model", "data"), "context"), PartitionSpec(None, "model")]
 )
