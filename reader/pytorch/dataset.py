@@ -22,6 +22,7 @@ from reader.settings import Settings
 from reader.threads import Threads
 from reader.tracing import Segment
 from shard_format import UsageError
+from shard_format.native_calls import native_call
 
 _WORKER = "worker"  # in the state of one worker, as torchdata's StatefulDataLoader saves it
 _USE_LOADER = "Read through dataset.loader(num_workers=N), which keeps the place"
@@ -182,6 +183,7 @@ class TorchDataset(Position, IterableDataset):
             self._has_ended_uncounted.fill_(True)
 
     def _loaded(self, source: Batches, stride: int, ahead: int, threads: Threads) -> Iterator[Any]:
+        @native_call()
         def load(index: int) -> Any:
             if get_worker_info() and self._latest_move != self._moves:
                 raise UsageError(f"The dataset has moved since its DataLoader's workers started. {_USE_LOADER}.")

@@ -160,3 +160,21 @@ for seed in (0, rank):
     for output, errors in [rank.communicate(timeout=300) for rank in ranks]:
         assert output.count("agreed") == 1
         assert "The ranks' readers differ in shuffle seed." in errors
+
+
+def test_an_exit_waits_for_the_batches_that_are_loading(made):
+    """Else the process aborts, though only if a thread is in native code just then."""
+    script = f"""
+import atexit, sys, traceback
+
+@atexit.register  # before the reader's own, so that it runs later
+def print_whether_loading():
+    frames = [frame for top in sys._current_frames().values() for frame in traceback.extract_stack(top)]
+    print(any(frame.filename.endswith("reader/loading.py") for frame in frames))
+
+from reader import GrainPipelineBuilder
+batches = iter(GrainPipelineBuilder("{made}/sft").shuffle(0).repeat(None).batch(20_000).shift().to_torch().build())
+next(batches)
+"""
+    done = subprocess.run([sys.executable, "-W", "ignore", "-c", script], capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "False\n", "")
