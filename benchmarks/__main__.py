@@ -91,6 +91,7 @@ def main(names: list[str]) -> None:
     if not set(names) <= {*known, "table"}:
         sys.exit(f"The benchmarks are: {', '.join(known)}. `table` runs none.")
     (WORK / "results").mkdir(parents=True, exist_ok=True)
+    (WORK / "performance.svg").unlink(missing_ok=True)
     failed = [name for name in names or known if name != "table" and not save_results(known[name])]
     saved = [WORK / "results" / name for name in known]
     results = [Result(**fields) for file in saved if file.exists() for fields in json.loads(file.read_text())]

@@ -4,7 +4,18 @@ from html import escape
 
 from benchmarks.measuring import Result
 
-PEERS = ("datatrove", "sentencepiece", "datasets.map", "Levanter", "MaxText, pre", "a script")
+# All but MaxText's online tokenizing, whose bar would dwarf the rest.
+PEERS = (
+    "datatrove",
+    "sentencepiece",
+    "datasets",
+    "decon",
+    "Levanter",
+    "Megatron",
+    "MaxText, pre",
+    "MaxText, Mega",
+    "a script",
+)
 LEFT, LONGEST, WIDTH = 480, 300, 830  # pixels: where the bars start, the longest of them, and the whole picture
 
 

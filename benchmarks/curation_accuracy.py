@@ -85,6 +85,6 @@ def recall() -> Iterator[Result]:
     true = sorted(_jaccard(sets[dropped], sets[kept]) for dropped, kept in matches.items() if sets[dropped])
     false_drops = sum(1 for each in true if each < 0.6)
     detail = (
-        f"of {len(true):,}; the least similar is {true[0]:.2f}, and {sum(each < 0.75 for each in true)} are under 0.75"
+        f"of {len(true):,}; the least similar is {true[0]:.2f}, with {sum(each < 0.75 for each in true)} under 0.75"
     )
     yield Result("drops below 0.6", "brute force", 100 * false_drops / len(true), "%", 0, detail, True)

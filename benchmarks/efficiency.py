@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import corpora
@@ -33,12 +32,6 @@ def steady_state() -> Iterator[Result]:
     yield Result("2 workers, steady state", "1 worker", rate / one_rate, "×", 1.8, detail)
     detail = f"{two.seconds:.1f} s against {one.seconds:.1f} s"
     yield Result("the same, whole process", "1 worker", one.seconds / two.seconds, "×", None, detail)
-
-    with ThreadPoolExecutor(2) as pool:  # what the second core is worth on this machine, with none of our code
-        runs = [pool.submit(peer, None, "engine_alone", large, tokenizer_json(dataset)) for _ in range(2)]
-    each = sum(run.result().json for run in runs) / 2
-    detail = f"{each:.1f} CPU s each against {engine:.1f}"
-    yield Result("gigatoken alone, in 2 processes", "1 process", 2 * engine / each, "×", None, detail)
 
 
 def one_file() -> Iterator[Result]:
@@ -79,7 +72,7 @@ def exactness() -> Iterator[Result]:
         theirs, _ = prepare(corpus, tokenizer, "--workers", CORES, code=release)
         ours, dataset = prepare(corpus, tokenizer, "--workers", CORES)
         routed = load_manifest(str(dataset)).counts[Count.DOCUMENTS_TO_REFERENCE]
-        detail = f"{ours.seconds:.1f} s against {theirs.seconds:.1f} s; {routed} documents to the reference"
+        detail = f"{ours.seconds:.1f} s against {theirs.seconds:.1f} s; the reference took {routed}"
         work = f"prepare, {name}, {corpora.size(corpus) / 1e6:,.0f} MB, time"
         yield Result(work, "tokenmill 0.1", ours.seconds / theirs.seconds, "×", 1.1, detail, True)
 
