@@ -3,8 +3,9 @@
 import asyncio
 import json
 import os
+import sys
 import weakref
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grain
@@ -72,6 +73,11 @@ class BatchIterator(Position, grain.DatasetIterator):
         super().close()
         self._discard_prefetched()
         self._pool.close()
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        """Late in an exit, modules have lost their globals, even `sys`. By then the pool's finalizer has run."""
+        if not is_finalizing():
+            self.close()
 
     async def save(self, directory: Any) -> Awaitable[None]:
         """Saves the state for Orbax, as one file. Grain's own saves one for each process, and needs as many again."""

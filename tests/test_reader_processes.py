@@ -28,6 +28,12 @@ if os.fork() == 0:
 os.wait()
 print(next(batches)["inputs"].sum())
 """
+# Python empties the modules that are still held, the last imported first. A daemon thread may hold them too.
+OUTLIVES_OUR_MODULES = """
+sys.held = dict(sys.modules)
+os.batches = batches
+del batches
+"""
 WORKERS = """
 from absl import flags
 flags.FLAGS.mark_as_parsed()
@@ -48,8 +54,9 @@ def program(web):
     return run
 
 
-def test_an_exit_with_no_close_is_quiet(program):
-    assert program("").stderr == ""
+@pytest.mark.parametrize("rest", ["", OUTLIVES_OUR_MODULES], ids=["plain", "late"])
+def test_an_exit_with_no_close_is_quiet(program, rest):
+    assert program(rest).stderr == ""
 
 
 def test_a_started_iterator_in_a_forked_child_is_refused_and_the_remedy_works(program):

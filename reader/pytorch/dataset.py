@@ -1,6 +1,7 @@
 """The PyTorch dataset that a builder gives, and a DataLoader that keeps its place."""
 
 import copy
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
@@ -165,6 +166,7 @@ class TorchDataset(Position, IterableDataset):
         """Yields each `stride`-th batch from the present step on."""
         with closing(ShardPool(self._settings)) as pool, closing(Threads(self._settings.loading_threads)) as threads:
             source = Batches(self._settings, self._schedule, pool, self._step)
+            weakref.finalize(source, pool.close)  # at exit, before modules lose their globals
             yield from self._loaded(source, stride, ahead, threads)
 
     def _counted(self, start: Callable[[], Iterator[Any]], stride: int = 1, offset: int = 0) -> Iterator[Any]:

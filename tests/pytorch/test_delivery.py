@@ -162,6 +162,11 @@ for seed in (0, rank):
         assert "The ranks' readers differ in shuffle seed." in errors
 
 
+def outcome(script):
+    done = subprocess.run([sys.executable, "-W", "ignore", "-c", script], capture_output=True, text=True, timeout=300)
+    return done.returncode, done.stdout, done.stderr
+
+
 def test_an_exit_waits_for_the_batches_that_are_loading(made):
     """Else the process aborts, though only if a thread is in native code just then."""
     script = f"""
@@ -176,5 +181,17 @@ from reader import GrainPipelineBuilder
 batches = iter(GrainPipelineBuilder("{made}/sft").shuffle(0).repeat(None).batch(20_000).shift().to_torch().build())
 next(batches)
 """
-    done = subprocess.run([sys.executable, "-W", "ignore", "-c", script], capture_output=True, text=True, timeout=300)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "False\n", "")
+    assert outcome(script) == (0, "False\n", "")
+
+
+def test_a_pass_over_a_bucket_that_outlives_our_modules_ends_quietly(made, tmp_path):
+    script = f"""
+import fsspec, os, sys
+from reader import GrainPipelineBuilder
+fsspec.filesystem("memory").put("{made}/sft", "/sft", recursive=True)
+builder = GrainPipelineBuilder("memory://sft").batch(2).reading(cache_dir="{tmp_path}")
+os.batches = iter(builder.to_torch().build())
+next(os.batches)
+sys.held = dict(sys.modules)  # Python empties the modules that are still held, the last imported first
+"""
+    assert outcome(script) == (0, "", "")
