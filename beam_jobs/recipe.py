@@ -347,9 +347,6 @@ def field_info(name: str) -> FieldInfo:
     return cast(FieldInfo, Recipe.model_fields[name].json_schema_extra)
 
 
-about = field_info  # its released name
-
-
 def flag(name: str) -> str:
     """Returns a field's flag: `max_target_length` gives `--max-target-length`."""
     return "--" + name.replace("_", "-")

@@ -19,11 +19,10 @@ import apache_beam as beam
 
 from beam_jobs.block import Block
 from beam_jobs.job import Job
-from beam_jobs.steps import deduplicating, step
+from beam_jobs.steps import deduplicating
 from beam_jobs.steps import preparing as steps
 from shard_format import UsageError
 
-METRICS_NAMESPACE = step.METRICS_NAMESPACE
 _OWN_BLOCK_BYTES = 16 << 20
 
 

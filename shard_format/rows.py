@@ -3,11 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from shard_format import stored_json
 from shard_format.arithmetic import Array, starts_of
 from shard_format.errors import DatasetError
 from shard_format.row_kinds import Role, RowKind, Task
@@ -70,10 +68,6 @@ class Layout:
     pad_id: int
     columns: tuple[Column, ...]
     kept_columns: tuple[KeptColumn, ...] = ()
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Layout":
-        return stored_json.from_plain(fields, cls)
 
     @property
     def row_kind(self) -> RowKind:

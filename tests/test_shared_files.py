@@ -9,7 +9,7 @@ import apache_beam as beam
 import pytest
 
 from beam_jobs import PlanInputs, Prepare, Recipe, launch
-from beam_jobs.transforms import METRICS_NAMESPACE
+from beam_jobs.steps.step import METRICS_NAMESPACE
 from tests.fixtures import documents, summary, texts, write_jsonl
 
 DOCUMENTS = documents(400)

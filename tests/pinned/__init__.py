@@ -1,4 +1,4 @@
-"""What the first release wrote and offered. `tests/golden/writer-1` was recorded with that release's code.
+"""What the releases wrote and offered. `tests/golden/writer-N` was recorded with the code of release N.
 
-Never record it again: a test here that fails means that a user's dataset or program would break.
+Never record one again: a test here that fails means that a user's dataset or program would break.
 """

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from beam_jobs import Recipe, prepare
 from tests.fixtures import needs_assets
 from tests.pinned import cases
 
@@ -30,3 +31,12 @@ def test_so_does_each_kind_of_tokenizer(name, tmp_path):
 def test_the_default_block_sizes_are_the_releases(tmp_path_factory):
     found = [cases.block_size(*case, tmp_path_factory.mktemp("sparse")) for case in cases.BLOCK_SIZE_CASES]
     assert found == EXPECTED["block sizes"]
+
+
+def test_beams_counters_have_the_releases_names(tmp_path):
+    name = "pretrain, best_fit"
+    outcome = prepare(Recipe(output=tmp_path, **cases.settings_of(cases.WRITER_CASES[name])))
+    counters = {c.key.metric.name: c.result for c in outcome.result.metrics().query()["counters"]}
+    assert {
+        k: n for k, n in EXPECTED[name]["tally"].items() if not k.startswith("lengths/")
+    }.items() <= counters.items()
