@@ -36,8 +36,7 @@ def commands_page() -> Iterator[str]:
     for name, module in COMMANDS.items():
         yield f"## {name}"
         yield module.__doc__ or ""
-        fence = "text" if name == "flink" else "sh"  # it never ends, so the tests must not run it
-        yield f"```{fence}\n{module.EXAMPLE}```"
+        yield f"```sh\n{module.EXAMPLE}```"
         actions = [action for action in parsers[name]._actions if action.dest != "help"]
         if Recipe.model_fields.keys() <= {action.dest for action in actions}:
             yield _flag_table([action for action in actions if action.dest not in Recipe.model_fields])

@@ -93,6 +93,14 @@ class Network:
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
+    @contextmanager
+    def serving(self, port, *line, log, **variables):
+        """Like `start`, but waits until the process listens on the port."""
+        probe = ["-S", "-c", f"import socket; socket.create_connection(('127.0.0.1', {port}))"]
+        with self.start(*line, log=log, **variables) as process:
+            wait_for(lambda: self.run(sys.executable, *probe).returncode == 0, process, log)
+            yield process
+
 
 @contextmanager
 def private_network():

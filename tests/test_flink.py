@@ -1,24 +1,21 @@
-"""The job on Flink: on the cluster of `tokenmill flink`, and on a standalone one that loses a worker."""
+"""The job on Flink: on a cluster inside Beam's job server, and on a standalone one that loses a worker."""
 
 import json
 import os
 import shutil
 import signal
-import subprocess
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 import psutil
 import pytest
 
-from beam_jobs.runners.flink_jars import jar_folder
 from tests.clusters import TOKENMILL, private_network, wait_for, worker_python
 from tests.curation.helpers import drops, numbered, prose
 from tests.fixtures import ROOT, chat, command, documents, write_jsonl
+from tests.flink import fetched_jars, job_server
 
 pytestmark = pytest.mark.runners
 
-CACHE = os.environ.get("TOKENMILL_FLINK_DIR") or ROOT / ".tools/flink"
 TEXTS = documents(300)
 TASKS = {
     "pretrain": (TEXTS, ["--holdout-fraction=0.2"]),
@@ -59,24 +56,7 @@ def network():
 
 @pytest.fixture(scope="module")
 def jars(network):
-    """Fetched outside the private network, from where Maven can reach nothing."""
-    for program in ("java", "mvn"):
-        if not shutil.which(program) or subprocess.run([program, "-version"], capture_output=True).returncode:
-            pytest.skip(f"Flink needs a working `{program}`")
-    done = command("flink", "--fetch-only", "--cache-dir", CACHE)
-    assert done.returncode == 0, done.stderr
-    return done.stdout.splitlines()[-1]
-
-
-@contextmanager
-def tokenmill_flink(network, folder, *flags):
-    """Yields the command's process, and the flags that it prints."""
-    log = folder / "tokenmill-flink.log"
-    line = ["env", "--default-signal=HUP", *TOKENMILL, "flink", "--cache-dir", CACHE, *flags]  # also under nohup
-    with network.start(*line, log=log) as process:
-        wait_for(lambda: "Ctrl-C" in log.read_text(), process, log)
-        (printed,) = (line.split() for line in log.read_text().splitlines() if "--runner" in line)
-        yield process, printed
+    return fetched_jars()
 
 
 def shards(dataset):
@@ -91,8 +71,8 @@ def prepare(source, output, tokenizer, *flags):
 
 @pytest.fixture(scope="class")
 def on_flink(network, jars, tmp_path_factory):
-    with tokenmill_flink(network, tmp_path_factory.mktemp("flink")) as (_, flags):
-        yield flags
+    with job_server(network, tmp_path_factory.getbasetemp() / "embedded") as (_, flags):
+        yield [*flags, "--environment_type=LOOPBACK"]
 
 
 @pytest.fixture(scope="class")
@@ -105,7 +85,8 @@ def prepared(network, on_flink, tokenizer, tmp_path_factory):
         commands.append(prepare(source, folder / "local" / task, tokenizer, f"--task={task}", *flags))
         commands.append(prepare(source, folder / "flink" / task, tokenizer, f"--task={task}", *flags, *on_flink))
     network.run_commands(commands)
-    assert Path(CACHE, "job-server-8099.log").read_text().count("Execution finished in") >= len(TASKS)
+    log = tmp_path_factory.getbasetemp() / "embedded/job-server.log"
+    assert log.read_text().count("Execution finished in") >= len(TASKS)
     return folder
 
 
@@ -152,51 +133,6 @@ class TestEmbeddedCluster:
         assert len(done.stderr.splitlines()) == 1, done.stderr
         assert "bad.jsonl, line 2001: a column is not text" in done.stderr
 
-    def test_a_second_server_is_refused_the_port(self, network, on_flink):
-        done = network.run(*TOKENMILL, "flink", "--cache-dir", CACHE)
-        assert (done.returncode, done.stderr) == (2, "tokenmill: Port 8099 is taken. Choose another with --port.\n")
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
-def test_a_signal_ends_the_server_and_leaves_nothing(network, jars, tmp_path, number):
-    with tokenmill_flink(network, tmp_path) as (process, _):
-        (java,) = psutil.Process(process.pid).children(recursive=True)
-        process.send_signal(number)
-        assert process.wait(30) == 0
-        assert not java.is_running()
-    (log,) = tmp_path.iterdir()
-    assert "listens on every interface" in log.read_text()
-
-
-@pytest.mark.parametrize(
-    ("programs", "status", "message"),
-    [
-        ([], 2, "Flink needs Java"),
-        (["java"], 2, "`mvn` is not on PATH"),
-        (["java", "mvn"], 1, "Maven could not fetch Flink, and exited with 3"),
-        (["java", "jars"], 1, "job server ended with status 3"),
-    ],
-)
-def test_a_missing_or_failing_program_gives_one_line(network, tmp_path, programs, status, message):
-    for name in programs:
-        if name == "jars":
-            jar_folder(tmp_path / "cache").mkdir(parents=True)
-        else:
-            (tmp_path / name).write_text("#!/bin/sh\nexit 3\n")
-            (tmp_path / name).chmod(0o755)
-    variables = [f"PATH={tmp_path}", "JAVA_HOME=", f"TOKENMILL_FLINK_DIR={tmp_path / 'cache'}"]
-    done = network.run("env", *variables, *TOKENMILL, "flink")
-    assert done.returncode == status
-    assert len(done.stderr.splitlines()) == 1
-    assert message in done.stderr
-    assert jar_folder(tmp_path / "cache").exists() == ("jars" in programs)
-
-
-def test_a_master_that_is_no_flink_is_refused(network, jars):
-    done = network.run(*TOKENMILL, "flink", "--cache-dir", CACHE, "--master=127.0.0.1:9")
-    assert done.returncode == 2
-    assert "No Flink answers at 127.0.0.1:9" in done.stderr
-
 
 def test_an_absent_job_server_gives_one_line(network, tokenizer, tmp_path):
     source = write_jsonl(tmp_path / "a.jsonl", TEXTS)
@@ -239,7 +175,7 @@ def test_a_standalone_cluster_that_loses_a_worker_writes_the_same_shards(
 
     with ExitStack() as stack:
         task_managers = stack.enter_context(standalone_cluster(network, jars, tmp_path))
-        server, flags = stack.enter_context(tokenmill_flink(network, tmp_path, f"--master=127.0.0.1:{REST_PORT}"))
+        server, flags = stack.enter_context(job_server(network, tmp_path / "server", f"127.0.0.1:{REST_PORT}"))
 
         # A worker pool cannot serve two task managers, whose workers have the same ids. So here each starts its own.
         workers = ["--environment_type=PROCESS", f"--environment_config={json.dumps({'command': str(worker)})}"]
@@ -291,11 +227,12 @@ def test_a_standalone_cluster_that_loses_a_worker_writes_the_same_shards(
         wait_for(lambda: "FAILED" in str(network.get_json(REST_PORT, "/jobs")), server, log, seconds=120)
         assert not (tmp_path / "cancelled/manifest.json").exists()
 
-        # The flags as printed, with Beam's own worker pool. One slot is on one task manager.
+        # Beam's own worker pool, as the manual has it. One slot is on one task manager.
         log = tmp_path / "pool.log"
         line = [python, "-m", "apache_beam.runners.worker.worker_pool_main", "--service_port=50000"]
         stack.enter_context(network.start(*line, log=log, PATH=f"{python.parent}:{os.environ['PATH']}"))
-        verified = network.run(*TOKENMILL, "verify", killed, *flags, "--parallelism=1")
+        pool = ["--environment_type=EXTERNAL", "--environment_config=localhost:50000", "--parallelism=1"]
+        verified = network.run(*TOKENMILL, "verify", killed, *flags, *pool)
         assert verified.returncode == 0, verified.stderr
         assert f"{len(shards(local))} shards" in verified.stdout
         assert "Starting worker with command" in log.read_text()

@@ -1,11 +1,14 @@
 """Local workers survive a suspension, and never hang or stay behind, whoever dies and whenever."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -24,11 +27,11 @@ def started(tmp_path, tokenizer):
     line += ["--max-target-length=64", "--block-bytes=9000", "--engine=reference", "--workers=2"]
 
     @contextmanager
-    def start(first="pass"):
+    def start(first="pass", *flags):
         """`first` is Python that sets up the process."""
         wrapper = f"import os, resource, signal, sys; {first}; os.execv(sys.argv[1], sys.argv[1:])"
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        with subprocess.Popen([sys.executable, "-c", wrapper, *line], process_group=0, **pipes) as job:
+        with subprocess.Popen([sys.executable, "-c", wrapper, *line, *flags], process_group=0, **pipes) as job:
             try:
                 yield job
             finally:
@@ -48,6 +51,20 @@ def family_once(job, condition):
 
 def is_working(tmp_path):
     return lambda _: len(list(tmp_path.glob("out/receipts/*"))) > 3
+
+
+@pytest.mark.parametrize("flag", ["--runner=DirectRunner", "--direct_running_mode=multi_processing"])
+def test_a_job_opens_no_port_and_only_its_owner_can_reach_its_socket(started, tmp_path, flag):
+    temporary = tmp_path / ("long" * 30) if "multi" in flag else Path(tempfile.mkdtemp(prefix="é%41?"))
+    temporary.mkdir(exist_ok=True)
+    with started(f"os.environ['TMPDIR'] = {str(temporary)!r}", flag) as job:
+        family = [psutil.Process(job.pid), *family_once(job, is_working(tmp_path))]
+        assert [each for process in family for each in process.net_connections("inet")] == []
+        (socket,) = {Path(each.laddr) for each in family[0].net_connections("unix") if each.laddr}
+        assert socket.parent.stat().st_mode & 0o777 == 0o700
+        assert (job.communicate(timeout=120)[1], job.returncode) == ("", 0)
+    assert not socket.parent.exists()
+    shutil.rmtree(temporary)
 
 
 def test_a_suspended_job_goes_on(started, tmp_path):

@@ -14,7 +14,6 @@ from tokenmill.commands import (
     dropped,
     export,
     find,
-    flink,
     inspect,
     plan,
     prepare,
@@ -43,7 +42,6 @@ COMMANDS = {
     "export": export,
     "undo": undo,
     "clean": clean,
-    "flink": flink,
 }
 
 

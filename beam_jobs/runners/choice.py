@@ -49,7 +49,7 @@ class Runner:
 
 
 class InProcess(Runner):
-    """Beam's FnApiRunner, in this process or in the mode that `--direct_running_mode` names.
+    """Beam's FnApiRunner, in this process.
 
     `DirectRunner` always means this. Left to Beam, it would mean Prism wherever that can be downloaded.
     """
@@ -77,15 +77,13 @@ def open_runner(beam_args: Sequence[str], asked_workers: int | None, useful_work
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--runner", default="direct")
     parser.add_argument("--direct_num_workers", type=int)
-    parser.add_argument("--direct_running_mode")
-    given, _ = parser.parse_known_args(beam_args)
+    parser.add_argument("--direct_running_mode")  # Beam's own workers would listen on TCP ports, so ours stand in
+    given, other_args = parser.parse_known_args(beam_args)
     workers = asked_workers or given.direct_num_workers or min(_cores(), useful_workers, _addressable_workers())
     if given.runner.lower().removesuffix("runner") not in ("direct", "fnapi"):
         yield Runner(beam_args)
-    elif given.direct_running_mode:
-        yield InProcess(beam_args)
-    elif workers <= 1:
-        yield InProcess([*beam_args, "--direct_num_workers=1"])
+    elif workers <= 1 or given.direct_running_mode == "in_memory":
+        yield InProcess([*other_args, "--direct_num_workers=1"])
     elif workers > _addressable_workers():
         needed = _LAUNCHER_ADDRESS_BYTES + workers * _ADDRESS_BYTES_FOR_EACH_WORKER
         raise UsageError(
@@ -94,7 +92,7 @@ def open_runner(beam_args: Sequence[str], asked_workers: int | None, useful_work
         )
     else:
         with worker_parent() as parent:
-            yield ForkedWorkers(beam_args, workers, parent)
+            yield ForkedWorkers(other_args, workers, parent)
 
 
 def _addressable_workers() -> int:

@@ -9,19 +9,30 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import grpc
 from apache_beam.options.pipeline_options import DirectOptions, PipelineOptions
-from apache_beam.portability.api import beam_fn_api_pb2
-from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from apache_beam.portability.api import beam_fn_api_pb2, beam_fn_api_pb2_grpc
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner, fn_runner, worker_handlers
 from apache_beam.runners.portability.fn_api_runner.execution import GroupingBuffer
 from apache_beam.runners.portability.fn_api_runner.worker_handlers import GrpcWorkerHandler, WorkerHandler
+from apache_beam.runners.worker.data_plane import BeamFnDataServicer
 from apache_beam.runners.worker.sdk_worker import SdkHarness
 from apache_beam.transforms.environments import Environment
+from apache_beam.utils import thread_pool_executor
 
 from beam_jobs.runners.worker_parent import WorkerParent
 
 _URN = "tokenmill:env:forked:v1"
 _PARTS_FOR_EACH_WORKER = 256
 _ROUND_BYTES_FOR_EACH_WORKER = 8 << 20
+_SECONDS_TO_STOP = 5
+# As Beam's own servers have: messages of any size, and no limit on the pings of a worker that waits.
+_SERVER_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.max_ping_strikes", 0),
+]
 # Beam builds the handlers itself, from the bytes in the environment, so they find their parent by that key.
 _parents: dict[bytes, WorkerParent] = {}
 # The runner knows only its own modes, and would warn that several workers need one of them.
@@ -93,12 +104,52 @@ class _ForkedEnvironment(Environment):
         return _ForkedEnvironment(payload)
 
 
+class _SocketServer:
+    """Serves the workers on a Unix socket.
+
+    Beam's `GrpcServer` listens on TCP ports of every interface, with no authentication. Elements are pickles, so
+    whoever could connect could run code.
+    """
+
+    control_port = data_port = state_port = logging_port = None
+
+    def __init__(self, address: str, manager: Any) -> None:
+        self.control_handler = worker_handlers.BeamFnControlServicer(manager)
+        self.data_plane_handler = BeamFnDataServicer(worker_handlers.DATA_BUFFER_TIME_LIMIT_MS)
+        state_handler = worker_handlers.GrpcStateServicer(manager.state_servicer)
+        self._server = grpc.server(thread_pool_executor.shared_unbounded_instance(), options=_SERVER_OPTIONS)
+        beam_fn_api_pb2_grpc.add_BeamFnControlServicer_to_server(self.control_handler, self._server)
+        beam_fn_api_pb2_grpc.add_BeamFnDataServicer_to_server(self.data_plane_handler, self._server)
+        beam_fn_api_pb2_grpc.add_BeamFnStateServicer_to_server(state_handler, self._server)
+        self._server.add_insecure_port(address)
+        self._server.start()
+
+    def close(self) -> None:
+        self.control_handler.done()
+        self._server.stop(_SECONDS_TO_STOP).wait()
+
+
+class _HandlerManager(worker_handlers.WorkerHandlerManager):
+    """Has its server from the start, so Beam makes none. For a pipeline with other workers it changes nothing."""
+
+    def __init__(self, environments: Any, *rest: Any) -> None:
+        super().__init__(environments, *rest)
+        for key in {each.payload for each in environments.values() if each.urn == _URN}:
+            self._grpc_server = _SocketServer(_parents[key].address, self)
+
+
+fn_runner.WorkerHandlerManager = _HandlerManager  # the runner has no other way to be given one
+
+
 @WorkerHandler.register_environment(_URN, bytes)
 class _ForkedHandler(GrpcWorkerHandler):
     def __init__(self, key: bytes, *rest: Any) -> None:
-        super().__init__(*rest)
         self._parent = _parents[key]
         self._is_stopped = threading.Event()
+        super().__init__(*rest)
+
+    def port_from_worker(self, port: None) -> str:
+        return self._parent.address
 
     def start_worker(self) -> None:
         self._parent.start_worker(self.control_address, self.worker_id)

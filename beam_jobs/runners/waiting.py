@@ -39,9 +39,7 @@ def job_server_failure(options: PipelineOptions, runner_error: Exception) -> Dat
     if not endpoint:
         return None
     if isinstance(runner_error, grpc.FutureTimeoutError):
-        return DataError(
-            f"No job server answers at {endpoint}. Check --job_endpoint, or start one with `tokenmill flink`."
-        )
+        return DataError(f"No job server answers at {endpoint}. Check --job_endpoint.")
     if isinstance(runner_error, grpc.Call) and runner_error.code() is grpc.StatusCode.UNAVAILABLE:
         return DataError(
             f"The job server at {endpoint} has gone. The job may still be running on its cluster. "

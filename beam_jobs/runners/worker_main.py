@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import select
+import shutil
 import signal
 import threading
 import traceback
@@ -19,7 +20,7 @@ _SECONDS_BETWEEN_LOOKS = 0.05
 _INPUT = 0
 
 
-def serve(*, is_verbose: bool) -> NoReturn:
+def serve(private_folder: str, *, is_verbose: bool) -> NoReturn:
     """Exits with 0 when its input ends, and with 1 when a worker dies. It kills the workers first."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher answers Ctrl-C
     logging.basicConfig(level=logging.INFO if is_verbose else logging.CRITICAL)
@@ -33,6 +34,7 @@ def serve(*, is_verbose: bool) -> NoReturn:
         for worker in workers:
             os.kill(worker, signal.SIGKILL)
             os.waitpid(worker, 0)
+        shutil.rmtree(private_folder, ignore_errors=True)  # which a launcher that was killed cannot do
         os._exit(status)
 
 
