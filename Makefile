@@ -5,7 +5,7 @@ TOOLS := .tools
 # Many container images set this. Each process of a test or a benchmark would then compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint test-programs test-runners test-maxtext test-torch test-tokens bench docs constraints
+.PHONY: setup demo test lint test-programs test-runners test-maxtext test-torch test-tokens test-races bench docs constraints
 
 setup: $(VENV)/.installed
 
@@ -42,6 +42,11 @@ test-runners: setup $(if $(shell command -v go),$(TOOLS)/prism)
 DOCUMENTS ?= 1000000
 test-tokens: setup $(TOOLS)/assets
 	$(BIN)/python -m tests.differential $(DOCUMENTS) $(NAMES)
+
+# Every pair of commands that change a dataset, with the second at each storage operation of the first.
+SEED ?= 0
+test-races: setup
+	TOKENMILL_RACE_SEED=$(SEED) $(BIN)/pytest --numprocesses auto tests/snapshots/test_races.py
 
 test-maxtext: setup $(TOOLS)/maxtext/.installed
 	$(BIN)/pytest -m maxtext

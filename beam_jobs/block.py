@@ -4,7 +4,7 @@ Unit → ExampleBlock → ChunkBlock → RowBlock → a shard
   read       tokenize         pack       write
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
 from itertools import compress
 from typing import Any, Self, TypeVar
@@ -13,15 +13,24 @@ import msgspec
 import numpy as np
 
 from beam_jobs.bad_records import BadRecord
+from beam_jobs.hashes import Hashes
 from shard_format.arithmetic import Array
 from shard_format.attachments import Attachment, DroppedRecord, Place, RecordId
 from shard_format.inputs import BlockLimits, Piece
 from shard_format.manifest import HOLDOUT
-from shard_format.reasons import Drop
+from shard_format.reasons import Drop, cause_without_text
 from shard_format.rows import NO_TOKEN, PARTS, SEGMENT, Chunks
 from shard_format.tally import Count, Group, Tally
 
 Next = TypeVar("Next", bound="Block")
+
+
+class Revival(msgspec.Struct, frozen=True):
+    """Makes a unit a second reading of some records of an earlier one: see `snapshots/orphans.py`."""
+
+    first_line: int  # of the earlier unit, in the inputs table
+    pieces: tuple[int, ...]  # the number that each of this unit's pieces has there
+    places: Attachment  # the records to read, by this unit's numbers
 
 
 class Unit(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -31,6 +40,7 @@ class Unit(msgspec.Struct, frozen=True, omit_defaults=True):
     pieces: tuple[Piece, ...]
     limits: BlockLimits = msgspec.field(name="cutting")  # its stored name
     first_pass: tuple[Attachment, ...] | None = None  # its signatures and verdicts, once it has been deduplicated
+    revival: Revival | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +66,10 @@ class Reject:
     def place(self) -> tuple[int, int]:
         return self.piece, self.record
 
+    def without_text(self) -> "Reject":
+        """Returns it as it may be stored."""
+        return replace(self, cause=cause_without_text(self.cause))
+
 
 @dataclass(kw_only=True)
 class Block:
@@ -76,16 +90,18 @@ class Block:
     ids: dict[Place, RecordId] = field(default_factory=dict)
     kept: dict[Place, bytes] = field(default_factory=dict)  # each example's line of kept values
     first_pass: tuple[Attachment, ...] | None = None  # its share of its unit's
+    hashes: Hashes | None = None  # of the examples that reached the tokenizer
+    moved: set[Place] = field(default_factory=set)  # to their old version's side of the holdout
 
     def copy(self, **changes: Any) -> Self:
         """Returns a block that a stage may count in. Beam requires that the given one is left as it was."""
         return replace(self, tally=self.tally.copy(), rejects=list(self.rejects), drops=list(self.drops), **changes)
 
-    def drop(self, dropped: DroppedRecord, excerpt: str) -> None:
+    def drop(self, dropped: DroppedRecord) -> None:
         self.tally.drop(dropped.reason)
         for benchmark in {hit.benchmark for hit in dropped.hits}:
             self.tally.add(Group.HITS, benchmark)
-        self.drops.append(msgspec.structs.replace(dropped, id=self.ids.get(dropped.place), excerpt=excerpt))
+        self.drops.append(msgspec.structs.replace(dropped, id=self.ids.get(dropped.place)))
 
     def reject(self, piece: int, record: int, bad: BadRecord) -> None:
         self.tally.reject(bad.reason)
@@ -122,26 +138,29 @@ class ExampleBlock(Block):
             **changes,
         )
 
-    def without(self, verdicts: Iterable[DroppedRecord], excerpt_of: Callable[[Any], str] = lambda _: "") -> Self:
+    def without(self, verdicts: Iterable[DroppedRecord]) -> Self:
         """Returns a copy in which these examples have been dropped."""
         by_place = {verdict.place: verdict for verdict in verdicts}
         places = self.places()
         block = self.only([place not in by_place for place in places])
-        for place, example in zip(places, self.examples, strict=True):
-            if place in by_place:
-                block.drop(by_place[place], excerpt_of(example))
+        for place in filter(by_place.__contains__, places):
+            block.drop(by_place[place])
         return block
+
+    def with_moved(self, places: set[Place]) -> Self:
+        """Returns the block with these examples on the other side of the holdout."""
+        return replace(self, held_out=self.held_out ^ places, moved=places)
 
     def by_split(self) -> tuple[Self, Self]:
         """Returns the main block and the held-out one. The main split has read every record, and dropped those."""
         are_held_out = [place in self.held_out for place in self.places()]
         main = self.only([not is_held_out for is_held_out in are_held_out], held_out=set())
         main.tally.drop(Drop.HELD_OUT.value, sum(are_held_out))
-        held_out = self.only(are_held_out, held_out=set(), split=HOLDOUT, first_pass=None)
+        held_out = self.only(are_held_out, held_out=set(), split=HOLDOUT, first_pass=None, moved=set())
         return main, replace(held_out, tally=Tally({Count.RECORDS_READ: sum(are_held_out)}), rejects=[], drops=[])
 
-    def drop_example(self, example: int, reason: str, excerpt: str) -> None:
-        self.drop(DroppedRecord(*self.place_of(example), str(reason)), excerpt)
+    def drop_example(self, example: int, reason: str) -> None:
+        self.drop(DroppedRecord(*self.place_of(example), str(reason)))
 
     def reject_example(self, example: int, bad: BadRecord) -> None:
         self.reject(*self.place_of(example), bad)

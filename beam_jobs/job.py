@@ -69,8 +69,12 @@ class Job:
     formatter_dependencies: dict[str, str] = field(default_factory=dict)
     unit_salt: str = ""  # a hash of whatever decides this run's rows that the fingerprint does not cover
     remarks: dict[str, int] = field(default_factory=dict)  # on the files and flags, as a tally
-    replaced: frozenset[tuple[str, str]] = frozenset()  # the path and version of each file whose old records must go
-    removals_from: int | None = None  # the snapshot whose removed records must not be added again
+    launched_on: int = 0  # the snapshot that was the newest then
+    # The files whose old records must go, each by its path and version, with the path of its new version.
+    replaced: dict[tuple[str, str], str] = field(default_factory=dict)
+    is_correction: bool = False  # it replaces files, or reads the orphans of an earlier replacement again
+    has_removals: bool = False  # whether it must leave out any record that was removed
+    knows_old_versions: bool = False  # whether its workers must know what the replaced files held
 
     @property
     def fingerprint(self) -> str:
@@ -86,9 +90,9 @@ class Job:
         """The dataset's folder."""
         return storage.locate(self.recipe.output)
 
-    @property
-    def benchmarks_path(self) -> str:
-        return f"{self.root}/runs/{self.run_id}.benchmarks"
+    def run_file(self, kind: str) -> str:
+        """Returns the path of a file that the launch or the plan saves for the workers."""
+        return f"{self.root}/runs/{self.run_id}.{kind}"
 
     @property
     def has_filters(self) -> bool:

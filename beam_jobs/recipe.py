@@ -39,6 +39,7 @@ from beam_jobs.recipe_choices import (
 from beam_jobs.recipe_fields import (
     Arguments,
     FieldInfo,
+    Folders,
     Input,
     Location,
     Locations,
@@ -97,6 +98,9 @@ class Recipe(BaseModel):
     replace_changed: Annotated[
         bool, _job("With --append, let a file that has changed take the place of its old version.")
     ] = False
+    exclude_removed: Annotated[
+        Folders, _job("A dataset whose removed records must stay out of this one. May be repeated.")
+    ] = ()
     likely_duplicates: Annotated[
         LikelyDuplicates, _job("What becomes of a file that looks like one that was added with no content hash.")
     ] = LikelyDuplicates.REFUSE
@@ -133,8 +137,8 @@ class Recipe(BaseModel):
     holdout_key: Annotated[str | None, _rows("A column that decides the holdout, to keep a site together.")] = None
     holdout_rule: Annotated[
         int | None,
-        Field(ge=1, le=2),
-        _rows("1 holds out what tokenmill 0.1 did. Default: the dataset's own rule, or else 2.", in_identity=False),
+        Field(ge=1, le=3),
+        _rows("1 and 2 hold out what tokenmill 0.1 and 0.2 did. Default: the dataset's own, or 3.", in_identity=False),
     ] = None
     block_bytes: Annotated[
         int | None, Field(ge=1, le=1 << 29), _rows("Input bytes for each shard. Default: 1 to 256 MiB.")

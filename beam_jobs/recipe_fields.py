@@ -58,6 +58,7 @@ _AnyInput = Annotated[
     Annotated[Location, Tag("path")] | Annotated[Input, Tag("with settings")], Discriminator(_kind_of_input)
 ]
 Locations = Annotated[tuple[_AnyInput, ...], BeforeValidator(_as_inputs)]
+Folders = Annotated[tuple[Location, ...], BeforeValidator(_as_inputs)]
 Names = Annotated[tuple[str, ...], BeforeValidator(as_names)]
 Arguments = Annotated[dict[str, Any], BeforeValidator(as_mapping)]
 

@@ -16,13 +16,15 @@ from beam_jobs.curation.filters import Filters
 from beam_jobs.curation.quality import QualityRules
 from beam_jobs.curation.screening import Screen, screen_for
 from beam_jobs.curation.wording import Wording
+from beam_jobs.hashes import Hashes
 from beam_jobs.job import Job, digest
 from beam_jobs.output.receipts import NewReceipt
 from beam_jobs.output.rejects import BadRecordBudget
-from beam_jobs.output.removals import Removals, removals_of
 from beam_jobs.output.write import write_block, write_scan
 from beam_jobs.packing import pack
 from beam_jobs.recipe import Engine
+from beam_jobs.snapshots.past import Past
+from beam_jobs.snapshots.removals import JobRemovals, Removals
 from beam_jobs.sources.blocks import Extraction, Gatherer, Pieces
 from beam_jobs.sources.formatter import record_formatter
 from beam_jobs.sources.holdout import FIRST_RULE, Holdout
@@ -33,10 +35,11 @@ from beam_jobs.tasks import Tasks, side_columns
 from beam_jobs.tasks.chunking import without_masked_next_tokens
 from beam_jobs.tasks.definition import BlockTokenizer, RowSpec
 from beam_jobs.tokenizer.saved import SavedTokenizer
-from shard_format.attachments import DroppedRecord, Kind, Place, chosen, load_drops
+from shard_format.arithmetic import Array
+from shard_format.attachments import Kind, Place, chosen, load_drops, load_places
 from shard_format.manifest import HOLDOUT
-from shard_format.reasons import Drop
 from shard_format.row_codec import encode_rows
+from shard_format.rows import Chunks
 
 _GATHERING_SETTINGS = {
     *("task", "columns", "token_columns", "holdout_fraction", "holdout_key", "formatter", "formatter_args"),
@@ -55,9 +58,15 @@ def _gathering_digest(job: Job) -> str:
 
 
 class Stages:
-    """Build one for each worker: the tokenizer and benchmarks are loaded on first use, unless they are given."""
+    """Build one for each worker: the tokenizer, benchmarks and removals are loaded on first use, unless given."""
 
-    def __init__(self, job: Job, saved: SavedTokenizer | None = None, benchmarks: Benchmarks | None = None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        saved: SavedTokenizer | None = None,
+        benchmarks: Benchmarks | None = None,
+        removals: Removals | None = None,
+    ) -> None:
         self.job = job
         self._tasks = Tasks(job.recipe, job.tokenizer)
         self.task = self._tasks.common
@@ -66,6 +75,7 @@ class Stages:
         self.origin = Origin(job.fingerprint, job.root, _gathering_digest(job))
         self._saved = saved
         self._benchmarks = benchmarks
+        self._removals = removals
 
     @classmethod
     def for_looking(
@@ -74,19 +84,27 @@ class Stages:
         engine: Engine,
         saved: SavedTokenizer | None = None,
         benchmarks: Benchmarks | None = None,
+        removals: Removals | None = None,
         **changes: Any,
     ) -> Self:
         """Returns stages that no bad record stops, for whatever makes rows without committing them."""
-        return cls(job.with_settings(max_bad_records=sys.maxsize, engine=engine, **changes), saved, benchmarks)
+        job = replace(job, knows_old_versions=False).with_settings(
+            max_bad_records=sys.maxsize, engine=engine, **changes
+        )
+        return cls(job, saved, benchmarks, removals)
 
-    def read(self, unit: Unit, plan: str | None = None) -> Iterator[ExampleBlock]:
-        """Reads a unit's files into blocks of examples."""
-        reader = UnitReader(unit, self.reading_of)
-        for block in self.gather(unit, reader.pieces(), plan):
+    def read(self, unit: Unit, plan: str | None = None, only: set[Place] | None = None) -> Iterator[ExampleBlock]:
+        """Reads a unit's files into blocks of examples: all their records, or `only` some."""
+        if unit.revival:
+            only = load_places(self.job.root, [unit.revival.places])
+        reader = UnitReader(unit, self.reading_of, only)
+        for block in self.gather(unit, reader.pieces(), plan, only):
             reader.vouch_for(block)
             yield block
 
-    def gather(self, unit: Unit, records: Pieces, plan: str | None = None) -> Iterator[ExampleBlock]:
+    def gather(
+        self, unit: Unit, records: Pieces, plan: str | None = None, only: set[Place] | None = None
+    ) -> Iterator[ExampleBlock]:
         """Gathers the numbered records of each of a unit's pieces into blocks of examples."""
         recipe = self.job.recipe
         usage = Usage(side_columns(recipe))
@@ -97,6 +115,7 @@ class Stages:
             usage=usage,
             enforce_budget=self.budget.enforce,
             has_holdout=HOLDOUT in self.job.splits,
+            only=only,
         )
         return gatherer.blocks(replace(self.origin, plan=plan), unit, self._screen(records))
 
@@ -106,7 +125,7 @@ class Stages:
             verdicts = self._filters.verdicts(block)
         else:
             verdicts = load_drops(self.job.root, chosen(block.first_pass, Kind.VERDICTS))
-        return replace(block.without(verdicts, self._excerpt_of), is_filtered=True)
+        return replace(block.without(verdicts), is_filtered=True)
 
     def scan(self, block: ExampleBlock) -> None:
         """The first pass of deduplication: saves the filters' verdicts, and the signatures of what would be kept."""
@@ -121,19 +140,15 @@ class Stages:
 
     def split(self, block: ExampleBlock) -> Sequence[ExampleBlock]:
         """Returns a block for each of the job's splits."""
-        return block.by_split() if HOLDOUT in self.job.splits else [block]
+        return self._past.on_old_sides(block).by_split() if HOLDOUT in self.job.splits else [block]
 
     def tokenize(self, block: ExampleBlock) -> ChunkBlock:
         """Turns a block's examples into segments. The given block is left as it was, as Beam requires."""
-        if not self._removals:
-            return self._tokenized(block.copy())
-        removed = {place for place, its_id in block.ids.items() if str(its_id) in self._removals.ids}
-        tokenized = self._tokenized(_without_removed(block, removed))
-        if with_removed_tokens := self._removals.places_in(tokenized.chunks, self.job.layout):
-            return self._tokenized(_without_removed(block, removed | with_removed_tokens))
-        return tokenized
+        hashes = Hashes.of(block.example_pieces, block.example_records, map(self.task.content, block.examples))
+        return self._past.without_removed(block.copy(hashes=hashes))
 
     def _tokenized(self, block: ExampleBlock) -> ChunkBlock:
+        block = block.copy()
         chunks = self._tokenizer(block)
         self.budget.enforce(block)
         return block.becomes(ChunkBlock, chunks=chunks)
@@ -142,13 +157,21 @@ class Stages:
         """Decides which segments share a row."""
         recipe = self.job.recipe
         if roles := self.job.layout.row_kind.roles:
-            chunks = block.chunks
-            bounds = np.arange(0, len(chunks.segments) + 1, len(roles))
-        else:
-            chunks, bounds = pack(block.chunks, recipe.packing, recipe.max_target_length, recipe.max_segments_per_seq)
-            if "loss_mask" in self.job.identity:
-                chunks = without_masked_next_tokens(chunks)
+            return self.in_rows(block, block.chunks, np.arange(0, len(block.chunks.segments) + 1, len(roles)))
+        return self.in_rows(
+            block, *pack(block.chunks, recipe.packing, recipe.max_target_length, recipe.max_segments_per_seq)
+        )
+
+    def in_rows(self, block: ChunkBlock, chunks: Chunks, bounds: Array) -> RowBlock:
+        """Returns the block with these chunks, of which row r has `bounds[r]` to `bounds[r + 1]`."""
+        if "loss_mask" in self.job.identity:
+            chunks = without_masked_next_tokens(chunks)
         return block.becomes(RowBlock, chunks=chunks, bounds=bounds)
+
+    def text_of(self, example: Any) -> str:
+        """Returns an example's words, for a person to read."""
+        wording = self._wording_of(example)
+        return "\n".join(filter(None, (wording.setting, wording.text)))
 
     def encode(self, block: RowBlock) -> list[bytes]:
         """Returns a block's rows as they are stored."""
@@ -157,7 +180,10 @@ class Stages:
     def write(self, block: RowBlock) -> NewReceipt:
         """Writes a block's shard, and then its receipt."""
         job = self.job
-        return write_block(block, self.encode(block), job.folder(block.split), job.layout, job.tokenizer)
+        receipt = write_block(block, self.encode(block), job.folder(block.split), job.layout, job.tokenizer)
+        if receipt.shard:
+            self._past.watch.check(block, receipt.shard)
+        return receipt
 
     def _extraction(self, usage: Usage, settings: str) -> Extraction:
         task = self._tasks.with_settings(settings)
@@ -170,7 +196,7 @@ class Stages:
 
     def _kept_by_tokenizing(self, block: ExampleBlock) -> ExampleBlock:
         """Leaves out what a later stage will drop or reject: no record may be dropped as a duplicate of that."""
-        could_be_removed = bool(self._removals)
+        could_be_removed = self.job.has_removals
         doubtful = block.only([could_be_removed or not self.task.is_surely_kept(each) for each in block.examples])
         if not doubtful.examples:
             return block
@@ -186,8 +212,10 @@ class Stages:
         return self.task.load_tokenizer(RowSpec.of(self.job), self._saved_tokenizer(), self.job.recipe.engine)
 
     @cached_property
-    def _removals(self) -> Removals:
-        return removals_of(self.job)
+    def _past(self) -> Past:
+        return Past(
+            self.job, self._removals or JobRemovals.load(self.job).known, self._tokenized, self._saved_tokenizer
+        )
 
     @cached_property
     def _screen(self) -> Screen:
@@ -198,25 +226,14 @@ class Stages:
         return self.task.wording_reader(RowSpec.of(self.job), self._saved_tokenizer)
 
     @cached_property
-    def _excerpt_of(self) -> Callable[[Any], str]:
-        return self.task.excerpt_reader(RowSpec.of(self.job), self._saved_tokenizer)
-
-    @cached_property
     def _filters(self) -> Filters:
         recipe = self.job.recipe
         rules = QualityRules(recipe.quality, recipe.quality_thresholds) if recipe.quality else None
         detector = None
         if recipe.decontaminate:
-            detector = Detector((self._benchmarks or Benchmarks.load(self.job.benchmarks_path)).items)
+            detector = Detector((self._benchmarks or Benchmarks.load(self.job.run_file("benchmarks"))).items)
         return Filters(recipe.sample_fraction, rules, detector, self.task.content, self._wording_of)
 
     def load(self) -> None:
         """Loads the tokenizer and the filters now, and not with the first block."""
         _ = self._tokenizer, self._filters, self._screen
-
-
-def _without_removed(block: ExampleBlock, places: set[Place]) -> ExampleBlock:
-    """Their text may have been purged, so no excerpt of it is kept, whatever has dropped them."""
-    kept = block.without(DroppedRecord(*place, Drop.REMOVED_BEFORE.value) for place in places)
-    kept.drops = [drop.without_text() if drop.place in places else drop for drop in kept.drops]
-    return kept

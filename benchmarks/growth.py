@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from beam_jobs import Recipe, launch, prepare
-from beam_jobs.maintain.clean import clean
 from beam_jobs.plan.work import plan_work
+from beam_jobs.snapshots.clean import clean
 from beam_jobs.stages import Stages
 from benchmarks.measuring import GPT2, ROOT, Result, Run, fresh, run
 from reader import GrainPipelineBuilder

@@ -16,16 +16,19 @@ _Place = tuple[int, int, float]  # an epoch, the rows that it has begun, and the
 
 
 def steps_of(schedule: Schedule, now: int, source: Source, row: int, tokens: range) -> list[int]:
-    """Returns every step before `now` that had any of these tokens of the row, and those of its next turn to come.
+    """Returns every step before `now` that had any of these tokens of a stored row, and those of its next turn.
 
     Only the phases in this snapshot of the source count. A turn that was skipped has no step.
     """
     found: list[int] = []
+    number = source.numbering.number_of(row)
+    if number is None:
+        return found
     end = schedule.end(Ending.FILL_LAST)
     stops = [*(phase.step for phase in schedule.phases[1:]), _PAST_ANY_RUN if end is None else end]
     for phase, stop in zip(schedule.phases, stops, strict=True):
         if source.id in phase.shares and phase.cursors[source.id].snapshot == source.snapshot:
-            for steps in _turns(schedule, phase, range(phase.step, stop), source, row, tokens):
+            for steps in _turns(schedule, phase, range(phase.step, stop), source, number, tokens):
                 found += steps
                 if steps and steps[0] >= now:
                     return sorted(set(found))

@@ -1,6 +1,6 @@
-"""A long run's phases, each as what changed since the one before. This is version 2 of the state.
+"""A run's phases as its state has them: each as what changed since the one before.
 
-Version 1 gives every cursor in full in every phase, which grows with the square of the moves to newer snapshots.
+Version 1 of the state gave every cursor in full in every phase, which grows with the square of the moves.
 """
 
 from dataclasses import dataclass, replace

@@ -60,7 +60,7 @@ def held_out_settings(settings: Settings) -> Settings:
     sources, numbers = {}, {}
     for key, source in settings.sources.items():
         stored = source.snapshot_on_disk().held_out()
-        if stored and stored.manifest.rows:
+        if stored and stored.manifest.tokens:
             held_out = Source.open(stored.root, source.snapshot)
             sources[held_out.id] = held_out
             numbers[held_out.id] = settings.source_numbers.get(key, 0)

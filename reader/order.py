@@ -1,4 +1,7 @@
-"""The order of one source's rows: where a run stands in it, and which rows come next."""
+"""The order of one source's rows: where a run stands in it, and which rows come next.
+
+Rows have the numbers of `numbering.py` here, unless they are called stored.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -8,8 +11,10 @@ from typing import Self
 
 import numpy as np
 
+from reader.numbering import View
 from reader.permutation import permute, unpermute
 from reader.sources import Source
+from shard_format import UsageError
 from shard_format.arithmetic import Array, bounds_of
 
 _PAGE = 4096  # positions that are permuted together: a call costs about the same for one as for thousands
@@ -35,10 +40,13 @@ class Cursor:
     epoch: int = 0
     position: int = 0  # the rows that have been begun
     resume_at: int = 0  # the token at which the last of those goes on, if it is being split; or else 0
+    view: View = View()
 
     @classmethod
     def at_start(cls, source: Source) -> Self:
-        return cls(source.snapshot, source.digest, (source.rows,))
+        if not source.tokens:
+            raise UsageError(f"Every record of {source.name} has been removed. Leave it out, or add to it first.")
+        return cls(source.snapshot, source.digest, (source.rows,), view=source.view)
 
     @property
     def rows(self) -> int:
@@ -64,7 +72,7 @@ class Cursor:
         """Returns the same place in a newer snapshot. An epoch that has begun gets the added rows as a last part."""
         earlier_parts = self.parts if self.position > 0 else ()
         parts = tuple(sorted({*earlier_parts, source.rows}))
-        return replace(self, snapshot=source.snapshot, digest=source.digest, parts=parts)
+        return replace(self, snapshot=source.snapshot, digest=source.digest, parts=parts, view=source.view)
 
 
 def position_of(source: Source, parts: tuple[int, ...], epoch: int, row: int, shuffle: Shuffle | None) -> int:
@@ -77,8 +85,8 @@ def position_of(source: Source, parts: tuple[int, ...], epoch: int, row: int, sh
     if shuffle.window is None:
         return first + unpermute(row - first, stop - first, key)
     shard_starts, shard_bounds = _shard_order(source, first, stop, key)
-    (shard,), (offset,) = source.locate(np.array([row]))
-    place = int(np.flatnonzero(shard_starts == source.row_bounds[shard])[0])
+    shard_start = source.shard_bounds[np.searchsorted(source.shard_bounds, row, side="right") - 1]
+    place, offset = int(np.flatnonzero(shard_starts == shard_start)[0]), row - shard_start
     window = place // shuffle.window
     low = int(shard_bounds[window * shuffle.window])
     high = int(shard_bounds[min((window + 1) * shuffle.window, len(shard_starts))])
@@ -86,12 +94,12 @@ def position_of(source: Source, parts: tuple[int, ...], epoch: int, row: int, sh
 
 
 def next_rows(source: Source, cursor: Cursor, count: int, shuffle: Shuffle | None) -> Array:
-    """Returns the numbers of the next `count` rows after a cursor."""
+    """Returns the next `count` stored rows after a cursor."""
     runs = [np.empty(0, np.int64)]
     while count:
         epoch, first, stop, position = cursor.next_row()
         page, start = divmod(position, _PAGE)
-        run = _page(source, first, stop, epoch, page, shuffle)[start : start + count]
+        run = _stored_page(source, first, stop, epoch, page, shuffle)[start : start + count]
         runs.append(run)
         cursor = cursor.advanced(len(run))
         count -= len(run)
@@ -106,7 +114,7 @@ class Window:
     first_rows: bytes  # of each shard, as an int64 array
 
     def shards(self) -> list[int]:
-        shards, _ = self.source.locate(np.frombuffer(self.first_rows, np.int64))
+        shards, _ = self.source.locate(self.source.numbering.stored_rows(np.frombuffer(self.first_rows, np.int64)))
         return list(shards.tolist())
 
 
@@ -131,7 +139,7 @@ def _window_at(
     source: Source, first: int, stop: int, epoch: int, position: int, shuffle: Shuffle | None
 ) -> tuple[Array, int]:
     """Returns the first row of each shard in a position's window, and how many rows the window has from there on."""
-    bounds = source.row_bounds
+    bounds = source.shard_bounds
     if shuffle is None:
         shard = int(np.searchsorted(bounds, first + position, side="right")) - 1
         return bounds[shard : shard + 1], int(bounds[shard + 1]) - first - position
@@ -146,6 +154,10 @@ def _window_at(
 
 
 @lru_cache(maxsize=256)
+def _stored_page(source: Source, first: int, stop: int, epoch: int, page: int, shuffle: Shuffle | None) -> Array:
+    return source.numbering.stored_rows(_page(source, first, stop, epoch, page, shuffle))
+
+
 def _page(source: Source, first: int, stop: int, epoch: int, page: int, shuffle: Shuffle | None) -> Array:
     """Returns one page of the order in which an epoch reads the rows `first` to `stop`."""
     positions = np.arange(page * _PAGE, min((page + 1) * _PAGE, stop - first))
@@ -177,7 +189,7 @@ def _permute_within(positions: Array, window_bounds: Array, key: str) -> Array:
 @lru_cache(maxsize=128)
 def _shard_order(source: Source, first: int, stop: int, key: str) -> tuple[Array, Array]:
     """Shuffles the shards that hold these rows. Returns each one's first row, and the running total of their rows."""
-    low, high = np.searchsorted(source.row_bounds, [first, stop]).tolist()
+    low, high = np.searchsorted(source.shard_bounds, [first, stop]).tolist()
     shards = low + permute(np.arange(high - low), high - low, f"{key}/shards")
-    starts = source.row_bounds[shards]
-    return starts, bounds_of(source.row_bounds[shards + 1] - starts)
+    starts = source.shard_bounds[shards]
+    return starts, bounds_of(source.shard_bounds[shards + 1] - starts)

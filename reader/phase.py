@@ -15,7 +15,7 @@ from shard_format.arithmetic import Array
 
 @dataclass(frozen=True)
 class Steering:
-    """What a phase may have beyond those of the first release."""
+    """What only some phases have."""
 
     mixed: int = 0  # how far the interleave had gone, if it goes on from the phase before
     caps: dict[str, int] = field(default_factory=dict)  # on a source's stored rows, over the whole run

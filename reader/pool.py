@@ -12,6 +12,7 @@ from reader.settings import ReadLimits, Settings
 from reader.sources import Request, Source
 from reader.threads import Threads
 from shard_format import DatasetError
+from shard_format.errors import MissingFile
 from shard_format.native_calls import native_call
 
 
@@ -28,6 +29,18 @@ class ShardPool:
 
     def read(self, requests: Sequence[Request]) -> list[bytes]:
         """Returns the rows' records, in the order of the requests."""
+        try:
+            return self._read(requests)
+        except MissingFile:
+            for source in {source for source, _, _ in requests}:
+                if source.stored and source.stored.has_been_purged():
+                    raise DatasetError(
+                        f"Records have been purged from {source.name} since this reader opened it, and the shards "
+                        "that held them are gone. Restart from your last checkpoint: its state goes on without them."
+                    ) from None
+            raise
+
+    def _read(self, requests: Sequence[Request]) -> list[bytes]:
         if self._remote is None:
             return self._local.read(requests)
         remote = iter(self._remote.read([request for request in requests if request[0].is_remote]))

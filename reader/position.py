@@ -58,6 +58,7 @@ class Position:
                     f"The reader is at snapshot {old[key].snapshot} of {source.name}, some of whose rows were undone "
                     f"by snapshot {source.snapshot}. Stay there, or restore a state from before those rows, and move."
                 )
+        sources = {key: old[key].followed_by(source) for key, source in sources.items()}
         self._settings = replace(self._settings, sources=sources, is_pinned=False)
         self._schedule = self._schedule.continued(self._step, self._settings)
         self._moved()
@@ -86,7 +87,7 @@ class Position:
             "options": [settings.epochs, settings.ending.name, settings.shift, settings.merge_segments],
             "sampling": settings.for_sampling,
             "source ids": settings.with_source_ids and list(settings.sources),
-            "weights or history": _digest(state.get("phases") or state["history"]),
+            "weights or history": _digest(state["history"]),
         }
 
 

@@ -24,7 +24,7 @@ def check_sources(sources: list[Source], *, with_text: bool) -> None:
         if source.layout.row_kind.has_loss:
             raise UsageError(f"for_sampling() is for --task prompts, and {source.name} is of {source.layout.task}.")
         manifest = source.snapshot_on_disk().manifest
-        if manifest.counts[Count.SEGMENTS] + manifest.counts[Count.SEGMENTS_REMOVED] > source.rows:
+        if manifest.counts[Count.SEGMENTS] + manifest.counts[Count.SEGMENTS_REMOVED] > source.stored_rows:
             raise UsageError(f"{source.name} has several prompts in a row. To sample, prepare it with --packing none.")
         if source.layout.prompt_length != sources[0].layout.prompt_length:
             raise UsageError(f"{sources[0].name} and {source.name} differ in their --max-prompt-length.")

@@ -7,8 +7,10 @@ from typing import Self
 
 import numpy as np
 
-from shard_format import DatasetError, UsageError, storage
+from reader.numbering import Layer, Numbering, View
+from shard_format import DatasetError, UsageError, row_sets, storage
 from shard_format.arithmetic import Array, bounds_of
+from shard_format.manifest import Manifest
 from shard_format.row_codec import encode_rows
 from shard_format.row_kinds import Task
 from shard_format.rows import NO_TOKEN, SEGMENT, TOKENS, Chunks, Layout, token_column
@@ -23,14 +25,14 @@ class Source:
     id: str
     snapshot: int
     digest: str
-    rows: int
-    tokens: int  # with those that were removed, so that a removal changes no mixture
+    stored_rows: int
     layout: Layout
     stored: Snapshot | None = None  # None for synthetic rows
+    view: View = View()
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], snapshot: int | None = None) -> Self:
-        """Reads a dataset's manifest. Its index is read on first use."""
+        """Reads a dataset's manifest, and gives it as a new run sees it. Its index is read on first use."""
         stored = Snapshot.open(path, snapshot)
         manifest = stored.manifest
         _ = manifest.layout.row_kind  # refuses a task that this release does not know
@@ -41,17 +43,21 @@ class Source:
             id=manifest.id,
             snapshot=manifest.snapshot,
             digest=manifest.digest,
-            rows=manifest.rows,
-            tokens=manifest.tokens + manifest.counts[Count.TOKENS_REMOVED],
+            stored_rows=manifest.rows,
             layout=manifest.layout,
             stored=stored,
+            view=View(
+                layers=(Layer(manifest.snapshot, 0),) if manifest.skipped else (),
+                tokens_gone=manifest.counts[Count.TOKENS_REMOVED],
+                examples_gone=_examples(manifest)[1],
+            ),
         )
 
     @classmethod
     def synthetic(cls, length: int, vocab_size: int, rows: int) -> Self:
         layout = Layout(Task.PRETRAIN.value, length, None, vocab_size, pad_id=0, columns=(token_column(vocab_size),))
         name = f"synthetic-{length}-{vocab_size}-{rows}"
-        return cls(name, id=name, snapshot=1, digest="", rows=rows, tokens=rows * length, layout=layout)
+        return cls(name, id=name, snapshot=1, digest="", stored_rows=rows, layout=layout)
 
     def at(self, snapshot: int | None) -> "Source":
         """Opens another snapshot of the same dataset; `None` is the newest."""
@@ -62,37 +68,73 @@ class Source:
             raise DatasetError(f"{self.name} was replaced by another dataset while it was open.")
         return replace(other, name=self.name)
 
+    def followed_by(self, later: "Source") -> "Source":
+        """Returns a later snapshot as a run sees it that comes from this one."""
+        if later.stored is None or later.snapshot == self.snapshot:
+            return self
+        layers, lacking = self.view.layers, self.numbering.lacking(later.stored)
+        if not np.array_equal(lacking, row_sets.between(self.stored_rows, later.stored_rows)):
+            layers += (Layer(later.snapshot, self.stored_rows),)
+        return replace(later, view=replace(later.view if len(lacking) else self.view, layers=layers))
+
     def snapshot_on_disk(self) -> Snapshot:
         """Returns the stored snapshot, for whatever looks past the rows to where they came from."""
         if self.stored is None:
             raise UsageError("Synthetic rows have no source to trace.")
         return self.stored
 
+    @cached_property
+    def numbering(self) -> Numbering:
+        if self.stored is None:
+            return Numbering([row_sets.between(0, self.stored_rows)])
+        return Numbering.of(self.view.layers, self.stored)
+
+    @cached_property
+    def rows(self) -> int:
+        """How many rows the run reads in an epoch."""
+        return self.numbering.count
+
+    @cached_property
+    def tokens(self) -> int:
+        """Those that count in its weight."""
+        if self.stored is None:
+            return self.stored_rows * self.layout.length
+        counts = self.stored.manifest.counts
+        return counts[Count.TOKENS] + counts[Count.TOKENS_REMOVED] - self.view.tokens_gone
+
     @property
     def examples(self) -> int:
-        """Its documents, chats or pairs, with those that were removed."""
-        counts = self.snapshot_on_disk().manifest.counts
-        kind = self.layout.row_kind
-        if kind.holds_documents or kind.roles:
-            return counts[Count.RECORDS_KEPT] + counts[Count.RECORDS_REMOVED]
-        return counts[Count.SEGMENTS] + counts[Count.SEGMENTS_REMOVED]  # a chat may give one for each turn
+        """The documents, chats or pairs that count in its weight."""
+        return sum(_examples(self.snapshot_on_disk().manifest)) - self.view.examples_gone
 
     @cached_property
     def is_remote(self) -> bool:
         return self.stored is not None and not storage.is_local(self.stored.root)
 
     @cached_property
-    def row_bounds(self) -> Array:
-        """Shard s holds the rows `row_bounds[s]` to `row_bounds[s + 1]`."""
-        return bounds_of(self.stored.index["rows"] if self.stored else np.array([self.rows]))
+    def shard_bounds(self) -> Array:
+        """In the run's numbering, where each shard's rows begin, and where the last one's end."""
+        return self.numbering.shard_bounds(self._stored_bounds)
+
+    @cached_property
+    def _stored_bounds(self) -> Array:
+        return bounds_of(self.stored.index["rows"] if self.stored else np.array([self.stored_rows]))
 
     def locate(self, rows: Array) -> tuple[Array, Array]:
-        """Returns the shard of each row, and the row's number in it."""
-        shards = np.searchsorted(self.row_bounds, rows, side="right") - 1
-        return shards, rows - self.row_bounds[shards]
+        """Returns the shard of each stored row, and the row's number in it."""
+        shards = np.searchsorted(self._stored_bounds, rows, side="right") - 1
+        return shards, rows - self._stored_bounds[shards]
 
     def open_shard(self, shard: int) -> RowReader:
         return self.stored.open_shard(shard) if self.stored else _SyntheticRows(self.layout)
+
+
+def _examples(manifest: Manifest) -> tuple[int, int]:
+    """Counts the documents, chats or pairs that are kept, and those that were removed."""
+    kind, counts = manifest.layout.row_kind, manifest.counts
+    if kind.holds_documents or kind.roles:
+        return counts[Count.RECORDS_KEPT], counts[Count.RECORDS_REMOVED]
+    return counts[Count.SEGMENTS], counts[Count.SEGMENTS_REMOVED]  # a chat may give one for each turn
 
 
 Request = tuple[Source, int, int]  # a source, a shard of it, and a row of that shard

@@ -10,15 +10,14 @@ from typing import Any
 from reader.history import History
 from reader.order import Cursor, Shuffle
 from reader.permutation import ORDER_VERSION
-from reader.phase import Phase, Steering
+from reader.phase import Phase
 from reader.schedule import Schedule
 from reader.settings import Settings
 from reader.sources import Source
 from shard_format import UsageError, stored_json
 from shard_format.tally import Count
 
-STATE_VERSION = 2  # the newest that can be read
-_MOST_PHASES_IN_FULL = 32  # up to here a state is written as version 1, which any release reads
+STATE_VERSION = 3  # older ones can be read too
 
 
 class RemovalWarning(UserWarning):
@@ -36,34 +35,22 @@ class _State(_Versions):
     step: int
     shuffle: Shuffle | None
     phases: tuple[Phase, ...] = ()  # in version 1
-    history: History | None = None  # in version 2
+    history: History | None = None  # from version 2 on
     paths: dict[str, str] = field(default_factory=dict)  # where a mixture's sources were, by id
 
 
 def state_of(schedule: Schedule, step: int, settings: Settings) -> dict[str, Any]:
     """Returns the state of a run that is about to give this step."""
-    state: dict[str, Any] = {"version": 1, "order": ORDER_VERSION, "step": step, "shuffle": schedule.shuffle}
-    if len(schedule.phases) <= _MOST_PHASES_IN_FULL and all(map(_is_of_version_1, schedule.phases)):
-        state["phases"] = list(map(_in_version_1, schedule.phases))
-    else:
-        state |= {"version": 2, "history": History.of(schedule.phases)}
+    state: dict[str, Any] = {
+        "version": STATE_VERSION,
+        "order": ORDER_VERSION,
+        "step": step,
+        "shuffle": schedule.shuffle,
+    }
+    state["history"] = History.of(schedule.phases)
     if settings.is_mixture:
         state["paths"] = {key: source.snapshot_on_disk().root for key, source in sorted(settings.sources.items())}
     plain: dict[str, Any] = json.loads(stored_json.encode(state))
-    return plain
-
-
-def _is_of_version_1(phase: Phase) -> bool:
-    is_a_mixture_that_ends = len(phase.shares) > 1 and phase.epochs is not None
-    is_inside_a_row = any(cursor.resume_at for cursor in phase.cursors.values())
-    return phase.steering == Steering() and not is_a_mixture_that_ends and not is_inside_a_row
-
-
-def _in_version_1(phase: Phase) -> dict[str, Any]:
-    plain: dict[str, Any] = stored_json.to_plain(phase)
-    plain.pop("steering", None)
-    for cursor in plain["cursors"].values():
-        cursor.pop("resume_at", None)
     return plain
 
 
@@ -149,12 +136,12 @@ def _check_for_rebuilt_sources(phase: Phase, paths: dict[str, str], settings: Se
 
 
 def source_at(source: Source, cursor: Cursor) -> Source:
-    """Opens the snapshot that a cursor is in, and checks that it still has the same rows."""
+    """Opens the snapshot that a cursor is in, as its run sees it, and checks that it still has the same rows."""
     source = source.at(cursor.snapshot)
     before_purges = source.stored.manifest.digests_before_purges if source.stored else {}
     if cursor.digest not in (source.digest, *before_purges):
         raise UsageError(f"Snapshot {cursor.snapshot} of {source.name} has other rows than the one in the state had.")
-    return source
+    return source if source.view == cursor.view else replace(source, view=cursor.view)
 
 
 def _warn_of_removals(source: Source, cursor: Cursor, newest: Source) -> None:

@@ -130,8 +130,8 @@ def _within(segments: Iterable[Segment], starts: Mapping[int, int], length: int)
 
 def row_segments(source: Source, row: int, batch_row: int = 0) -> Iterator[Segment]:
     """Reads one row, and yields its segments."""
-    if not 0 <= row < source.rows:
-        raise UsageError(f"{source.name} has rows 0 to {source.rows - 1}, so there is no row {row}.")
+    if not 0 <= row < source.stored_rows:
+        raise UsageError(f"{source.name} has rows 0 to {source.stored_rows - 1}, so there is no row {row}.")
     yield from _segments(source, np.array([row]), [batch_row])
 
 

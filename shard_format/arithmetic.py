@@ -1,5 +1,6 @@
-"""Small pieces of index arithmetic that the job and the reader share."""
+"""Small pieces of index arithmetic and array handling that the job and the reader share."""
 
+import io
 from typing import Any, TypeVar
 
 import numpy as np
@@ -29,3 +30,14 @@ def places_in_runs(lengths: Array) -> Array:
     """Returns each element's place in its own run: `[2, 3, 1]` gives `[0, 1, 0, 1, 2, 0]`."""
     places: Array = np.arange(lengths.sum()) - np.repeat(starts_of(lengths), lengths)
     return places
+
+
+def as_npy(array: Array) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, array, allow_pickle=False)
+    return buffer.getvalue()
+
+
+def from_npy(content: bytes) -> Array:
+    array: Array = np.load(io.BytesIO(content), allow_pickle=False)
+    return array

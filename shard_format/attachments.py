@@ -1,10 +1,10 @@
-"""The files that go with a block beside its shard: its records' ids, its drops and its signatures.
+"""The files that go with a block beside its shard: its records' ids and hashes, its drops and its signatures.
 
-Training never loads them. The inputs table lists a unit's attachments on its first line.
+They hold no record's text, and training never loads them. The inputs table lists a unit's on its first line.
 """
 
 import hashlib
-import io
+import re
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -14,12 +14,14 @@ import msgspec
 import numpy as np
 
 from shard_format import storage
-from shard_format.arithmetic import Array
+from shard_format.arithmetic import Array, as_npy, from_npy
 from shard_format.errors import DatasetError
 from shard_format.manifest import check_paths
+from shard_format.reasons import Stage
 
 FOLDER = "records"
 _EXCERPT_LENGTH = 200
+_FROM_A_QUOTE = re.compile(r"""['"[{].*""", re.DOTALL)  # as `repr` starts any text, list or object
 
 RecordId = str | int
 Place = tuple[int, int]  # a record in its unit, as a segment has it: `piece` and `record`
@@ -29,6 +31,10 @@ class Kind(StrEnum):
     IDS = "ids"
     DROPS = "drops"
     SIGNATURES = "signatures"
+    HASHES = "hashes"  # of the examples that reached the tokenizer, by which a removal finds their copies
+    MOVED = "moved"  # the places that are not on their hash's side of the holdout, but on their old version's
+    REVIVED = "revived"  # the only places that a unit reads, if it reads its files a second time
+    ARRANGEMENT = "arrangement"  # which segments are in which rows, once a replaced file can no longer tell
     # These serve only until the commit.
     VERDICTS = "verdicts"  # drops that the second pass must make
     PAIRS = "pairs"
@@ -56,6 +62,10 @@ class Match(msgspec.Struct, frozen=True):
     record: int
     similarity: float
 
+    @property
+    def place(self) -> Place:
+        return self.piece, self.record
+
 
 class Hit(NamedTuple):
     """A benchmark's item that a record holds."""
@@ -63,15 +73,16 @@ class Hit(NamedTuple):
     benchmark: str
     file: str
     record: int  # from 1
-    excerpt: str
+    excerpt: str = ""  # only format 2 stored one
 
 
 class DroppedRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """Format 2 also stored an `excerpt`, which loading ignores."""
+
     piece: int
     record: int
     reason: str
     id: RecordId | None = None
-    excerpt: str = ""  # the start of its text
     detail: str = ""
     match: Match | None = None
     hits: tuple[Hit, ...] = ()
@@ -81,7 +92,11 @@ class DroppedRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
         return self.piece, self.record
 
     def without_text(self) -> "DroppedRecord":
-        return msgspec.structs.replace(self, excerpt="", detail="")
+        """Returns it as it may be stored: with the numbers that decided, but nothing that could quote the record."""
+        if not self.detail and not self.hits:
+            return self
+        detail = "" if Stage.of(self.reason) is Stage.FORMATTER else _FROM_A_QUOTE.sub("…", self.detail)
+        return msgspec.structs.replace(self, detail=detail, hits=tuple(hit._replace(excerpt="") for hit in self.hits))
 
 
 def valid_text(text: str) -> str:
@@ -95,7 +110,7 @@ def excerpt_of(text: str) -> str:
 
 def save(root: str, unit: str, block: int, kind: Kind, entries: Array | Sequence[Any]) -> Attachment:
     """Writes an attachment. Its name holds its checksum, so no other run's file can replace it."""
-    packed = bytes(cramjam.zstd.compress(_encoded(entries), level=1))
+    packed = bytes(cramjam.zstd.compress(encoded(entries), level=1))
     path = f"{FOLDER}/{unit}-{block:05d}-{_checksum(packed)}.{kind}.zst"
     storage.write(f"{root}/{path}", packed)
     return Attachment(kind.value, block, path, len(packed), len(entries))
@@ -117,8 +132,12 @@ def chosen(attachments: Iterable[Attachment], kind: Kind, block: int | None = No
 
 
 def load_array(root: str, attachment: Attachment) -> Array:
-    array: Array = np.load(io.BytesIO(load(root, attachment)), allow_pickle=False)
-    return array
+    return from_npy(load(root, attachment))
+
+
+def load_places(root: str, attachments: Iterable[Attachment]) -> set[Place]:
+    decoder = msgspec.json.Decoder(Place)
+    return {place for each in attachments for place in decoder.decode_lines(load(root, each))}
 
 
 def load_ids(root: str, attachments: Iterable[Attachment]) -> dict[Place, RecordId]:
@@ -128,17 +147,16 @@ def load_ids(root: str, attachments: Iterable[Attachment]) -> dict[Place, Record
 
 
 def load_drops(root: str, attachments: Iterable[Attachment]) -> list[DroppedRecord]:
-    decoder = msgspec.json.Decoder(DroppedRecord)
-    return [drop for each in attachments for drop in decoder.decode_lines(load(root, each))]
+    return [drop for each in attachments for drop in decode_drops(load(root, each))]
 
 
-def _encoded(entries: Array | Sequence[Any]) -> bytes:
+def decode_drops(content: bytes) -> list[DroppedRecord]:
+    return msgspec.json.Decoder(DroppedRecord).decode_lines(content)
+
+
+def encoded(entries: Array | Sequence[Any]) -> bytes:
     """An array is stored as `.npy`, and a list as JSON Lines."""
-    if not isinstance(entries, np.ndarray):
-        return msgspec.json.Encoder().encode_lines(entries)
-    buffer = io.BytesIO()
-    np.save(buffer, entries, allow_pickle=False)
-    return buffer.getvalue()
+    return as_npy(entries) if isinstance(entries, np.ndarray) else msgspec.json.Encoder().encode_lines(entries)
 
 
 def _checksum(content: bytes) -> str:

@@ -7,12 +7,11 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
-from shard_format.arithmetic import Array
 from shard_format.attachments import DroppedRecord, Kind, Match, Place, RecordId, chosen, load_drops, load_ids
 from shard_format.errors import DatasetError
-from shard_format.reasons import Stage
-from shard_format.row_codec import decode_chunks
-from shard_format.rows import PARTS, TOKENS
+from shard_format.inputs import Consumed
+from shard_format.reasons import Drop, Stage
+from shard_format.rows import PARTS
 from shard_format.snapshot import Snapshot
 
 _FIRST_BATCH = 64  # small, so that the first lines come at once
@@ -26,15 +25,28 @@ class SourceRecord(NamedTuple):
     id: RecordId | None
 
 
-class Kept(NamedTuple):
-    source: SourceRecord
-    tokens: Array | None  # of its first segment, if they were asked for
+class InputRecord(NamedTuple):
+    """A record, by the line of the inputs table that read it."""
+
+    line: Consumed
+    position: int  # in that line's piece
+    part: int
+    id: RecordId | None
+
+    @classmethod
+    def at(cls, split: Snapshot, first_line: int, place: Place, its_id: RecordId | None = None) -> "InputRecord":
+        part, piece = divmod(place[0], PARTS)
+        return cls(split.inputs[first_line + piece], place[1], part, its_id)
+
+    @property
+    def source(self) -> SourceRecord:
+        return SourceRecord(*self.line.origin(self.position), self.part, self.id)
 
 
 class Listed(NamedTuple):
-    source: SourceRecord
+    record: InputRecord
     drop: DroppedRecord
-    kept: Kept | None = None
+    kept: InputRecord | None = None
 
 
 @dataclass(frozen=True)
@@ -51,9 +63,10 @@ class DropLists:
                 if any(is_wanted(Stage(stage)) for line in lines for stage, _ in line.dropped if stage in tuple(Stage)):
                     for attachment in chosen(lines[0].attachments, Kind.DROPS):
                         for drop in load_drops(split.root, [attachment]):
-                            yield Listed(source_of(split, first, drop.place, drop.id), drop)
+                            if drop.reason != Drop.READ_AGAIN:
+                                yield Listed(InputRecord.at(split, first, drop.place, drop.id), drop.without_text())
 
-    def with_matches(self, drops: Iterable[Listed], *, with_tokens: bool) -> Iterator[Listed]:
+    def with_matches(self, drops: Iterable[Listed]) -> Iterator[Listed]:
         """Adds the kept record to each duplicate. It takes many at a time, so that a file is seldom read twice."""
         waiting = iter(drops)
         size = _FIRST_BATCH
@@ -61,9 +74,9 @@ class DropLists:
             by_block: dict[tuple[str, int], set[Match]] = defaultdict(set)
             for match in filter(None, (listed.drop.match for listed in batch)):
                 by_block[match.unit, match.block].add(match)
-            kept: dict[Match | None, Kept] = {}
+            kept: dict[Match | None, InputRecord] = {}
             for (unit, block), matches in by_block.items():
-                kept.update(self._kept_in(unit, block, matches, with_tokens))
+                kept.update(self._kept_in(unit, block, matches))
             yield from (listed._replace(kept=kept.get(listed.drop.match)) for listed in batch)
             size = min(4 * size, _LARGEST_BATCH)
 
@@ -74,40 +87,22 @@ class DropLists:
         counted = sum(split.manifest.counts.dropped_by_stage().total() for split in splits)
         return counted - sum(count for split in splits for line in split.inputs for _, count in line.dropped)
 
-    def _kept_in(self, unit: str, block: int, matches: set[Match], with_tokens: bool) -> Iterator[tuple[Match, Kept]]:
+    def first_line_of(self, unit: str) -> int:
+        """Returns the first line of the unit that a duplicate's match names."""
         if unit not in self._first_lines:
             raise DatasetError(f"{self.snapshot.root} is damaged: a duplicate's match is in a unit that it lacks.")
-        first = self._first_lines[unit]
+        return self._first_lines[unit]
+
+    def _kept_in(self, unit: str, block: int, matches: set[Match]) -> Iterator[tuple[Match, InputRecord]]:
+        first = self.first_line_of(unit)
         ids: dict[Place, RecordId] = {}
-        tokens: dict[Place, Array] = {}
         for split in self.snapshot.splits():
             ids |= load_ids(split.root, chosen(split.inputs[first].attachments, Kind.IDS, block))
-            tokens |= _first_segments(split, first, block) if with_tokens else {}
         for match in matches:
-            place = (match.piece, match.record)
-            own_tokens = tokens[place].copy() if place in tokens else None
-            yield match, Kept(source_of(self.snapshot, first, place, ids.get(place)), own_tokens)
+            yield match, InputRecord.at(self.snapshot, first, match.place, ids.get(match.place))
 
     @cached_property
     def _first_lines(self) -> dict[str, int]:
         """Each unit's first line of the inputs table, by its key in the first pass."""
         numbered = enumerate(self.snapshot.inputs)
         return {each.unit: number for number, line in numbered for each in chosen(line.attachments, Kind.SIGNATURES)}
-
-
-def source_of(split: Snapshot, first_line: int, place: Place, its_id: RecordId | None) -> SourceRecord:
-    part, piece = divmod(place[0], PARTS)
-    return SourceRecord(*split.inputs[first_line + piece].origin(place[1]), part, its_id)
-
-
-def _first_segments(split: Snapshot, first_line: int, block: int) -> dict[Place, Array]:
-    """Returns the tokens of each record's first segment in a block's shard."""
-    found: dict[Place, Array] = {}
-    (shards,) = ((split.index["first_piece"] == first_line) & (split.index["block"] == block)).nonzero()
-    for shard in shards.tolist():
-        chunks = decode_chunks(split.manifest.layout, split.read_shard(shard))
-        for number in chunks.segments["offset"].argsort(kind="stable")[::-1].tolist():
-            segment, start = chunks.segments[number], chunks.starts[number]
-            place = (int(segment["piece"]), int(segment["record"]))
-            found[place] = chunks.values[TOKENS][start : start + segment["length"]]
-    return found

@@ -36,6 +36,12 @@ class DatasetError(TokenmillError):
     """A prepared dataset is absent, unfinished, damaged or too new."""
 
 
-def cleaned_away(path: str) -> DataError:
-    """Returns the error for a file that a job wrote for itself, and that is no longer there."""
-    return DataError(f"{path} is gone, as after `tokenmill clean`. Run the same command again.")
+class MissingFile(DatasetError):
+    """A file that a dataset listed, or that a job wrote for itself, is not there."""
+
+    @classmethod
+    def at(cls, path: str) -> "MissingFile":
+        return cls(
+            f"{path} is missing. If a purge or `tokenmill clean` has just run, run the same command again. If this is "
+            "a partial copy, copy the whole folder. `tokenmill verify --repair` rebuilds a lost shard."
+        )

@@ -39,6 +39,11 @@ class Piece:
         return self.share or (0, self.size)
 
     @property
+    def key(self) -> tuple[str, str]:
+        """What a dataset knows its file by."""
+        return self.path, self.version
+
+    @property
     def url(self) -> str:
         return self.address or self.path
 
@@ -76,6 +81,7 @@ class Consumed(msgspec.Struct, frozen=True, omit_defaults=True):
     dropped: tuple[tuple[str, int], ...] = ()  # records, by `Stage`
     rejected: int = 0
     is_replaced: bool = False  # by a corrected version of its file, so it has no records left
+    is_second_reading: bool = False  # of an earlier line's piece, for the duplicates of a replaced file alone
     attachments: tuple[Attachment, ...] = ()  # those of the whole unit, on its first line
 
     @property

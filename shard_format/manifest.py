@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any
 
 from shard_format import storage, stored_json
@@ -12,12 +13,24 @@ from shard_format.errors import DatasetError
 from shard_format.rows import Layout
 from shard_format.tally import Count, Tally
 
-FORMAT_VERSION = 2  # the newest that can be read. A snapshot has the lowest that describes it.
+FORMAT_VERSION = 3  # every commit writes this one, and older ones can be read
 MANIFEST = "manifest.json"
 HOLDOUT = "holdout"
 
 # Relative, with no `..` and nothing that would make it a URL.
 _PATH_INSIDE = re.compile(r"[\w-][\w.-]*(/[\w-][\w.-]*)*", re.ASCII)
+
+
+class Operation(StrEnum):
+    """A way to change a dataset. All but the last two commit a snapshot, which records it."""
+
+    APPEND = "append"
+    REPLACE = "replace"  # an append that also takes a file's old version out, or brings back what that had displaced
+    REMOVE = "remove"
+    UNDO = "undo"
+    PURGE = "purge"
+    CLEAN = "clean"
+    REPAIR = "repair"
 
 
 @dataclass(frozen=True)
@@ -72,12 +85,18 @@ class Manifest:
     format_version: int = 1
     formatter_dependencies: dict[str, str] = field(default_factory=dict)  # a hash or a version for each
     remarks: dict[str, int] = field(default_factory=dict)  # on the files and flags of this snapshot's run, as a tally
-    # These need version 2.
+    # Since version 2.
     earlier_index: tuple[Table, ...] = ()  # the parts of each table before its last
     earlier_inputs: tuple[Table, ...] = ()
     restores: int | None = None  # for an undo, the snapshot whose rows it has
     removals: Table | None = None  # what must not be added again. Only the main split has it.
     digests_before_purges: dict[str, int] = field(default_factory=dict)  # each with the records removed until then
+    # Since version 3.
+    operation: str = ""  # the `Operation` that committed it
+    commit: str = ""  # random, so that no two commits have the same bytes
+    skipped: Table | None = None  # the emptied rows that a new run passes over
+    skipped_rows: int = 0  # how many those are
+    orphans: tuple[str, ...] | None = None  # units with duplicates of a replaced file that are still to come back
 
     @property
     def index_parts(self) -> tuple[Table, ...]:
@@ -90,7 +109,7 @@ class Manifest:
     @property
     def files(self) -> list[str]:
         """The paths of the tables, the rejects files and the tokenizer's model and templates."""
-        tables = [table.path for table in (*self.index_parts, *self.inputs_parts, self.removals) if table]
+        tables = [table.path for table in (*self.index_parts, *self.inputs_parts, self.removals, self.skipped) if table]
         return [*tables, *self.rejects, *(f"{self.tokenizer.folder}/{name}" for name in self.tokenizer.checksums)]
 
     @property
@@ -107,6 +126,11 @@ class Manifest:
         return self.counts[Count.ROWS]
 
     @property
+    def rows_to_read(self) -> int:
+        """The rows in one epoch of a new run."""
+        return self.rows - self.skipped_rows
+
+    @property
     def tokens(self) -> int:
         return self.counts[Count.TOKENS]
 
@@ -115,11 +139,7 @@ class Manifest:
         return self.identity["settings"].get(name)
 
     def encode(self) -> builtins.bytes:
-        plain = stored_json.to_plain(self)
-        for split in filter(None, (plain, plain["holdout"])):
-            if not self.layout.kept_columns:  # the first release refuses a layout with a key that it does not know
-                split["layout"].pop("kept_columns", None)
-        return stored_json.encode(plain, indent=1, sort_keys=True)
+        return stored_json.encode(self, indent=1, sort_keys=True)
 
 
 def snapshot_path(root: str, snapshot: int) -> str:
@@ -144,6 +164,11 @@ def committed_snapshots(root: str) -> list[int]:
     if absent:
         raise DatasetError(f"{snapshot_path(root, min(absent))} is missing. Copy the dataset's whole folder.")
     return present
+
+
+def newest_number(root: str) -> int:
+    """Returns the newest snapshot's number, or 0. Its run may have died before it updated `manifest.json`."""
+    return max(committed_snapshots(root), default=0)
 
 
 def load_manifest(root: str, snapshot: int | None = None) -> Manifest:

@@ -19,6 +19,7 @@ class Drop(StrEnum):
     TOO_FEW_TOKENS = "short: under --min-tokens"
     EXACT_DUPLICATE = "exact duplicate"
     NEAR_DUPLICATE = "near duplicate"
+    READ_AGAIN = "duplicate: of a replaced file"  # a later unit accounts for it, so it is neither counted nor shown
     REMOVED = "removed: on request"
     REPLACED = "removed: its file was replaced"
     REMOVED_BEFORE = "removed: it came again after its removal"
@@ -133,6 +134,23 @@ class Rejection(StrEnum):
     NOT_A_PAIR = "the record does not have one better and one worse answer"
     NEEDS_LOSS_MASK = "an answer holds a tool's result, and the dataset has no loss mask"
     PROMPT_RENDERS_DIFFER = "the template renders the prompt differently for each answer"
+
+
+# What is said in brackets after these is in our own words, with at most a column's name. After any other it may quote
+# the record, as an error of the user's formatter does.
+_NEVER_QUOTING = (
+    *(Rejection.TOO_LARGE, Rejection.TOO_DEEP, Rejection.BAD_UNICODE, Rejection.BAD_JSON_LINE, Rejection.NOT_TEXT),
+    *(Rejection.NOT_AN_OBJECT, Rejection.ROW_UNLIKE_HEADER, Rejection.NULL_COLUMN, Rejection.FORMATTER_GAVE_NO_DICT),
+    *(Rejection.NOT_MESSAGES, Rejection.MESSAGE_NOT_AN_OBJECT, Rejection.CONTENT_NOT_TEXT, Rejection.NO_TEMPLATE),
+    *(Rejection.NOT_TOKEN_IDS, Rejection.NOT_NUMBERS, Rejection.RAGGED_LISTS, Rejection.TOKEN_COLUMN_SHAPE),
+    *(Rejection.ID_OUTSIDE_VOCABULARY, Rejection.BAD_LABELS, Rejection.TOKEN_COLUMN_TYPE, Rejection.TURN_NOT_LOCATED),
+)
+
+
+def cause_without_text(cause: str) -> str:
+    """Returns a rejection's cause, which is its reason and a detail in brackets, as it may be stored."""
+    reason = cause.partition(" (")[0]
+    return cause if reason in _NEVER_QUOTING else reason
 
 
 class Note(StrEnum):

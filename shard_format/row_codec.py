@@ -51,11 +51,11 @@ def decode_rows(layout: Layout, records: Sequence[bytes]) -> Rows:
     """Returns the records as padded arrays. Raises `ValueError` if a record's size disagrees with its header."""
     # Slices of bytes, though they copy: a memoryview for each would keep the garbage collector busy.
     headers = np.frombuffer(b"".join([record[: _HEADER.size] for record in records]), "<u4")
-    segment_counts, lengths = headers.reshape(len(records), 2).astype(np.int64).T
+    counts, lengths = headers.reshape(len(records), 2).astype(np.int64).T
     if (lengths > layout.capacity).any():
         raise ValueError(f"a row is longer than {layout.capacity} tokens")
 
-    starts = _HEADER.size + segment_counts * SEGMENT.itemsize
+    starts = _HEADER.size + counts * SEGMENT.itemsize
     table = b"".join([record[_HEADER.size : stop] for record, stop in zip(records, starts.tolist(), strict=True)])
     values = {}
     for column in layout.columns:
@@ -65,11 +65,11 @@ def decode_rows(layout: Layout, records: Sequence[bytes]) -> Rows:
     segments = np.frombuffer(table, SEGMENT)
     rests = [record[start:] for record, start in zip(records, starts.tolist(), strict=True)]
     if not layout.kept_columns:
-        return Rows(values, lengths, segment_counts, segments, completions=rests)
-    sizes = np.diff(bounds_of(segments["completion"])[bounds_of(segment_counts)]) * layout.columns[0].width
+        return Rows(values, lengths, counts, segments, completions=rests)
+    sizes = np.diff(bounds_of(segments["completion"])[bounds_of(counts)]) * layout.columns[0].width
     completions = [rest[:size] for rest, size in zip(rests, sizes.tolist(), strict=True)]
     kept = [rest[size:] for rest, size in zip(rests, sizes.tolist(), strict=True)]
-    return Rows(values, lengths, segment_counts, segments, completions, kept)
+    return Rows(values, lengths, counts, segments, completions, kept)
 
 
 def decode_chunks(layout: Layout, records: Sequence[bytes]) -> Chunks:
@@ -89,6 +89,10 @@ def decode_chunks(layout: Layout, records: Sequence[bytes]) -> Chunks:
         for column in layout.columns
     }
     return Chunks(values, starts_of(segments["length"]), segments)
+
+
+def segment_counts(records: Sequence[bytes]) -> list[int]:
+    return [_HEADER.unpack_from(record)[0] for record in records]
 
 
 def decode_segments(record: bytes) -> Array:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from shard_format import storage
 from shard_format.array_records import Extent, RemoteArrayRecord, fetch_extents, open_extents, open_local
-from shard_format.errors import DatasetError
+from shard_format.errors import DatasetError, MissingFile
 from shard_format.native_calls import native_call
 from shard_format.shards import Shard
 
@@ -77,6 +77,8 @@ def _errors_naming_shard(path: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise DatasetError(f"Shard {path} is missing. Copy the dataset's whole folder.") from None
+        raise MissingFile.at(path) from None
     except RuntimeError as error:
-        raise DatasetError(f"Shard {path} is missing, damaged or unreadable: {error}") from error
+        if storage.is_local(path) and not storage.exists(path):
+            raise MissingFile.at(path) from None
+        raise DatasetError(f"Shard {path} is damaged or unreadable: {error}") from error

@@ -1,7 +1,6 @@
 """Writes ArrayRecord shards, and the index that lists them."""
 
 import hashlib
-import io
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 from array_record.python.array_record_module import ArrayRecordWriter
 
 from shard_format import storage
-from shard_format.arithmetic import Array
+from shard_format.arithmetic import Array, from_npy
 
 _WRITER_OPTIONS = "group_size:1,snappy"  # one row a read; snappy nearly halves the size and costs little
 
@@ -54,8 +53,8 @@ def write_array_record(local: Path, records: Iterable[bytes]) -> int:
     return count
 
 
-def write_shard(root: str, stem: str, records: Iterable[bytes]) -> Shard:
-    """Writes a shard, whole or not at all.
+def write_shard(root: str, stem: str, records: Iterable[bytes], only_as: Shard | None = None) -> Shard:
+    """Writes a shard, whole or not at all. With `only_as`, one that comes out otherwise is described but not kept.
 
     Its name ends in its checksum, so two writers of one block never replace each other's bytes.
     """
@@ -64,7 +63,8 @@ def write_shard(root: str, stem: str, records: Iterable[bytes]) -> Shard:
         with local.open("rb") as file:
             sha256 = hashlib.file_digest(file, "sha256").hexdigest()
         shard = Shard(f"shards/{stem}-{sha256[:8]}.array_record", rows, local.stat().st_size, sha256)
-        storage.publish(local, f"{root}/{shard.path}")
+        if only_as in (None, shard):
+            storage.publish(local, f"{root}/{shard.path}")
     return shard
 
 
@@ -78,14 +78,8 @@ def indexed_shard(entry: Any) -> Shard:
     return Shard(entry["path"].decode(), int(entry["rows"]), int(entry["bytes"]), bytes(entry["sha256"]).hex())
 
 
-def encode_index(index: Array) -> bytes:
-    buffer = io.BytesIO()
-    np.save(buffer, index, allow_pickle=False)
-    return buffer.getvalue()
-
-
 def decode_index(content: bytes) -> Array:
-    index: Array = np.load(io.BytesIO(content), allow_pickle=False)
+    index = from_npy(content)
     if (
         not isinstance(index, np.ndarray)
         or index.ndim != 1

@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -11,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from shard_format import storage
-from shard_format.arithmetic import Array
+from shard_format.arithmetic import Array, from_npy
 from shard_format.attachments import Attachment, Kind, Place, RecordId, chosen, load_ids
 from shard_format.errors import DatasetError
 from shard_format.inputs import Consumed, decode_inputs
-from shard_format.manifest import HOLDOUT, Manifest, Table, check_paths, load_manifest
+from shard_format.manifest import HOLDOUT, Manifest, Table, check_paths, load_manifest, newest_number
 from shard_format.rows import PARTS
 from shard_format.shard_readers import LocalShard, RemoteShard, RowReader, whole_shard
 from shard_format.shards import Shard, decode_index, index_digest, indexed_shard
@@ -36,6 +37,12 @@ class Snapshot:
         root = storage.locate(path)
         return cls(root, load_manifest(root, snapshot))
 
+    @classmethod
+    def newest(cls, root: str) -> "Snapshot | None":
+        """Opens the newest snapshot that was committed, if there is one. Whatever changes a dataset starts from it."""
+        number = newest_number(root)
+        return cls.open(root, number) if number else None
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles no table and no tokenizer: they are read again on first use."""
         return Snapshot, (self.root, self.manifest)
@@ -51,9 +58,11 @@ class Snapshot:
 
     def held_out(self) -> "Snapshot | None":
         """Returns the held-out split that was committed with this snapshot, if there is one."""
-        if self.manifest.holdout is None:
-            return None
-        return Snapshot(f"{self.root}/{HOLDOUT}", self.manifest.holdout)
+        return self._held_out
+
+    @cached_property
+    def _held_out(self) -> "Snapshot | None":
+        return Snapshot(f"{self.root}/{HOLDOUT}", self.manifest.holdout) if self.manifest.holdout else None
 
     def splits(self) -> list["Snapshot"]:
         """Returns this snapshot, and then its held-out split if there is one."""
@@ -74,6 +83,11 @@ class Snapshot:
     @cached_property
     def inputs(self) -> list[Consumed]:
         return list(self.read_inputs())
+
+    @cached_property
+    def skipped(self) -> Array:
+        """The rows that a new run passes over, as a set of `row_sets.py`."""
+        return from_npy(self.read_table(self.manifest.skipped)) if self.manifest.skipped else np.empty(0, np.int64)
 
     @cached_property
     def model(self) -> TokenizerModel:
@@ -120,6 +134,19 @@ class Snapshot:
             return True
         has_removals = any(each.manifest.counts[Count.RECORDS_REMOVED] for each in (self, earlier))
         return has_removals and _blocks_of(start) == _blocks_of(earlier.index)
+
+    def has_been_purged(self) -> bool:
+        """Returns whether a purge has rewritten this snapshot's shards since it was opened."""
+        return self.manifest.digest in load_manifest(self.root, self.manifest.snapshot).digests_before_purges
+
+    def shards_of(self, first_line: int, block: int | None = None) -> list[int]:
+        """Returns the shards of the unit that starts at this line of the inputs table, or that of one block."""
+        shards = range(bisect_left(self._first_lines, first_line), bisect_right(self._first_lines, first_line))
+        return [shard for shard in shards if block in (None, self.index["block"][shard])]
+
+    @cached_property
+    def _first_lines(self) -> list[int]:
+        return list(self.index["first_piece"].tolist())
 
     def shard_path(self, shard: int) -> str:
         return f"{self.root}/{self.index['path'][shard].decode()}"

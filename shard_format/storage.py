@@ -1,5 +1,6 @@
 """Reads, listings and atomic writes, on a local disk or an object store. Every request to a store is made here."""
 
+import fcntl
 import os
 import re
 import shutil
@@ -16,8 +17,8 @@ from typing import Any, TypeVar
 
 import fsspec
 
-from shard_format.errors import DatasetError, StorageError, UsageError
-from shard_format.storage_errors import status_of, translated
+from shard_format.errors import MissingFile, StorageError, UsageError
+from shard_format.storage_errors import translated
 
 DRAFT_SUFFIX = ".draft"
 _UPLOAD_BLOCK = 256 << 20  # S3 takes 10,000 of them for a file
@@ -58,15 +59,16 @@ def without_scheme(path: str) -> str:
 
 
 def read(path: str) -> bytes:
-    return bytes(_request(path, "read", lambda fs: fs.cat_file(path)))
+    """Reads a file as it is now. A client would answer from its cached listing that a new one is missing."""
+    return bytes(_request(path, "read", lambda fs: fs.cat_file(path), fresh=True))
 
 
 def read_dataset_file(path: str) -> bytes:
-    """Reads a file that a dataset lists, or raises `DatasetError` if it is missing."""
+    """Reads a file that a dataset lists, or raises `MissingFile`."""
     try:
         return read(path)
     except FileNotFoundError:
-        raise DatasetError(f"{path} is missing. Copy the dataset's whole folder.") from None
+        raise MissingFile.at(path) from None
 
 
 def read_range(path: str, start: int, stop: int, timeout: float | None = None) -> bytes:
@@ -221,15 +223,23 @@ def write(path: str, content: bytes) -> None:
 
 
 def create(path: str, content: bytes) -> None:
-    """Like `write`, but of several callers only one succeeds. The rest get `FileExistsError`."""
-    if not is_local(path):
-        try:
-            _upload(path, lambda fs: fs.pipe_file(path, content, mode="create"))
-        except StorageError as error:
-            is_conflict = status_of(error) in (409, 412) or isinstance(error.__cause__, FileExistsError)
-            if is_conflict and exists(path):
-                raise FileExistsError(path) from error
+    """Like `write`, but raises `FileExistsError` if the file is there with other content.
+
+    A store may keep a write and still answer with an error, and then refuse the client's retry. So after any failure,
+    the file itself says whether this write was kept.
+    """
+    try:
+        _create(path, content)
+    except (FileExistsError, StorageError) as error:
+        if not exists(path):
             raise
+        if read(path) != content:
+            raise FileExistsError(path) from error
+
+
+def _create(path: str, content: bytes) -> None:
+    if not is_local(path):
+        _upload(path, lambda fs: fs.pipe_file(path, content, mode="create"))
         return
     with draft(path) as local:
         local.write_bytes(content)
@@ -239,14 +249,36 @@ def create(path: str, content: bytes) -> None:
 
 @contextmanager
 def draft(path: str) -> Iterator[Path]:
-    """Yields a local name to write to, from which `publish` can move the file to the folder of `path`."""
+    """Yields a local name to write to, from which `publish` can move the file to the folder of `path`.
+
+    Until the context ends, the file `is_held`, wherever it has been moved.
+    """
     folder = Path(path).parent if is_local(path) else Path(tempfile.gettempdir())
     folder.mkdir(parents=True, exist_ok=True)
     local = folder / f".{uuid.uuid4().hex}{DRAFT_SUFFIX}"
     try:
-        yield local
+        with local.open("xb") as file:
+            with suppress(OSError):  # some network mounts have no locks
+                fcntl.flock(file, fcntl.LOCK_EX)
+            yield local
     finally:
         local.unlink(missing_ok=True)
+
+
+def is_held(path: str) -> bool | None:
+    """Returns whether a living process holds a file that it drafted, or None where nothing can tell."""
+    if not is_local(path):
+        return None
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return None
+    return False
 
 
 def publish(local: Path, path: str) -> None:

@@ -1,4 +1,4 @@
-"""Loopback stand-ins for the Hugging Face dataset hub and for Cloud Storage."""
+"""Loopback stand-ins for the Hugging Face dataset hub, Cloud Storage and S3."""
 
 import hashlib
 import http.client
@@ -9,6 +9,7 @@ import threading
 import time
 import zlib
 from contextlib import contextmanager
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest import mock
@@ -112,17 +113,20 @@ class StrictStorage:
         with self._lock:
             if "ifGenerationMatch=0" in url:
                 bucket, name = re.search("/b/([^/]+)", url)[1], re.search(rb'"name": ?"(.*?)"', body)[1].decode()
-                if self._forward("GET", f"/storage/v1/b/{bucket}/o/{name.replace('/', '%2F')}", {}, b"")[0] == 200:
+                if forward(self.port, "GET", f"/storage/v1/b/{bucket}/o/{name.replace('/', '%2F')}", {}, b"")[0] == 200:
                     self.refused += 1
                     return 412, {}, b'{"error": {"code": 412, "message": "Precondition Failed"}}'
-            return self._forward(method, url, headers, body)
+            return forward(self.port, method, url, headers, body)
 
-    def _forward(self, method, url, headers, body):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port)
-        connection.request(method, url, body, dict(headers))
-        with connection.getresponse() as response:
-            kept = {k: v for k, v in response.getheaders() if k.lower() not in ("content-length", "server", "date")}
-            return response.status, kept, response.read()
+
+def forward(port, method, url, headers, body):
+    """Passes a request on to a server on loopback, and returns its answer."""
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+    connection.request(method, url, body, dict(headers))
+    with connection.getresponse() as response:
+        left_out = ("server", "date") if method == "HEAD" else ("content-length", "server", "date")
+        kept = {k: v for k, v in response.getheaders() if k.lower() not in left_out}
+        return response.status, kept, response.read()
 
 
 class Bucket:
@@ -192,3 +196,78 @@ def as_cloud_storage(answer):
             gcsfs.GCSFileSystem.clear_instance_cache()
             yield answer
         gcsfs.GCSFileSystem.clear_instance_cache()
+
+
+class RepeatingS3:
+    """The part of S3's API that a dataset needs. Each write arrives twice, and the client hears the second's answer.
+
+    That is what a client sees when a store has kept a write but lost its answer. It is many times as quick as moto.
+    """
+
+    def __init__(self):
+        self.objects, self.repeated, self._lock = {}, 0, threading.Lock()  # each with its content and time
+
+    def upload(self, folder, prefix):
+        files = [file for file in Path(folder).rglob("*") if file.is_file()]
+        self.objects = {f"{prefix}/{file.relative_to(folder)}": (file.read_bytes(), time.time()) for file in files}
+        return f"s3://bucket/{prefix}"
+
+    def download(self, prefix, folder):
+        for name, (content, _) in self.objects.items():
+            (file := folder / name.removeprefix(f"{prefix}/")).parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)
+        return folder
+
+    def __call__(self, method, url, headers, body):
+        address = urlsplit(url)
+        name = unquote(address.path).removeprefix("/bucket").removeprefix("/")
+        with self._lock:
+            if method in ("PUT", "DELETE"):
+                self._write(method, name, headers, body)
+                self.repeated += 1
+                return self._write(method, name, headers, body)
+            if not name:
+                return self._list({key: values[0] for key, values in parse_qs(address.query).items()})
+            if name not in self.objects:
+                return 404, {}, b"<Error><Code>NoSuchKey</Code></Error>"
+            content, written = self.objects[name]
+            stamps = {
+                "ETag": f'"{hashlib.md5(content).hexdigest()}"',
+                "Last-Modified": formatdate(written, usegmt=True),
+            }
+            return ranged(content, headers, **stamps)
+
+    def _write(self, method, name, headers, body):
+        if method == "DELETE":
+            self.objects.pop(name, None)
+            return 204, {}, b""
+        if headers.get("If-None-Match") and name in self.objects:
+            return 412, {}, b"<Error><Code>PreconditionFailed</Code><Condition>If-None-Match</Condition></Error>"
+        self.objects[name] = (body, time.time())
+        return 200, {"ETag": f'"{hashlib.md5(body).hexdigest()}"'}, b""
+
+    def _list(self, query):
+        prefix, entries = query.get("prefix", ""), {}
+        for name in sorted(name for name in self.objects if name.startswith(prefix)):
+            if "delimiter" in query and "/" in name[len(prefix) :]:
+                folder = name[: name.index("/", len(prefix)) + 1]
+                entries[folder] = f"<CommonPrefixes><Prefix>{folder}</Prefix></CommonPrefixes>"
+            else:
+                content, written = self.objects[name]
+                stamp = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(written))
+                facts = f"<Key>{name}</Key><Size>{len(content)}</Size><LastModified>{stamp}</LastModified>"
+                entries[name] = f"<Contents>{facts}</Contents>"
+        listed = f"<KeyCount>{len(entries)}</KeyCount>{''.join(entries.values())}"
+        return 200, {}, f"<ListBucketResult>{listed}</ListBucketResult>".encode()
+
+
+@contextmanager
+def as_s3(answer):
+    """Serves `answer`, and sends this process's s3:// requests to it."""
+    import s3fs
+
+    with serving(answer) as url:
+        with mock.patch.dict(os.environ, AWS_ENDPOINT_URL=url):
+            s3fs.S3FileSystem.clear_instance_cache()
+            yield answer
+        s3fs.S3FileSystem.clear_instance_cache()

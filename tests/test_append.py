@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from beam_jobs.maintain.clean import clean
+from beam_jobs.snapshots.clean import clean
 from reader import DatasetError, GrainPipelineBuilder
 from shard_format import DataError, UsageError, storage
 from tests.fixtures import documents, everything, row_keys, same, summary, take, texts, write_jsonl

@@ -5,9 +5,10 @@ import random
 
 import pytest
 
-from beam_jobs.maintain.undo import undo
-from beam_jobs.output import tables
+from beam_jobs.snapshots import tables
+from beam_jobs.snapshots.undo import undo
 from reader import GrainPipelineBuilder, state
+from shard_format import stored_json
 from shard_format.snapshot import Snapshot
 from tests.fixtures import documents, same, segments, take, texts, write_jsonl
 
@@ -57,12 +58,9 @@ def test_a_state_of_changes_says_all_that_a_full_one_does(grown, web, monkeypatc
                 builder = GrainPipelineBuilder.mix({grown: rng.randint(0, 2), web: 1})
             saved, batches = batches.get_state(), iter(builder.shuffle(seed).repeat(None).batch(number).build())
             batches.set_state(saved)
-    full = batches.get_state()
-    monkeypatch.setattr(state, "_MOST_PHASES_IN_FULL", 0)
     compact = json.loads(json.dumps(batches.get_state()))
-    assert (full["version"], compact["version"]) == (1, 2)
-    assert len(json.dumps(compact)) < len(json.dumps(full))
-    assert state.parse_state(compact) == state.parse_state(full)
+    assert state.parse_state(compact) == (batches._schedule, batches.step)
+    assert len(json.dumps(compact)) < len(stored_json.encode(batches._schedule.phases))
     expected = next(batches)
     batches.set_state(compact)
     assert same(next(batches), expected)

@@ -118,7 +118,7 @@ def test_copies_that_differ_only_in_ids_and_addresses_stay_together_under_a_form
 
 
 def test_a_side_that_was_decided_by_too_little_gets_a_warning(mill, write_module):
-    chats = [chat("Classify it.", "yes") | {"system": f"Review {n}."} for n in range(200)]
+    chats = [chat("Classify this.", "yes") | {"system": f"Review {n}."} for n in range(200)]
     assert "where about 20 were asked for" in summary(mill(chats, task="sft", holdout_fraction=0.1))["warnings"][0]
     dataset = mill(chats, task="sft", holdout_fraction=0.1, holdout_key="system")
     assert not any("held out" in warning for warning in summary(dataset)["warnings"])

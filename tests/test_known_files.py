@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from beam_jobs import Recipe, prepare
-from beam_jobs.output import held_files
+from beam_jobs.plan.append import held_files
 from beam_jobs.sources import streams
 from beam_jobs.stages import Stages
 from shard_format import DataError, UsageError

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from beam_jobs.maintain.remove import remove
+from beam_jobs.snapshots.remove import remove
 from reader import GrainPipelineBuilder, UsageError
 from reader.maxtext import tunix
 from reader.maxtext_adapter import create_data_iterator

@@ -1,4 +1,5 @@
-"""Random sequences of operations on a corpus and its dataset, checked against a plain model of what it must hold.
+"""Random sequences of operations on a corpus and its dataset. After each, it must hold what a plain model does, and
+give a new run the documents that a fresh `prepare` would, less the removed ones, in the same shares.
 
 To add an operation, give `World` a method that does it and updates the model, and a weight in `OPERATIONS`.
 `TOKENMILL_MODEL_SEEDS=200` runs more sequences.
@@ -12,24 +13,25 @@ import shutil
 import warnings
 import zlib
 from contextlib import suppress
-from itertools import count, groupby
+from itertools import chain, count
 
 import numpy as np
 import pytest
 
 from beam_jobs import Recipe, prepare
-from beam_jobs.maintain.clean import clean
-from beam_jobs.maintain.remove import remove
-from beam_jobs.maintain.undo import undo
 from beam_jobs.maintain.verify import verify
-from beam_jobs.output import tables
+from beam_jobs.snapshots import tables
+from beam_jobs.snapshots.clean import clean
+from beam_jobs.snapshots.remove import remove
+from beam_jobs.snapshots.undo import undo
 from reader import GrainPipelineBuilder, RemovalWarning
 from shard_format import DatasetError, UsageError, storage
-from shard_format.drop_lists import DropLists
 from shard_format.snapshot import Snapshot
-from tests.fixtures import documents
+from tests.fixtures import documents, summary, write_jsonl
+from tests.snapshots.helpers import assert_valid, documents_in, files_with
 
 STEPS = 40
+REPEATED = documents(6, seed=0)
 OPERATIONS = {
     "new_file": 5,
     "append": 4,
@@ -45,7 +47,8 @@ OPERATIONS = {
     "undo": 1,
     "remove": 2,
     "purge": 1,
-    "replace": 1,
+    "replace": 4,
+    "repair": 1,
     "read": 2,
 }
 
@@ -83,12 +86,12 @@ class Reader:
 
 
 class World:
-    def __init__(self, folder, seed, tokenizer, oracle, dedup):
+    def __init__(self, folder, seed, tokenizer, oracle, dedup, other):
         self.rng, self.numbers, self.oracle = random.Random(seed), count(1), oracle
         self.raw, self.output = folder / "raw", folder / "out"
         self.settings = {"tokenizer": tokenizer, "max_target_length": 64, "block_bytes": 3000, "holdout_fraction": 0.3}
         self.settings |= {"dedup": dedup, "id_column": "id"}
-        self.dedup = dedup
+        self.dedup, self.other = dedup, other
         self.raw.mkdir()
         # The model. A content is a tuple of documents.
         self.files = {}  # the content of each input, by its name
@@ -97,7 +100,9 @@ class World:
         self.removed = []  # the documents that each snapshot has been rid of
         self.undoable = []  # those of the snapshots that an undo can go back to
         self.reader = Reader(self.rng)
-        self.held_out = {}  # the side on which each document was first seen
+        self.purged = set()
+        self.names = {}  # one that each content has had
+        self.fresh = {}  # what one job makes of each set of contents
 
     @property
     def held(self):
@@ -106,7 +111,7 @@ class World:
     def new_file(self):
         number = next(self.numbers)
         name = f"{number}.jsonl{self.rng.choice(['', '.gz'])}"
-        repeated = self.rng.sample(documents(10, seed=0), 3)
+        repeated = self.rng.sample(REPEATED, 3)
         self._write(name, (*documents(self.rng.choice([15, 40]), seed=number), *repeated))
 
     def append(self):
@@ -194,13 +199,12 @@ class World:
             self.reader = Reader(self.rng)  # it may have been reading the rows that were undone
 
     def remove(self, purge=False):
-        """Takes one of the documents that only one file has, as its copies would be records of their own."""
-        own = sorted({text for content in self.held for text in content[:-3]} - self.removed[-1]) if self.held else []
-        if own:
-            text = self.rng.choice(own)
+        if texts := sorted({text for content in self.held for text in content} - self.removed[-1]) if self.held else []:
+            text = self.rng.choice([text for text in texts if text in REPEATED or self.rng.random() < 0.1] or texts)
             remove(str(self.output), [_id_of(text)], purge=purge)
             self._commit(self.held, self.removed[-1] | {text})
             if purge:
+                self.purged.add(text)
                 self.removed = [each | {text} for each in self.removed]
                 self.undoable = [each | {text} for each in self.undoable]
 
@@ -208,15 +212,27 @@ class World:
         self.remove(purge=True)
 
     def replace(self):
-        """Corrects a file that the dataset holds, and that is there only once."""
+        """Corrects a file. It keeps some of its documents, which may be those that others were dropped for."""
+        self._restore_deleted_files()
         self.append()
         name = self._any_file()
         old = self.files[name]
-        if list(self.files.values()).count(old) == 1 and not self.dedup and old not in self.appends[0]:
-            self._write(name, (*documents(15, seed=next(self.numbers)), *old[-3:]))
+        if list(self.files.values()).count(old) == 1:
+            kept = [text for text in old if self.rng.random() < 0.4]
+            self._write(name, (*documents(10, seed=next(self.numbers)), *kept, *self.rng.sample(REPEATED, 1)))
             prepare(Recipe(input=self.raw, output=self.output, append=True, replace_changed=True, **self.settings))
             self._commit(self.held - {old} | {self.files[name]}, self.removed[-1])
             self.appends, self.undoable = self.appends[-1:], self.undoable[-1:]  # before it, the file had changed
+
+    def repair(self):
+        """Loses every shard of the newest snapshot."""
+        if self.snapshots:
+            self._restore_deleted_files()
+            self.append()  # which finds the files that have moved
+            for split in Snapshot.open(self.output).splits():
+                for shard in range(len(split.index)):
+                    os.remove(split.shard_path(shard))
+                assert verify(split, repair=True).problems == []
 
     def read(self):
         if self.snapshots:
@@ -228,25 +244,40 @@ class World:
             return
         main = Snapshot.open(self.output, snapshot)
         assert main.manifest.snapshot == (snapshot or len(self.snapshots))
-        found = []
-        for split in main.splits():
-            assert verify(split).problems == []
-            for text in self._documents(split):
-                assert self.held_out.setdefault(text, split is not main) == (split is not main)
-                found.append(text)
-        read = [text for content in self.snapshots[main.manifest.snapshot - 1] for text in content]
-        read = [text for text in read if text not in self.removed[main.manifest.snapshot - 1]]
-        assert sorted(found) == sorted(set(read) if self.dedup else read)
-        lists = DropLists(main)
-        matches = [listed.kept for listed in lists.with_matches(lists.all(), with_tokens=True) if listed.kept]
-        assert len(matches) == len(read) - len(found)
-        assert all(kept.tokens is not None for kept in matches)
+        assert_valid(self.output, snapshot)
+        held, removed = self.snapshots[main.manifest.snapshot - 1], self.removed[main.manifest.snapshot - 1]
+        sides = documents_in(self.output, self.oracle, snapshot)
+        read = [text for content in held for text in content if text not in removed]
+        assert sorted(chain(*sides)) == sorted(set(read) if self.dedup else read)
+        assert sides == [[text for text in side if text not in removed] for side in self._fresh(held)]
+        if snapshot is None:
+            self._check_shares()
+            for text in (text for text in self.purged if len(text) > 30):
+                assert files_with(self.output, text[:30], self.oracle) == []
 
-    def _documents(self, split):
-        segments = GrainPipelineBuilder(split.root, split.manifest.snapshot).batch(split.manifest.rows).trace(0)
-        segments.sort(key=lambda segment: (segment.file, segment.record, segment.offset))
-        for _, run in groupby(segments, key=lambda segment: (segment.file, segment.record)):
-            yield self.oracle.decode(np.concatenate([segment.tokens for segment in run])[:-1])
+    def _fresh(self, contents):
+        """Returns each split's documents after one `prepare` of these files."""
+        if contents not in self.fresh:
+            folder = self.output.with_name(f"fresh-{len(self.fresh)}")
+            for number, content in enumerate(contents):
+                write_jsonl(folder / f"raw/{number}.jsonl", [{"text": text, "id": _id_of(text)} for text in content])
+            prepare(Recipe(input=folder / "raw", output=folder / "out", **self.settings))
+            self.fresh[contents] = documents_in(folder / "out", self.oracle)
+        return self.fresh[contents]
+
+    def _check_shares(self):
+        """Half of a new mixture's tokens are this dataset's. It reads whole epochs, as rows differ in their fill."""
+        mixture = GrainPipelineBuilder.mix({self.output: 1, self.other: 1}, max_epochs={self.output: 3})
+        builder = mixture.shuffle(0).with_source_ids().batch(5000)
+        ids = next(iter(builder.build()))["source_ids"]
+        own = np.flatnonzero(ids[:, 0] == 0)
+        ours, theirs = (np.count_nonzero(ids[: own[-1] + 1] == source) for source in (0, 1))
+        assert ours == 3 * summary(self.output)["tokens"]
+        assert ours / (ours + theirs) == pytest.approx(0.5, abs=0.02)
+
+    def _restore_deleted_files(self):
+        for content in sorted(self.held - set(self.files.values())):
+            self._write(f"{next(self.numbers)}-{self.names[content]}", content)
 
     def _run(self, append):
         self._prepare(append)
@@ -271,15 +302,15 @@ class World:
     def _write(self, name, content):
         data = "".join(json.dumps({"text": text, "id": _id_of(text)}) + "\n" for text in content).encode()
         (self.raw / name).write_bytes(gzip.compress(data, mtime=0) if name.endswith(".gz") else data)
-        self.files[name] = content
+        self.files[name], self.names[content] = content, name
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TOKENMILL_MODEL_SEEDS", 4))))
-def test_the_dataset_holds_what_the_model_does(tmp_path, tokenizer, oracle, monkeypatch, seed):
+def test_the_dataset_holds_what_the_model_does(tmp_path, tokenizer, oracle, web, monkeypatch, seed):
     if seed % 2:  # tables in parts, which real datasets reach only after 32 snapshots
         monkeypatch.setattr(tables, "SNAPSHOTS_WITH_WHOLE_TABLES", 1)
         monkeypatch.setattr(tables, "_PARTS_JOINED", 2)
-    world = World(tmp_path, seed, tokenizer, oracle, dedup="exact" if seed % 4 in (1, 2) else None)
+    world = World(tmp_path, seed, tokenizer, oracle, dedup="exact" if seed % 4 in (1, 2) else None, other=web)
     for operation in ["new_file", *world.rng.choices(list(OPERATIONS), OPERATIONS.values(), k=STEPS), "append"]:
         print(operation)
         getattr(world, operation)()

@@ -1,8 +1,12 @@
 """s3:// as input, output and training source, against moto's S3 server on loopback."""
 
 import os
+import random
 from unittest import mock
+from urllib.parse import urlsplit
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import s3fs
 import tensorflow_datasets as tfds
@@ -11,8 +15,8 @@ from moto.server import ThreadedMotoServer
 from reader import GrainPipelineBuilder, SlowReadWarning
 from shard_format import storage
 from shard_format.errors import StorageError
-from tests.fixtures import documents, everything, free_port, same, summary, texts, write_jsonl
-from tests.servers import serving
+from tests.fixtures import documents, everything, free_port, same, segments, summary, texts, write_jsonl
+from tests.servers import as_s3, forward, serving
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -74,6 +78,44 @@ def test_only_the_first_of_two_commits_creates_the_file():
     with pytest.raises(FileExistsError):
         storage.create("s3://bucket/race", b"second")
     assert storage.read("s3://bucket/race") == b"first"
+
+
+def test_a_write_that_is_kept_but_answered_with_an_error_counts_once(nightly, cli):
+    endpoint, failed = urlsplit(os.environ["AWS_ENDPOINT_URL"]), []
+
+    def failing_once(method, url, headers, body):
+        answer = forward(endpoint.port, method, url, headers, body)
+        if headers.get("If-None-Match") and url not in failed:
+            failed.append(url)
+            return 500, {}, b"<Error><Code>InternalError</Code></Error>"
+        return answer
+
+    with as_s3(failing_once):
+        for day in (1, 2, 3):
+            dataset = nightly(day, output="s3://bucket/retried")
+        assert "Undid snapshot 3" in cli("undo", dataset)[1]
+        assert ": removed\n" in cli("remove", dataset, f"--record={segments(dataset)[0].file}:1")[1]
+        assert (summary(dataset)["snapshot"], summary(dataset)["records_kept"], len(failed)) == (5, 59, 5)
+
+
+def test_a_file_that_another_client_has_added_is_read():
+    storage.write("s3://bucket/shared/a", b"a")
+    storage.filesystem("s3://bucket").ls("bucket/shared")
+    s3fs.S3FileSystem(skip_instance_cache=True).pipe_file("bucket/shared/b", b"b")
+    assert storage.read("s3://bucket/shared/b") == b"b"
+
+
+def test_a_multipart_upload_with_a_large_unread_column_is_known_after_a_rename(mill, tmp_path):
+    rng = random.Random(0)
+    pq.write_table(pa.table({"text": documents(4), "raw": [rng.randbytes(3 << 20) for _ in range(4)]}), tmp_path / "a")
+    store = storage.filesystem("s3://bucket")
+    store.put_file(str(tmp_path / "a"), "bucket/parquet/a.parquet", chunksize=5 << 20)
+    tag = store.info("bucket/parquet/a.parquet")["ETag"]
+    settings = {"output": tmp_path / "out", "append": True}
+    mill("s3://bucket/parquet", **settings)
+    store.mv("bucket/parquet/a.parquet", "bucket/parquet/b.parquet")
+    assert "-" in tag and store.info("bucket/parquet/b.parquet")["ETag"] != tag
+    assert texts(mill("s3://bucket/parquet", **settings)) == documents(4)
 
 
 def test_an_absent_bucket_is_named():

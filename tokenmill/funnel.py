@@ -74,7 +74,7 @@ def totals_by_input(snapshot: Snapshot) -> list[InputTotals]:
     return shown
 
 
-def examples(snapshot: Snapshot) -> dict[str, list[Listed]]:
+def examples(snapshot: Snapshot) -> list[Listed]:
     """Returns the first drops for each reason."""
     lists = DropLists(snapshot)
     counts = snapshot.manifest.counts.group(Group.DROPPED)
@@ -88,10 +88,7 @@ def examples(snapshot: Snapshot) -> dict[str, list[Listed]]:
                 firsts.append(listed)
                 if not wanted.total():
                     break
-    by_reason = defaultdict(list)
-    for listed in lists.with_matches(firsts, with_tokens=True):
-        by_reason[listed.drop.reason].append(listed)
-    return by_reason
+    return list(lists.with_matches(firsts))
 
 
 def hits_by_benchmark(snapshot: Snapshot) -> dict[str, Counter[Hit]]:

@@ -25,9 +25,7 @@ def print_record(record: PreviewedRecord, layout: Layout, model: TokenizerModel,
             print_text("its reference completion", [(model.decode(segment.completion.tolist()), False)])
         if segment.columns and (segment.role is None or segment.role is layout.row_kind.roles[-1]):
             print_columns(segment.columns)
-    remarks = [
-        "; ".join([f"{Group.DROPPED}: {why(drop)}", *(title for title, _ in hits(drop))]) for drop in record.drops
-    ]
+    remarks = ["; ".join([f"{Group.DROPPED}: {why(drop)}", *hits(drop)]) for drop in record.drops]
     remarks += [f"{Group.NOTED}: {what}" for what in record.tally.group(Group.NOTED)]
     remarks += [f"{Group.REJECTED}: {reject.cause}. {reject.remedy}" for reject in record.rejects]
     for remark in remarks:

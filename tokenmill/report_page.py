@@ -1,11 +1,13 @@
 """The report. Its figures were counted during the job, so only its examples are read from shards."""
 
 import json
+from collections import defaultdict
 from importlib.resources import files
 from itertools import islice
 from typing import Any
 
 import jinja2
+import numpy as np
 
 from reader.sources import Source
 from reader.tracing import row_segments
@@ -20,12 +22,17 @@ _ROWS_SHOWN = 3
 _SEGMENTS_SHOWN = 6  # of a row
 
 
-def report_page(source: Source) -> str:
-    """Returns the HTML of a dataset's report. Every text in it is escaped."""
+def report_page(source: Source, *, with_text: bool = False) -> str:
+    """Returns the HTML of a dataset's report. Every text in it is escaped. Only `with_text` shows dropped ones."""
     snapshot = source.snapshot_on_disk()
     manifest = snapshot.manifest
     tally = manifest.counts
-    sample_rows = sorted({source.rows * number // _ROWS_SHOWN for number in range(_ROWS_SHOWN)})
+    numbers = np.unique(source.rows * np.arange(_ROWS_SHOWN if source.rows else 0) // _ROWS_SHOWN)
+    sample_rows = source.numbering.stored_rows(numbers).tolist()
+    drops = funnel.examples(snapshot)
+    examples = defaultdict(list)
+    for shown in drops_view.with_texts(drops, snapshot) if with_text else map(drops_view.Shown, drops):
+        examples[shown.listed.drop.reason].append(shown)
     return _template().render(
         root=snapshot.root,
         f=figures(manifest),
@@ -40,8 +47,8 @@ def report_page(source: Source) -> str:
         lengths=_histogram(tally.group(Group.LENGTHS)),
         steps=funnel.steps(snapshot),
         inputs=funnel.totals_by_input(snapshot),
-        examples=funnel.examples(snapshot),
-        evidence=lambda listed: drops_view.evidence(listed, snapshot),
+        examples=dict(examples),
+        evidence=drops_view.evidence,
         why=drops_view.why,
         record_name=drops_view.record_name,
         benchmarks=funnel.hits_by_benchmark(snapshot),

@@ -1,10 +1,11 @@
 """The steps of a run, as its state describes it, at which a record is read."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from beam_jobs.maintain.lookup import Located, rows_of
+from beam_jobs.snapshots.lookup import Located, rows_of
 from reader.finding import steps_of
 from reader.sources import Source
 from reader.state import parse_state
@@ -16,7 +17,7 @@ from shard_format.snapshot import Snapshot
 class RunSteps:
     def __init__(self, state: Mapping[str, Any], dataset: Snapshot) -> None:
         self._schedule, self._step = parse_state(state)
-        self._source_at = cache(Source.open)
+        self._source_at = cache(lambda root, number, view: replace(Source.open(root, number), view=view))
         known = self._schedule.phases[-1].cursors
         if all(split.manifest.id not in known for split in dataset.splits()):
             raise UsageError(f"The state is from a run that has not read {dataset.root}.")
@@ -26,14 +27,14 @@ class RunSteps:
 
         Each snapshot that the run has been in is looked at by itself, as a removal moves or ends a row's segments.
         """
-        key = record.split.manifest.id
+        key = record.block.split.manifest.id
         cursors = [phase.cursors[key] for phase in self._schedule.phases if key in phase.shares]
         found = set()
-        for number, digest in {(cursor.snapshot, cursor.digest) for cursor in cursors}:
-            source = self._source_at(record.split.root, number)
-            there = record._replace(split=source.snapshot_on_disk())
-            if record.first_line < len(there.split.inputs) and there.unit == record.unit:
-                rows = rows_of(there)
+        for number, digest, view in {(cursor.snapshot, cursor.digest, cursor.view) for cursor in cursors}:
+            source = self._source_at(record.block.split.root, number, view)
+            there = record.block._replace(split=source.snapshot_on_disk())
+            if there.first_line < len(there.split.inputs) and there.unit == record.block.unit:
+                rows = rows_of(there, record.place)
                 if not rows and digest != source.digest and Stage.of(record.reason or "") is Stage.REMOVED:
                     return None, []
                 for row, start, length in rows:

@@ -11,7 +11,6 @@ from tokenmill.usage_view import usage_figures, usage_lines
 
 NO_DUPLICATES_YET = "Duplicates are still included: only the whole job can find them."
 _COUNTS = (
-    Count.ROWS,
     Count.SEGMENTS,
     Count.TOKENS,
     Count.TOKENS_TRAINED,
@@ -36,11 +35,14 @@ def figures(manifest: Manifest) -> dict[str, Any]:
         "fingerprint": manifest.fingerprint,
         "task": layout.task,
         "max_target_length": layout.length,
+        "operation": manifest.operation,
+        "rows": manifest.rows_to_read,
+        "rows_skipped": manifest.skipped_rows,
         **{count.value: tally[count] for count in _COUNTS},
         "records_dropped": tally.sum_of(Group.DROPPED),
         "records_held_out": tally.held_out,  # they are among the dropped ones
         "records_rejected": tally.sum_of(Group.REJECTED),
-        "fill": manifest.tokens / max(1, manifest.rows * layout.capacity),
+        "fill": manifest.tokens / max(1, manifest.rows_to_read * layout.capacity),
         "shards": manifest.shards,
         "bytes": manifest.bytes,
         "seconds": manifest.seconds,
@@ -90,6 +92,8 @@ def summary_text(root: str, manifest: Manifest) -> str:
         ("engine", engines),
         ("speed", f"{seconds:,.1f} s, {manifest.tokens / seconds:,.0f} tokens/s"),
     ]
+    if manifest.skipped_rows:
+        lines.append(("emptied", f"{counted(manifest.skipped_rows, 'more row')}, which a new run does not read"))
     if manifest.restores:
         lines.append(("undone", f"this snapshot has the rows of snapshot {manifest.restores}"))
     if manifest.holdout:

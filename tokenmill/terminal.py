@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 from collections.abc import Iterable
-from typing import Any, TextIO
+from typing import Any, TextIO, cast
 
 # Control characters, direction overrides, and what a file name's bad bytes decode to.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -33,6 +33,9 @@ def set_up_logging(*, verbose: bool = False) -> None:
         logging.basicConfig(level=logging.INFO)
     else:
         logging.basicConfig(handlers=[logging.NullHandler()])
+        logging.getLogger("tokenmill").handlers = [
+            cast(logging.Handler, logging.lastResort)
+        ]  # our own notices, such as of a wait
         if not isinstance(sys.stderr, _WithoutThreadTracebacks):
             sys.stderr = _WithoutThreadTracebacks(sys.stderr)
     logging.captureWarnings(True)

@@ -23,8 +23,7 @@ from beam_jobs.sources.formats import read_piece
 from beam_jobs.sources.listing import input_files
 from beam_jobs.sources.reading import Reading
 from shard_format import DataError, UsageError, storage
-from shard_format.attachments import Hit, excerpt_of, valid_text
-from shard_format.errors import cleaned_away
+from shard_format.attachments import Hit, valid_text
 from shard_format.inputs import Piece
 from shard_format.tally import Group, Tally
 
@@ -64,10 +63,7 @@ class Benchmarks:
 
     @classmethod
     def load(cls, path: str) -> Self:
-        try:
-            return cls(msgspec.msgpack.decode(cramjam.zstd.decompress(storage.read(path)), type=list[Item]))
-        except FileNotFoundError:
-            raise cleaned_away(path) from None
+        return cls(msgspec.msgpack.decode(cramjam.zstd.decompress(storage.read_dataset_file(path)), type=list[Item]))
 
     def save(self, path: str) -> None:
         storage.write(path, bytes(cramjam.zstd.compress(msgspec.msgpack.encode(self.items), level=1)))
@@ -104,7 +100,7 @@ def _items_of(benchmark: Input, output: str, remarks: Tally) -> Iterator[Item]:
             flat = [text for own in texts.values() for text in own]
             if passages := _passages(flat):
                 found += 1
-                yield Item(Hit(name, valid_text(file.path), number, excerpt_of(" ".join(flat))), passages)
+                yield Item(Hit(name, valid_text(file.path), number), passages)
             else:
                 remarks.add(Group.SHORT_ITEM, name)
     for column in recipe.columns:

@@ -68,7 +68,9 @@ def estimate(recipe: Recipe) -> Estimate:
     usage = Tally()
     checked = check(recipe, input_files(recipe, usage), usage)
     files = checked.files.new
-    stages = Stages.for_looking(checked.job, recipe.engine, checked.tokenizer, checked.benchmarks)
+    stages = Stages.for_looking(
+        checked.job, recipe.engine, checked.tokenizer, checked.benchmarks, checked.removals.known
+    )
     stages.load()  # before any CPU time is measured
     sample_sizing = recipe.select(Sizing, block_bytes=_SAMPLE_BYTES)
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from beam_jobs.block import Reject, Unit
+from beam_jobs.plan.append.exclusion import excluded_removals
 from beam_jobs.plan.resolve import resolve
 from beam_jobs.recipe import Engine, Packing, Recipe
+from beam_jobs.snapshots.removals import Removals
 from beam_jobs.sources import prepared
 from beam_jobs.sources.formats import read_piece
 from beam_jobs.sources.listing import input_files
@@ -38,7 +40,8 @@ class Preview:
         self._files = input_files(recipe, self.usage) if files is None else files
         job, self.tokenizer, benchmarks = resolve(recipe, self._files, self.usage)
         self.layout = job.layout
-        self._stages = Stages.for_looking(job, engine, self.tokenizer, benchmarks, packing=Packing.NONE)
+        removals = excluded_removals(job, self.tokenizer, self._files, Removals())
+        self._stages = Stages.for_looking(job, engine, self.tokenizer, benchmarks, removals, packing=Packing.NONE)
 
     def records(self) -> Iterator[PreviewedRecord]:
         """Yields what becomes of each record of the input, in order."""

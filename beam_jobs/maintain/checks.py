@@ -105,9 +105,6 @@ class ShardChecker:
         return None
 
     def _difference_from_sources(self, shard: int, records: list[bytes], counts: Tally) -> str | None:
-        if self._rebuilder.has_replaced_source(shard):
-            counts[Shards.OF_A_REPLACED_FILE] += 1
-            return None
         rebuilt = self._rebuilder.records(shard)
         if rebuilt != records and self._rebuilder.other_version(shard):
             counts[Shards.OF_ANOTHER_VERSION] += 1

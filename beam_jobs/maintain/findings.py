@@ -17,7 +17,6 @@ class Shards(StrEnum):
     CHECKED = "checked"
     COMPARED = "compared"  # with what the reference tokenizer makes of their sources
     OF_ANOTHER_VERSION = "of_another_version"  # they differ from that, but another version of the algorithms made them
-    OF_A_REPLACED_FILE = "of_a_replaced_file"
     DAMAGED = "damaged"  # missing, or not the bytes that were written
     REPAIRED = "repaired"
     BAD = "bad"

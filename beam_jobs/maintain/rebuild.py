@@ -1,23 +1,28 @@
 """Makes one shard's rows again from its sources: to check them, or to replace a damaged file."""
 
-from dataclasses import replace
+import sys
+from contextlib import suppress
 from functools import cached_property
-from typing import cast
+
+import numpy as np
 
 from beam_jobs.block import ExampleBlock, Unit
-from beam_jobs.job import ROWS_VERSION, Identity, Job
+from beam_jobs.job import ROWS_VERSION
 from beam_jobs.maintain.findings import FormatterNotNamed
-from beam_jobs.output.aliases import Alias, load_aliases
-from beam_jobs.recipe import Engine, Recipe
-from beam_jobs.sources.formats import check_unchanged, content_of
-from beam_jobs.sources.versions import stat
+from beam_jobs.plan.append.stored_sources import StoredSources, job_of
+from beam_jobs.recipe import Engine
+from beam_jobs.snapshots.access import changing
+from beam_jobs.snapshots.arrangements import arranged, arrangement_of
+from beam_jobs.snapshots.lookup import StoredBlock
 from beam_jobs.stages import Stages
-from shard_format import DataError, storage, stored_json
-from shard_format.attachments import DroppedRecord, Kind, chosen, load_drops
-from shard_format.errors import StorageError
-from shard_format.inputs import OWN_RECORDS, Consumed, Piece
+from shard_format import DataError, DatasetError, stored_json
+from shard_format.arithmetic import Array
+from shard_format.attachments import Kind, chosen, load_array, load_places
+from shard_format.inputs import BlockLimits, Consumed
+from shard_format.manifest import Operation
 from shard_format.reasons import Drop, Stage
-from shard_format.row_codec import without_segments
+from shard_format.row_codec import EMPTY_ROW, without_segments
+from shard_format.rows import PARTS
 from shard_format.shards import write_shard
 from shard_format.snapshot import Snapshot
 
@@ -27,16 +32,16 @@ _NOT_MADE_AGAIN = (Stage.SAMPLE, Stage.QUALITY, Stage.CONTAMINATED, Stage.DUPLIC
 
 class Rebuilder:
     def __init__(self, snapshot: Snapshot, engine: Engine, formatter: str | None) -> None:
-        manifest = snapshot.manifest
-        recipe = Recipe(**manifest.recipe | {"output": snapshot.root})
+        job = job_of(snapshot)
+        recipe = job.recipe
         if recipe.formatter and recipe.formatter != formatter:
             raise FormatterNotNamed(
                 f"{snapshot.root} was made with the formatter {recipe.formatter!r}, and making its rows again would "
                 f"run that code with the arguments {recipe.formatter_args}. If you trust it, name it with --formatter."
             )
-        job = Job(recipe, manifest.tokenizer, manifest.layout, cast(Identity, manifest.identity), run_id="", started=0)
         self._snapshot = snapshot
         self._stages = Stages.for_looking(job, engine)
+        self._sources = StoredSources(snapshot)
 
     def other_version(self, shard: int) -> str | None:
         """Returns `an older` or `a newer` if another version of the algorithms made a shard."""
@@ -47,91 +52,93 @@ class Rebuilder:
 
     def records(self, shard: int) -> list[bytes]:
         """Reads the shard's unit as far as its block, and returns the rows that the block gives now."""
-        entry = self._snapshot.index[shard]
-        unit = self._unit_of(shard)
-        # The limits that cut the unit are those of the run that added it, which need not be the last run's.
-        as_first_read = Stages(self._stages.job.with_settings(**stored_json.to_plain(unit.limits)))
-        for block in as_first_read.read(unit):
-            if block.number == entry["block"]:
-                return self._rows_of(block, self._drops(shard))
+        lines = self._snapshot.lines_of_unit(shard)
+        if any(line.is_replaced for line in lines):
+            return self._as_arranged(shard, lines)
+        stored = self._block(shard)
+        unit = Unit(lines[0].unit, tuple(map(self._sources.located, lines)), lines[0].limits)
+        only = self._in_main(stored, Kind.REVIVED, block=0) if lines[0].is_second_reading else None
+        for block in self._reading(lines[0].limits).read(unit, only=only):
+            if block.number == stored.number:
+                return self._rows_of(block, stored)
         raise DataError(f"{unit.pieces[0].path} now ends before this shard's records")
 
     def repair(self, shard: int) -> None:
         """Writes a shard again. Its name ends in its checksum, so only the very same bytes can take its place."""
-        root = self._snapshot.root
-        wanted = self._snapshot.shard(shard)
-        written = write_shard(root, wanted.stem, self.records(shard))
+        root, wanted, rows = self._snapshot.root, self._snapshot.shard(shard), self.records(shard)
+        with changing(self._snapshot.main_root, Operation.REPAIR):
+            if self._snapshot.has_been_purged():
+                raise DataError("a purge has rewritten its snapshot meanwhile. Run the same command again")
+            written = write_shard(root, wanted.stem, rows, only_as=wanted)
         if written != wanted:
-            storage.remove(f"{root}/{written.path}")
             if version := self.other_version(shard):
                 raise DataError(f"it is from {version} version of the algorithms, and only that release can rebuild it")
             raise DataError("it came out with another checksum: use the library versions that first made it")
 
-    def has_replaced_source(self, shard: int) -> bool:
-        return any(line.is_replaced for line in self._snapshot.lines_of_unit(shard))
+    def _reading(self, limits: BlockLimits) -> Stages:
+        """The limits that cut a unit are those of the run that added it, which need not be the last run's."""
+        return Stages(self._stages.job.with_settings(**stored_json.to_plain(limits)))
 
-    def _rows_of(self, block: ExampleBlock, drops: list[DroppedRecord]) -> list[bytes]:
+    def _rows_of(self, block: ExampleBlock, stored: StoredBlock) -> list[bytes]:
         """Records that were removed later are packed with the others, and only then taken out of their rows."""
+        drops = stored.drops()
+        if stored.split.manifest.split and self._stages.job.has_filters:  # the main split lists curation's for both
+            drops += stored._replace(split=self._main).drops()
         removed = {drop.place for drop in drops if drop.reason == Drop.REMOVED}
         curated = block.without(
             drop for drop in drops if Stage.of(drop.reason) in _NOT_MADE_AGAIN and drop.place not in removed
         )
+        if not stored.main.manifest.split:
+            curated = curated.with_moved(self._in_main(stored, Kind.MOVED, stored.number))
         (own,) = (each for each in self._stages.split(curated) if each.split == self._snapshot.manifest.split)
         rows = self._stages.encode(self._stages.pack(self._stages.tokenize(own)))
         layout = self._snapshot.manifest.layout
         return [without_segments(layout, row, lambda *place: place in removed) for row in rows] if removed else rows
 
-    def _drops(self, shard: int) -> list[DroppedRecord]:
-        """Returns the drops of a shard's block. The main split lists those of curation for both."""
+    def _as_arranged(self, shard: int, lines: list[Consumed]) -> list[bytes]:
+        """A replaced file has decided where the unit's blocks end and how they are packed, and cannot be read again."""
+        row_count = self._snapshot.shard(shard).rows
+        if not any(line.tokens for line in lines):
+            return [EMPTY_ROW] * row_count
+        stored = self._block(shard)
+        arrangement, gone = self._arrangement(shard), {drop.place for drop in stored.drops()}
+        places = arrangement[["piece", "record"]].tolist()
+        only = set(places) - gone
+        opened = {piece % PARTS for piece, _ in only}
+        pieces = (self._sources.located(line) if number in opened else line.piece for number, line in enumerate(lines))
+        unit = Unit(lines[0].unit, tuple(pieces), BlockLimits(sys.maxsize))
+        (block,) = self._reading(lines[0].limits).read(unit, only=only)
+        tokenized = self._stages.tokenize(block)
+        staying = arrangement[np.array([place in only for place in places], bool)]
+        return self._stages.encode(
+            self._stages.in_rows(tokenized, *arranged(tokenized.chunks, staying, row_count, self._stages.job))
+        )
+
+    def _arrangement(self, shard: int) -> Array:
+        """Format 2 stored none. Then any snapshot's version of the shard can tell, if one is whole."""
+        for attachment in self._block(shard).attached(Kind.ARRANGEMENT):
+            return load_array(self._snapshot.root, attachment)
+        stem = self._snapshot.shard(shard).stem
+        for number in range(self._snapshot.manifest.snapshot, 0, -1):
+            with suppress(DatasetError):
+                other = Snapshot.open(self._snapshot.root, number)
+                if shard < len(other.index) and other.shard(shard).stem == stem:
+                    return arrangement_of(other.manifest.layout, other.read_shard(shard))
+        raise DataError("tokenmill 0.2 replaced one of its files, and no snapshot's version of it is left to go by")
+
+    def _block(self, shard: int) -> StoredBlock:
         entry = self._snapshot.index[shard]
-        splits = {self._snapshot, self._main} if self._stages.job.has_filters else {self._snapshot}
-        drops = []
-        for split in splits:
-            attached = split.inputs[int(entry["first_piece"])].attachments
-            drops += load_drops(split.root, chosen(attached, Kind.DROPS, int(entry["block"])))
-        return drops
+        return StoredBlock(self._main_if_there, self._snapshot, int(entry["first_piece"]), int(entry["block"]))
+
+    def _in_main(self, stored: StoredBlock, kind: Kind, block: int) -> set[tuple[int, int]]:
+        return load_places(self._main.root, chosen(self._main.inputs[stored.first_line].attachments, kind, block))
 
     @cached_property
+    def _main_if_there(self) -> Snapshot:
+        return self._snapshot.main()
+
+    @property
     def _main(self) -> Snapshot:
-        main = self._snapshot.main()
-        if main.manifest.split:
+        if self._main_if_there.manifest.split:
             raise DataError("its drops are listed in its main dataset, from whose folder it has been moved")
-        return main
-
-    def _unit_of(self, shard: int) -> Unit:
-        lines = self._snapshot.lines_of_unit(shard)
-        if self.has_replaced_source(shard):
-            raise DataError("one of its files has been replaced, and without the old version its rows cannot be made")
-        if lines[0].piece.format == OWN_RECORDS:
-            raise DataError("its records came from a PCollection, so there are no files to read again")
-        return Unit(lines[0].unit, tuple(map(self._source_now, lines)), lines[0].limits)
-
-    def _source_now(self, line: Consumed) -> Piece:
-        """Finds a piece's bytes: where they were, touched or not, or where an append has since seen them."""
-        piece = replace(line.piece, index_version=None)  # an index may have been touched; the rows will tell
-        try:
-            check_unchanged(piece)
-        except StorageError:
-            raise
-        except DataError:
-            aliases = self._aliases.get((piece.path, piece.version), {})
-            for path in filter(storage.is_file, dict.fromkeys([piece.url, *aliases])):
-                found = stat(path)
-                moved = replace(piece, path=path, address=None, version=found.version)
-                is_known = path in aliases and aliases[path].version == found.version
-                if is_known or (line.content and found.size == piece.size and content_of(moved) == line.content):
-                    return moved
-            if not storage.exists(piece.url):
-                raise DataError(
-                    f"{piece.path} is gone. If it has moved, first run `prepare` on its new place"
-                ) from None
-            raise
-        return piece
-
-    @cached_property
-    def _aliases(self) -> dict[tuple[str, str], dict[str, Alias]]:
-        by_original: dict[tuple[str, str], dict[str, Alias]] = {}
-        for path, alias in load_aliases(self._snapshot.main_root).items():
-            if alias.same_as:
-                by_original.setdefault(alias.same_as, {})[path] = alias
-        return by_original
+        return self._main_if_there

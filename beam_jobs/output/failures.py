@@ -1,6 +1,7 @@
 """Brings a worker's error back to the launcher, and tells the other workers to stop.
 
 A runner passes on only an error's text, so the error travels in that text, and in a marker file under `runs/`.
+The marker is in the dataset's folder, so it quotes no record.
 """
 
 import json
@@ -27,7 +28,7 @@ def reporting_failure(job: Job | None = None) -> Iterator[None]:
         text = _encode(error)
         if job and not isinstance(error, UnreadableError):
             with suppress(OSError):
-                storage.write(_marker_path(job), text.encode())
+                storage.write(_marker_path(job), _encode(getattr(error, "without_text", error)).encode())
         raise WorkerFailure(text) from None
     except OSError as error:
         message = str(error)
@@ -42,6 +43,10 @@ def mark_interrupted(job: Job) -> None:
         storage.write(_marker_path(job), _encode(DataError("The launcher was interrupted.")).encode())
 
 
+def has_failed(job: Job) -> bool:
+    return storage.exists(_marker_path(job))
+
+
 def stop_if_failed(job: Job) -> None:
     """Raises the failure that another worker of this run has left, if there is one."""
     if text := _marker(job):
@@ -51,15 +56,20 @@ def stop_if_failed(job: Job) -> None:
 def cause_of(runner_error: BaseException, job: Job | None = None) -> TokenmillError:
     """Returns the error that a worker meant to raise, or else one that quotes the runner."""
     text = str(runner_error)
-    if job:
+    if job and _failure_in(text) is None:
         with suppress(OSError):  # the store may be what failed
             text = _marker(job) or text
+    advice = "The job failed. Running the same command again keeps the finished work."
+    return _failure_in(text) or DataError(advice, *text.split("\n"))
+
+
+def _failure_in(text: str) -> TokenmillError | None:
     if _MARK in text:
         with suppress(ValueError):  # the runner may have cut the text short
             (status, message), _ = json.JSONDecoder().raw_decode(text.rpartition(_MARK)[2])
             kind = UsageError if status == UsageError.exit_status else DataError
             return kind(*message.split("\n"))
-    return DataError("The job failed. Running the same command again keeps the finished work.", *text.split("\n"))
+    return None
 
 
 def _encode(error: TokenmillError) -> str:
@@ -72,4 +82,4 @@ def _marker(job: Job) -> str | None:
 
 
 def _marker_path(job: Job) -> str:
-    return f"{job.root}/runs/{job.run_id}.failure"
+    return job.run_file("failure")

@@ -1,7 +1,7 @@
 """Bad records: the budget, the message that stops a job, and the lines of the rejects file."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from beam_jobs.block import Block, Reject
@@ -9,6 +9,7 @@ from beam_jobs.sources.formats import counts_lines, records_before
 from beam_jobs.sources.reading import ReadingOf
 from shard_format import DataError
 from shard_format.inputs import Piece
+from shard_format.reasons import cause_without_text
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class PlacedReject:
 
     def __str__(self) -> str:
         return f"{self.file}, {self.counted_in} {self.number}: {self.cause}. {self.remedy}"
+
+
+class TooManyBadRecords(DataError):
+    without_text: DataError  # as it may be stored
 
 
 class BadRecordBudget:
@@ -49,9 +54,14 @@ class BadRecordBudget:
 
     def exceeded(self, first: PlacedReject) -> DataError:
         """Returns the error that stops a job with too many bad records."""
+        error = TooManyBadRecords(self._message(first))
+        error.without_text = DataError(self._message(replace(first, cause=cause_without_text(first.cause))))
+        return error
+
+    def _message(self, first: PlacedReject) -> str:
         if self.limit == 0:
-            return DataError(f"{first}, or give --max-bad-records N to set up to N bad records aside.")
-        return DataError(
+            return f"{first}, or give --max-bad-records N to set up to N bad records aside."
+        return (
             f"There are more bad records than --max-bad-records {self.limit} allows. One of them is {first}. "
             "Or raise the limit and run again: the finished shards are reused."
         )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from beam_jobs.block import Block, RowBlock
+from beam_jobs.block import Block, Reject, RowBlock
 from beam_jobs.job import ROWS_VERSION
 from beam_jobs.output.receipts import NewReceipt, Receipt, load_receipt, save_receipt
 from beam_jobs.output.statistics import count_block, count_drops, count_pieces
@@ -18,6 +18,7 @@ def write_block(block: RowBlock, rows: list[bytes], folder: str, layout: Layout,
     """Writes the rows as a shard, and only then the receipt that says so. A finished block keeps what it has."""
     if block.is_finished and (stored := load_receipt(folder, block.unit, block.number)):
         return NewReceipt(**vars(stored), origin=block.origin)
+    attached = _attach(block, folder, _lists_of(block))  # first, so that a purge can judge any shard by its hashes
     shard = write_shard(folder, f"{block.unit}-{block.number:05d}", rows) if rows else None
     receipt = Receipt(
         unit=block.unit,
@@ -27,11 +28,11 @@ def write_block(block: RowBlock, rows: list[bytes], folder: str, layout: Layout,
         shard=shard,
         tally=count_block(block, layout, info).bounded().stored(),
         pieces=count_pieces(block),
-        rejects=sorted(block.rejects, key=lambda reject: reject.place),
+        rejects=sorted(map(Reject.without_text, block.rejects), key=lambda reject: reject.place),
         contents=sorted(block.contents.items()),
         algorithms=ROWS_VERSION,
         dropped=count_drops(block),
-        attachments=[*chosen(block.first_pass or (), Kind.SIGNATURES), *_attach(block, folder, _lists_of(block))],
+        attachments=[*chosen(block.first_pass or (), Kind.SIGNATURES), *attached],
     )
     save_receipt(folder, receipt)
     return NewReceipt(**vars(receipt), origin=block.origin)
@@ -46,9 +47,12 @@ def write_scan(block: Block, root: str, verdicts: list[DroppedRecord], signature
 
 def _lists_of(block: RowBlock) -> dict[Kind, Any]:
     kept = set(block.chunks.segments[["piece", "record"]].tolist()) if block.ids else set()
+    drops = (drop.without_text() for drop in block.drops)
     return {
         Kind.IDS: [(*place, its_id) for place, its_id in block.ids.items() if place in kept],
-        Kind.DROPS: sorted(block.drops, key=lambda drop: (drop.piece % PARTS, drop.record, drop.piece)),
+        Kind.DROPS: sorted(drops, key=lambda drop: (drop.piece % PARTS, drop.record, drop.piece)),
+        Kind.HASHES: block.hashes.stored() if block.hashes else (),
+        Kind.MOVED: sorted(block.moved),
     }
 
 

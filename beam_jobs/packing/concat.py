@@ -8,20 +8,29 @@ from shard_format.rows import TOKENS, Chunks
 
 def concat(chunks: Chunks, length: int, max_segments: int) -> tuple[Chunks, Array]:
     """Returns new chunks and each one's row."""
-    # A document's chunks lie end to end in the columns, so it is cut here as if it had never been chunked.
+    documents = whole_documents(chunks)
+    numbers, offsets, lengths, labels = _cuts(documents.segments["length"].tolist(), length, max_segments).T
+    return cut(documents, numbers, offsets, lengths), labels
+
+
+def whole_documents(chunks: Chunks) -> Chunks:
+    """A document's chunks lie end to end in the columns, so it can be cut as if it had never been chunked."""
     first_chunks = np.flatnonzero(chunks.segments["offset"] == 0)
     last_chunks = np.append(first_chunks, len(chunks.segments))[1:] - 1
-    document_starts = chunks.starts[first_chunks]
-    document_sizes = chunks.starts[last_chunks] + chunks.segments["length"][last_chunks] - document_starts
+    starts, segments = chunks.starts[first_chunks], chunks.segments[last_chunks]
+    segments["length"] = chunks.starts[last_chunks] + segments["length"] - starts
+    return Chunks(chunks.values, starts, segments)
 
-    documents, offsets, lengths, labels = _cuts(document_sizes.tolist(), length, max_segments).T
-    starts = document_starts[documents] + offsets
-    segments = chunks.segments[last_chunks[documents]]
+
+def cut(documents: Chunks, numbers: Array, offsets: Array, lengths: Array) -> Chunks:
+    """Returns these stretches of these whole documents."""
+    starts = documents.starts[numbers] + offsets
+    segments = documents.segments[numbers]
+    goes_on = offsets + lengths < segments["length"]
     segments["length"] = lengths
     segments["offset"] = offsets
-    goes_on = offsets + lengths < document_sizes[documents]
-    segments["next"][goes_on] = chunks.values[TOKENS][(starts + lengths)[goes_on]]
-    return Chunks(chunks.values, starts, segments), labels
+    segments["next"][goes_on] = documents.values[TOKENS][(starts + lengths)[goes_on]]
+    return Chunks(documents.values, starts, segments)
 
 
 def _cuts(sizes: list[int], length: int, max_segments: int) -> Array:

@@ -1,15 +1,23 @@
 """Launch: refuses what cannot work before any work starts, and then gets the output folder ready."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from beam_jobs.curation.benchmarks import Benchmarks
 from beam_jobs.job import Job, digest
-from beam_jobs.output.existing import continuing, newest_snapshot
-from beam_jobs.output.known_files import Sorted
-from beam_jobs.output.pending import pending_files
-from beam_jobs.output.publish import publish
+from beam_jobs.plan.append.exclusion import excluded_removals
+from beam_jobs.plan.append.existing import continuing
+from beam_jobs.plan.append.known_files import Sorted
+from beam_jobs.plan.append.pending import pending_files
+from beam_jobs.plan.append.revival import Revivals
+from beam_jobs.plan.append.stored_sources import StoredSources
 from beam_jobs.plan.resolve import resolve
 from beam_jobs.recipe import Recipe
+from beam_jobs.snapshots.access import finish_killed_commands
+from beam_jobs.snapshots.orphans import Orphans
+from beam_jobs.snapshots.removals import JobRemovals, Removals
+from beam_jobs.snapshots.remove import remove_matching
+from beam_jobs.sources.holdout import FIRST_RULE, NEWEST_RULE
 from beam_jobs.sources.listing import input_files
 from beam_jobs.tokenizer.huggingface import Fetcher
 from beam_jobs.tokenizer.saved import SavedTokenizer
@@ -39,16 +47,30 @@ class CheckedJob:
     tokenizer: SavedTokenizer
     benchmarks: Benchmarks | None
     files: Sorted
+    removals: JobRemovals
+    excluded: Removals  # from other datasets, and new to this one
+    stranded: Counter[str]  # by their files, the duplicates that cannot come back while those are gone
 
-    def set_up_output(self, *, will_run: bool) -> None:
-        """Finishes the commit of a run that died just after it. For a run, also saves what the workers load."""
-        publish(self.job.root)
-        self.files.remember(self.job.root)
+    @property
+    def has_work(self) -> bool:
+        return bool(self.files.new) or self.job.is_correction
+
+    def set_up_output(self, *, will_run: bool) -> int:
+        """Finishes what killed commands have left. For a run, also saves what the workers load.
+
+        Returns how many of the dataset's records --exclude-removed has taken out.
+        """
+        job = self.job
+        finish_killed_commands(job.root)
+        self.files.remember(job.root)
+        removal = remove_matching(job.root, self.excluded) if self.excluded and job.launched_on else None
         if will_run:
-            for folder in self.job.folders.values():
+            for folder in job.folders.values():
                 self.tokenizer.save(folder)
             if self.benchmarks:
-                self.benchmarks.save(self.job.benchmarks_path)
+                self.benchmarks.save(job.run_file("benchmarks"))
+            self.removals.save(job)
+        return len(removal.takedown.named) if removal else 0
 
 
 def check(recipe: Recipe, files: list[Piece], remarks: Tally, fetcher: Fetcher = Fetcher()) -> CheckedJob:
@@ -56,16 +78,41 @@ def check(recipe: Recipe, files: list[Piece], remarks: Tally, fetcher: Fetcher =
     job, tokenizer, benchmarks = resolve(recipe, files, remarks, fetcher)
     if storage.is_local(job.root) and storage.is_file(job.root):
         raise UsageError(f"--output {job.root} is a file. Give a folder.")
-    existing = newest_snapshot(job.root)
+    existing = Snapshot.newest(job.root)
     job = continuing(job, existing)
-    pending = pending_files(job, existing, files, is_launch=True)
-    return CheckedJob(_after_removals(job, existing, frozenset(pending.replaced)), tokenizer, benchmarks, pending)
+    pending = pending_files(job, existing, files)
+    own = Removals.of(existing)
+    excluded = excluded_removals(job, tokenizer, files, own)
+    added, stranded = excluded, Counter[str]()
+    if existing:
+        job = replace(job, launched_on=existing.manifest.snapshot, replaced=pending.replaced)
+    if existing and recipe.append:
+        orphans = Orphans.of(existing, job.replaced)
+        revivals = Revivals.of(orphans, StoredSources(existing, pending.findings))
+        added |= _at_their_new_paths(own | orphans.kept_out, job.replaced) | orphans.kept_out
+        stranded = revivals.stranded
+        if job.replaced or revivals.by_unit:  # a file may go back to an earlier version, whose unit must get a new key
+            job = replace(
+                job, is_correction=True, unit_salt=digest([job.unit_salt, len(existing.inputs), sorted(job.replaced)])
+            )
+    removals = JobRemovals(own | added, added - own)
+    return CheckedJob(_leaving_out(job, removals.known), tokenizer, benchmarks, pending, removals, excluded, stranded)
 
 
-def _after_removals(job: Job, existing: Snapshot | None, replaced: frozenset[tuple[str, str]]) -> Job:
-    """Returns the job with what it must leave out. No block that was written without knowing that is then reused."""
-    if existing is None or not (existing.manifest.removals or replaced):
+def _at_their_new_paths(removals: Removals, replaced: dict[tuple[str, str], str]) -> Removals:
+    """A file may have moved before it was corrected."""
+    paths = {old: new for (old, _), new in replaced.items()}
+    return Removals(
+        ids_in_files=frozenset((paths[path], each) for path, each in removals.ids_in_files if path in paths)
+    )
+
+
+def _leaving_out(job: Job, removals: Removals) -> Job:
+    """Returns the job with what it must know of the past. No block that was written without that is then reused."""
+    recipe = job.recipe
+    may_change_sides = recipe.id_column or job.identity.get("holdout_rule", FIRST_RULE) < NEWEST_RULE
+    keeps_sides = recipe.holdout_fraction and not recipe.holdout_key and may_change_sides
+    job = replace(job, knows_old_versions=bool(job.replaced and (keeps_sides or removals.ids_in_files)))
+    if not removals:
         return job
-    table = existing.manifest.removals
-    salt = digest([job.unit_salt, table.path if table else None, sorted(replaced)])
-    return replace(job, replaced=replaced, removals_from=existing.manifest.snapshot if table else None, unit_salt=salt)
+    return replace(job, has_removals=True, unit_salt=digest([job.unit_salt, removals.encode().decode()]))

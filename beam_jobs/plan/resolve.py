@@ -18,7 +18,7 @@ from beam_jobs.recipe_choices import TOKEN_FILES
 from beam_jobs.recipe_fields import Input
 from beam_jobs.sources import catalogues, prepared
 from beam_jobs.sources.formatter import RecordFormatter, record_formatter
-from beam_jobs.sources.holdout import FIRST_RULE, NEWEST_RULE
+from beam_jobs.sources.holdout import FIRST_RULE, NEWEST_RULE, SECOND_RULE
 from beam_jobs.sources.kept_columns import JSON, NUMBER
 from beam_jobs.sources.reading import DEFAULT_TEXT_COLUMN
 from beam_jobs.tasks import TASKS, Tasks
@@ -67,8 +67,8 @@ def resolve(recipe: Recipe, files: list[Piece], remarks: Tally, fetcher: Fetcher
     if layout.kept_columns:
         check_kept_names(layout)
         identity["kept_columns"] = [f"{each.name}:{NUMBER if each.is_number else JSON}" for each in layout.kept_columns]
-    if _needs_newest_holdout_rule(recipe, files):
-        identity["holdout_rule"] = NEWEST_RULE
+    if rule := _holdout_rule(recipe, files, sample.reads_ids):
+        identity["holdout_rule"] = rule
     if benchmarks:
         identity["benchmarks"] = benchmarks.digest
     if recipe.dedup or recipe.sample_fraction < 1 or recipe.fim_rate:
@@ -156,14 +156,18 @@ def _identity(recipe: Recipe, info: TokenizerInfo, resolved: Resolved, layout: L
     )
 
 
-def _needs_newest_holdout_rule(recipe: Recipe, files: list[Piece]) -> bool:
-    """Returns whether a new dataset takes the newest rule, and its rows would differ under the first."""
-    if recipe.holdout_rule == FIRST_RULE:
-        return False
-    layout_or_edits_matter = bool(recipe.formatter) or not recipe.task.row_kind.holds_documents
+def _holdout_rule(recipe: Recipe, files: list[Piece], reads_ids: bool) -> int | None:
+    """Returns the rule that a new dataset stores: the earliest that gives the same rows, or None for the first."""
+    rule = recipe.holdout_rule or NEWEST_RULE
     hashes_content = recipe.holdout_fraction > 0 and not recipe.holdout_key
+    if rule == FIRST_RULE:
+        return None
+    if rule == NEWEST_RULE and hashes_content and (recipe.formatter or not reads_ids):
+        return NEWEST_RULE
+    layout_or_edits_matter = bool(recipe.formatter) or not recipe.task.row_kind.holds_documents
     sources = {prepared.root_of(file) for file in files if file.format == prepared.FORMAT and not file.split}
-    return (hashes_content and layout_or_edits_matter) or any(load_manifest(root).holdout for root in sources)
+    differs = (hashes_content and layout_or_edits_matter) or any(load_manifest(root).holdout for root in sources)
+    return SECOND_RULE if differs else None
 
 
 def _watched_formatter(recipe: Recipe) -> RecordFormatter:
@@ -188,6 +192,7 @@ def _with_absolute_paths(recipe: Recipe) -> Recipe:
     paths = {
         "input": tuple(map(_located, recipe.input)),
         "output": storage.locate(recipe.output),
+        "exclude_removed": tuple(map(storage.locate, recipe.exclude_removed)),
         "data_dir": storage.locate(recipe.data_dir) if recipe.data_dir else None,
     }
     return recipe.model_copy(update=paths)

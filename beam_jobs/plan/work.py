@@ -5,15 +5,20 @@ from dataclasses import dataclass, replace
 
 from beam_jobs.block import Unit
 from beam_jobs.job import MAIN, Job
-from beam_jobs.output.existing import check_same_recipe, newest_snapshot
-from beam_jobs.output.pending import pending_files
+from beam_jobs.output.plan_files import base_of, load_plan, load_unit, save_plan
 from beam_jobs.output.receipts import FinishedBlocks
-from beam_jobs.plan.plan_files import base_of, load_plan, load_unit, save_plan
+from beam_jobs.plan.append.existing import check_same_recipe
+from beam_jobs.plan.append.pending import check_same_replacements, pending_files
+from beam_jobs.plan.append.revival import Revivals
+from beam_jobs.plan.append.stored_sources import StoredSources
 from beam_jobs.plan.units import Sizing, plan_units, total_data_bytes
+from beam_jobs.snapshots.old_versions import OldVersions
+from beam_jobs.snapshots.orphans import Orphans
 from beam_jobs.sources.listing import input_files
 from beam_jobs.sources.reading import ReadingOf
 from shard_format import UsageError
 from shard_format.inputs import OWN_RECORDS, BlockLimits, Piece
+from shard_format.snapshot import Snapshot
 
 _NO_LIMIT = BlockLimits(block_bytes=1 << 62)
 _MOST_TURNS = 8  # reading is about a fifth of the work, so more would gain little
@@ -38,12 +43,19 @@ class Work:
 
 def plan_work(job: Job, reading_of: ReadingOf) -> tuple[list[Work], int]:
     """Plans the job's new files. Returns the work that is left, and how many finished blocks will be reused."""
-    existing = newest_snapshot(job.root)
+    existing = Snapshot.newest(job.root)
     if existing:
         check_same_recipe(job, existing)
     files = pending_files(job, existing, input_files(job.recipe))
+    check_same_replacements(job, files)
     files.remember(job.root)
     units = plan_units(files.new, job.recipe.select(Sizing), reading_of, job.fingerprint + job.unit_salt)
+    if (
+        existing and job.is_correction
+    ):  # after the new files, so that a record which the correction still has stays there
+        units += Revivals.of(Orphans.of(existing, files.replaced), StoredSources(existing)).units(job)
+    if existing and job.knows_old_versions:
+        OldVersions.of(job, existing).save(job)
     folders = first_pass_folders(job) if job.recipe.dedup else job.folders
     return hand_out(job, units, existing.manifest.snapshot if existing else 0, folders)
 

@@ -2,8 +2,8 @@
 
 import importlib
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -40,6 +40,8 @@ class Outcome:
     job: Job
     result: Any = None  # Beam's PipelineResult, with the counters
     known_elsewhere: Sequence[tuple[str, str]] = ()  # inputs that the dataset holds, each with the path that it knows
+    excluded: int = 0  # records that the dataset had, and that `exclude_removed` has taken out
+    stranded: Mapping[str, int] = field(default_factory=dict)  # duplicates of replaced records, by files that are gone
 
 
 def prepare(
@@ -57,17 +59,17 @@ def prepare(
         if isinstance(runner, ForkedWorkers):  # so that they share a file that cannot be cut
             job = job.with_settings(workers=runner.workers)
         pipeline = runner.new_pipeline(job)  # before anything is written, as it checks Beam's options
-        will_run = submit_only or bool(checked.files.new)
+        will_run = submit_only or checked.has_work
         try:
-            checked.set_up_output(will_run=will_run)
+            excluded = checked.set_up_output(will_run=will_run)
         except StorageError:
             raise
         except OSError as error:
             raise DataError(f"Cannot write to {job.root}: {error}") from None
-        elsewhere = checked.files.elsewhere
+        elsewhere, stranded = checked.files.elsewhere, checked.stranded
         del files, checked  # the plan lists the files again, and may do so in this process
         outcome = _run(job, pipeline, submit_only) if will_run else Outcome(Status.NOTHING_NEW, job)
-        return replace(outcome, known_elsewhere=elsewhere)
+        return replace(outcome, known_elsewhere=elsewhere, excluded=excluded, stranded=stranded)
 
 
 def _import_the_pipeline() -> None:

@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 
 from tqdm import tqdm
 
+from beam_jobs.output.plan_files import load_plan, plans_of_run
 from beam_jobs.output.receipts import unit_of
-from beam_jobs.plan.plan_files import load_plan, plans_of_run
 from shard_format import DataError, storage
 
 

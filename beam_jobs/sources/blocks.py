@@ -1,19 +1,19 @@
 """Gathers a work unit's records into blocks of bounded size, and notes each one's id and side of the holdout."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from beam_jobs.bad_records import BadRecord, Dropped, too_large
 from beam_jobs.block import Block, ExampleBlock, Origin, Unit
 from beam_jobs.job import MAIN
-from beam_jobs.sources.columns import record_id, strings_in
+from beam_jobs.sources.columns import record_id
 from beam_jobs.sources.formatter import RecordFormatter
 from beam_jobs.sources.holdout import Holdout
 from beam_jobs.sources.kept_columns import Keeper
 from beam_jobs.sources.prepared import StoredDocument
 from beam_jobs.sources.usage import Usage
-from shard_format.attachments import DroppedRecord, Place, RecordId, excerpt_of, valid_text
+from shard_format.attachments import DroppedRecord, Place, RecordId, valid_text
 from shard_format.manifest import HOLDOUT
 from shard_format.reasons import Note
 from shard_format.rows import PARTS
@@ -62,6 +62,7 @@ class Gatherer:
     has_holdout: bool
     max_record_bytes: int
     id_column: str | None
+    only: Container[Place] | None  # if given, all else is passed over and not counted
 
     def blocks(self, origin: Origin, unit: Unit, pieces: Pieces) -> Iterator[ExampleBlock]:
         full_size = unit.limits.block_bytes * 3 // 2  # above the size that units are planned for: most are one block
@@ -88,7 +89,7 @@ class Gatherer:
         yield current.close(self.usage, is_last=True)
 
     def _add_record(
-        self, current: "_OpenBlock", place: Place, record: Any, extraction: Extraction, is_from_a_holdout: bool
+        self, current: "_OpenBlock", first: Place, record: Any, extraction: Extraction, is_from_a_holdout: bool
     ) -> int:
         """Adds all that the formatter gives for a record, and returns how many records that is."""
         results: list[Any]
@@ -103,19 +104,21 @@ class Gatherer:
             source = _PLAIN
             results = [bad.with_traceback(None)]  # which would keep the block alive
         block = current.block
-        for result in results:
+        for part, result in enumerate(results):
+            place = (first[0] + PARTS * part, first[1])
+            if self.only is not None and place not in self.only:
+                continue
             current.records_read += 1
             current.size += _BYTES_FOR_EACH_RECORD
             if (its_id := self._id_of(result, source.id)) is not None:
                 block.ids[place] = its_id
             if not isinstance(result, dict):
-                self._set_aside(block, place, result, record)
+                self._set_aside(block, place, result)
             else:
                 try:
                     current.size += self._add_example(block, place, record, result, source, extraction)
                 except (Dropped, BadRecord) as problem:
-                    self._set_aside(block, place, problem, result)
-            place = (place[0] + PARTS, place[1])
+                    self._set_aside(block, place, problem)
         if len(results) > 1:
             block.tally[Count.RECORDS_ADDED] += len(results) - 1
         return len(results)
@@ -151,13 +154,12 @@ class Gatherer:
         block.example_records.append(place[1])
         return len(content) + other_bytes
 
-    def _set_aside(self, block: ExampleBlock, place: Place, problem: Dropped | BadRecord, record: Any) -> None:
+    def _set_aside(self, block: ExampleBlock, place: Place, problem: Dropped | BadRecord) -> None:
         if isinstance(problem, BadRecord):
             block.reject(*place, problem)
             self.enforce_budget(block)
         else:
-            dropped = DroppedRecord(*place, str(problem.reason), detail=valid_text(problem.detail))
-            block.drop(dropped, excerpt_of(max(strings_in(record), key=len, default="")))
+            block.drop(DroppedRecord(*place, str(problem.reason), detail=valid_text(problem.detail)))
 
     def _id_of(self, record: Any, otherwise: RecordId | None = None) -> RecordId | None:
         if type(record) is StoredDocument:

@@ -31,7 +31,7 @@ from beam_jobs.sources import (
 from beam_jobs.sources.content import hashed
 from beam_jobs.sources.reading import Range, Reading, Records
 from beam_jobs.sources.streams import Member, codec, finish_hash, open_stored
-from beam_jobs.sources.versions import changed_meanwhile, has_checksum_stamps, is_at_version
+from beam_jobs.sources.versions import changed_meanwhile, is_a_checksum, is_at_version
 from shard_format import DataError, TokenmillError, storage
 from shard_format.errors import UnreadableError, one_line
 from shard_format.inputs import OWN_RECORDS, Piece
@@ -105,13 +105,13 @@ def read_piece(
 ) -> Generator[tuple[int, Any], None, str | None]:
     """Yields a piece's records, and then checks that its file did not change meanwhile. Returns its content's hash.
 
-    A shard's version is a hash already. Nor is a column that nobody reads downloaded for the hash alone, from a store
-    that has checksums of its own.
+    A shard's version is a hash already. Nor is a column that nobody reads downloaded for the hash alone, if the file's
+    version is a checksum.
     """
     with errors_naming_file(piece):
         watched = hashed(piece, remarks)
         yield from FORMATS[piece.format].read(watched, reading)
-        if piece.format == prepared.FORMAT or has_checksum_stamps(piece.url):
+        if piece.format == prepared.FORMAT or is_a_checksum(piece.url, piece.version):
             content = watched.hash.digest()
         else:
             content = finish_hash(watched)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import orjson
 
@@ -13,7 +13,8 @@ from beam_jobs.bad_records import BadRecord, Dropped
 from beam_jobs.sources.columns import Record, find, require, strings_in, unwrapped
 
 FIRST_RULE = 1  # the example as the formatter and the record's layout left it; a source dataset's holdout is left out
-NEWEST_RULE = 2  # the record before the formatter, and a chat's words; a source dataset's holdout is kept
+SECOND_RULE = 2  # the record before the formatter, and a chat's words; a source dataset's holdout is kept
+NEWEST_RULE = 3  # as the second, whatever the case and spacing
 
 _TWO_WORDS = re.compile(r"[^\W\d][.,:;!?]?\s+\w")
 
@@ -41,8 +42,8 @@ class Holdout:
         ):  # where a run with no formatter could read the record, the side is that run's
             example, content, _ = self.extract(record)
             if essence := self.essence(example, content):
-                return self._holds(essence)
-        return self._holds(_prose_of(record))
+                return self._holds_text(essence)
+        return self._holds_text(_prose_of(record))
 
     def after_formatting(self, record: Record, example: Any, content: str | bytes) -> bool:
         """Returns whether a record is held out. Raises `BadRecord` if it lacks the key."""
@@ -50,12 +51,16 @@ class Holdout:
             return False
         if self.holdout_key:
             return self._holds(_key_text(require(record, self.holdout_key)))
-        return self._holds(content if self.rule == FIRST_RULE else self.essence(example, content))
+        return self._holds_text(content if self.rule == FIRST_RULE else self.essence(example, content))
 
     def key_of(self, record: Any) -> str | bytes | None:
         """Returns a record's key, if it has one and there is a formatter that could change it."""
         key = find(record, self.holdout_key) if self.holdout_key and self.formatter else None
         return None if key is None else _key_text(key)
+
+    def _holds_text(self, text: str | bytes) -> bool:
+        is_folded = self.rule >= NEWEST_RULE and isinstance(text, str)
+        return self._holds("".join(cast(str, text).casefold().split()) if is_folded else text)
 
     def _holds(self, content: str | bytes) -> bool:
         data = content.encode(errors="surrogatepass") if isinstance(content, str) else content

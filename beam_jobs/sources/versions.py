@@ -28,9 +28,19 @@ def local_stat(status: os.stat_result) -> Stat:
     return Stat(status.st_size, f"{status.st_size}:{status.st_mtime_ns}", status.st_ctime_ns)
 
 
-def has_checksum_stamps(url: str) -> bool:
-    """Returns whether the file is in a store whose stamps come from the bytes, and so survive a copy."""
+def has_stamps_from_bytes(url: str) -> bool:
+    """Returns whether the file is in a store where two files with one stamp have the same bytes."""
     return url.startswith(("gs://", "gcs://", "s3://", "s3a://", "hf://"))
+
+
+def is_a_checksum(url: str, version: str) -> bool:
+    """Returns whether every copy of the file in its store has this version too.
+
+    S3's ETag also depends on how a file was uploaded and encrypted. With customer-managed keys, Cloud Storage lists no
+    CRC-32C, which has 8 characters, or MD5, which has 24.
+    """
+    is_from_cloud_storage = url.startswith(("gs://", "gcs://")) and len(version.partition(":")[2]) in (8, 24)
+    return is_from_cloud_storage or url.startswith("hf://")
 
 
 def changed_meanwhile(piece: Piece) -> DataError:

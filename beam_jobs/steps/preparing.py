@@ -9,10 +9,11 @@ from apache_beam.metrics import Metrics
 
 from beam_jobs.block import Block, ChunkBlock, ExampleBlock, Origin, RowBlock
 from beam_jobs.job import MAIN
-from beam_jobs.output.commit import commit
-from beam_jobs.output.failures import reporting_failure, stop_if_failed
+from beam_jobs.output.failures import has_failed, reporting_failure, stop_if_failed
 from beam_jobs.output.receipts import NewReceipt
+from beam_jobs.plan.append.pending import not_yet_in
 from beam_jobs.plan.work import UnitsToCommit, Work, own_records_unit, plan_work
+from beam_jobs.snapshots.append import append
 from beam_jobs.steps.step import METRICS_NAMESPACE, Step
 from shard_format import UsageError
 from shard_format.tally import Group, is_usage
@@ -28,15 +29,17 @@ class PlanWork(Step):
 
 class ReadUnit(Step):
     def process(self, work: Work) -> Iterator[Block]:
+        """After another worker's failure it ends quietly, so that the runner reports that one's whole message."""
         with reporting_failure(self.job):
-            stop_if_failed(self.job)
+            if has_failed(self.job):
+                return
             for block in self.stages.read(work.unit(), work.plan):
                 block.is_finished = block.number in work.finished_blocks
                 is_needed = block.is_last or not block.is_finished  # so each unit that is handed out gives a block
                 if is_needed and work.takes(block.number):
                     yield block
-                if not block.is_last:
-                    stop_if_failed(self.job)
+                if not block.is_last and has_failed(self.job):
+                    return
 
 
 class GatherBatch(Step):
@@ -101,5 +104,5 @@ class Commit(Step):
                     raise self.from_another_job(origin)
             plans = {origin.plan for origin, _ in notices if origin.plan}
             units = UnitsToCommit(plans, own_keys={unit for _, unit in notices if unit})
-            commit(self.job, units, units.base, self.stages.budget)
+            append(self.job, units, units.base, self.stages.budget, not_yet_in)
         yield self.job.root

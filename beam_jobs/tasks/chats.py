@@ -31,7 +31,6 @@ from beam_jobs.tasks.definition import BlockTokenizer, RowSpec, Sample, TaskDefi
 from beam_jobs.tokenizer.audited import AuditedTokenizer
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import UsageError
-from shard_format.attachments import excerpt_of
 from shard_format.reasons import Drop, LeftOut, Note
 from shard_format.rows import Chunks, Layout
 from shard_format.tally import Count, Group, Tally
@@ -110,12 +109,6 @@ class ChatTask(TaskDefinition, Generic[Example]):
 
     def wording_reader(self, spec: RowSpec, load_saved: Callable[[], SavedTokenizer]) -> Callable[[Any], Wording]:
         return self._wording
-
-    def excerpt_reader(self, spec: RowSpec, load_saved: Callable[[], SavedTokenizer]) -> Callable[[Any], str]:
-        return self._excerpt
-
-    def _excerpt(self, example: Example) -> str:
-        return excerpt_of(self._wording(example).text)
 
     def turns_of(self, example: Any) -> list[Message]:
         """Returns each of an example's messages once."""
@@ -221,7 +214,7 @@ class ChatTask(TaskDefinition, Generic[Example]):
         if isinstance(problem, BadRecord):
             block.reject_example(number, problem)
         else:
-            block.drop_example(number, problem.reason, self._excerpt(block.examples[number]))
+            block.drop_example(number, problem.reason)
 
 
 def _content_of(example: Any) -> bytes:

@@ -86,10 +86,6 @@ class TaskDefinition(ABC):
     def wording_reader(self, spec: RowSpec, load_saved: Callable[[], SavedTokenizer]) -> Callable[[Any], Wording]:
         """Returns the function that gives an example's words."""
 
-    @abstractmethod
-    def excerpt_reader(self, spec: RowSpec, load_saved: Callable[[], SavedTokenizer]) -> Callable[[Any], str]:
-        """Returns the function that gives the start of an example, to show why it was dropped."""
-
     def is_surely_kept(self, example: Any) -> bool:
         """Returns whether tokenizing cannot drop an example. Deduplication tokenizes any other first, to find out."""
         return False

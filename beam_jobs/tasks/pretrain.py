@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,14 +23,12 @@ from beam_jobs.tasks.texts import TextEncoder, TextSettings
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import UsageError
 from shard_format.arithmetic import Array
-from shard_format.attachments import excerpt_of
 from shard_format.reasons import Drop
 from shard_format.rows import LOSS_MASK, TOKENS, Chunks
 from shard_format.tally import Tally
 
 _NO_TOKENS = np.empty(0, np.uint32)
 _LETTER_OR_DIGIT = re.compile(r"[^\W_]")
-_IDS_SHOWN = 100
 
 
 class Pretrain(TaskDefinition):
@@ -82,12 +80,10 @@ class Pretrain(TaskDefinition):
         edges = Edges(spec.bos_id, spec.eos_id, may_be_present=spec.reads_ids or bool(self._text.trust_tokens))
         encoder = None if spec.reads_ids else TextEncoder(self._text, saved, engine)
 
-        excerpt = self.excerpt_reader(spec, lambda: saved)
-
         def tokenize(block: ExampleBlock) -> Chunks:
             names = [column.name for column in columns]
             values = {} if encoder else {name: [example[name] for example in block.examples] for name in names}
-            values[TOKENS] = self._kept_tokens(block, encoder.encode(block) if encoder else values[TOKENS], excerpt)
+            values[TOKENS] = self._kept_tokens(block, encoder.encode(block) if encoder else values[TOKENS])
             documents = join_documents(values, columns, edges)
             block.note_lengths(documents.lengths, spec.layout.length)
             return self._chunking.cut(documents, block, spec.bos_id)
@@ -106,19 +102,11 @@ class Pretrain(TaskDefinition):
         model = saved.model()
         return lambda example: Wording(model.decode(saved.info.without_edges(example[TOKENS].tolist())))
 
-    def excerpt_reader(self, spec: RowSpec, load_saved: Callable[[], SavedTokenizer]) -> Callable[[Any], str]:
-        if not spec.reads_ids:
-            return excerpt_of
-        wording_reader = cache(partial(self.wording_reader, spec, load_saved))  # most jobs drop nothing
-        return lambda example: excerpt_of(wording_reader()({TOKENS: example[TOKENS][:_IDS_SHOWN]}).text)
-
     def is_surely_kept(self, example: str | dict[str, Array]) -> bool:
         """A tokenizer may make nothing of white space or of control characters, but not of a letter."""
         return isinstance(example, str) and self._min_tokens <= 1 and _LETTER_OR_DIGIT.search(example) is not None
 
-    def _kept_tokens(
-        self, block: ExampleBlock, results: Sequence[Array | BadRecord], excerpt: Callable[[Any], str]
-    ) -> list[Array]:
+    def _kept_tokens(self, block: ExampleBlock, results: Sequence[Array | BadRecord]) -> list[Array]:
         """Returns each example's tokens. One that is rejected or dropped here has none."""
         fewest = max(1, self._min_tokens)
         kept = []
@@ -128,7 +116,7 @@ class Pretrain(TaskDefinition):
                 result = _NO_TOKENS
             elif len(result) < fewest:
                 reason = Drop.TOO_FEW_TOKENS if len(result) else Drop.EMPTY_DOCUMENT
-                block.drop_example(number, reason, excerpt(block.examples[number]))
+                block.drop_example(number, reason)
                 result = _NO_TOKENS
             kept.append(result)
         return kept

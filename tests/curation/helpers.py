@@ -7,7 +7,7 @@ import re
 from shard_format.drop_lists import DropLists
 from shard_format.snapshot import Snapshot
 from tests.fixtures import segments
-from tokenmill.drops_view import as_json
+from tokenmill.drops_view import Shown, as_json
 
 _SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeiou"]
 
@@ -47,7 +47,7 @@ def numbered(records):
 def drops(dataset):
     """What `tokenmill dropped --json` prints."""
     lists = DropLists(Snapshot.open(dataset))
-    return [json.loads(json.dumps(as_json(each))) for each in lists.with_matches(lists.all(), with_tokens=False)]
+    return [json.loads(json.dumps(as_json(Shown(each)))) for each in lists.with_matches(lists.all())]
 
 
 def kept_ids(dataset):

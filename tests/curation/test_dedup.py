@@ -1,6 +1,7 @@
 """Deduplication, against the Jaccard similarity of plain sets of shingles."""
 
 import hashlib
+import json
 import random
 from functools import partial
 from itertools import combinations
@@ -12,11 +13,11 @@ import beam_jobs
 from beam_jobs import Recipe, launch
 from beam_jobs.curation.chance import share_by_hash
 from beam_jobs.curation.dedup import buckets, sketches
-from beam_jobs.maintain.clean import clean
-from beam_jobs.maintain.undo import undo
 from beam_jobs.maintain.verify import verify
 from beam_jobs.plan import second_pass
 from beam_jobs.runners import forked_runner
+from beam_jobs.snapshots.clean import clean
+from beam_jobs.snapshots.undo import undo
 from beam_jobs.stages import Stages
 from shard_format import DataError
 from shard_format.snapshot import Snapshot
@@ -248,10 +249,12 @@ def test_the_rows_do_not_depend_on_the_workers_or_the_partitions(near, monkeypat
         assert drops(dataset) == drops(expected)
 
 
-def test_a_dataset_can_be_deduplicated_as_it_is_chunked_again(mill):
+def test_a_dataset_can_be_deduplicated_as_it_is_chunked_again(mill, cli):
     source = mill(numbered([prose(0), prose(1), prose(0) + " More."]), id_column="id")
-    (drop,) = drops(mill(source, dedup="near", tokenizer=None, max_target_length=100))
-    assert (drop["id"], drop["match"]["id"], drop["excerpt"][:50]) == (2, 0, prose(0)[:50])
+    drop = json.loads(
+        cli("dropped", mill(source, dedup="near", tokenizer=None, max_target_length=100), "--text", "--json")[1]
+    )
+    assert (drop["id"], drop["match"]["id"], drop["text"]) == (2, 0, prose(0) + " More.")
 
 
 def test_ones_own_records_are_curated_and_a_missing_stage_is_named(tmp_path, tokenizer):

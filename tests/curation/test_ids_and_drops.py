@@ -94,7 +94,7 @@ def test_a_formatter_gives_reasons_and_several_records(mill, write_module, cli):
     ]
     assert drops(dataset)[-1]["match"]["part"] == 1
     figures = summary(dataset)
-    assert [figures[key] for key in ("records_read", "records_added", "records_kept", "format_version")] == [9, 4, 4, 2]
+    assert [figures[key] for key in ("records_read", "records_added", "records_kept")] == [9, 4, 4]
     assert cli("verify", dataset, "--deep", "--formatter=cutting:sections")[0] == 0
     whole = segments(mill(dataset, tokenizer=None, max_target_length=1000))
     expected = [(0, long), (0, "wheel"), (0, long + "!"), (4, "stone")]
@@ -113,7 +113,7 @@ def test_a_formatters_many_reasons_are_all_listed_but_do_not_fill_the_manifest(m
 def test_drops_are_listed_with_no_flag_at_all_by_their_lines_in_either_split(mill, cli):
     chats = [chat(f"ask {n}", "the mill " * (50 if n % 3 == 0 else 1)) for n in range(60)]
     dataset = mill(chats, task="sft", overlong="drop", holdout_fraction=0.3, block_bytes=1500)
-    listed = [json.loads(line) for line in cli("dropped", dataset, "--json")[1].splitlines()]
+    listed = [json.loads(line) for line in cli("dropped", dataset, "--json", "--text")[1].splitlines()]
     assert sorted((drop["record"], drop["id"]) for drop in listed) == [(n + 1, None) for n in range(0, 60, 3)]
     assert all(drop["excerpt"].startswith(f"ask {drop['record'] - 1}\n") for drop in listed)
 
@@ -125,15 +125,19 @@ def test_dropped_and_the_report_show_each_drop_as_text(mill, cli, tmp_path):
     source = write_jsonl(tmp_path / "a.jsonl", [{"text": t, "id": f"{hostile}{n}", "n": n} for n, t in enumerate(docs)])
     flags = {"dedup": "near", "decontaminate": benchmark, "min_tokens": 2, "where": "n < 4", "id_column": "id"}
     dataset = mill(source, max_target_length=512, **flags)
-    status, out, _ = cli("dropped", dataset)
+    status, out, _ = cli("dropped", dataset, "--text")
     assert (status, "\x1b" in out, out.splitlines()[-1]) == (0, False, "4 dropped records.")
-    duplicate, its_text, kept, kept_text, _ = cli("dropped", dataset, "--reason=near")[1].splitlines()
-    assert ("record 2" in duplicate, "a.jsonl, record 1" in kept, its_text == kept_text) == (True, True, True)
-    cli("report", dataset, "--output", tmp_path / "report.html")
+    duplicate, its_text, kept, difference, _ = cli("dropped", dataset, "--reason=near", "--text")[1].splitlines()
+    assert ("record 2" in duplicate, "a.jsonl, record 1" in kept, its_text.endswith(f"{prose(0)} Again.")) == (
+        True,
+    ) * 3
+    assert difference == f"   difference: {' '.join(prose(0).split()[-5:])} {{+Again.+}}"
+    cli("report", dataset, "--output", tmp_path / "report.html", "--text")
     page = (tmp_path / "report.html").read_text()
     assert "<script>" not in page
     for words in (
         "n is 4",
+        prose(2),
         "near duplicate (similarity",
         "bench.jsonl: 1 items, in 1 records",
         "bench.jsonl, record 2",

@@ -8,6 +8,7 @@ import gzip
 import hashlib
 import json
 import os
+import re
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -23,7 +24,7 @@ RELEASE = "3a590b2b7348c345f669d9ac102afa6daada1dfa"
 GOLDEN = ROOT / "tests/golden/writer-1"
 RAW = "memory://pinned"
 MIB = 1 << 20
-# Keys of the manifest and the inputs table that the first release does not have, and ignores.
+# Keys of the manifest and the inputs table that the first release does not have.
 LATER_KEYS = {
     "dropped",
     "rejected",
@@ -34,9 +35,10 @@ LATER_KEYS = {
     "formatter_dependencies",
     "remarks",
 }
-LATER_KEYS |= {"removals", "digests_before_purges"}
+LATER_KEYS |= {"removals", "digests_before_purges", "operation", "commit", "skipped", "skipped_rows", "orphans"}
 LATER_KEYS |= {"changed_at", "share", "content", "algorithms", "origins", "settings", "index_version"}
 LATER_COUNTS = ("engine/", "shape/", "unread_", "as_text/", "noted/the pair's strings", "noted/with no template")
+_QUOTING = r'("cause": "(?:a column is missing|a message has no known role)) \(.*\)(?=", "remedy")'
 
 _TEXT = {"input": "text.jsonl"}
 _CHATS = {"input": "chats.jsonl", "task": "sft", "max_target_length": 96}
@@ -48,7 +50,7 @@ WRITER_CASES = {
     **{f"sft, {p}": _CHATS | {"packing": p} for p in ("best_fit", "first_fit", "none")},
     **{f"prompts, {p}": _PROMPTS | {"packing": p} for p in ("best_fit", "first_fit", "none")},
     "dpo": _PAIRS,
-    "pretrain, several units": _TEXT | {"block_bytes": 4000, "holdout_fraction": 0.25},
+    "pretrain, several units": _TEXT | {"block_bytes": 4000, "holdout_fraction": 0.25, "holdout_rule": 1},
     "pretrain, several blocks in a unit": {"input": "text.csv", "block_bytes": 2000},
     "pretrain, two segments a row": _TEXT | {"max_segments_per_seq": 2},
     "pretrain, truncated": _TEXT | {"use_truncation": True, "add_eos": False},
@@ -77,7 +79,7 @@ BLOCK_SIZE_CASES = [(MIB, 2048), (10 * MIB, 2048), (110 * MIB, 2048), (300 * MIB
 BLOCK_SIZE_CASES += [(4200 * MIB, 64), (4200 * MIB, 1 << 16)]
 # The datasets that are stored whole.
 STORED_CASES = {
-    "pretrain": _TEXT | {"holdout_fraction": 0.25, "block_bytes": 12000},
+    "pretrain": _TEXT | {"holdout_fraction": 0.25, "holdout_rule": 1, "block_bytes": 12000},
     "sft": _CHATS,
     "dpo": _PAIRS,
     "prompts": _PROMPTS,
@@ -131,7 +133,8 @@ def described(dataset):
     index = np.load(dataset / manifest["index"]["path"])
     return {
         "keys": sorted(manifest.keys() - LATER_KEYS),
-        **{key: manifest[key] for key in ("format_version", "fingerprint", "identity", "layout", "tokenizer")},
+        **{key: manifest[key] for key in ("fingerprint", "identity", "tokenizer")},
+        "layout": {key: value for key, value in manifest["layout"].items() if key != "kept_columns"},
         "tally": {key: count for key, count in manifest["tally"].items() if not key.startswith(LATER_COUNTS)},
         "inputs": json.loads(
             gzip.decompress((dataset / manifest["inputs"]["path"]).read_bytes()), object_hook=_released
@@ -140,6 +143,18 @@ def described(dataset):
         "shards": [_described_shard(dataset, entry) for entry in index],
         "holdout": described(dataset / "holdout") if manifest["holdout"] else None,
     }
+
+
+def expected(name):
+    """What the release gave, but for its format's version and for what its rejects quoted of their records."""
+
+    def as_now(stored):
+        if "rejects" not in stored:
+            return stored
+        rejects = [re.sub(_QUOTING, r"\1", text) for text in stored["rejects"]]
+        return {key: value for key, value in stored.items() if key != "format_version"} | {"rejects": rejects}
+
+    return json.loads((GOLDEN / "expected.json").read_text(), object_hook=as_now)[name]
 
 
 def _released(stored):

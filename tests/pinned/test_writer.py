@@ -1,14 +1,10 @@
 """The same inputs and recipe give the fingerprint, tables and row bytes that the first release gave."""
 
-import json
-
 import pytest
 
 from beam_jobs import Recipe, prepare
 from tests.fixtures import needs_assets
 from tests.pinned import cases
-
-EXPECTED = json.loads((cases.GOLDEN / "expected.json").read_text())
 
 
 @pytest.fixture(autouse=True)
@@ -19,18 +15,18 @@ def raw_files():
 
 @pytest.mark.parametrize("name", cases.WRITER_CASES)
 def test_a_job_writes_what_the_release_wrote(name, tmp_path):
-    assert cases.described(cases.run(cases.WRITER_CASES[name], tmp_path)) == EXPECTED[name]
+    assert cases.described(cases.run(cases.WRITER_CASES[name], tmp_path)) == cases.expected(name)
 
 
 @needs_assets
 @pytest.mark.parametrize("name", cases.REAL_TOKENIZERS)
 def test_so_does_each_kind_of_tokenizer(name, tmp_path):
-    assert cases.described(cases.run(cases.with_real_tokenizer(name), tmp_path)) == EXPECTED[name]
+    assert cases.described(cases.run(cases.with_real_tokenizer(name), tmp_path)) == cases.expected(name)
 
 
 def test_the_default_block_sizes_are_the_releases(tmp_path_factory):
     found = [cases.block_size(*case, tmp_path_factory.mktemp("sparse")) for case in cases.BLOCK_SIZE_CASES]
-    assert found == EXPECTED["block sizes"]
+    assert found == cases.expected("block sizes")
 
 
 def test_beams_counters_have_the_releases_names(tmp_path):
@@ -38,5 +34,5 @@ def test_beams_counters_have_the_releases_names(tmp_path):
     outcome = prepare(Recipe(output=tmp_path, **cases.settings_of(cases.WRITER_CASES[name])))
     counters = {c.key.metric.name: c.result for c in outcome.result.metrics().query()["counters"]}
     assert {
-        k: n for k, n in EXPECTED[name]["tally"].items() if not k.startswith("lengths/")
+        k: n for k, n in cases.expected(name)["tally"].items() if not k.startswith("lengths/")
     }.items() <= counters.items()

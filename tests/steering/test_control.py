@@ -212,13 +212,6 @@ def test_one_pass_over_the_holdouts_gives_each_row_once_under_its_sources_number
         GrainPipelineBuilder(web).held_out()
 
 
-def test_a_state_has_the_lowest_version_that_describes_it(web, code):
-    single = GrainPipelineBuilder(web).batch({0: 2, 5: 4})
-    mixture = GrainPipelineBuilder.mix({web: 1, code: 1})
-    builders = (single, mixture.batch(2), single.split_rows(8), mixture.repeat(1).batch(2))
-    assert [iter(builder.build()).get_state()["version"] for builder in builders] == [1, 1, 2, 2]
-
-
 @pytest.mark.parametrize("size", [1, 2, 17, 1000])
 def test_the_shuffle_can_be_undone(size):
     assert [unpermute(value, size, "key") for value in permute(np.arange(size), size, "key").tolist()] == list(

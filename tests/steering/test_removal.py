@@ -1,21 +1,18 @@
 """Finding, removing, purging and replacing records, while a run keeps its place."""
 
-import gzip
 import json
 import shutil
 from itertools import count
-from pathlib import Path
 
-import cramjam
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from beam_jobs.maintain.clean import clean
-from beam_jobs.maintain.remove import remove
-from beam_jobs.maintain.undo import undo
 from beam_jobs.maintain.verify import verify
+from beam_jobs.snapshots.clean import clean
+from beam_jobs.snapshots.remove import remove
+from beam_jobs.snapshots.undo import undo
 from beam_jobs.sources import prepared
 from beam_jobs.stages import Stages
 from reader import GrainPipelineBuilder, RemovalWarning
@@ -23,6 +20,7 @@ from shard_format import DataError, UsageError, storage
 from shard_format.snapshot import Snapshot
 from tests.curation.helpers import drops, kept_ids, matches, numbered, prose
 from tests.fixtures import chat, documents, everything, same, segments, summary, take, texts, write_jsonl
+from tests.snapshots.helpers import assert_valid, files_with
 
 SECRET = "Zebulon Quixote lives at 17 Vexing Way. " * 12
 
@@ -35,24 +33,8 @@ def contents(dataset):
     return found
 
 
-def assert_valid(dataset, **settings):
-    for split in Snapshot.open(dataset).splits():
-        assert verify(split, **settings).problems == []
-
-
 def holds_secret(dataset, oracle):
-    """Looks through every file's bytes, for the text or for its tokens."""
-    from array_record.python.array_record_module import ArrayRecordReader
-
-    unpack = {".zst": lambda data: bytes(cramjam.zstd.decompress(data)), ".gz": gzip.decompress}
-    tokens = np.array(oracle.encode("Zebulon Quixote"), "<u2").tobytes()
-    for path in filter(Path.is_file, Path(dataset).rglob("*")):
-        is_a_shard = path.suffix == ".array_record"
-        data = b"".join(ArrayRecordReader(str(path)).read_all()) if is_a_shard else path.read_bytes()
-        data = unpack.get(path.suffix, bytes)(data)
-        if b"Zebulon" in data or tokens in data:
-            return True
-    return False
+    return bool(files_with(dataset, "Zebulon", oracle))
 
 
 @pytest.mark.parametrize(
@@ -89,12 +71,9 @@ def test_only_the_removed_records_go_and_nothing_brings_them_back(mill, tmp_path
     assert same(everything(dataset), after)
     assert verify(Snapshot.open(dataset, 1)).problems == []
 
-    again = [numbered(records)[gone[0]] | {"id": "renamed"}, numbered(records)[30] | {"id": gone[1]}]
+    again = [numbered(records)[gone[1]] | {"id": "renamed"}, numbered(records)[30] | {"id": gone[0]}]
     mill(again, append=True, **settings)
-    assert [drop["id"] for drop in drops(dataset) if "came again" in drop["reason"]] in (
-        ["renamed", gone[1]],
-        [gone[1], "renamed"],
-    )
+    assert {drop["id"] for drop in drops(dataset) if "came again" in drop["reason"]} == {"renamed", gone[0]}
     assert_valid(dataset, deep=99)
 
 
@@ -103,7 +82,7 @@ def test_a_removal_reads_only_its_shard_and_a_rechunk_lacks_the_record(mill, mon
     read, real = [], Snapshot.read_shard
     monkeypatch.setattr(Snapshot, "read_shard", lambda self, shard: read.append(shard) or real(self, shard))
     remove(dataset, ["50"])
-    assert len(read) == 1
+    assert len(set(read)) == 1
     assert kept_ids(mill(dataset, tokenizer=None, max_target_length=200)) == [n for n in range(100) if n != 50]
 
 

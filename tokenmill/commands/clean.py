@@ -20,22 +20,23 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from beam_jobs.maintain.clean import clean, leftovers
+    from beam_jobs.snapshots.clean import clean, old_leftovers
+    from beam_jobs.snapshots.locks import Busy
     from shard_format import storage
 
     if not options.grace_hours >= 0:
         raise UsageError(f"--grace-hours cannot be {options.grace_hours}.")
     root = storage.locate(options.dataset)
     if options.dry_run:
-        sizes = dict(leftovers(root, options.grace_hours * 3600))
+        sizes = old_leftovers(root, options.grace_hours * 3600)
         for path in sizes:
             print(printable(path))
         print(f"Would delete {_amount(sizes)}.")
         return
-    sizes, was_stopped = clean(root, options.grace_hours * 3600)
-    print(f"Deleted {_amount(sizes)}.")
-    if was_stopped:
-        print("Stopped early: a run is committing, or died doing so in the last hour. Run this again later.")
+    try:
+        print(f"Deleted {_amount(clean(root, options.grace_hours * 3600))}.")
+    except Busy as busy:  # no failure: a nightly `clean` can leave it to the next night's
+        print(printable(str(busy)))
 
 
 def _amount(sizes: dict[str, int]) -> str:

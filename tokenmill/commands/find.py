@@ -9,7 +9,7 @@ from shard_format import DataError, UsageError
 from tokenmill.terminal import printable
 
 if TYPE_CHECKING:
-    from beam_jobs.maintain.lookup import Located
+    from beam_jobs.snapshots.lookup import Located
     from tokenmill.run_steps import RunSteps
 
 _LISTED = 30  # rows or steps on a line
@@ -31,7 +31,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from beam_jobs.maintain.lookup import Lookup
+    from beam_jobs.snapshots.lookup import Lookup
     from shard_format.snapshot import Snapshot
     from tokenmill.run_steps import RunSteps
     from tokenmill.state_files import load_state
@@ -54,10 +54,10 @@ def run(options: argparse.Namespace) -> int:
 
 def _facts(record: "Located", steps: "RunSteps | None") -> dict[str, Any]:
     """Programs read these keys, so none may be removed."""
-    from beam_jobs.maintain.lookup import rows_of
+    from beam_jobs.snapshots.lookup import rows_of
 
-    facts = record.source._asdict() | {"held_out": bool(record.split.manifest.split), "reason": record.reason}
-    facts["rows"] = list(dict.fromkeys(each.row for each in rows_of(record)))
+    facts = record.source._asdict() | {"held_out": record.is_held_out, "reason": record.reason}
+    facts["rows"] = list(dict.fromkeys(each.row for each in rows_of(record.block, record.place)))
     if steps:
         facts["steps"], facts["next_steps"] = steps.of(record)
     return facts

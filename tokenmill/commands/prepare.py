@@ -40,12 +40,23 @@ def run(options: argparse.Namespace) -> None:
     if outcome.status is Status.SUBMITTED:
         print(f"The job was handed to the runner. `tokenmill inspect {outcome.job.root}` shows it once it is done.")
         return
-    if outcome.status is Status.NOTHING_NEW:
+    if outcome.excluded:
+        print(f"--exclude-removed took {counted(outcome.excluded, 'record')} out of the dataset.")
+    elif outcome.status is Status.NOTHING_NEW:
         print("Nothing to do: the dataset already holds these inputs, and is unchanged.")
     if known := outcome.known_elsewhere:
         path, known_as = min(known)
         files = counted(len(known), "file")
         print(printable(f"Already in the dataset under other paths: {files}, such as {path}, as {known_as}."))
+    if stranded := outcome.stranded:
+        records, files = counted(sum(stranded.values()), "record"), counted(len(stranded), "file")
+        print(
+            printable(
+                f"Not read again: {records} that had been dropped as duplicates of a replaced file, in {files} that "
+                f"cannot be found, such as {min(stranded)}. Put such a file back, or give its new place to --input, "
+                "and the next append takes them in."
+            )
+        )
     print(summary_text(outcome.job.root, replace(load_manifest(outcome.job.root), remarks=outcome.job.remarks)))
 
 

@@ -1,11 +1,16 @@
-"""Take records out of a dataset. No other row moves, so a run goes on from the same place."""
+"""Take records and their exact copies out of a dataset. No other row moves, so a run goes on from the same place."""
 
 import argparse
+from itertools import chain
+from typing import TYPE_CHECKING
 
 from shard_format import UsageError
-from tokenmill.terminal import counted, printable
+from tokenmill.terminal import printable
 
-_SHOWN = 20
+if TYPE_CHECKING:
+    from beam_jobs.snapshots.removals import Removals
+    from shard_format.drop_lists import InputRecord
+    from shard_format.snapshot import Snapshot
 
 EXAMPLE = """\
 # Take one page out. Every other token stays in its row.
@@ -26,34 +31,25 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from beam_jobs.maintain.remove import remove
+    from beam_jobs.snapshots.remove import remove
     from shard_format import storage
-    from tokenmill.drops_view import record_name
-    from tokenmill.summary import records_kept
+    from tokenmill.removal_view import near_copy_lines, removal_lines
 
     ids = [*options.id, *(line for path in options.ids for line in _lines_of(path))]
     if not ids and not options.record:
         raise UsageError("Say what to remove, with --id, --record or a file of --ids that is not empty.")
     root = storage.locate(options.dataset)
-    done = remove(
-        root, ids, list(map(_file_and_number, options.record)), purge=options.purge, snapshot=options.snapshot
-    )
-    for record in done.records[:_SHOWN]:
-        fate = f"was out already ({record.reason})" if record.reason else "removed"
-        print(printable(f"{record_name(*record.source)}{' (held out)' if record.split.manifest.split else ''}: {fate}"))
-    if len(done.records) > _SHOWN:
-        print(f"and {len(done.records) - _SHOWN:,} more")
-    if count := records_kept(done.before) - records_kept(done.after):
-        print(f"Snapshot {done.after.snapshot} has {counted(count, 'record')} fewer. Runs need move_to_snapshot().")
-    if done.erased is None:
-        print("Older snapshots still hold the text. --purge erases it.")
-        return
-    print(f"Rewrote {counted(done.erased.snapshots, 'snapshot')}, and deleted {counted(done.erased.files, 'file')}.")
-    if done.erased.other_leftovers:
-        print(
-            f"{done.erased.other_leftovers:,} working files of other runs were not looked into. When no run is under "
-            "way, `tokenmill clean --grace-hours 0` deletes them."
-        )
+    records = list(map(_file_and_number, options.record))
+    done = remove(root, ids, records, purge=options.purge, snapshot=options.snapshot, reread=_reread)
+    for line in chain(removal_lines(done), near_copy_lines(done, root)):
+        print(printable(line), flush=True)
+
+
+def _reread(snapshot: "Snapshot", records: "list[InputRecord]") -> "Removals":
+    """Most removals read no input file, and so need not import the job."""
+    from beam_jobs.plan.append.stored_sources import StoredSources
+
+    return StoredSources(snapshot).keys_of(records)
 
 
 def _lines_of(path: str) -> list[str]:

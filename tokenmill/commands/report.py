@@ -13,6 +13,8 @@ tokenmill report out/pages --output out/pages.html
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dataset", metavar="DIR", help="The dataset's folder.")
     parser.add_argument("--output", required=True, metavar="FILE.html", help="Where to write it.")
+    help_text = "Show the text of the examples of dropped records, as their input files have it."
+    parser.add_argument("--text", action="store_true", help=help_text)
     parser.add_argument("--snapshot", type=int, metavar="N", help="Default: the newest.")
 
 
@@ -21,6 +23,6 @@ def run(options: argparse.Namespace) -> None:
     from shard_format import storage
     from tokenmill.report_page import report_page
 
-    page = report_page(Source.open(options.dataset, options.snapshot))
+    page = report_page(Source.open(options.dataset, options.snapshot), with_text=options.text)
     storage.write(storage.locate(options.output), page.encode())
     print(printable(f"Wrote {options.output}"))

@@ -15,13 +15,15 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from beam_jobs.maintain.undo import undo
+    from beam_jobs.snapshots.undo import undo
     from shard_format import storage
+    from shard_format.manifest import Operation
     from shard_format.tally import Count
     from tokenmill.summary import records_kept
 
     undone, restored = undo(storage.locate(options.dataset))
-    if undone.counts[Count.RECORDS_READ] == restored.counts[Count.RECORDS_READ] and undone.removals:
+    has_read_nothing = undone.counts[Count.RECORDS_READ] == restored.counts[Count.RECORDS_READ]
+    if undone.operation in (Operation.REMOVE, Operation.PURGE) or (not undone.operation and has_read_nothing):
         back = records_kept(restored) - records_kept(undone)
         print(
             f"Undid snapshot {undone.snapshot}, which was a removal. {back:,} records are back; purged ones never are."
@@ -29,7 +31,7 @@ def run(options: argparse.Namespace) -> None:
         return
     print(
         f"Undid snapshot {undone.snapshot}, which added {counted(undone.rows - restored.rows, 'row')}. "
-        f"Snapshot {restored.snapshot} has the {restored.rows:,} rows of snapshot {restored.restores}.",
+        f"Snapshot {restored.snapshot} has the {restored.rows_to_read:,} rows of snapshot {restored.restores}.",
         "The next --append adds those files again, unless they are taken out of its --input.",
         sep="\n",
     )

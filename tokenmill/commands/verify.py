@@ -76,8 +76,6 @@ def _what_was_checked(counts: Mapping[str, int], *, is_deep: bool, repair: bool)
         facts.append(f"{counts[Shards.COMPARED]:,} shards equal the reference tokenizer's")
     if count := counts[Shards.OF_ANOTHER_VERSION]:
         facts.append(f"{count:,} shards are intact, but from an older version of the algorithms, whose rows differ")
-    if count := counts[Shards.OF_A_REPLACED_FILE]:
-        facts.append(f"{count:,} shards are intact, but cannot be made again, as one of their files was replaced")
     if repair:
         facts.append(f"{counts[Shards.REPAIRED]:,} rebuilt")
     return "; ".join(facts)

@@ -57,7 +57,7 @@ def _stored_in(base: Snapshot, replaced: Container[tuple[str, str]]) -> list[She
     sheets: list[Sheet] = []
     held_out = base.held_out()
     for first, lines in base.units():
-        pieces = frozenset(n for n, line in enumerate(lines) if (line.piece.path, line.piece.version) in replaced)
+        pieces = frozenset(n for n, line in enumerate(lines) if line.piece.key in replaced)
         attached = (lines[0].attachments, held_out.inputs[first].attachments if held_out else ())
         for signatures in chosen(lines[0].attachments, Kind.SIGNATURES):
             drops, held_out_drops = (tuple(chosen(each, Kind.DROPS, signatures.block)) for each in attached)

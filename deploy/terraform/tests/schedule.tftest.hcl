@@ -46,3 +46,10 @@ run "a_job_with_no_recipe_is_refused" {
   }
   expect_failures = [var.parameters]
 }
+
+run "the_bucket_keeps_nothing_that_a_purge_deletes" {
+  assert {
+    condition     = google_storage_bucket.data.soft_delete_policy[0].retention_duration_seconds == 0
+    error_message = "Soft delete must be off."
+  }
+}

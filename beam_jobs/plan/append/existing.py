@@ -1,4 +1,4 @@
-"""What the output folder holds already, and whether a job is of the recipe that made it."""
+"""Whether a job is of the recipe that made the dataset in its output folder."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -7,7 +7,6 @@ from typing import Any
 from beam_jobs.job import Job, digest
 from beam_jobs.recipe import Recipe, flag
 from shard_format import UsageError
-from shard_format.manifest import committed_snapshots
 from shard_format.snapshot import Snapshot
 
 _KEY_NAMES = {
@@ -16,12 +15,6 @@ _KEY_NAMES = {
     "formatter_code": "the formatter's code",
     "kept_columns": "--keep-columns",
 }
-
-
-def newest_snapshot(root: str) -> Snapshot | None:
-    """Opens the newest snapshot that was committed, even by a run that died before it updated `manifest.json`."""
-    numbers = committed_snapshots(root)
-    return Snapshot.open(root, numbers[-1]) if numbers else None
 
 
 def continuing(job: Job, existing: Snapshot | None) -> Job:

@@ -1,13 +1,14 @@
 """A run's plan is a file under `runs/`. The workers, the commit, the progress bar and `clean` all read it."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from beam_jobs.block import Unit
 from beam_jobs.job import digest
 from shard_format import storage, stored_json
-from shard_format.errors import cleaned_away
+from shard_format.errors import MissingFile
 
 
 def save_plan(root: str, run_id: str, base: int, units: list[Unit]) -> tuple[str, list[tuple[int, int]]]:
@@ -28,6 +29,11 @@ def save_plan(root: str, run_id: str, base: int, units: list[Unit]) -> tuple[str
 def base_of(path: str) -> int:
     """Returns the snapshot that a plan was made against, or 0 if there was none."""
     return int(path.rsplit("-", 2)[1])
+
+
+def run_of(path: str) -> str:
+    """Returns the id of the run that a file under `runs/` belongs to."""
+    return re.split("[-.]", path.rpartition("/")[2])[0]
 
 
 def load_plan(path: str) -> Iterator[Unit]:
@@ -52,4 +58,4 @@ def _needed(path: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise cleaned_away(path) from None
+        raise MissingFile.at(path) from None

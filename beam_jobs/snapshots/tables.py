@@ -1,29 +1,33 @@
 """Writes the tables of a split's next snapshot, so that storage grows in step with the appends.
 
-The first 32 snapshots each get whole tables, which any release can read. A later one keeps its base's parts and adds
+The first 32 snapshots each get whole tables. A later one keeps its base's parts and adds
 one. Every 16th joins the last 16 parts into one, every 256th the last 256, and so on. After 1,000 appends a table has
 at most 33 parts, and each of its lines has been written at most three times.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import takewhile
 from typing import TypeVar
 
 import numpy as np
 
 from shard_format import storage
-from shard_format.arithmetic import Array
+from shard_format.arithmetic import Array, as_npy
 from shard_format.inputs import Consumed, InputsWriter
 from shard_format.manifest import HOLDOUT, Manifest, Table, load_manifest
-from shard_format.shards import INDEX, Shard, encode_index, index_entry
+from shard_format.shards import INDEX, Shard, index_digest, index_entry
 from shard_format.snapshot import Snapshot, table_for
+from shard_format.tally import Tally
 
 SNAPSHOTS_WITH_WHOLE_TABLES = 32
 _PARTS_JOINED = 16
 INDEX_NAME = "tables/index-{}.npy"
 INPUTS_NAME = "tables/inputs-{}.json.gz"
 REMOVALS_NAME = "tables/removals-{}.json"
+SKIPPED_NAME = "tables/skipped-{}.npy"
+REJECTS_NAME = "rejects-{}.jsonl"
 
 T = TypeVar("T")
 
@@ -32,7 +36,7 @@ class NextTables:
     def __init__(self, root: str, split: str, base: Snapshot | None) -> None:
         """`root` is the dataset's folder, whichever the split."""
         self._folder = f"{root}/{split}" if split else root
-        self._base = base
+        self.base = base
         self._inputs = InputsWriter()
         self._line_count = 0
         self._entries = bytearray()
@@ -54,15 +58,15 @@ class NextTables:
 
     def whole_index(self) -> Array:
         added = np.frombuffer(self._entries, INDEX)
-        return np.concatenate([self._base.index, added]) if self._base else added
+        return np.concatenate([self.base.index, added]) if self.base else added
 
     def save_index(self) -> Table:
         """Writes the index's last part."""
         joined = []
-        if self._base:
-            joined = list(map(self._base.read_index, self._base.manifest.index_parts[len(self.kept_index) :]))
+        if self.base:
+            joined = list(map(self.base.read_index, self.base.manifest.index_parts[len(self.kept_index) :]))
         return save_table(
-            self._folder, INDEX_NAME, encode_index(np.concatenate([*joined, np.frombuffer(self._entries, INDEX)]))
+            self._folder, INDEX_NAME, as_npy(np.concatenate([*joined, np.frombuffer(self._entries, INDEX)]))
         )
 
     def save_inputs(self) -> Table:
@@ -70,9 +74,9 @@ class NextTables:
 
     def save_rejects(self, new_lines: bytes) -> list[str]:
         """Writes the new rejects, and returns the names of all the snapshot's rejects files."""
-        joined = self._base.manifest.rejects[len(self._kept_rejects) :] if self._base else []
+        joined = self.base.manifest.rejects[len(self._kept_rejects) :] if self.base else []
         content = b"".join(storage.read(f"{self._folder}/{name}") for name in joined) + new_lines
-        new_files = [save_table(self._folder, "rejects-{}.jsonl", content).path] if content else []
+        new_files = [save_table(self._folder, REJECTS_NAME, content).path] if content else []
         return [*self._kept_rejects, *new_files]
 
     def _choose_kept_parts(self, root: str, base: Manifest) -> None:
@@ -102,6 +106,46 @@ def save_table(folder: str, name_pattern: str, content: bytes) -> Table:
     name = name_pattern.format(hashlib.sha256(content).hexdigest()[:16])
     storage.write(f"{folder}/{name}", content)
     return table_for(name, content)
+
+
+def with_tables(split: Snapshot, index: Array, lines: list[Consumed], tally: Tally) -> Manifest:
+    """Returns a split's manifest with edited tables of the same lengths. Only the parts that differ are written."""
+    *earlier_index, last_index = _index_parts(split, index)
+    *earlier_inputs, last_inputs = _inputs_parts(split, lines)
+    return replace(
+        split.manifest,
+        digest=index_digest(index),
+        bytes=int(index["bytes"].sum()),
+        tally=tally.stored(),
+        earlier_index=tuple(earlier_index),
+        index=last_index,
+        earlier_inputs=tuple(earlier_inputs),
+        inputs=last_inputs,
+    )
+
+
+def _index_parts(split: Snapshot, index: Array) -> Iterator[Table]:
+    start = 0
+    for part in split.manifest.index_parts:
+        old = split.read_index(part).astype(INDEX)
+        new = index[start : start + len(old)].astype(INDEX)
+        start += len(old)
+        yield part if new.tobytes() == old.tobytes() else save_table(split.root, INDEX_NAME, as_npy(new))
+
+
+def _inputs_parts(split: Snapshot, lines: list[Consumed]) -> Iterator[Table]:
+    start = 0
+    for part in split.manifest.inputs_parts:
+        old = list(split.read_inputs([part]))
+        new = lines[start : start + len(old)]
+        start += len(old)
+        if new == old:
+            yield part
+            continue
+        writer = InputsWriter()
+        for line in new:
+            writer.add(line)
+        yield save_table(split.root, INPUTS_NAME, writer.finish())
 
 
 def _shared_start(first: Sequence[T], second: Sequence[T]) -> tuple[T, ...]:

@@ -1,19 +1,22 @@
 """Adds up a run's receipts into what it adds to one split of a dataset."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 
+import msgspec
 import numpy as np
 
-from beam_jobs.block import Unit
+from beam_jobs.block import Revival, Unit
 from beam_jobs.output.receipts import Receipt
 from beam_jobs.output.rejects import BadRecordBudget, PlacedReject
-from beam_jobs.output.tables import NextTables
+from beam_jobs.snapshots.tables import NextTables
 from beam_jobs.sources import prepared
 from beam_jobs.sources.formats import starts_mid_file
 from shard_format import DataError
 from shard_format.inputs import Consumed, Piece
 from shard_format.reasons import Stage
-from shard_format.tally import Count, Group, Tally
+from shard_format.snapshot import Snapshot
+from shard_format.tally import Count, Group, Tally, is_usage
 
 _MOST_COUNTS = 10_000
 _FEWEST_TO_WARN_OF = 5
@@ -24,7 +27,6 @@ class Addition:
         self.tables = tables
         self.tally = Tally()
         self.rejects: list[PlacedReject] = []
-        self.names_first_sources = False  # which the first release would misread
         self._budget = budget
         self._lines_so_far = 0  # of the file that was added last
         self._hashes_so_far: list[str | None] = []  # of that file's pieces
@@ -34,13 +36,15 @@ class Addition:
     def add_unit(self, unit: Unit, receipts: list[Receipt]) -> None:
         """Adds a unit's pieces, shards, counts and rejects. Units must come in the order of the plan."""
         lines = self._lines(unit, receipts)
+        if unit.revival and self.tables.base:
+            lines = list(_as_second_reading(lines, unit.revival, self.tables.base))
+        else:
+            for line in lines:
+                self._count_if_repeated(line.piece, line.content)
+                self._note_if_mostly_low_quality(line)
         self.tables.add_unit(lines, [(each.block, each.shard) for each in receipts if each.shard])
-        for line in lines:
-            self._count_if_repeated(line.piece, line.content)
-            self._note_if_mostly_low_quality(line)
-            self.names_first_sources |= bool(line.origins)
         for receipt in receipts:
-            self.tally.update(receipt.tally)
+            self.tally.update(_without_the_files_counts(receipt.tally) if unit.revival else receipt.tally)
             if len(self.tally) > _MOST_COUNTS:
                 self.tally = self.tally.bounded()
             for reject in receipt.rejects:
@@ -117,3 +121,24 @@ class Addition:
             if hash(hashes) in self._contents:
                 self.tally[Count.FILES_REPEATED] += 1
             self._contents.add(hash(hashes))
+
+
+def _as_second_reading(lines: list[Consumed], revival: Revival, base: Snapshot) -> Iterator[Consumed]:
+    """Each line names its piece as the first reading did, wherever the file is now, so that the two go together."""
+    for number, (line, piece) in enumerate(zip(lines, revival.pieces, strict=True)):
+        first = base.inputs[revival.first_line + piece]
+        places = (revival.places,) if number == 0 and not base.manifest.split else ()
+        yield msgspec.structs.replace(
+            line,
+            piece=first.piece,
+            first_record=first.first_record,
+            content=first.content,
+            is_second_reading=True,
+            attachments=(*line.attachments, *places),
+        )
+
+
+def _without_the_files_counts(tally: dict[str, int]) -> dict[str, int]:
+    """Leaves out what the first reading has counted, and what stays counted."""
+    counted = (Count.RECORDS_ADDED, Count.CONTENT_BYTES)
+    return {key: count for key, count in tally.items() if key not in counted and not is_usage(key)}

@@ -4,15 +4,15 @@ A file is not read if it still has its path and stamp, or if no file of the data
 """
 
 from array import array
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from beam_jobs.output.aliases import Alias, load_aliases, save_aliases
-from beam_jobs.output.held_files import Held, SameSize, are_alike, held_files, whole_content
+from beam_jobs.plan.append.aliases import Alias, load_aliases, save_aliases
+from beam_jobs.plan.append.held_files import Held, SameSize, are_alike, held_files, whole_content
 from beam_jobs.recipe import LikelyDuplicates
 from beam_jobs.sources import prepared
 from beam_jobs.sources.versions import is_at_version
@@ -31,7 +31,8 @@ class Sorted:
     is_whole_input: bool = True  # whether every file of the dataset is among them
     elsewhere: list[tuple[str, str]] = field(default_factory=list)  # paths, each with the one that the dataset knows
     findings: list[Alias] = field(default_factory=list)
-    replaced: dict[tuple[str, str], str] = field(default_factory=dict)  # the old versions of the new files that changed
+    changed: set[str] = field(default_factory=set)  # the new files at whose paths the dataset knew others
+    replaced: dict[tuple[str, str], str] = field(default_factory=dict)  # the old versions that must go for those
 
     def remember(self, root: str) -> None:
         """Saves what took a read to find out."""
@@ -51,15 +52,17 @@ class _Sorter:
     def __init__(self, dataset: Snapshot, files: list[Piece], likely_duplicates: LikelyDuplicates) -> None:
         self._dataset = dataset
         self._likely_duplicates = likely_duplicates
-        self._unmatched = {file.path: file for file in files}
+        self._files = {file.path: file for file in files}
+        self._unmatched = dict(self._files)
         self._aliases = load_aliases(dataset.root)
         self._sorted = Sorted(new=[])
         # By `Held.tag`, and in arrays, as there may be millions.
         self._held = array("q")
         self._matched = array("q")
-        self._were_added: dict[str, list[Held]] = {}  # by the unmatched paths at which they once were
+        self._in_place = array("q")  # those of the matched that are at their own paths
+        self._were_added: dict[str, list[Held]] = {}  # by the paths at which they once were
         self._shards: list[Held] = []  # of other datasets
-        self._files = files
+        self._elsewhere: dict[str, Held] = {}  # by an input's path, the file under another that it is
         self._moved: dict[int, Piece] = {}  # by `Held.tag`, an input that is that file under another path
         self._unhashed: dict[str, Piece] = {}  # inputs that are, by their stamps, files that were added with no hash
 
@@ -73,7 +76,7 @@ class _Sorter:
             self._held.append(held.tag)
             if held.format == prepared.FORMAT:
                 self._shards.append(held)
-            if file := self._unmatched.get(held.path):
+            if file := self._files.get(held.path):
                 self._settle(file, held, _has_same_stamp(file, held))
             for alias in known_as.get(held.key, ()):
                 if file := self._unmatched.get(alias.path):
@@ -106,28 +109,45 @@ class _Sorter:
                         self._conclude(file, None, None)
 
     def result(self) -> Sorted:
-        absent = np.setdiff1d(self._held, self._matched)
+        absent = set(np.setdiff1d(self._held, self._matched).tolist())
         if self._shards:
-            self._refuse_lost_shards(set(absent.tolist()))
-        replaced = {held.key: file.path for file in self._unmatched.values() for held in self._old_versions(file)}
-        new = list(self._unmatched.values())
-        return replace(self._sorted, new=new, is_whole_input=len(absent) == 0, replaced=replaced)
+            self._refuse_lost_shards(absent)
+        in_place = set(self._in_place) if self._were_added else set()
+        for path, held in self._elsewhere.items():  # a file that has been written over with a copy of another
+            if held.tag in in_place and any(old.tag in absent and old.size for old in self._were_added.get(path, ())):
+                self._unmatched[path] = self._files[path]
+        replaced: dict[Held, str] = {}
+        for file in self._unmatched.values():
+            for held in self._were_added.get(file.path, ()):
+                own = self._files.get(held.path) if held.tag in in_place and held.path not in self._unmatched else None
+                if self._is_an_old_version(held, file, own):
+                    self._sorted.changed.add(file.path)
+                    replaced |= {} if own else {held: file.path}  # an edited copy takes nothing from its original
+        self._take_copies_for_new(replaced)
+        return replace(
+            self._sorted,
+            new=[file for path, file in self._files.items() if path in self._unmatched],
+            is_whole_input=not absent,
+            elsewhere=[(path, held.path) for path, held in self._elsewhere.items() if self._is_news(path)],
+            replaced={held.key: path for held, path in replaced.items()},
+        )
 
-    def _old_versions(self, file: Piece) -> Iterator[Held]:
+    def _is_an_old_version(self, held: Held, file: Piece, own: Piece | None) -> bool:
         """Another file may take an old one's name, as in log rotation, if the old one is still among the inputs."""
-        for held in self._were_added.get(file.path, ()):
-            old = self._moved.get(held.tag) or self._in_its_place(held)
-            if held.size > 0 and (old is None or are_alike(old, file)):
-                yield held
+        old = self._moved.get(held.tag) or own
+        return held.size > 0 and (old is None or are_alike(old, file))
 
-    def _in_its_place(self, held: Held) -> Piece | None:
-        """Returns the input at a held file's own path, if it is that file."""
-        if held.path in self._unmatched or held.tag not in self._matched:
-            return None
-        return next((file for file in self._files if file.path == held.path), None)
+    def _take_copies_for_new(self, replaced: Iterable[Held]) -> None:
+        """An input that is a copy of a replaced version is no longer in the dataset, unless that has it twice."""
+        going = Counter(held.tag for held in replaced)
+        gone = {tag for tag, count in Counter(filter(going.get, self._held)).items() if count == going[tag]}
+        self._unmatched |= {path: self._files[path] for path, held in self._elsewhere.items() if held.tag in gone}
+
+    def _is_news(self, path: str) -> bool:
+        return path not in self._unmatched and path not in self._were_added
 
     def _refuse_lost_shards(self, absent: set[int]) -> None:
-        roots = {prepared.root_of(file) for file in self._files if file.format == prepared.FORMAT}
+        roots = {prepared.root_of(file) for file in self._files.values() if file.format == prepared.FORMAT}
         for held in self._shards:
             if held.tag in absent and (root := held.path.rpartition("/shards/")[0]) in roots:
                 raise UsageError(
@@ -154,12 +174,14 @@ class _Sorter:
                 f"{file.path} went into {self._dataset.root} with {held.settings or 'no settings of its own'}, and now "
                 f"has {file.settings or 'none'}. Give it the same ones, or choose another --output."
             )
-        del self._unmatched[file.path]
+        self._unmatched.pop(file.path, None)
         self._matched.append(held.tag)
-        if file.path != held.path:
+        if file.path == held.path:
+            self._in_place.append(held.tag)
+            self._elsewhere.pop(file.path, None)
+        else:
             self._moved[held.tag] = file
-        if file.path != held.path and file.path not in self._were_added:
-            self._sorted.elsewhere.append((file.path, held.path))
+            self._elsewhere[file.path] = held
 
     def _is_known_to_be_new(self, file: Piece) -> bool:
         alias = self._aliases.get(file.path)
@@ -180,7 +202,7 @@ class _Sorter:
             return None
         raise UsageError(
             f"{file.path} looks like {likely.path} as it went into {self._dataset.root}, moved or copied: it "
-            "has the same size, and the same name or stamp. The dataset has no hash of that file to tell by. If such "
+            "has the same size, and no checksum shows that it differs. The dataset has no hash of that file. If such "
             "files are the same, run once with --likely-duplicates skip; if they are new, with --likely-duplicates add."
         )
 

@@ -8,9 +8,10 @@ from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
+from beam_jobs.recipe_choices import Format
 from beam_jobs.sources import prepared
 from beam_jobs.sources.formats import content_of
-from beam_jobs.sources.versions import has_checksum_stamps
+from beam_jobs.sources.versions import has_stamps_from_bytes, is_a_checksum
 from shard_format.inputs import Piece
 from shard_format.snapshot import Snapshot
 
@@ -43,7 +44,7 @@ class Held(NamedTuple):
 
 
 def held_files(dataset: Snapshot) -> Iterator[Held]:
-    present = (line for line in dataset.read_inputs() if not line.is_replaced)
+    present = (line for line in dataset.read_inputs() if not line.is_replaced and not line.is_second_reading)
     for _, group in groupby(present, key=lambda line: (line.piece.path, line.piece.version, line.piece.changed_at)):
         lines = list(group)
         file = lines[0].piece
@@ -74,11 +75,12 @@ class SameSize:
         self._by_checksum: dict[tuple[str, str | None], Held] = {}  # by version, and by name if a read could tell
         self._originals: list[tuple[Held, Piece]] = []  # they have no hash, but are still among the inputs
         self._by_looks: dict[str, Held] = {}  # the others with no hash, by their names and by their versions
+        self._read_in_part: list[Held] = []  # those of them whose unread columns were not fetched for a hash
 
     def add(self, held: Held, original: Piece | None, vouched_content: str | None) -> None:
         name = os.path.basename(held.path)
         is_shard = held.format == prepared.FORMAT
-        if (is_shard or has_checksum_stamps(held.path)) and held.version in self._input_versions:
+        if (is_shard or has_stamps_from_bytes(held.path)) and held.version in self._input_versions:
             self._by_checksum[held.version, name if held.content else None] = held
         if held.content:
             if self._may_be_an_input(held):
@@ -89,6 +91,8 @@ class SameSize:
             self._originals.append((held, original))
         elif not is_shard:
             self._by_looks |= {name: held, held.version: held}
+            if held.format == Format.PARQUET:  # two of one size are rare
+                self._read_in_part.append(held)
 
     def same_as(self, file: Piece) -> Held | None:
         """Returns the file of the dataset that has this one's bytes. It may read the file."""
@@ -106,8 +110,13 @@ class SameSize:
         return None
 
     def looks_like(self, file: Piece) -> Held | None:
-        """Returns a file that cannot be compared with this one, but has its name or its stamp."""
-        return self._by_looks.get(file.version) or self._by_looks.get(os.path.basename(file.path))
+        """Returns a file that cannot be compared with this one, but has its name or its stamp, or is Parquet too."""
+        doubtful = (
+            held for held in self._read_in_part if held.format == file.format and not _surely_differ(held, file)
+        )
+        return (
+            self._by_looks.get(file.version) or self._by_looks.get(os.path.basename(file.path)) or next(doubtful, None)
+        )
 
     def _may_be_an_input(self, held: Held) -> bool:
         """Where a great many files have the size of a few inputs, hashing those first spares holding them all."""
@@ -123,6 +132,13 @@ class SameSize:
         for held, original in self._originals:
             by_head[_head(original)].append((held, original))
         return by_head
+
+
+def _surely_differ(held: Held, file: Piece) -> bool:
+    """Returns whether two files' stamps are checksums of one kind."""
+    is_one_store = held.path.partition("://")[0] == file.path.partition("://")[0]
+    are_checksums = is_a_checksum(held.path, held.version) and is_a_checksum(file.url, file.version)
+    return is_one_store and are_checksums and len(held.version) == len(file.version)
 
 
 def _content(file: Piece, shares: _Shares) -> str:

@@ -1,0 +1,60 @@
+"""Plans the second reading of the duplicates whose kept record has gone with a replaced file."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from beam_jobs.block import Revival, Unit
+from beam_jobs.job import Job, digest
+from beam_jobs.plan.append.stored_sources import StoredSources
+from beam_jobs.snapshots.lookup import Located
+from beam_jobs.snapshots.orphans import Orphans
+from shard_format import DataError, attachments
+from shard_format.attachments import Kind
+from shard_format.errors import StorageError
+from shard_format.inputs import Consumed, Piece
+from shard_format.rows import PARTS
+
+
+@dataclass(frozen=True)
+class Revivals:
+    by_unit: dict[int, list[Located]]  # by the first line of their earlier unit
+    pieces: dict[tuple[int, int], Piece]  # where each of those units' pieces is now
+    stranded: Counter[str]  # the orphans of files that are gone. They wait for a run that is given those files.
+
+    @classmethod
+    def of(cls, orphans: Orphans, sources: StoredSources) -> "Revivals":
+        found: dict[tuple[int, int], Piece | None] = {}
+        by_unit, stranded = defaultdict(list), Counter[str]()
+        for orphan in orphans.records:
+            key = (orphan.block.first_line, orphan.place[0] % PARTS)
+            if key not in found:
+                found[key] = _located(sources, orphan.record.line)
+            if found[key]:
+                by_unit[orphan.block.first_line].append(orphan)
+            else:
+                stranded[orphan.record.line.piece.path] += 1
+        return cls(dict(by_unit), {key: piece for key, piece in found.items() if piece}, stranded)
+
+    def units(self, job: Job) -> Iterator[Unit]:
+        """Saves the list of each unit's records."""
+        for first, orphans in self.by_unit.items():
+            numbers = {old: new for new, old in enumerate(sorted({each.place[0] % PARTS for each in orphans}))}
+            places = sorted(
+                (numbers[piece % PARTS] + piece // PARTS * PARTS, record)
+                for piece, record in (each.place for each in orphans)
+            )
+            key = digest([job.fingerprint, job.unit_salt, orphans[0].block.unit, list(numbers), places])
+            revival = Revival(first, tuple(numbers), attachments.save(job.root, key, 0, Kind.REVIVED, places))
+            yield Unit(
+                key, tuple(self.pieces[first, old] for old in numbers), orphans[0].record.line.limits, revival=revival
+            )
+
+
+def _located(sources: StoredSources, line: Consumed) -> Piece | None:
+    try:
+        return sources.located(line)
+    except StorageError:
+        raise
+    except DataError:
+        return None

@@ -1,0 +1,144 @@
+"""Finds the input files that a dataset was made from, and reads single records of them again."""
+
+import json
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import takewhile
+from typing import Any, cast
+
+from beam_jobs.bad_records import BadRecord
+from beam_jobs.block import ExampleBlock, Unit
+from beam_jobs.job import Identity, Job
+from beam_jobs.plan.append.aliases import Alias, load_aliases
+from beam_jobs.recipe import Engine, Recipe
+from beam_jobs.snapshots.record_tokens import Content, tokens_by_record
+from beam_jobs.snapshots.record_tokens import content_of as content_of_tokens
+from beam_jobs.snapshots.removals import Removals
+from beam_jobs.sources.formats import check_unchanged, content_of, read_piece
+from beam_jobs.sources.prepared import StoredDocument
+from beam_jobs.sources.versions import stat
+from beam_jobs.stages import Stages
+from shard_format import DataError, DatasetError, storage
+from shard_format.drop_lists import InputRecord
+from shard_format.errors import StorageError
+from shard_format.inputs import OWN_RECORDS, BlockLimits, Consumed, Piece
+from shard_format.rows import PARTS
+from shard_format.snapshot import Snapshot
+
+
+def job_of(snapshot: Snapshot) -> Job:
+    """Returns the job that committed a snapshot, as far as it decides rows."""
+    manifest = snapshot.manifest
+    recipe = Recipe(**manifest.recipe | {"output": snapshot.root})
+    return Job(recipe, manifest.tokenizer, manifest.layout, cast(Identity, manifest.identity), run_id="", started=0)
+
+
+class StoredSources:
+    """A dataset is data, so this never runs its formatter."""
+
+    def __init__(self, snapshot: Snapshot, aliases: Iterable[Alias] = (), others: Sequence[Piece] = ()) -> None:
+        """`aliases` are findings that are not saved yet, and `others` are more files among which to look."""
+        self._snapshot = snapshot
+        self._unsaved = list(aliases)
+        self._others = others
+
+    def located(self, line: Consumed) -> Piece:
+        """Finds a piece's bytes: where they were, touched or not, or where a run has since seen them."""
+        if line.piece.format == OWN_RECORDS:
+            raise DataError("its records came from a PCollection, so there are no files to read again")
+        piece = replace(line.piece, index_version=None)  # an index may have been touched; the rows will tell
+        try:
+            check_unchanged(piece)
+        except StorageError:
+            raise
+        except DataError:
+            aliases = self._aliases.get(piece.key, {})
+            same_size = (other.url for other in self._others if other.size == piece.size)
+            for path in filter(storage.is_file, dict.fromkeys([piece.url, *aliases, *same_size])):
+                found = stat(path)
+                moved = replace(piece, path=path, address=None, version=found.version)
+                is_known = path in aliases and aliases[path].version == found.version
+                if is_known or (line.content and found.size == piece.size and content_of(moved) == line.content):
+                    return moved
+            if storage.exists(piece.url):
+                raise DataError(f"{piece.path} has changed since it was read") from None
+            raise DataError(f"{piece.path} is gone. If it has moved, first run `prepare` on its new place") from None
+        return piece
+
+    def read(self, wanted: Iterable[InputRecord]) -> Iterator[tuple[InputRecord, Any]]:
+        """Yields each record with what its file holds there, or with the `DataError` that says why it cannot."""
+        by_line = defaultdict(list)
+        for record in wanted:
+            by_line[record.line].append(record)
+        for line, records in by_line.items():
+            try:
+                found = self._at(self.located(line), {record.position for record in records})
+            except StorageError:
+                raise
+            except (DataError, DatasetError) as error:
+                yield from ((record, error) for record in records)
+                continue
+            for record in records:
+                own = found[record.position] or [DataError(f"{line.piece.path} no longer has this record")]
+                yield record, own[min(record.part, len(own) - 1)]  # only a dataset has several in one place
+
+    def texts(self, wanted: Iterable[InputRecord]) -> Iterator[tuple[InputRecord, str | Exception]]:
+        """Like `read`, but gives what the task reads of each record, or else all of it as JSON."""
+        for record, raw in self.read(wanted):
+            if isinstance(raw, Exception):
+                yield record, DataError(raw.cause) if isinstance(raw, BadRecord) else raw
+            elif examples := _gathered(self._stages, record, raw).examples:
+                yield record, self._stages.text_of(examples[0])
+            else:
+                yield record, json.dumps(raw, ensure_ascii=False, default=str)
+
+    def keys_of(self, records: Iterable[InputRecord]) -> Removals:
+        """Returns the hashes of those that can be read, as they are before any formatter."""
+        found = [(record, raw) for record, raw in self.read(records) if not isinstance(raw, Exception)]
+        return keys_under(self._stages, found, by_parts=False)
+
+    def _at(self, piece: Piece, positions: set[int]) -> dict[int, list[Any]]:
+        found, last = defaultdict(list), max(positions)
+        reading = replace(self._stages.reading_of(piece), reads_only_wanted=False)
+        records: Iterable[tuple[int, Any]] = read_piece(piece, reading)
+        if not self._snapshot.manifest.identity["reads_ids"]:  # a dataset's documents come in another order
+            records = takewhile(lambda numbered: numbered[0] <= last, records)
+        for position, raw in records:
+            if position in positions and raw is not None:
+                found[position].append(raw)
+        return found
+
+    @cached_property
+    def _stages(self) -> Stages:
+        return Stages.for_looking(job_of(self._snapshot), Engine.REFERENCE, formatter=None, where=None)
+
+    @cached_property
+    def _aliases(self) -> dict[tuple[str, str], dict[str, Alias]]:
+        by_original: dict[tuple[str, str], dict[str, Alias]] = defaultdict(dict)
+        for alias in (*load_aliases(self._snapshot.main_root).values(), *self._unsaved):
+            if alias.same_as:
+                by_original[alias.same_as][alias.path] = alias
+        return by_original
+
+
+def keys_under(stages: Stages, records: Iterable[tuple[InputRecord, Any]], *, by_parts: bool) -> Removals:
+    """Returns the hashes that these stages give raw records. `by_parts` takes only each one's own part."""
+    texts, contents = set[int](), set[Content]()
+    for record, raw in records:
+        block = _gathered(stages, record, raw)
+        if by_parts and type(raw) is not StoredDocument:
+            block = block.only([piece // PARTS == record.part for piece in block.example_pieces])
+        if block.examples:
+            tokenized = stages.tokenize(block)
+            texts.update(tokenized.hashes.values.tolist() if tokenized.hashes else ())
+            contents |= {content_of_tokens(parts, stages.job.layout) for _, parts in tokens_by_record(tokenized.chunks)}
+    return Removals(texts=frozenset(texts), contents=frozenset(contents))
+
+
+def _gathered(stages: Stages, record: InputRecord, raw: Any) -> ExampleBlock:
+    unit = Unit("again", (record.line.piece,), BlockLimits(block_bytes=sys.maxsize))
+    (block,) = stages.gather(unit, [[(record.position, raw)]])
+    return block

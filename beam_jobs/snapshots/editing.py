@@ -1,0 +1,178 @@
+"""Makes a snapshot's manifest again without some records. Every row keeps its number.
+
+Only the shards, lists and parts of tables that hold such a record are written again, each under a new name.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import msgspec
+import numpy as np
+
+from beam_jobs.output.statistics import count_trained
+from beam_jobs.snapshots.arrangements import arrangement_of
+from beam_jobs.snapshots.record_tokens import places_of, shard_contents, tokens_by_record
+from beam_jobs.snapshots.tables import with_tables
+from shard_format import attachments
+from shard_format.arithmetic import Array
+from shard_format.attachments import Attachment, DroppedRecord, Kind, Place, chosen, load_ids
+from shard_format.inputs import Consumed
+from shard_format.manifest import Manifest
+from shard_format.reasons import Drop, Stage
+from shard_format.row_codec import segment_counts, without_segments
+from shard_format.rows import PARTS, Chunks, Layout
+from shard_format.shards import INDEX, Shard, index_entry, write_shard
+from shard_format.snapshot import Snapshot
+from shard_format.tally import Count, Tally
+
+
+@dataclass
+class Chosen:
+    """The records of one work unit that are to go."""
+
+    places: set[Place] = field(default_factory=set)  # on request
+    blocks: set[int] = field(default_factory=set)  # that hold those
+    pieces: set[int] = field(default_factory=set)  # whole, as their files are replaced
+
+    def __contains__(self, place: Place) -> bool:
+        return place in self.places or place[0] % PARTS in self.pieces
+
+
+Choice = Mapping[str, Chosen]  # by the unit's key
+AttachmentEditor = Callable[[str, str, Attachment], Attachment]  # given a split's folder and a unit's key
+
+
+@dataclass(frozen=True)
+class _EditedShard:
+    shard: Shard
+    tokens_by_place: dict[Place, int]  # of the records that are gone
+    lost: Tally
+
+
+class Editor:
+    """It can edit several snapshots, and then writes what they share only once."""
+
+    def __init__(self, choice: Choice, reason: Drop, edit_attachment: AttachmentEditor | None = None) -> None:
+        self._choice = choice
+        self._reason = reason
+        self._edit_attachment = edit_attachment
+        self._shards: dict[str, _EditedShard | None] = {}
+        self.removed_tokens: dict[tuple[str, Place], list[Array]] = {}  # of each record that went on request
+
+    def edited(self, snapshot: Snapshot) -> Manifest:
+        """Returns the manifest, which is the snapshot's own if nothing had to change."""
+        main, *held_out = map(self._edited_split, snapshot.splits())
+        return replace(main, holdout=held_out[0] if held_out else None)
+
+    def _edited_split(self, split: Snapshot) -> Manifest:
+        index = split.index.astype(INDEX)
+        lines = list(split.inputs)
+        tally = split.manifest.counts
+        for first, own_lines in split.units():
+            edits, arrangements = {}, []
+            for number, block in self._shards_to_look_into(split, first):
+                arrangements += self._arrangement(split, number, own_lines)
+                if edit := self._edited_shard(split, number, own_lines[0].unit):
+                    edits[block] = edit
+                    index[number] = index_entry(edit.shard, first, block)
+                    _subtract(tally, edit.lost, self._reason)
+            lines[first : first + len(own_lines)] = self._edited_lines(split.root, own_lines, edits, arrangements)
+        return split.manifest if lines == split.inputs else with_tables(split, index, lines, tally)
+
+    def _shards_to_look_into(self, split: Snapshot, first_line: int) -> Iterator[tuple[int, int]]:
+        if records := self._choice.get(split.inputs[first_line].unit):
+            for number in split.shards_of(first_line):
+                block = int(split.index["block"][number])
+                if records.pieces or block in records.blocks:
+                    yield number, block
+
+    def _arrangement(self, split: Snapshot, number: int, lines: list[Consumed]) -> list[Attachment]:
+        """Saves a shard's arrangement when its unit first loses a file, if another file of the unit stays."""
+        unit, block = lines[0].unit, int(split.index["block"][number])
+        going = self._choice[unit].pieces
+        stays = any(not line.is_replaced and piece not in going for piece, line in enumerate(lines))
+        if not going or not stays or chosen(lines[0].attachments, Kind.ARRANGEMENT, block):
+            return []
+        arrangement = arrangement_of(split.manifest.layout, shard_contents(split, number)[0])
+        staying = arrangement[~np.isin(arrangement["piece"] % PARTS, list(going))]
+        return [attachments.save(split.root, unit, block, Kind.ARRANGEMENT, staying)]
+
+    def _edited_shard(self, split: Snapshot, number: int, unit: str) -> _EditedShard | None:
+        path = split.shard_path(number)
+        if path not in self._shards:
+            self._shards[path] = self._written_again(split, number, unit)
+        return self._shards[path]
+
+    def _written_again(self, split: Snapshot, number: int, unit: str) -> _EditedShard | None:
+        layout, records = split.manifest.layout, self._choice[unit]
+        rows, chunks = shard_contents(split, number)
+        gone = np.flatnonzero([place in records for place in places_of(chunks)])
+        if len(gone) == 0:
+            return None
+        tokens_by_place = {}
+        for place, parts in tokens_by_record(chunks.take(gone)):
+            tokens_by_place[place] = sum(map(len, parts))
+            if place in records.places:
+                self.removed_tokens[unit, place] = [part.copy() for part in parts]
+        shorter = list(rows)
+        for row in set(np.repeat(np.arange(len(rows)), segment_counts(rows))[gone].tolist()):
+            shorter[row] = without_segments(layout, rows[row], lambda *place: place in records)
+        shard = write_shard(split.root, split.shard(number).stem, shorter)
+        return _EditedShard(shard, tokens_by_place, _counts(chunks.take(gone), len(tokens_by_place), layout))
+
+    def _edited_lines(
+        self, root: str, lines: list[Consumed], edits: dict[int, _EditedShard], arrangements: list[Attachment]
+    ) -> list[Consumed]:
+        unit, attached = lines[0].unit, lines[0].attachments
+        if self._edit_attachment:
+            attached = tuple(self._edit_attachment(root, unit, each) for each in attached)
+        tokens_by_piece = defaultdict(list)
+        for block, edit in edits.items():
+            attached += (self._list_of(root, lines[0], block, edit),)
+            for (piece, _), tokens in edit.tokens_by_place.items():
+                tokens_by_piece[piece % PARTS].append(tokens)
+        edited = [_without(line, tokens_by_piece[number]) for number, line in enumerate(lines)]
+        for piece in self._choice.get(unit, Chosen()).pieces:
+            edited[piece] = msgspec.structs.replace(edited[piece], is_replaced=True)
+        return [msgspec.structs.replace(edited[0], attachments=(*attached, *arrangements)), *edited[1:]]
+
+    def _list_of(self, root: str, first_line: Consumed, block: int, edit: _EditedShard) -> Attachment:
+        ids = load_ids(root, chosen(first_line.attachments, Kind.IDS, block))
+        drops = [DroppedRecord(*place, self._reason.value, ids.get(place)) for place in sorted(edit.tokens_by_place)]
+        return attachments.save(root, first_line.unit, block, Kind.DROPS, drops)
+
+
+def replaced_pieces(snapshot: Snapshot, files: Container[tuple[str, str]]) -> Choice:
+    """Chooses all the records of these files, each given by its path and version."""
+    choice = {}
+    for _, lines in snapshot.units():
+        if pieces := {piece for piece, line in enumerate(lines) if line.piece.key in files and not line.is_replaced}:
+            choice[lines[0].unit] = Chosen(pieces=pieces)
+    return choice
+
+
+def _counts(chunks: Chunks, records: int, layout: Layout) -> Tally:
+    lengths = chunks.segments["length"].astype(np.int64)
+    counts = {Count.RECORDS_KEPT: records, Count.SEGMENTS: len(lengths), Count.TOKENS: int(lengths.sum())}
+    return Tally(counts | {Count.TOKENS_TRAINED: count_trained(chunks, lengths, layout)})
+
+
+def _subtract(tally: Tally, lost: Tally, reason: Drop) -> None:
+    tally.subtract(lost)
+    tally.drop(reason, lost[Count.RECORDS_KEPT])
+    tally[Count.RECORDS_REMOVED] += lost[Count.RECORDS_KEPT]
+    tally[Count.SEGMENTS_REMOVED] += lost[Count.SEGMENTS]
+    tally[Count.TOKENS_REMOVED] += lost[Count.TOKENS]
+
+
+def _without(line: Consumed, tokens_of_records: list[int]) -> Consumed:
+    if not tokens_of_records:
+        return line
+    dropped = Counter(dict(line.dropped)) + Counter({Stage.REMOVED.value: len(tokens_of_records)})
+    return msgspec.structs.replace(
+        line,
+        records_kept=line.records_kept - len(tokens_of_records),
+        tokens=line.tokens - sum(tokens_of_records),
+        dropped=tuple(sorted(dropped.items())),
+    )

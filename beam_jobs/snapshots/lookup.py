@@ -1,0 +1,244 @@
+"""Finds a dataset's records by their ids, their places in the input files, their hashes, their tokens or a phrase."""
+
+from collections import defaultdict
+from collections.abc import Collection, Container, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from beam_jobs.hashes import Hashes
+from beam_jobs.snapshots.record_tokens import decoded, places_of, shard_contents, tokens_by_record
+from beam_jobs.snapshots.removals import Removals
+from shard_format import attachments
+from shard_format.arithmetic import bounds_of
+from shard_format.attachments import Attachment, DroppedRecord, Kind, Place, RecordId, chosen, load_drops, load_ids
+from shard_format.drop_lists import InputRecord, SourceRecord
+from shard_format.inputs import ORIGIN_BITS, Consumed
+from shard_format.reasons import Drop, Stage
+from shard_format.row_codec import decode_segments
+from shard_format.rows import PARTS, Chunks
+from shard_format.snapshot import Snapshot
+
+_FIELDS = ["length", "piece", "record", "offset"]
+_FILES_AT_ONCE = 8
+
+Key = tuple[str, Place]  # a unit's key and a place, by which a record is known in every snapshot
+
+
+class StoredBlock(NamedTuple):
+    """One split's share of a block."""
+
+    main: Snapshot
+    split: Snapshot
+    first_line: int  # of its unit, in the inputs table
+    number: int
+
+    @property
+    def unit(self) -> str:
+        return self.split.inputs[self.first_line].unit
+
+    @property
+    def signatures(self) -> Attachment | None:
+        """The main split lists those of both."""
+        return next(iter(chosen(self.main.inputs[self.first_line].attachments, Kind.SIGNATURES, self.number)), None)
+
+    @property
+    def hashes(self) -> Attachment | None:
+        """Before format 3, only a block that was deduplicated has any."""
+        return next(iter(self.attached(Kind.HASHES)), self.signatures)
+
+    def attached(self, kind: Kind) -> list[Attachment]:
+        return chosen(self.split.inputs[self.first_line].attachments, kind, self.number)
+
+    def load_hashes(self, attachment: Attachment) -> Hashes:
+        return Hashes.load((self.split if attachment.kind == Kind.HASHES else self.main).root, attachment)
+
+    def ids(self) -> dict[Place, RecordId]:
+        return load_ids(self.split.root, self.attached(Kind.IDS))
+
+    def drops(self) -> list[DroppedRecord]:
+        return load_drops(self.split.root, self.attached(Kind.DROPS))
+
+    def chunks(self) -> Chunks | None:
+        """Reads its shard, if it has one."""
+        shards = self.split.shards_of(self.first_line, self.number)
+        return shard_contents(self.split, shards[0])[1] if shards else None
+
+    def kept(self, places: Collection[Place]) -> list["Located"]:
+        """Returns those of these records that its shard has."""
+        chunks = self.chunks() if places else None
+        found = sorted(set(places).intersection(places_of(chunks))) if chunks else []
+        ids = self.ids() if found else {}
+        return [Located(self, place, ids.get(place)) for place in found]
+
+    def listed(self) -> Iterator["Located"]:
+        """Yields its dropped records, and its kept ones that have ids. A removed one is in both lists."""
+        drops = {drop.place: drop for drop in self.drops()}
+        yield from (Located(self, place, its_id) for place, its_id in self.ids().items() if place not in drops)
+        yield from (
+            Located(self, drop.place, drop.id, drop) for drop in drops.values() if drop.reason != Drop.READ_AGAIN
+        )
+
+
+class Located(NamedTuple):
+    """A record, kept or not, in one split."""
+
+    block: StoredBlock
+    place: Place
+    id: RecordId | None
+    drop: DroppedRecord | None = None  # if it was dropped or removed
+
+    @property
+    def reason(self) -> str | None:
+        return self.drop.reason if self.drop else None
+
+    @property
+    def is_held_out(self) -> bool:
+        return bool(self.block.split.manifest.split)
+
+    @property
+    def record(self) -> InputRecord:
+        return InputRecord.at(self.block.split, self.block.first_line, self.place, self.id)
+
+    @property
+    def source(self) -> SourceRecord:
+        return self.record.source
+
+    @property
+    def key(self) -> Key:
+        return self.block.unit, self.place
+
+
+class InRow(NamedTuple):
+    row: int
+    start: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Lookup:
+    snapshot: Snapshot
+    units: Container[str] | None = None  # if only some are searched
+
+    def blocks(self) -> Iterator[StoredBlock]:
+        for split in self.snapshot.splits():
+            for first, lines in split.units():
+                if self.units is None or lines[0].unit in self.units:
+                    numbers = {each.block for each in lines[0].attachments}
+                    numbers.update(split.index["block"][split.shards_of(first)].tolist())
+                    yield from (StoredBlock(self.snapshot, split, first, number) for number in sorted(numbers))
+
+    def by_ids(self, ids: Collection[str]) -> Iterator[Located]:
+        """Reads every list of ids and of drops, but no shard."""
+        for block in self.blocks() if ids else ():
+            yield from (each for each in block.listed() if each.id is not None and str(each.id) in ids)
+
+    def by_record(self, file: str, number: int) -> Iterator[Located]:
+        """`number` counts from 1. It reads the lists and shards of only the units that could hold the record."""
+        lines = (line for line in self.snapshot.inputs if not line.is_replaced)
+        starts = (each.first_record for line in lines for each in line.first_sources if each.path == file)
+        latest_start = max((start for start in starts if start < number), default=None)
+        by_line = {first: set(_records_named(own, file, number, latest_start)) for first, own in self.snapshot.units()}
+        for block in self.blocks():
+            if wanted := by_line[block.first_line]:
+                dropped = (drop for drop in block.drops() if drop.reason != Drop.READ_AGAIN)
+                yield from (Located(block, d.place, d.id, d) for d in dropped if (d.piece % PARTS, d.record) in wanted)
+                if chunks := block.chunks():
+                    yield from block.kept({each for each in places_of(chunks) if (each[0] % PARTS, each[1]) in wanted})
+
+    def by_text(self, phrase: str) -> Iterator[Located]:
+        """Decodes every shard. Letter case and the kind of white space do not matter."""
+        model, has_more_bos = self.snapshot.model, self.snapshot.manifest.row_setting("bos_every_chunk")
+        wanted = _plain(phrase)
+        for block in self.blocks():
+            if chunks := block.chunks():
+                texts = (
+                    (place, decoded(parts, model, bos_every_chunk=has_more_bos))
+                    for place, parts in tokens_by_record(chunks)
+                )
+                yield from block.kept([place for place, text in texts if wanted in _plain(text)])
+
+    def copies(self, removals: Removals, *, always_by_tokens: bool, but: Container[Key] = ()) -> Iterator[Located]:
+        """Yields the kept records that have a removed text. Tokens are compared where a block has no hashes."""
+
+        def by_hashes(block: StoredBlock) -> set[Place]:
+            hashes = block.hashes if removals.texts else None
+            return block.load_hashes(hashes).places_with(removals.texts) if hashes else set()
+
+        blocks = list(self.blocks())
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+            for block, places in zip(blocks, pool.map(by_hashes, blocks), strict=True):
+                compares_tokens = removals.contents and (always_by_tokens or not block.hashes)
+                if compares_tokens and (chunks := block.chunks()):
+                    places |= removals.with_tokens(chunks, self.snapshot.manifest.layout)
+                yield from block.kept([place for place in places if (block.unit, place) not in but])
+
+    def matching(self, removals: Removals) -> Iterator[Located]:
+        """Yields the kept records that an append would leave out. One may come twice."""
+        yield from self.copies(removals, always_by_tokens=True)
+        pieces = {first: [line.piece for line in lines] for first, lines in self.snapshot.units()}
+        for block in self.blocks() if removals.ids or removals.ids_in_files else ():
+            ids = block.ids()
+            yield from block.kept(removals.with_ids(ids) | removals.with_ids_in(pieces[block.first_line], ids))
+
+    def duplicates_of(self, first_pass_units: Collection[str]) -> Iterator[Located]:
+        """Yields the records that were dropped for one of these units'. Only the lists that name one are parsed."""
+        for first, lines in self.snapshot.units() if first_pass_units else ():
+            is_searched = self.units is None or lines[0].unit in self.units
+            if is_searched and any(Stage.DUPLICATE in dict(line.dropped) for line in lines):
+                for listed in chosen(lines[0].attachments, Kind.DROPS):
+                    content = attachments.load(self.snapshot.root, listed)
+                    if len(first_pass_units) > 8 or any(unit.encode() in content for unit in first_pass_units):
+                        block = StoredBlock(self.snapshot, self.snapshot, first, listed.block)
+                        for drop in attachments.decode_drops(content):
+                            if drop.match and drop.match.unit in first_pass_units and drop.reason != Drop.READ_AGAIN:
+                                yield Located(block, drop.place, drop.id, drop)
+
+
+def by_block(records: Iterable[Located]) -> dict[StoredBlock, list[Located]]:
+    grouped = defaultdict(list)
+    for record in records:
+        grouped[record.block].append(record)
+    return grouped
+
+
+def texts_of(records: Iterable[Located]) -> dict[Key, int]:
+    """Returns the hash of each record that has one. A duplicate's is in its signature."""
+    found: dict[Key, int] = {}
+    for block, own in by_block(records).items():
+        places = {record.place for record in own}
+        for attachment in dict.fromkeys([block.hashes, block.signatures]):
+            if attachment and places:
+                hashes = block.load_hashes(attachment).at(places)
+                found |= {(block.unit, place): value for place, value in hashes.items()}
+                places -= hashes.keys()
+    return found
+
+
+def rows_of(block: StoredBlock, place: Place) -> list[InRow]:
+    """Returns where a kept record's segments are, in the order of its tokens."""
+    split = block.split
+    found = []
+    for shard in split.shards_of(block.first_line, block.number):
+        first_row = int(split.index["rows"][:shard].sum())
+        for row, segments in enumerate(map(decode_segments, split.read_shard(shard)), first_row):
+            starts = bounds_of(segments["length"]).tolist()
+            for start, (length, piece, number, offset) in zip(starts, segments[_FIELDS].tolist(), strict=False):
+                if (piece, number) == place:
+                    found.append((offset, InRow(row, start, length)))
+    return [in_row for _, in_row in sorted(found)]
+
+
+def _records_named(lines: list[Consumed], file: str, number: int, start: int | None) -> Iterator[tuple[int, int]]:
+    """Yields the piece and the record that a file's record would be in a unit. It undoes `Consumed.origin`.
+
+    Of a file that was read in ranges of bytes, only the range from line `start` can have it.
+    """
+    for piece, line in enumerate(lines):
+        for origin, source in enumerate(line.first_sources):
+            if source == (file, start) and not line.is_replaced:
+                yield piece, (origin << ORIGIN_BITS) + number - 1 - source.first_record
+
+
+def _plain(text: str) -> str:
+    return " ".join(text.casefold().split())

@@ -1,0 +1,101 @@
+"""Erases records for good: from every snapshot's shards and signatures, and from what other runs have left.
+
+A purge first stores what it will do. If it is killed after that, the next command that changes the dataset finishes it.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import cast
+
+from beam_jobs.snapshots.commit import commit
+from beam_jobs.snapshots.editing import Chosen, Editor
+from beam_jobs.snapshots.erasing import Eraser, leftovers_with_text
+from beam_jobs.snapshots.locks import Lock
+from beam_jobs.snapshots.publish import write_over
+from beam_jobs.snapshots.record_tokens import content_of
+from beam_jobs.snapshots.removals import Removals, with_removals
+from beam_jobs.snapshots.takedown import Takedown
+from shard_format import storage, stored_json
+from shard_format.arithmetic import Array
+from shard_format.manifest import FORMAT_VERSION, Manifest, Operation, committed_snapshots
+from shard_format.reasons import Drop
+from shard_format.snapshot import Snapshot
+from shard_format.tally import Count
+
+
+@dataclass(frozen=True)
+class Purge:
+    records: list[tuple[str, int, int, int]]  # each one's unit, block, piece and record
+    duplicates: list[tuple[str, int, int]]  # by unit and place. Their signatures are as good as the record's own.
+    removals: Removals
+
+    @classmethod
+    def of(cls, takedown: Takedown) -> "Purge":
+        records = [(each.block.unit, each.block.number, *each.place) for each in takedown.going]
+        return cls(records, [(each.block.unit, *each.place) for each in takedown.duplicates], takedown.removals)
+
+
+@dataclass(frozen=True)
+class Erased:
+    snapshots: int  # older ones that were rewritten
+    files: int
+    tokens: list[list[Array]]  # of each record that a shard lost
+
+
+def has_unfinished_purge(root: str) -> bool:
+    return storage.exists(_path(root))
+
+
+def finish_purge(lock: Lock) -> None:
+    if has_unfinished_purge(lock.root):
+        carry_out(lock, stored_json.decode(storage.read(_path(lock.root)), Purge))
+
+
+def carry_out(lock: Lock, purge: Purge) -> Erased:
+    """Commits a snapshot without the records, rewrites the older ones, and only then deletes files.
+
+    The commit comes first, so that a run under way sees it or has its files seen. Every snapshot gets the removals, so
+    that no undo lifts them.
+    """
+    root = lock.root
+    choice: dict[str, Chosen] = defaultdict(Chosen)
+    for unit, block, piece, record in purge.records:
+        choice[unit].places.add((piece, record))
+        choice[unit].blocks.add(block)
+    eraser = Eraser([*((unit, piece, record) for unit, _, piece, record in purge.records), *purge.duplicates])
+    editor = Editor(dict(choice), Drop.REMOVED, eraser.attachment)
+    snapshots = (Snapshot.open(root, number) for number in committed_snapshots(root))
+    edits = [(each.manifest, eraser.manifest(editor.edited(each), root)) for each in snapshots]
+    tokens = list(editor.removed_tokens.values())
+    removals = purge.removals | Removals(contents=frozenset(content_of(each, edits[0][0].layout) for each in tokens))
+    purged = {old.snapshot: with_removals(new, root, Removals.of(Snapshot(root, old)) | removals) for old, new in edits}
+
+    def change(base: Snapshot | None) -> Manifest | None:
+        lock.confirm()  # so that no snapshot has come since
+        newest = cast(Snapshot, base).manifest
+        is_done = newest.operation == Operation.PURGE and purged[newest.snapshot] == newest
+        return None if is_done else purged[newest.snapshot]
+
+    lock.confirm()
+    storage.write(_path(root), stored_json.encode(replace(purge, removals=removals)))
+    commit(lock, change)
+    changed = [old for old, _ in edits if purged[old.snapshot] != old]
+    for old in changed:
+        lock.confirm()
+        write_over(root, _remembering(purged[old.snapshot], old))
+    files = list(leftovers_with_text(root, removals))
+    lock.delete(files)
+    lock.delete([_path(root)])
+    return Erased(len(changed), len(files), tokens)
+
+
+def _remembering(new: Manifest, old: Manifest) -> Manifest:
+    """Returns the manifest with its earlier digest, by which a reader's state from before is still known."""
+    holdout = _remembering(new.holdout, old.holdout) if new.holdout and old.holdout else None
+    earlier = {old.digest: old.counts[Count.RECORDS_REMOVED]} if old.digest != new.digest else {}
+    digests = old.digests_before_purges | earlier
+    return replace(new, holdout=holdout, digests_before_purges=digests, format_version=FORMAT_VERSION)
+
+
+def _path(root: str) -> str:
+    return f"{root}/runs/purge.json"

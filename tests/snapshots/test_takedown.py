@@ -1,0 +1,275 @@
+"""A takedown is complete, and a dataset that is shared holds no text but what it trains."""
+
+import json
+import shutil
+from itertools import count
+
+import pytest
+
+from beam_jobs.snapshots.clean import clean
+from beam_jobs.snapshots.remove import remove
+from beam_jobs.snapshots.undo import undo
+from beam_jobs.stages import Stages
+from reader import DatasetError, GrainPipelineBuilder, RemovalWarning
+from shard_format import DataError, UsageError, storage
+from tests.curation.helpers import kept_ids, numbered, prose
+from tests.fixtures import CASES, GPT2, chat, documents, small_tokenizer, summary, take, texts, write_jsonl
+from tests.pinned import second_release as release
+from tests.snapshots.helpers import assert_all_valid, files_with
+from tokenmill import removal_view
+
+SECRET = f"Zebulon Quixote {prose(0)}"
+
+
+def by_id(**texts):
+    return [{"id": name, "text": text} for name, text in texts.items()]
+
+
+def all_ids(dataset):
+    held_out = summary(dataset)["records_held_out"] and summary(f"{dataset}/holdout")["tokens"]
+    return sorted(kept_ids(dataset) + (kept_ids(f"{dataset}/holdout") if held_out else []))
+
+
+class TestCopies:
+    @pytest.mark.parametrize("task", ["pretrain", "sft"])
+    def test_exact_copies_go_under_any_id_and_in_both_splits(self, mill, cli, oracle, task):
+        def record(n, text):
+            return {"id": n} | (chat(text[:40], "yes") if task == "sft" else {"text": text})
+
+        records = [record(n, SECRET if n % 4 == 0 else prose(n)) for n in range(40)]
+        dataset = mill(records, task=task, id_column="id", holdout_fraction=0.5, holdout_key="id", block_bytes=2000)
+        assert all({n % 4 for n in kept_ids(split)} == {0, 1, 2, 3} for split in (dataset, f"{dataset}/holdout"))
+        assert cli("remove", dataset, "--id=8", "--purge")[1].count("removed, as an exact copy") == 9
+        assert all_ids(dataset) == [n for n in range(40) if n % 4]
+        assert files_with(dataset, "Zebulon", oracle) == []
+
+    @pytest.mark.parametrize("settings", [{"dedup": "exact"}, {"dedup": "near"}, {"where": "id <> 'named'"}])
+    def test_naming_the_copy_that_was_dropped_takes_the_kept_one(self, mill, cli, oracle, settings):
+        dataset = mill(by_id(kept=SECRET, named=SECRET, other=prose(1)), id_column="id", **settings)
+        assert "id kept: removed, as an exact copy" in cli("remove", dataset, "--id=named", "--purge")[1]
+        assert (kept_ids(dataset), files_with(dataset, "Zebulon", oracle)) == (["other"], [])
+
+    @pytest.mark.parametrize("dedup", [None, "exact", "near"])
+    def test_near_copies_are_named_and_stay(self, mill, cli, dedup):
+        records = by_id(kept=SECRET, named=f"{SECRET} Yes.", quoting=f"{prose(2)} {SECRET} {prose(3)}", other=prose(1))
+        dataset = mill(records, id_column="id", dedup=dedup)
+        said = cli("remove", dataset, "--id=named")[1]
+        assert "id kept: a near copy" in said and "other" not in said
+        assert "id quoting: a near copy (9" in cli("remove", dataset, "--id=kept")[1]
+        assert kept_ids(dataset) == ["other", "quoting"]
+
+    def test_a_large_dataset_is_read_for_near_copies_only_by_a_purge(self, mill, cli, monkeypatch):
+        monkeypatch.setattr(removal_view, "_BYTES_SEARCHED_AT_ONCE", 0)
+        dataset = mill(by_id(named=SECRET, near=f"{SECRET} Yes."), id_column="id")
+        assert "Near copies were not searched for" in cli("remove", dataset, "--id=named")[1]
+        assert "id near: a near copy" in cli("remove", dataset, "--id=named", "--purge")[1]
+
+    @pytest.mark.parametrize("file", ["a", "b"])
+    @pytest.mark.parametrize("id_column", [None, "id"])
+    def test_a_purged_records_near_duplicate_stays_out_of_a_correction(self, mill, tmp_path, oracle, file, id_column):
+        settings = {"dedup": "near", "id_column": id_column, "output": tmp_path / "out", "append": True}
+        files = {"a": by_id(other=prose(1)), "b": by_id(more=prose(2))}
+        files[file] += by_id(near=f"{SECRET} Yes.")
+        write_jsonl(tmp_path / "raw/b.jsonl", files["b"])
+        source = write_jsonl(tmp_path / "raw/a.jsonl", [*by_id(secret=SECRET), *files["a"]])
+        dataset = mill(tmp_path / "raw", **settings)
+        remove(dataset, records=[(str(source), 1)], purge=True)
+        for more in ([], by_id(new=prose(3))):
+            write_jsonl(source, files["a"] + more)
+            mill(tmp_path / "raw", replace_changed=True, **settings)
+            assert files_with(dataset, "Zebulon", oracle) == []
+        assert sorted(texts(dataset)) == sorted(map(prose, (1, 2, 3)))
+
+    def test_a_removed_records_id_stays_out_of_its_own_file_alone(self, mill, tmp_path):
+        settings = {"id_column": "id", "output": tmp_path / "out", "append": True, "replace_changed": True}
+        source = write_jsonl(tmp_path / "raw/a.jsonl", numbered(["mill", SECRET, "wheel"]))
+        remove(dataset := mill(tmp_path / "raw", **settings), records=[(str(source), 2)])
+        write_jsonl(tmp_path / "raw/b.jsonl", numbered(["stone", "river"]))
+        for version in (["mill", f"{SECRET} Edited.", "wheel"], ["mill", "wheel"]):  # the second shifts the ids
+            write_jsonl(source, numbered(version))
+            assert texts(mill(tmp_path / "raw", **settings)) == ["mill", "wheel", "stone", "river"]
+        assert texts(mill(tmp_path / "raw", id_column="id", exclude_removed=dataset)) == texts(dataset)
+
+
+class TestExcludeRemoved:
+    @pytest.fixture
+    def old(self, mill, tmp_path):
+        records = by_id(other=prose(1), secret=SECRET, near=f"{SECRET} Yes.", low=f"Zebulon {prose(2)}")
+        write_jsonl(tmp_path / "raw/a.jsonl", [record | {"title": "On mills"} for record in records])
+        dataset = mill(tmp_path / "raw", id_column="id", dedup="near", where="id <> 'low'")
+        remove(dataset, ["secret", "low"], purge=True)
+        return dataset
+
+    @pytest.mark.parametrize(
+        "settings",
+        [
+            {"max_target_length": 100},
+            {"tokenizer": GPT2, "id_column": "id"},
+            {"columns": "title,text"},
+            {"task": "sft", "columns": "title,text", "max_target_length": 900},
+            {"formatter": "shout:upper", "id_column": "title"},
+        ],
+    )
+    def test_a_rebuilt_dataset_lacks_them_whatever_its_settings(self, old, mill, tmp_path, write_module, settings):
+        write_module("shout.py", "def upper(record): return {'text': record['text'].upper()}\n")
+        (tmp_path / "raw").rename(moved := tmp_path / "moved")
+        settings = settings | {"output": tmp_path / "new", "append": True}
+        assert summary(mill(moved, exclude_removed=old, **settings))["records_kept"] == 1
+        later = [{"id": "again", "title": "On mills", "text": SECRET}]
+        assert summary(mill(later, **settings))["records_kept"] == 1, "they are now its own"
+
+    def test_later_removals_reach_a_dataset_that_has_the_records(self, old, mill, tmp_path, tokenizer, cli):
+        line = ["prepare", "--input", tmp_path / "raw", "--output", tmp_path / "new", "--tokenizer", tokenizer]
+        line += ["--max-target-length=100"]
+        cli(*line)
+        assert "--exclude-removed took 3 records out" in cli(*line, "--exclude-removed", old)[1]
+        assert texts(tmp_path / "new") == [prose(1)]
+        assert cli(*line, "--exclude-removed", old)[1].startswith("Nothing to do")
+
+    def test_the_preview_and_the_estimate_leave_them_out(self, old, tmp_path, tokenizer, cli):
+        flags = [
+            "--input",
+            tmp_path / "raw",
+            "--tokenizer",
+            tokenizer,
+            "--max-target-length=64",
+            "--exclude-removed",
+            old,
+        ]
+        assert "Zebulon" not in cli("preview", *flags, "--records=4")[1]
+        assert "dropped   3\n" in cli("prepare", *flags, "--output", tmp_path / "new", "--dry-run")[1]
+
+    def test_where_nothing_can_tell_it_stops_and_the_remedies_work(self, old, mill, tmp_path):
+        source = tmp_path / "raw/a.jsonl"
+        source.write_text(source.read_text().replace("On mills", "On wheels"))
+        with pytest.raises(UsageError, match="record 2 of .*a.jsonl was removed .* has changed since .*--id-column"):
+            mill(source, exclude_removed=old, columns="title,text")
+        assert kept_ids(mill(source, exclude_removed=old, columns="title,text", id_column="id")) == ["other"]
+        assert texts(mill(source, exclude_removed=old)) == [prose(1)]
+        with pytest.raises(UsageError, match="--exclude-removed: There is no dataset"):
+            mill(source, exclude_removed=tmp_path / "absent")
+
+    def test_the_second_releases_removals_reach_another_tokenizer(self, mill, tmp_path):
+        other = small_tokenizer(tmp_path / "tokenizer", specials=("<a>", "<b>", "<c>"), added=("the",))
+        with release.raw_files():
+            source, old = f"{release.HOME}/inputs/plain/a.jsonl", release.GOLDEN / "datasets/plain"
+            found = texts(mill(source, tokenizer=other, exclude_removed=old))
+        assert len(found) == 8 and prose(2, 56) not in found
+
+
+class TestNoStoredText:
+    def test_a_masked_address_is_in_neither_the_dataset_nor_the_report(self, mill, write_module, cli, oracle, tmp_path):
+        case = CASES / "curation/pii-excerpt"
+        write_module("mask.py", (case / "mask.py").read_text())
+        dataset = mill(case / "in.jsonl", where="score>=3", formatter="mask:mask", output=tmp_path / "shared/out")
+        cli("report", dataset, "--output", tmp_path / "shared/report.html")
+        assert files_with(tmp_path / "shared", "@example.org", oracle) == []
+        assert "@example.org" not in cli("dropped", dataset)[1] + cli("dropped", dataset, "--json")[1]
+        shown = cli("dropped", dataset, "--text", "--limit=1")[1].splitlines()
+        assert shown[1:] == [
+            "│ Contact the office at desk@example.org about the results.",
+            "1 dropped record, and --limit leaves out more.",
+        ]
+
+    @pytest.mark.parametrize(
+        "settings",
+        [
+            {"where": "text NOT LIKE 'Zeb%'"},
+            {"where": "CAST(score AS INTEGER) > 0"},
+            {"keep_columns": "score:number"},
+            {"quality": "gopher", "quality_thresholds": {"max_words": 81}},
+            {"decontaminate": "quiz.jsonl"},
+            {"formatter": "picky:drop"},
+            {"formatter": "picky:fail"},
+            {"task": "sft", "max_target_length": 900},
+        ],
+    )
+    def test_no_reason_to_drop_or_reject_a_record_stores_its_text(self, mill, write_module, oracle, tmp_path, settings):
+        code = (
+            "from beam_jobs import Dropped\ndef drop(r): return Dropped('odd', r['text']) if 'Z' in r['text'] else r\n"
+        )
+        write_module("picky.py", code + "def fail(r): return r if 'Z' not in r['text'] else int(r['text'])\n")
+        write_jsonl(tmp_path / "quiz.jsonl", [SECRET])
+        odd = {"text": SECRET, "score": SECRET, "messages": [{"role": SECRET, "content": "a"}]}
+        records = [{"text": prose(1), "score": "1", **chat("a", "b")}] * 60 + [odd]
+        try:
+            mill(records, output=tmp_path / "out", **settings)
+        except DataError as error:
+            assert "Zebulon" in str(error), "the user is told all"
+        assert summary(mill(records, output=tmp_path / "out", max_bad_records=1, **settings))["records_kept"] == 60
+        assert files_with(tmp_path / "out", "Zebulon", oracle) == []
+
+    def test_a_text_that_cannot_be_read_again_says_why(self, mill, cli, tmp_path):
+        dataset = mill(source := write_jsonl(tmp_path / "a.jsonl", ["mill", "mill"]), dedup="exact")
+        assert "difference: none in their words" in cli("dropped", dataset, "--text")[1]
+        write_jsonl(source, ["mill", "stone"])
+        shown = json.loads(cli("dropped", dataset, "--text", "--json")[1])
+        assert "text" not in shown and "has changed since it was read" in shown["not_read"]
+
+    def test_a_purge_clears_what_the_second_release_stored_and_finds_its_copies(self, tmp_path, oracle, cli):
+        curated, plain = (shutil.copytree(release.GOLDEN / "datasets" / n, tmp_path / n) for n in ("curated", "plain"))
+        stored = ("Zebulon", "zebulon@", prose(90, 16), prose(1, 56)[:40], prose(0, 56)[:40])
+        assert all(files_with(curated, words, oracle) for words in stored)
+        assert cli("remove", curated, "--id=p1", "--id=p20", "--purge")[0] == 0
+        assert [files_with(curated, words, oracle) for words in stored] == [[]] * len(stored)
+        assert "id p0: removed, as an exact copy" in cli("remove", plain, "--id=p8", "--purge")[1].replace(
+            " (held out)", ""
+        )
+        assert files_with(plain, prose(0, 56)[:40], oracle) == []
+        for dataset in (curated, plain):
+            assert_all_valid(dataset)
+
+
+class TestPurgeAndOthers:
+    @pytest.fixture
+    def settings(self, tmp_path):
+        return {"id_column": "id", "output": tmp_path / "out", "append": True, "block_bytes": 1500}
+
+    @pytest.fixture
+    def dataset(self, mill, settings):
+        mill(numbered([SECRET, *documents(20)]), **settings)
+        return mill(by_id(later=prose(1)), **settings)
+
+    def test_a_dead_runs_shards_go_and_an_innocent_run_goes_on(self, dataset, mill, settings, oracle, monkeypatch):
+        with pytest.raises(DataError):
+            mill([*by_id(copy=SECRET), *numbered(documents(20, seed=1)), {"text": 7}], **settings)
+        write, blocks = Stages.write, count()
+        monkeypatch.setattr(
+            Stages, "write", lambda *a: (next(blocks) == 2 and remove(dataset, ["0"], purge=True), write(*a))[1]
+        )
+        mill(by_id(**{f"n{n}": prose(n + 2) for n in range(12)}), **settings)
+        assert (summary(dataset)["records_kept"], files_with(dataset, "Zebulon", oracle)) == (33, [])
+
+    @pytest.mark.parametrize("follower", [undo, lambda root: clean(root, 9e9)])
+    def test_a_killed_purge_has_not_begun_or_is_finished_by_the_next_command(self, dataset, oracle, tmp_path, follower):
+        flush, finished = storage._flush, 0
+        for last in count():
+            copy, writes = shutil.copytree(dataset, tmp_path / f"copy-{last}"), count()
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(storage, "_flush", lambda local: flush(local) if next(writes) < last else 1 / 0)  # noqa: B023
+                try:
+                    remove(str(copy), ["0"], purge=True)
+                    break
+                except ZeroDivisionError:
+                    has_begun = (copy / "runs/purge.json").exists()
+            try:
+                follower(str(copy))
+            except DataError as error:
+                assert "look at it first" in str(error)
+            assert bool(files_with(copy, "Zebulon", oracle)) != has_begun
+            assert_all_valid(copy)
+            finished += has_begun
+        assert finished > 3
+
+    def test_a_reader_that_meets_a_purged_shard_is_told_how_to_go_on(self, dataset):
+        def reader():
+            return iter(GrainPipelineBuilder(dataset).shuffle(0).repeat(None).batch(2).reading(prefetch=0).build())
+
+        batches = reader()
+        state = batches.get_state()
+        remove(dataset, ["0"], purge=True)
+        with pytest.raises(DatasetError, match="have been purged .* Restart from your last checkpoint"):
+            take(batches, 99)
+        with pytest.warns(RemovalWarning):
+            (batches := reader()).set_state(state)
+        assert len(take(batches, 99)) == 99
