@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import corpora
-from benchmarks.measuring import CORES, GPT2, TOKENIZERS, Result, first_release, peer, prepare, tokenizer_json
+from benchmarks.measuring import CORES, GPT2, TOKENIZERS, Result, peer, prepare, release_code, tokenizer_json
 from shard_format.manifest import load_manifest
 from shard_format.tally import Count
 
@@ -61,7 +61,7 @@ def scaling() -> Iterator[Result]:
 
 def exactness() -> Iterator[Result]:
     """What routing risky texts and hashing the inputs cost."""
-    release = first_release()
+    release = release_code("0.1")
     qwen3, gemma3 = TOKENIZERS / "qwen3-tokenizer", TOKENIZERS / "tokenizer.gemma3"
     for name, tokenizer, corpus in (
         ("GPT-2", GPT2, corpora.large()),

@@ -19,7 +19,7 @@ TOOLS = ROOT / ".tools"
 TOKENIZERS = TOOLS / "assets/maxtext/assets/tokenizers"
 CORES = 2
 GPT2 = "openai-community/gpt2"
-FIRST_RELEASE = "3a590b2b7348c345f669d9ac102afa6daada1dfa"
+RELEASES = {"0.1": "3a590b2b7348c345f669d9ac102afa6daada1dfa", "0.2": "2a01707ba437d386c133ec74357fca7a0f46a733"}
 
 
 @dataclass(frozen=True)
@@ -122,11 +122,11 @@ def fresh(name: str) -> Path:
     return path
 
 
-def first_release() -> Path:
-    """Returns a folder with the code of tokenmill 0.1."""
+def release_code(version: str) -> Path:
+    """Returns a folder with a release's code."""
     folder = fresh("release")
     folder.mkdir()
-    archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=ROOT, capture_output=True, check=True).stdout
+    archive = subprocess.run(["git", "archive", RELEASES[version]], cwd=ROOT, capture_output=True, check=True).stdout
     subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
     return folder
 

@@ -45,7 +45,9 @@ def near_copy_lines(done: Removal, root: str) -> Iterator[str]:
         yield f"The purge is complete. Reading {size / 1e9:,.1f} GB of shards for near copies; Ctrl-C skips that."
         found = chain(found, holders_of(done.tokens, snapshot))
     nearest = sorted({each.record.key: each for each in found}.values(), key=lambda each: -each.share)
-    yield from _first_few(f"{_name(record)}: a near copy ({share:.0%} alike), which stays" for record, share in nearest)
+    yield from _first_few(
+        f"{_name(record)}: a near copy, with about {share:.0%} of the text, which stays" for record, share in nearest
+    )
     if nearest:
         yield "To remove a near copy too, give its --id or --record."
 

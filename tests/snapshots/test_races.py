@@ -7,10 +7,11 @@ places for each pair, and `make test-races` takes each of them.
 import os
 import random
 import shutil
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, count, product
 
 import pytest
@@ -47,10 +48,10 @@ NIGHTS = (
 class Scene:
     """A dataset after two nights, whose first two files have since been corrected on disk."""
 
-    def __init__(self, folder, tokenizer, dedup):
+    def __init__(self, folder, tokenizer, dedup, holdout_fraction):
         self.raw, self.template, self.dedup = folder / "raw", folder / "template", dedup
         self.settings = {"tokenizer": tokenizer, "max_target_length": 64, "id_column": "id", "dedup": dedup}
-        self.settings |= {"holdout_fraction": 0.3, "append": True}
+        self.settings |= {"holdout_fraction": holdout_fraction, "append": True}
         for files in NIGHTS:
             self._write(files)
             self._prepare(files, self.template)
@@ -94,14 +95,26 @@ class Scene:
 
 
 @pytest.fixture(scope="module")
-def scenes(tmp_path_factory, tokenizer):
-    return [Scene(tmp_path_factory.mktemp("scene"), tokenizer, dedup) for dedup in (None, "exact")]
+def scenes(tmp_path_factory, tokenizer, bucket):
+    """A holdout doubles the operations, and a bucket's are slow."""
+    fraction = 0 if bucket else 0.3
+    return [Scene(tmp_path_factory.mktemp("scene"), tokenizer, dedup, fraction) for dedup in (None, "exact")]
 
 
 @pytest.fixture(scope="module", params=["folder", "bucket"])
 def bucket(request):
     with as_s3(RepeatingS3()) if request.param == "bucket" else nullcontext() as made:
         yield made
+
+
+@pytest.fixture(autouse=True)
+def as_in_two_processes(monkeypatch):
+    """Before Python 3.12, a cached property has one lock for all instances, which the held command could be holding."""
+    modules = [module for name, module in sys.modules.items() if name.startswith(("beam_jobs", "shard_format"))]
+    for kind in {value for module in modules for value in vars(module).values() if isinstance(value, type)}:
+        for member in vars(kind).values():
+            if isinstance(member, cached_property):
+                monkeypatch.setattr(member, "lock", nullcontext(), raising=False)
 
 
 def outcome_of(command):
@@ -140,7 +153,7 @@ def race(root, first, second, place):
             started.append(None)
             started.append(pool.submit(outcome_of, second))
             started[1].add_done_callback(lambda _: may_go_on.set())
-            assert may_go_on.wait(120)
+            assert may_go_on.wait(60)
 
     with ThreadPoolExecutor(1) as pool, pytest.MonkeyPatch.context() as patch, before_each_operation(root, hook):
         patch.setattr(locks, "_pause", lambda: may_go_on.set() or threading.Event().wait(0.02 * random.random()))

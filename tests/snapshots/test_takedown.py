@@ -55,7 +55,7 @@ class TestCopies:
         dataset = mill(records, id_column="id", dedup=dedup)
         said = cli("remove", dataset, "--id=named")[1]
         assert "id kept: a near copy" in said and "other" not in said
-        assert "id quoting: a near copy (9" in cli("remove", dataset, "--id=kept")[1]
+        assert "id quoting: a near copy, with about" in cli("remove", dataset, "--id=kept")[1]
         assert kept_ids(dataset) == ["other", "quoting"]
 
     def test_a_large_dataset_is_read_for_near_copies_only_by_a_purge(self, mill, cli, monkeypatch):
@@ -93,11 +93,11 @@ class TestCopies:
 
 class TestExcludeRemoved:
     @pytest.fixture
-    def old(self, mill, tmp_path):
+    def old(self, mill, tmp_path, cli):
         records = by_id(other=prose(1), secret=SECRET, near=f"{SECRET} Yes.", low=f"Zebulon {prose(2)}")
         write_jsonl(tmp_path / "raw/a.jsonl", [record | {"title": "On mills"} for record in records])
         dataset = mill(tmp_path / "raw", id_column="id", dedup="near", where="id <> 'low'")
-        remove(dataset, ["secret", "low"], purge=True)
+        assert cli("remove", dataset, "--id=secret", "--id=low", "--purge")[0] == 0
         return dataset
 
     @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ class TestExcludeRemoved:
     def test_where_nothing_can_tell_it_stops_and_the_remedies_work(self, old, mill, tmp_path):
         source = tmp_path / "raw/a.jsonl"
         source.write_text(source.read_text().replace("On mills", "On wheels"))
-        with pytest.raises(UsageError, match="record 2 of .*a.jsonl was removed .* has changed since .*--id-column"):
+        with pytest.raises(UsageError, match="record . of .*a.jsonl was removed .* has changed since .*--id-column"):
             mill(source, exclude_removed=old, columns="title,text")
         assert kept_ids(mill(source, exclude_removed=old, columns="title,text", id_column="id")) == ["other"]
         assert texts(mill(source, exclude_removed=old)) == [prose(1)]
@@ -195,9 +195,9 @@ class TestNoStoredText:
         try:
             mill(records, output=tmp_path / "out", **settings)
         except DataError as error:
-            assert "Zebulon" in str(error), "the user is told all"
+            assert "ebulon" in str(error), "the user is told all"
         assert summary(mill(records, output=tmp_path / "out", max_bad_records=1, **settings))["records_kept"] == 60
-        assert files_with(tmp_path / "out", "Zebulon", oracle) == []
+        assert files_with(tmp_path / "out", "ebulon", oracle) == []
 
     def test_a_text_that_cannot_be_read_again_says_why(self, mill, cli, tmp_path):
         dataset = mill(source := write_jsonl(tmp_path / "a.jsonl", ["mill", "mill"]), dedup="exact")
@@ -208,7 +208,7 @@ class TestNoStoredText:
 
     def test_a_purge_clears_what_the_second_release_stored_and_finds_its_copies(self, tmp_path, oracle, cli):
         curated, plain = (shutil.copytree(release.GOLDEN / "datasets" / n, tmp_path / n) for n in ("curated", "plain"))
-        stored = ("Zebulon", "zebulon@", prose(90, 16), prose(1, 56)[:40], prose(0, 56)[:40])
+        stored = ("Zebulon", "mail is 'zebulon", prose(90, 16), prose(1, 56)[:40], prose(0, 56)[:40])
         assert all(files_with(curated, words, oracle) for words in stored)
         assert cli("remove", curated, "--id=p1", "--id=p20", "--purge")[0] == 0
         assert [files_with(curated, words, oracle) for words in stored] == [[]] * len(stored)

@@ -4,7 +4,7 @@ Ids and hashes carry over as they are only between recipes that take the same ex
 removed records are read again from their files, and hashed as this job would.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import msgspec
@@ -13,17 +13,18 @@ from beam_jobs.job import Job, digest
 from beam_jobs.plan.append.stored_sources import StoredSources, job_of, keys_under
 from beam_jobs.recipe import Engine
 from beam_jobs.snapshots.history import undone_snapshots
-from beam_jobs.snapshots.lookup import Lookup
+from beam_jobs.snapshots.lookup import Located, Lookup
 from beam_jobs.snapshots.removals import Removals
-from beam_jobs.snapshots.takedown import kept_ids_in_files
+from beam_jobs.snapshots.takedown import distinct, kept_ids_in_files
 from beam_jobs.stages import Stages
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import DatasetError, UsageError
-from shard_format.drop_lists import DropLists, InputRecord
+from shard_format.drop_lists import InputRecord
 from shard_format.inputs import Piece
 from shard_format.reasons import Drop, Stage
 from shard_format.snapshot import Snapshot
 
+_HASHED = (Drop.REMOVED, Drop.REMOVED_BEFORE)  # such a record had reached the tokenizer
 _DECIDE_AN_EXAMPLE = (
     *("task", "columns", "token_columns", "formatter", "formatter_args", "system", "prompt_template"),
     *("completion_template", "reasoning_separator", "template_strings"),
@@ -66,12 +67,13 @@ def _translated(theirs: Snapshot, job: Job, tokenizer: SavedTokenizer, files: Se
         else frozenset(),
     )
     has_same_examples = _examples_of(old) == _examples_of(job)
-    if has_same_examples and not old.recipe.formatter and all(block.hashes for block in Lookup(theirs).blocks()):
-        return removals
-
+    hashes_carry_over = has_same_examples and all(block.hashes for block in Lookup(theirs).blocks())
+    wanted = (
+        each.record for each in _removed_records(theirs, stored) if not (hashes_carry_over and each.reason in _HASHED)
+    )
     readable, own_settings = [], {file.path: file.settings for file in files}
     have_same_tokens = old.tokenizer == job.tokenizer and (old.bos_id, old.eos_id) == (job.bos_id, job.eos_id)
-    for record, raw in StoredSources(theirs, others=files).read(_removed_records(theirs, stored)):
+    for record, raw in StoredSources(theirs, others=files).read(wanted):
         if not isinstance(raw, Exception) and old.reads_ids == job.reads_ids:
             piece = replace(record.line.piece, settings=own_settings.get(record.line.piece.path, ""))
             readable.append((record._replace(line=msgspec.structs.replace(record.line, piece=piece)), raw))
@@ -102,23 +104,14 @@ def _is_known_without_its_file(record: InputRecord, removals: Removals, job: Job
     )
 
 
-def _removed_records(theirs: Snapshot, removals: Removals) -> Iterator[InputRecord]:
-    """Yields those of the files' present versions. A replaced one's are listed again if its correction has them."""
-    seen = set()
+def _removed_records(theirs: Snapshot, removals: Removals) -> list[Located]:
+    """Returns those of the files' present versions. A replaced one's are listed again if its correction has them."""
+    found, named_units = [], {unit for unit, _, _ in removals.records}
     for snapshot in (theirs, *undone_snapshots(theirs.root)):
-        firsts = {lines[0].unit: first for first, lines in snapshot.units()}
-        records = [
-            InputRecord.at(snapshot, firsts[unit], (piece, record))
-            for unit, piece, record in sorted(removals.records)
-            if unit in firsts
-        ]
-        if snapshot is theirs:
-            listed = DropLists(snapshot).all(Stage.REMOVED.__eq__)
-            records = [
-                each.record for each in listed if each.drop.reason in (Drop.REMOVED, Drop.REMOVED_BEFORE)
-            ] + records
-        for record in records:
-            key = (record.line.unit, record.line.piece, record.position, record.part)
-            if key not in seen and not record.line.is_replaced:
-                yield record
-            seen.add(key)
+        lines = (line for split in snapshot.splits() for line in split.inputs)
+        units = named_units | {line.unit for line in lines if Stage.REMOVED in dict(line.dropped)}
+        for each in (each for block in Lookup(snapshot, units).blocks() for each in block.listed()):
+            is_listed = snapshot is theirs and each.reason in _HASHED  # format 2 has no other trace of its place
+            if is_listed or (each.block.unit, *each.place) in removals.records:
+                found.append(each)
+    return [each for each in distinct(found) if not each.record.line.is_replaced]
