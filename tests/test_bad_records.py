@@ -15,7 +15,7 @@ BAD = {
     b'{"text": "\\ud800"}': "not valid Unicode",
     b'{"text": 7}': "not text",
     b'{"text": null}': "is null",
-    b'{"body": "x"}': "no `text`; the columns are: body",
+    b'{"body": "x"}': "a column is missing",
     b"null": "not an object",
     b'"words"': "not an object",
     b'{"x": ' + b"[" * 3000 + b"]" * 3000 + b"}": "nested too deeply",

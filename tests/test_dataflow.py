@@ -112,4 +112,4 @@ def test_dataflow_translates_a_job_with_every_curation_stage(emulator, tokenizer
     )
     names = {each.unique_name for each in outcome.result.job.proto_pipeline.components.transforms.values()}
     assert {f"Prepare/ReadInputs/DeduplicateInputs/{name}" for name in ("Scan", "ByKey", "Choose")} <= names
-    assert storage.exists(outcome.job.benchmarks_path), "workers cannot read the launcher's own files"
+    assert storage.exists(outcome.job.run_file("benchmarks")), "workers cannot read the launcher's own files"

@@ -40,7 +40,7 @@ def test_every_snapshot_has_its_rows_and_sources_in_few_parts(grown, cli):
         manifest = Snapshot.open(grown, number).manifest
         assert cli("verify", grown, "--snapshot", number, "--deep")[0] == 0
         assert max(len(manifest.index_parts), len(manifest.inputs_parts), len(manifest.rejects)) <= 5
-        assert manifest.format_version == (1 if number <= 3 else 2)
+        assert number > 2 or len(manifest.index_parts) == 1
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -202,8 +202,8 @@ def test_an_unfinished_or_newer_dataset_is_refused(web, tmp_path):
     stored = json.loads(manifest.read_text())
     manifest.write_text(json.dumps(stored | {"a later key": 1}))
     assert same(everything(manifest.parent), everything(web))
-    manifest.write_text(json.dumps(stored | {"format_version": 3}))
-    with pytest.raises(DatasetError, match="format version 3"):
+    manifest.write_text(json.dumps(stored | {"format_version": 99}))
+    with pytest.raises(DatasetError, match="format version 99"):
         GrainPipelineBuilder(manifest.parent)
     manifest.unlink()
     with pytest.raises(DatasetError, match="copy has no manifest.json: it is unfinished"):

@@ -1,6 +1,6 @@
 """Writes the tables of a split's next snapshot, so that storage grows in step with the appends.
 
-The first 32 snapshots each get whole tables. A later one keeps its base's parts and adds
+The first 32 snapshots each get whole tables, which take one read to open. A later one keeps its base's parts and adds
 one. Every 16th joins the last 16 parts into one, every 256th the last 256, and so on. After 1,000 appends a table has
 at most 33 parts, and each of its lines has been written at most three times.
 """

@@ -226,7 +226,12 @@ class TestNights:
         dataset = night("a", [prose(n % 7) for n in range(20)] + ["Short."], holdout_fraction=0.5, quality="gopher")
         before = {path: path.read_bytes() for path in (tmp_path / "out").rglob("*.array_record")}
         clean(dataset, grace_seconds=0)
-        assert {path.suffixes[0] for path in tmp_path.glob("out/records/*")} == {".ids", ".drops", ".signatures"}
+        assert {path.suffixes[0] for path in tmp_path.glob("out/records/*")} == {
+            ".ids",
+            ".drops",
+            ".hashes",
+            ".signatures",
+        }
         for path in before:
             path.unlink()
         assert all(verify(split, repair=True).problems == [] for split in Snapshot.open(dataset).splits())

@@ -81,7 +81,7 @@ def test_each_format_keeps_the_same_records(mill, tmp_path, kind):
             csv.writer(file).writerows([("text", "score", "meta.lang", "id"), *rows])
     dataset = mill(path, where="score >= 3 AND meta.lang = 'en'", id_column="id", block_bytes=500)
     assert sorted(map(int, kept_ids(dataset))) == [n for n in range(60) if n % 12 >= 3 and n % 5 == 0]
-    assert drops(dataset)[0]["detail"] == "score is 0, meta.lang is 'en'"
+    assert drops(dataset)[0]["detail"] == "score is 0, meta.lang is …"  # a string is the record's text
     assert "unread_column" not in summary(dataset)["usage"]
 
 

@@ -38,7 +38,11 @@ LATER_KEYS = {
 LATER_KEYS |= {"removals", "digests_before_purges", "operation", "commit", "skipped", "skipped_rows", "orphans"}
 LATER_KEYS |= {"changed_at", "share", "content", "algorithms", "origins", "settings", "index_version"}
 LATER_COUNTS = ("engine/", "shape/", "unread_", "as_text/", "noted/the pair's strings", "noted/with no template")
-_QUOTING = r'("cause": "(?:a column is missing|a message has no known role)) \(.*\)(?=", "remedy")'
+# The causes whose details could quote a record, and so are no longer stored.
+_QUOTING = (
+    r'("cause": "(?:a column is missing|a column.s name|a field is|a message has|a message.s weight|a part of|only the'
+    r'|images)[^("]*) \(.*\)(?=", "remedy")'
+)
 
 _TEXT = {"input": "text.jsonl"}
 _CHATS = {"input": "chats.jsonl", "task": "sft", "max_target_length": 96}

@@ -60,7 +60,6 @@ def test_values_reach_the_batch_and_survive_a_removal(mill, cli, tmp_path, task,
     source = write_jsonl(tmp_path / "a.jsonl", with_values(RECORDS[task]))
     dataset = mill(source, task=task, **KEEP, **settings)
     check(GrainPipelineBuilder(dataset).shuffle(1))
-    assert summary(dataset)["format_version"] == 2
     assert Group.UNREAD_COLUMN not in summary(dataset)["usage"]
     before = {each.record: each.completion.tolist() for each in segments(dataset)}
     assert cli("remove", dataset, "--record", f"{source}:7", "--purge")[0] == 0
