@@ -14,7 +14,8 @@ from benchmarks.measuring import GPT2, Result, fresh, peer, prepare
 from reader.order import Cursor, Shuffle, next_rows
 from reader.sources import Source
 from shard_format import storage
-from shard_format.shards import INDEX, encode_index, write_shard
+from shard_format.arithmetic import as_npy
+from shard_format.shards import INDEX, write_shard
 from shard_format.snapshot import Snapshot, table_for
 from tests.servers import Bucket, as_cloud_storage, ranged
 
@@ -45,7 +46,7 @@ class GeneratedBucket(Bucket):
     def add(self, shards: int) -> str:
         """Adds a dataset of new shards, and returns its address."""
         name = f"from-{self._count}"
-        index = encode_index(np.array([self._entry(self._count + n) for n in range(shards)], INDEX))
+        index = as_npy(np.array([self._entry(self._count + n) for n in range(shards)], INDEX))
         self._count += shards
         share = ROWS * shards / self._model.rows
         tally = {key: round(count * share) for key, count in self._model.tally.items()}

@@ -72,8 +72,8 @@ def recall() -> Iterator[Result]:
     texts = list(dict.fromkeys(texts))
     _, dataset = prepare(_saved(texts), GPT2, "--dedup=near")
     lists = DropLists(Snapshot.open(dataset))
-    duplicates = (each for each in lists.with_matches(lists.all(), with_tokens=False) if each.kept)
-    matches = {each.source.record - 1: each.kept.source.record - 1 for each in duplicates}
+    duplicates = (each for each in lists.with_matches(lists.all()) if each.kept)
+    matches = {each.record.source.record - 1: each.kept.source.record - 1 for each in duplicates}
     sets = list(map(_shingles, texts))
 
     alike = _pairs_from(sets, 0.9)

@@ -9,7 +9,8 @@ import numpy as np
 from benchmarks import corpora
 from benchmarks.measuring import GPT2, Result, fresh, peer, prepare
 from shard_format import storage
-from shard_format.shards import INDEX, encode_index, index_entry, write_shard
+from shard_format.arithmetic import as_npy
+from shard_format.shards import INDEX, index_entry, write_shard
 from shard_format.snapshot import Snapshot, table_for
 
 ROWS = 73_243  # in a shard: 100,000 such shards hold 15T tokens
@@ -17,7 +18,7 @@ ROWS = 73_243  # in a shard: 100,000 such shards hold 15T tokens
 
 def _generated(model: Snapshot, shard_folder: Path, entry: np.ndarray, name: str, shards: int) -> Path:
     """A dataset whose index lists one real shard many times. The reader opens each entry as a file of its own."""
-    root, index = fresh(name), encode_index(np.repeat(entry, shards))
+    root, index = fresh(name), as_npy(np.repeat(entry, shards))
     storage.write(f"{root}/index.npy", index)
     (root / "shards").symlink_to(shard_folder / "shards")
     tally = {"rows": ROWS * shards, "tokens": ROWS * shards * 2048}

@@ -1,11 +1,13 @@
 """How the benchmarks' rounds become the published table and chart."""
 
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import pytest
 
 from benchmarks.chart import chart
-from benchmarks.measuring import Result, median_of
+from benchmarks.measuring import ROOT, Result, median_of
 
 
 def rounds(figures, lower_is_better=False):
@@ -36,3 +38,8 @@ def test_the_chart_draws_speeds_against_peers_and_nothing_else():
     )
     *bars, _legend = (text.text for text in ElementTree.fromstring(svg).findall("{*}text"))
     assert bars == ["fast, against datatrove", "40.0×", "slow, against a script over gigatoken", "0.3×"]
+
+
+def test_every_benchmark_can_be_imported():
+    done = subprocess.run([sys.executable, "-m", "benchmarks", "unknown"], cwd=ROOT, capture_output=True, text=True)
+    assert done.stderr.splitlines()[-1].startswith("The benchmarks are: gpt2_large, ")
