@@ -1,7 +1,5 @@
 """A job: a recipe with all that had to be looked up, ready to be sent to workers."""
 
-import hashlib
-import json
 from dataclasses import dataclass, field, replace
 from typing import Any, NotRequired, Self, TypedDict
 
@@ -9,6 +7,7 @@ from beam_jobs.recipe import Recipe
 from shard_format import storage, stored_json
 from shard_format.manifest import HOLDOUT, TokenizerInfo
 from shard_format.rows import Layout
+from shard_format.stored_json import digest
 
 # Raise it when the same inputs and recipe would give other rows. Each line of the inputs table records it.
 # 2: risky characters go to the reference; Unigram ties; a re-chunked document names its first source;
@@ -18,11 +17,6 @@ ALGORITHMS_VERSION = 1  # every fingerprint holds this. It never changes, so a c
 HASHES_VERSION = 1  # of the hashes that sample, deduplicate and cut for FIM. A dataset that uses them holds it.
 MAIN = ""  # the split that is not held out
 OUR_PACKAGES = ("beam_jobs", "reader", "shard_format", "tokenmill")
-
-
-def digest(value: Any, length: int = 16) -> str:
-    """Returns a short, stable hash of a JSON value. Fingerprints, unit keys and folder names are made of these."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]
 
 
 @dataclass(frozen=True)

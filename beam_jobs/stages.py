@@ -17,7 +17,7 @@ from beam_jobs.curation.quality import QualityRules
 from beam_jobs.curation.screening import Screen, screen_for
 from beam_jobs.curation.wording import Wording
 from beam_jobs.hashes import Hashes
-from beam_jobs.job import Job, digest
+from beam_jobs.job import Job
 from beam_jobs.output.receipts import NewReceipt
 from beam_jobs.output.rejects import BadRecordBudget
 from beam_jobs.output.write import write_block, write_scan
@@ -40,6 +40,7 @@ from shard_format.attachments import Kind, Place, chosen, load_drops, load_place
 from shard_format.manifest import HOLDOUT
 from shard_format.row_codec import encode_rows
 from shard_format.rows import Chunks
+from shard_format.stored_json import digest
 
 _GATHERING_SETTINGS = {
     *("task", "columns", "token_columns", "holdout_fraction", "holdout_key", "formatter", "formatter_args"),

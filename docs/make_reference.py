@@ -32,7 +32,7 @@ def commands_page() -> Iterator[str]:
         "1 for bad data or a failed job, and 2 for bad usage."
     )
     yield " · ".join(f"[{name}](#{name})" for name in [*COMMANDS, "settings"])
-    _, parsers = new_parsers()
+    _, parsers = new_parsers(COMMANDS)
     for name, module in COMMANDS.items():
         yield f"## {name}"
         yield module.__doc__ or ""

@@ -48,6 +48,6 @@ def _holds(rows: Array, numbers: Array) -> Array:
 
 
 def _combined(rows: Array, others: Array, rule: Callable[[Array, Array], Array]) -> Array:
-    edges = np.union1d(rows, others).astype(np.int64)
+    edges = np.sort(np.concatenate([rows, others])).astype(np.int64)
     changes: Array = edges[np.diff(rule(_holds(rows, edges), _holds(others, edges)), prepend=False)]
     return changes

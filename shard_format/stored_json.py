@@ -4,6 +4,7 @@ msgspec converts the values, and the standard library reads and writes the text:
 that stand for bad bytes in a file's name.
 """
 
+import hashlib
 import io
 import json
 import re
@@ -80,3 +81,8 @@ def decode_items(file: Any, kind: type[T]) -> Iterator[T]:
                 place = 0
             else:
                 yield from_plain(item, kind)
+
+
+def digest(value: Any, length: int = 16) -> str:
+    """Returns a short, stable hash of a JSON value. Fingerprints, unit keys and folder names are made of these."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]

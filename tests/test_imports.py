@@ -28,6 +28,12 @@ def test_help_and_inspect_load_nothing_heavy(web, arguments):
     assert not loaded_by(f"from tokenmill.cli import main; main({[a.format(web) for a in arguments]})") & HEAVY
 
 
+def test_a_removal_does_not_load_the_job(mill):
+    dataset = mill([{"text": "a", "id": 1}, {"text": "b", "id": 2}], id_column="id")
+    loaded = loaded_by(f"from tokenmill.cli import main; assert main(['remove', {dataset!r}, '--id=1']) == 0")
+    assert not loaded & {*HEAVY, "pydantic"}
+
+
 def test_beams_private_interfaces_are_in_one_module():
     sources = [file for package in ("beam_jobs", "tokenmill") for file in (ROOT / package).rglob("*.py")]
     assert [file.name for file in sources if "apache_beam.runners" in file.read_text()] == ["forked_runner.py"]

@@ -5,7 +5,7 @@ import gc
 import os
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from importlib.metadata import version
 
 from shard_format import TokenmillError
@@ -64,8 +64,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return status
 
 
-def new_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    """Returns the parser of the whole command line, and that of each command."""
+def new_parsers(declared: Container[str]) -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """Returns the parser of the whole command line, and each command's. Only the `declared` ones get their flags."""
     parser = argparse.ArgumentParser(
         prog="tokenmill",
         description="Prepare LLM training data, and look into it.",
@@ -81,7 +81,8 @@ def new_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
             allow_abbrev=False,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        module.declare(command)
+        if name in declared:
+            module.declare(command)
         example = "example:\n" + textwrap.indent(module.EXAMPLE, "  ")
         command.description = f"{textwrap.fill(command.description or '', _WIDTH)}\n\n{example}"
         command.epilog = textwrap.fill(command.epilog or "", _WIDTH)
@@ -90,7 +91,7 @@ def new_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
 
 def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     """Parses the command line. A command that declares `rest` gets the arguments that are not its own there."""
-    parser, commands = new_parsers()
+    parser, commands = new_parsers(sys.argv[1:] if arguments is None else arguments)
     options, rest = parser.parse_known_args(arguments)
     if rest and "rest" not in options:
         commands[options.command].error(f"unrecognized arguments: {' '.join(rest)}")

@@ -110,9 +110,8 @@ class Rebuilder:
         (block,) = self._reading(lines[0].limits).read(unit, only=only)
         tokenized = self._stages.tokenize(block)
         staying = arrangement[np.array([place in only for place in places], bool)]
-        return self._stages.encode(
-            self._stages.in_rows(tokenized, *arranged(tokenized.chunks, staying, row_count, self._stages.job))
-        )
+        packed = arranged(tokenized.chunks, staying, row_count, self._stages.job.recipe.packing)
+        return self._stages.encode(self._stages.in_rows(tokenized, *packed))
 
     def _arrangement(self, shard: int) -> Array:
         """Format 2 stored none. Then any snapshot's version of the shard can tell, if one is whole."""

@@ -7,7 +7,7 @@ import numpy as np
 from beam_jobs.packing.best_fit import best_fit
 from beam_jobs.packing.concat import concat
 from beam_jobs.packing.first_fit import first_fit
-from beam_jobs.recipe import Packing
+from beam_jobs.recipe_choices import Packing
 from shard_format.arithmetic import Array
 from shard_format.rows import Chunks
 

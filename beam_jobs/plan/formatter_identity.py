@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 
-from beam_jobs.job import digest
 from beam_jobs.plan.formatter_imports import LIBRARY_FOLDERS, imports_of
 from beam_jobs.sources.formatter import import_formatter, split_name
 from shard_format import UsageError, storage
+from shard_format.stored_json import digest
 
 _SYSTEM_FOLDERS = ("/dev/", "/etc/", "/proc/", "/run/", "/sys/", "/usr/lib/", "/usr/share/", "/var/run/")
 

@@ -10,7 +10,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
-from beam_jobs.job import OUR_PACKAGES, digest
+from beam_jobs.job import OUR_PACKAGES
+from shard_format.stored_json import digest
 
 LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from beam_jobs.curation.benchmarks import Benchmarks
-from beam_jobs.job import Job, digest
+from beam_jobs.job import Job
 from beam_jobs.plan.append.exclusion import excluded_removals
 from beam_jobs.plan.append.existing import continuing
 from beam_jobs.plan.append.known_files import Sorted
@@ -24,6 +24,7 @@ from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import UsageError, storage
 from shard_format.inputs import Piece
 from shard_format.snapshot import Snapshot
+from shard_format.stored_json import digest
 from shard_format.tally import Tally
 
 

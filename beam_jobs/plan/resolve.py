@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from beam_jobs.curation.benchmarks import Benchmarks
 from beam_jobs.curation.quality import QualityRules
-from beam_jobs.job import ALGORITHMS_VERSION, HASHES_VERSION, Identity, Job, Resolved, digest
+from beam_jobs.job import ALGORITHMS_VERSION, HASHES_VERSION, Identity, Job, Resolved
 from beam_jobs.plan.dataset_inputs import from_datasets
 from beam_jobs.plan.formatter_identity import dependencies, own_module, source_digest, watching_files
 from beam_jobs.plan.kept_types import check_kept_names
@@ -29,6 +29,7 @@ from shard_format import UsageError, storage
 from shard_format.inputs import Piece
 from shard_format.manifest import TokenizerInfo, load_manifest
 from shard_format.rows import LOSS_MASK, Layout, token_column
+from shard_format.stored_json import digest
 from shard_format.tally import Group, Tally
 
 

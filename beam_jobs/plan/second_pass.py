@@ -11,13 +11,14 @@ from beam_jobs.curation.dedup.buckets import KEYS_IN_A_PARTITION, PAIR
 from beam_jobs.curation.dedup.choice import Chooser
 from beam_jobs.curation.dedup.sheets import Sheet, all_sheets
 from beam_jobs.curation.dedup.signatures import Likeness
-from beam_jobs.job import MAIN, Job, digest
+from beam_jobs.job import MAIN, Job
 from beam_jobs.output.receipts import FinishedBlocks
 from beam_jobs.plan.work import UnitsToCommit, first_pass_folders
 from shard_format import DataError, attachments
 from shard_format.arithmetic import ceil_div
 from shard_format.attachments import Attachment, Kind, chosen, load_array
 from shard_format.snapshot import Snapshot
+from shard_format.stored_json import digest
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from beam_jobs.block import Unit
-from beam_jobs.job import digest
 from beam_jobs.sources.formats import FORMATS, data_bytes, errors_naming_file
 from beam_jobs.sources.reading import Range, ReadingOf
 from shard_format import stored_json
 from shard_format.arithmetic import ceil_div
 from shard_format.inputs import BlockLimits, Piece
+from shard_format.stored_json import digest
 
 _MIB = 1 << 20
 _SMALLEST_BLOCK = _MIB

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from beam_jobs.block import Unit
-from beam_jobs.job import MAIN, Job, digest
+from beam_jobs.job import MAIN, Job
 from beam_jobs.output.receipts import FinishedBlocks
 from beam_jobs.output.rejects import BadRecordBudget
 from beam_jobs.snapshots.access import changing
@@ -22,6 +22,7 @@ from shard_format.manifest import HOLDOUT, Manifest, Operation
 from shard_format.reasons import Drop
 from shard_format.shards import index_digest
 from shard_format.snapshot import Snapshot
+from shard_format.stored_json import digest
 
 NotYetIn = Callable[[Job, Snapshot, list[Unit]], list[Unit]]
 

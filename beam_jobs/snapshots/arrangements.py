@@ -9,9 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from beam_jobs.job import Job
 from beam_jobs.packing.concat import cut, whole_documents
-from beam_jobs.recipe import Packing
+from beam_jobs.recipe_choices import Packing
 from beam_jobs.snapshots.record_tokens import places_of
 from shard_format import DataError
 from shard_format.arithmetic import Array
@@ -28,10 +27,10 @@ def arrangement_of(layout: Layout, rows: Sequence[bytes]) -> Array:
     return np.array([(*key, row) for key, row in zip(keys, row_numbers, strict=True)], [*_KEY, ("row", "<u4")])
 
 
-def arranged(chunks: Chunks, arrangement: Array, rows: int, job: Job) -> tuple[Chunks, Array]:
+def arranged(chunks: Chunks, arrangement: Array, rows: int, packing: Packing) -> tuple[Chunks, Array]:
     """Returns what a packer does, but by an arrangement. Raises `DataError` if the chunks lack one of its segments."""
     try:
-        if job.recipe.packing is Packing.CONCAT:
+        if packing is Packing.CONCAT:
             documents = whole_documents(chunks)
             numbers = _numbers(places_of(documents), arrangement[["piece", "record"]].tolist())
             chunks = cut(documents, numbers, *(arrangement[name].astype(np.int64) for name in ("offset", "length")))

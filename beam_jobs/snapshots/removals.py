@@ -3,9 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from operator import or_, sub
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from beam_jobs.job import Job
 from beam_jobs.snapshots.record_tokens import Content, content_of, tokens_by_record
 from beam_jobs.snapshots.tables import REMOVALS_NAME, save_table
 from shard_format import storage, stored_json
@@ -14,6 +13,9 @@ from shard_format.inputs import Piece
 from shard_format.manifest import Manifest
 from shard_format.rows import PARTS, Chunks, Layout
 from shard_format.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from beam_jobs.job import Job
 
 
 @dataclass(frozen=True)
@@ -74,12 +76,12 @@ class JobRemovals:
     added: Removals = Removals()  # the part of those that its commit adds to the dataset's own
 
     @classmethod
-    def load(cls, job: Job) -> Self:
+    def load(cls, job: "Job") -> Self:
         if not job.has_removals:
             return cls()
         return stored_json.decode(storage.read_dataset_file(job.run_file("removals")), cls)
 
-    def save(self, job: Job) -> None:
+    def save(self, job: "Job") -> None:
         if job.has_removals:
             storage.write(job.run_file("removals"), stored_json.encode(self))
 

@@ -3,11 +3,13 @@
 import argparse
 import gc
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from beam_jobs.recipe import Recipe
 from shard_format.tally import Count
-from tokenmill.recipe_flags import declare_recipe, recipe_from
 from tokenmill.terminal import counted, printable
+
+if TYPE_CHECKING:
+    from beam_jobs.recipe import Recipe
 
 EXAMPLE = """\
 # Pack the `text` of each line into rows of 512 tokens, and keep each page's URL.
@@ -17,12 +19,16 @@ tokenmill prepare --input 'data/web/*.jsonl' --output out/pages --id-column url 
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
+    from tokenmill.recipe_flags import declare_recipe
+
     declare_recipe(parser)
     parser.add_argument("--dry-run", action="store_true", help="Estimate the job from a sample, and write nothing.")
     parser.add_argument("--verbose", action="store_true", help="Show Beam's log.")
 
 
 def run(options: argparse.Namespace) -> None:
+    from tokenmill.recipe_flags import recipe_from
+
     recipe, beam_args = recipe_from(options)
     if options.dry_run:
         if beam_args:
@@ -60,7 +66,7 @@ def run(options: argparse.Namespace) -> None:
     print(summary_text(outcome.job.root, replace(load_manifest(outcome.job.root), remarks=outcome.job.remarks)))
 
 
-def _print_estimate(recipe: Recipe) -> None:
+def _print_estimate(recipe: "Recipe") -> None:
     from beam_jobs.dry_run.estimate import estimate
     from tokenmill.summary import NO_DUPLICATES_YET, sample_text
 

@@ -4,7 +4,6 @@ import argparse
 from itertools import islice
 
 from shard_format import UsageError
-from tokenmill.recipe_flags import declare_recipe, recipe_from
 
 EXAMPLE = """\
 # See which tokens of the first chat would be trained.
@@ -14,6 +13,8 @@ tokenmill preview --task sft --input data/chats.jsonl --records 1 \\
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
+    from tokenmill.recipe_flags import declare_recipe
+
     declare_recipe(parser)
     parser.usage = (parser.usage or "").replace(" --output DIR", "")
     parser.epilog = "Flags override the recipe file."
@@ -22,6 +23,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from tokenmill.recipe_flags import recipe_from
+
     recipe, rest = recipe_from(options, output="preview")
     if rest or options.records < 1:
         raise UsageError(f"preview does not take {' '.join(rest) or '--records below 1'}.")

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import msgspec
 
-from beam_jobs.job import Job, digest
+from beam_jobs.job import Job
 from beam_jobs.plan.append.stored_sources import StoredSources, job_of, keys_under
 from beam_jobs.recipe import Engine
 from beam_jobs.snapshots.history import undone_snapshots
@@ -23,6 +23,7 @@ from shard_format.drop_lists import InputRecord
 from shard_format.inputs import Piece
 from shard_format.reasons import Drop, Stage
 from shard_format.snapshot import Snapshot
+from shard_format.stored_json import digest
 
 _HASHED = (Drop.REMOVED, Drop.REMOVED_BEFORE)  # such a record had reached the tokenizer
 _DECIDE_AN_EXAMPLE = (

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from beam_jobs.job import Job, digest
+from beam_jobs.job import Job
 from beam_jobs.recipe import Recipe, flag
 from shard_format import UsageError
 from shard_format.snapshot import Snapshot
+from shard_format.stored_json import digest
 
 _KEY_NAMES = {
     "tokenizer": "the tokenizer or chat template",

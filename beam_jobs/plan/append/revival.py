@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from beam_jobs.block import Revival, Unit
-from beam_jobs.job import Job, digest
+from beam_jobs.job import Job
 from beam_jobs.plan.append.stored_sources import StoredSources
 from beam_jobs.snapshots.lookup import Located
 from beam_jobs.snapshots.orphans import Orphans
@@ -14,6 +14,7 @@ from shard_format.attachments import Kind
 from shard_format.errors import StorageError
 from shard_format.inputs import Consumed, Piece
 from shard_format.rows import PARTS
+from shard_format.stored_json import digest
 
 
 @dataclass(frozen=True)
