@@ -56,10 +56,10 @@ def _lines_of(path: str) -> list[str]:
     from shard_format import storage
 
     try:
-        text = storage.read(storage.locate(path)).decode("utf-8-sig")
+        lines = [line.decode("utf-8-sig").strip() for line in storage.read(storage.locate(path)).splitlines()]
     except (OSError, UnicodeDecodeError) as error:
         raise UsageError(f"Cannot read the ids in {path}: {error}") from None
-    return [line.strip() for line in text.split("\n") if line.strip()]
+    return list(filter(None, lines))
 
 
 def _file_and_number(text: str) -> tuple[str, int]:
