@@ -4,7 +4,7 @@ Unit → ExampleBlock → ChunkBlock → RowBlock → a shard
   read       tokenize         pack       write
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, fields, replace
 from itertools import compress
 from typing import Any, Self, TypeVar
@@ -91,11 +91,14 @@ class Block:
     kept: dict[Place, bytes] = field(default_factory=dict)  # each example's line of kept values
     first_pass: tuple[Attachment, ...] | None = None  # its share of its unit's
     hashes: Hashes | None = None  # of the examples that reached the tokenizer
-    moved: set[Place] = field(default_factory=set)  # to their old version's side of the holdout
+    moved: set[int] = field(default_factory=set)  # its lots that are on the other side: see `snapshots/sides.py`
 
     def copy(self, **changes: Any) -> Self:
         """Returns a block that a stage may count in. Beam requires that the given one is left as it was."""
         return replace(self, tally=self.tally.copy(), rejects=list(self.rejects), drops=list(self.drops), **changes)
+
+    def piece_of(self, place: Place) -> Piece:
+        return self.pieces[place[0] % PARTS]
 
     def drop(self, dropped: DroppedRecord) -> None:
         self.tally.drop(dropped.reason)
@@ -121,6 +124,8 @@ class ExampleBlock(Block):
     example_pieces: list[int] = field(default_factory=list)
     example_records: list[int] = field(default_factory=list)
     held_out: set[Place] = field(default_factory=set)  # these are still in the main split's block
+    lots: dict[Place, int] = field(default_factory=dict)  # which decided that
+    hashes_as_read: dict[Place, int] = field(default_factory=dict)  # of the examples before the formatter
     is_filtered: bool = False
 
     def place_of(self, example: int) -> Place:
@@ -147,9 +152,10 @@ class ExampleBlock(Block):
             block.drop(by_place[place])
         return block
 
-    def with_moved(self, places: set[Place]) -> Self:
-        """Returns the block with these examples on the other side of the holdout."""
-        return replace(self, held_out=self.held_out ^ places, moved=places)
+    def with_moved(self, lots: Container[int]) -> Self:
+        """Returns the block with the examples that have these lots on the other side of the holdout."""
+        moved = {place: lot for place, lot in self.lots.items() if lot in lots}
+        return replace(self, held_out=self.held_out ^ moved.keys(), moved=set(moved.values()))
 
     def by_split(self) -> tuple[Self, Self]:
         """Returns the main block and the held-out one. The main split has read every record, and dropped those."""

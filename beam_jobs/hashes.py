@@ -1,7 +1,8 @@
 """A hash of each example, stored beside its shard. A removal finds exact copies by these, and reads no other shard."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Self
 
 import numpy as np
@@ -11,18 +12,26 @@ from shard_format.arithmetic import Array
 from shard_format.attachments import Attachment, Kind, Place, load_array
 
 
+def hash_of(content: bytes) -> int:
+    return int.from_bytes(xxhash.xxh3_128_digest(content)[:8], "little")
+
+
 @dataclass(frozen=True)
 class Hashes:
-    """Each is the first half of the hash in the example's signature, so a block that has only those can be searched."""
+    """Each is the first half of the hash in the example's signature, so a block that has only those can be searched.
+
+    Other hashes by which an example can be found come first, and its own last.
+    """
 
     values: Array
     steps: Array  # from each example's piece and record to the next one's, which compress to almost nothing
 
     @classmethod
-    def of(cls, pieces: Iterable[int], records: Iterable[int], contents: Iterable[bytes]) -> Self:
-        values = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, contents)), "<u8")[::2]
-        places = np.column_stack([np.asarray(pieces, "<u8"), np.asarray(records, "<u8")])
-        return cls(values, np.diff(places, axis=0, prepend=np.uint64(0)))
+    def of(cls, places: Sequence[Place], contents: Iterable[bytes], others: Iterable[Mapping[Place, int]]) -> Self:
+        own = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, contents)), "<u8")[::2]
+        more = [(*place, each[place]) for each in others if each for place in places if place in each]
+        lines = np.concatenate([_table(more, 3), np.column_stack([_table(places, 2), own])])
+        return cls(lines[:, 2], np.diff(lines[:, :2], axis=0, prepend=np.uint64(0)))
 
     @classmethod
     def load(cls, root: str, attachment: Attachment) -> Self:
@@ -35,13 +44,24 @@ class Hashes:
     def stored(self) -> Array:
         return np.asfortranarray(np.column_stack([self.values, self.steps]))
 
-    def places_with(self, hashes: Collection[int]) -> set[Place]:
+    def among(self, hashes: Collection[int]) -> list[tuple[Place, int]]:
+        """Returns each of these hashes that it has, after its example's place."""
         is_found = np.isin(self.values, np.fromiter(hashes, np.uint64, len(hashes)))
-        return set(map(tuple, self.steps.cumsum(axis=0)[is_found].tolist())) if is_found.any() else set()
+        if not is_found.any():
+            return []
+        places = map(tuple, self.steps.cumsum(axis=0)[is_found].tolist())
+        return list(zip(places, self.values[is_found].tolist(), strict=True))
+
+    def places_with(self, hashes: Collection[int]) -> set[Place]:
+        return {place for place, _ in self.among(hashes)}
 
     def at(self, places: Collection[Place]) -> dict[Place, int]:
-        """Returns the hashes of those of the places that it has."""
+        """Returns the examples' own hashes, for those of the places that it has."""
         own = self.steps.cumsum(axis=0)
         likely = np.isin(own[:, 1], np.array([record for _, record in places], np.uint64))
         found = dict(zip(map(tuple, own[likely].tolist()), self.values[likely].tolist(), strict=True))
         return {place: found[place] for place in places if place in found}
+
+
+def _table(lines: Iterable[Sequence[int]], width: int) -> Array:
+    return np.fromiter(chain.from_iterable(lines), "<u8").reshape(-1, width)

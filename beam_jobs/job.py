@@ -18,6 +18,11 @@ HASHES_VERSION = 1  # of the hashes that sample, deduplicate and cut for FIM. A 
 MAIN = ""  # the split that is not held out
 OUR_PACKAGES = ("beam_jobs", "reader", "shard_format", "tokenmill")
 
+# What the holdout hashes. A dataset keeps its rule.
+FIRST_RULE = 1  # the example as the formatter and the record's layout left it; a source dataset's holdout is left out
+SECOND_RULE = 2  # the record before the formatter, and a chat's words; a source dataset's holdout is kept
+NEWEST_RULE = 3  # as the second, whatever the case and spacing
+
 
 @dataclass(frozen=True)
 class Resolved:
@@ -69,6 +74,7 @@ class Job:
     is_correction: bool = False  # it replaces files, or reads the orphans of an earlier replacement again
     has_removals: bool = False  # whether it must leave out any record that was removed
     knows_old_versions: bool = False  # whether its workers must know what the replaced files held
+    has_moved_lots: bool = False  # whether they must load those: see `snapshots/sides.py`
 
     @property
     def fingerprint(self) -> str:
@@ -98,6 +104,13 @@ class Job:
     def splits(self) -> tuple[str, ...]:
         has_holdout = self.recipe.holdout_fraction or "holdout_rule" in self.identity  # or a source dataset's
         return (MAIN, HOLDOUT) if has_holdout else (MAIN,)
+
+    @property
+    def may_move_lots(self) -> bool:
+        """Whether a corrected record can be known for its old version, and yet have another lot of the holdout."""
+        recipe = self.recipe
+        may_differ = recipe.id_column or self.identity.get("holdout_rule", FIRST_RULE) < NEWEST_RULE
+        return bool(recipe.holdout_fraction and not recipe.holdout_key and may_differ)
 
     def folder(self, split: str) -> str:
         return self.root if split == MAIN else f"{self.root}/{split}"

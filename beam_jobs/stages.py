@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 
+from beam_jobs.bad_records import BadRecord, Dropped
 from beam_jobs.block import ChunkBlock, ExampleBlock, Origin, RowBlock, Unit
 from beam_jobs.curation.benchmarks import Benchmarks
 from beam_jobs.curation.contamination import Detector
@@ -16,8 +18,8 @@ from beam_jobs.curation.filters import Filters
 from beam_jobs.curation.quality import QualityRules
 from beam_jobs.curation.screening import Screen, screen_for
 from beam_jobs.curation.wording import Wording
-from beam_jobs.hashes import Hashes
-from beam_jobs.job import Job
+from beam_jobs.hashes import Hashes, hash_of
+from beam_jobs.job import FIRST_RULE, Job
 from beam_jobs.output.receipts import NewReceipt
 from beam_jobs.output.rejects import BadRecordBudget
 from beam_jobs.output.write import write_block, write_scan
@@ -25,9 +27,10 @@ from beam_jobs.packing import pack
 from beam_jobs.recipe import Engine
 from beam_jobs.snapshots.past import Past
 from beam_jobs.snapshots.removals import JobRemovals, Removals
+from beam_jobs.snapshots.sides import load_moved_lots
 from beam_jobs.sources.blocks import Extraction, Gatherer, Pieces
 from beam_jobs.sources.formatter import record_formatter
-from beam_jobs.sources.holdout import FIRST_RULE, Holdout
+from beam_jobs.sources.holdout import Holdout
 from beam_jobs.sources.kept_columns import Keeper
 from beam_jobs.sources.unit_reader import UnitReader
 from beam_jobs.sources.usage import Usage
@@ -89,7 +92,7 @@ class Stages:
         **changes: Any,
     ) -> Self:
         """Returns stages that no bad record stops, for whatever makes rows without committing them."""
-        job = replace(job, knows_old_versions=False).with_settings(
+        job = replace(job, knows_old_versions=False, has_moved_lots=False).with_settings(
             max_bad_records=sys.maxsize, engine=engine, **changes
         )
         return cls(job, saved, benchmarks, removals)
@@ -141,11 +144,14 @@ class Stages:
 
     def split(self, block: ExampleBlock) -> Sequence[ExampleBlock]:
         """Returns a block for each of the job's splits."""
-        return self._past.on_old_sides(block).by_split() if HOLDOUT in self.job.splits else [block]
+        if HOLDOUT not in self.job.splits:
+            return [block]
+        return (block.with_moved(self._moved_lots) if self.job.has_moved_lots else block).by_split()
 
     def tokenize(self, block: ExampleBlock) -> ChunkBlock:
         """Turns a block's examples into segments. The given block is left as it was, as Beam requires."""
-        hashes = Hashes.of(block.example_pieces, block.example_records, map(self.task.content, block.examples))
+        others = [block.hashes_as_read, block.lots if self.job.may_move_lots else {}]
+        hashes = Hashes.of(block.places(), map(self.task.content, block.examples), others)
         return self._past.without_removed(block.copy(hashes=hashes))
 
     def _tokenized(self, block: ExampleBlock) -> ChunkBlock:
@@ -193,7 +199,18 @@ class Stages:
         unnoted = task.extractor(spec, Usage())
         holdout = self.job.recipe.select(Holdout, rule=rule, extract=unnoted, essence=task.essence)
         keeper = self.job.recipe.select(Keeper, layout=spec.layout, own_values=task.own_values)
-        return Extraction(task.extractor(spec, usage), holdout, keeper if spec.layout.kept_columns else None)
+
+        def hash_as_read(record: Any) -> int | None:
+            with suppress(BadRecord, Dropped):
+                return hash_of(task.content(unnoted(record)[0])) if isinstance(record, dict) else None
+            return None
+
+        return Extraction(
+            task.extractor(spec, usage),
+            holdout,
+            keeper if spec.layout.kept_columns else None,
+            hash_as_read if self.job.recipe.formatter else None,
+        )
 
     def _kept_by_tokenizing(self, block: ExampleBlock) -> ExampleBlock:
         """Leaves out what a later stage will drop or reject: no record may be dropped as a duplicate of that."""
@@ -217,6 +234,10 @@ class Stages:
         return Past(
             self.job, self._removals or JobRemovals.load(self.job).known, self._tokenized, self._saved_tokenizer
         )
+
+    @cached_property
+    def _moved_lots(self) -> set[int]:
+        return load_moved_lots(self.job)
 
     @cached_property
     def _screen(self) -> Screen:

@@ -32,7 +32,7 @@ class Kind(StrEnum):
     DROPS = "drops"
     SIGNATURES = "signatures"
     HASHES = "hashes"  # of the examples that reached the tokenizer, by which a removal finds their copies
-    MOVED = "moved"  # the places that are not on their hash's side of the holdout, but on their old version's
+    MOVED = "moved"  # the holdout's hashes whose records are on the other side, as their old versions were
     REVIVED = "revived"  # the only places that a unit reads, if it reads its files a second time
     ARRANGEMENT = "arrangement"  # which segments are in which rows, once a replaced file can no longer tell
     # These serve only until the commit.

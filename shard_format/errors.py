@@ -1,5 +1,7 @@
 """The errors that tokenmill raises on purpose. Each message gives the cause and the remedy."""
 
+REPAIR_REMEDY = "`tokenmill verify --repair` rebuilds a shard, with --snapshot N if only an older snapshot has it."
+
 
 def one_line(text: str) -> str:
     return text.replace("\n", "\\n")
@@ -43,5 +45,5 @@ class MissingFile(DatasetError):
     def at(cls, path: str) -> "MissingFile":
         return cls(
             f"{path} is missing. If a purge or `tokenmill clean` has just run, run the same command again. If this is "
-            "a partial copy, copy the whole folder. `tokenmill verify --repair` rebuilds a lost shard."
+            "a partial copy, copy the whole folder. " + REPAIR_REMEDY
         )

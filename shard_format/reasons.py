@@ -3,6 +3,7 @@
 The values are stored in manifests and receipts, and are summed across snapshots. Never reword one.
 """
 
+import re
 from enum import StrEnum
 
 
@@ -145,11 +146,14 @@ _NEVER_QUOTING = (
     *(Rejection.NOT_TOKEN_IDS, Rejection.NOT_NUMBERS, Rejection.RAGGED_LISTS, Rejection.TOKEN_COLUMN_SHAPE),
     *(Rejection.ID_OUTSIDE_VOCABULARY, Rejection.BAD_LABELS, Rejection.TOKEN_COLUMN_TYPE, Rejection.TURN_NOT_LOCATED),
 )
+_ERROR_TYPE = re.compile(r"\w+(?=[()])")
 
 
 def cause_without_text(cause: str) -> str:
     """Returns a rejection's cause, which is its reason and a detail in brackets, as it may be stored."""
-    reason = cause.partition(" (")[0]
+    reason, _, detail = cause.partition(" (")
+    if reason == Rejection.FORMATTER_FAILED and (error := _ERROR_TYPE.match(detail)):
+        return f"{reason} ({error[0]})"
     return cause if reason in _NEVER_QUOTING else reason
 
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from shard_format import storage
 from shard_format.array_records import Extent, RemoteArrayRecord, fetch_extents, open_extents, open_local
-from shard_format.errors import DatasetError, MissingFile
+from shard_format.errors import REPAIR_REMEDY, DatasetError, MissingFile
 from shard_format.native_calls import native_call
 from shard_format.shards import Shard
 
@@ -61,7 +61,7 @@ def whole_shard(path: str, size: int, sha256: str, timeout: float | None = None)
             checksum.update(data)
             yield offset, data
         if checksum.hexdigest() != sha256:
-            raise DatasetError(f"Shard {path} has the wrong checksum. `tokenmill verify --repair` rebuilds it.")
+            raise DatasetError(f"Shard {path} has the wrong checksum. {REPAIR_REMEDY}")
 
     with _errors_naming_shard(path), open_extents(size, checked_extents()) as reader:
         yield reader

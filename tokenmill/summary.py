@@ -62,7 +62,8 @@ def figures(manifest: Manifest) -> dict[str, Any]:
 def summary_text(root: str, manifest: Manifest) -> str:
     """Returns the figures as a few labelled lines."""
     facts = figures(manifest)
-    held_out = facts["records_held_out"]
+    lost = facts["records_held_out"] - manifest.holdout.counts[Count.RECORDS_KEPT] if manifest.holdout else 0
+    held_out = facts["records_held_out"] - lost
     records = [f"{facts['records_read']:,} read", f"{facts['records_kept']:,} kept"]
     records += [f"{held_out:,} held out"] if manifest.holdout else []
     records += [f"{facts['records_dropped'] - held_out:,} dropped", f"{facts['records_rejected']:,} rejected"]
@@ -97,8 +98,9 @@ def summary_text(root: str, manifest: Manifest) -> str:
     if manifest.restores:
         lines.append(("undone", f"this snapshot has the rows of snapshot {manifest.restores}"))
     if manifest.holdout:
-        lost = held_out - manifest.holdout.counts[Count.RECORDS_KEPT]
-        lines.append(("held out", f"{root}/{HOLDOUT}" + (f", where {lost:,} were dropped or removed" if lost else "")))
+        lines.append(
+            ("held out", f"{root}/{HOLDOUT}" + (f", where {lost:,} more were dropped or removed" if lost else ""))
+        )
     lines += [("warning", text) for text in facts["warnings"]]
     return labelled(lines)
 

@@ -1,11 +1,11 @@
 """Finds the kept records that hold most of a removed one's text. A removal names them, and leaves them to the user."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from beam_jobs.snapshots.lookup import Located, Lookup, StoredBlock
+from beam_jobs.snapshots.lookup import Located, StoredBlock
 from beam_jobs.snapshots.record_tokens import places_of
 from shard_format.arithmetic import Array
 from shard_format.drop_lists import DropLists
@@ -34,15 +34,17 @@ def matches_of(duplicates: Sequence[Located], snapshot: Snapshot) -> Iterator[Ne
                 yield from (NearCopy(kept, match.similarity) for kept in block.kept([match.place]))
 
 
-def holders_of(removed: Sequence[list[Array]], snapshot: Snapshot) -> Iterator[NearCopy]:
-    """Reads every shard, and yields each record that has most of a removed one's runs of a few tokens."""
+def holders_of(removed: Sequence[list[Array]], blocks: Iterable[StoredBlock]) -> Iterator[NearCopy]:
+    """Reads each block's shard, and yields each record that has most of a removed one's runs of a few tokens."""
     own_runs = [np.unique(_runs(np.concatenate(parts))) for parts in removed]
     runs, firsts = np.unique(np.concatenate([np.empty(0, np.uint64), *own_runs]), return_index=True)
     owners = np.repeat(np.arange(len(own_runs)), list(map(len, own_runs)))[firsts]  # a shared run counts for the first
     totals = np.bincount(owners, minlength=len(own_runs))
+    if totals.max(initial=0) < _FEWEST_RUNS:
+        return
     may_be_there = np.zeros(1 << _FILTER_BITS, bool)
     may_be_there[_filter_places(runs)] = True
-    for block in Lookup(snapshot).blocks() if totals.max(initial=0) >= _FEWEST_RUNS else ():
+    for block in blocks:
         if chunks := block.chunks():
             places, records, found = _found_runs(chunks, runs, may_be_there)
             pairs, counts = np.unique(np.column_stack([records, owners[found]]), axis=0, return_counts=True)

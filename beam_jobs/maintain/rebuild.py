@@ -14,10 +14,12 @@ from beam_jobs.recipe import Engine
 from beam_jobs.snapshots.access import changing
 from beam_jobs.snapshots.arrangements import arranged, arrangement_of
 from beam_jobs.snapshots.lookup import StoredBlock
+from beam_jobs.snapshots.removals import Removals
+from beam_jobs.snapshots.sides import lots_in
 from beam_jobs.stages import Stages
 from shard_format import DataError, DatasetError, stored_json
 from shard_format.arithmetic import Array
-from shard_format.attachments import Kind, chosen, load_array, load_places
+from shard_format.attachments import Attachment, Kind, chosen, load_array, load_places
 from shard_format.inputs import BlockLimits, Consumed
 from shard_format.manifest import Operation
 from shard_format.reasons import Drop, Stage
@@ -57,7 +59,9 @@ class Rebuilder:
             return self._as_arranged(shard, lines)
         stored = self._block(shard)
         unit = Unit(lines[0].unit, tuple(map(self._sources.located, lines)), lines[0].limits)
-        only = self._in_main(stored, Kind.REVIVED, block=0) if lines[0].is_second_reading else None
+        only = (
+            load_places(self._main.root, self._in_main(stored, Kind.REVIVED, 0)) if lines[0].is_second_reading else None
+        )
         for block in self._reading(lines[0].limits).read(unit, only=only):
             if block.number == stored.number:
                 return self._rows_of(block, stored)
@@ -69,6 +73,8 @@ class Rebuilder:
         with changing(self._snapshot.main_root, Operation.REPAIR):
             if self._snapshot.has_been_purged():
                 raise DataError("a purge has rewritten its snapshot meanwhile. Run the same command again")
+            if wanted.path in Removals.of(Snapshot.newest(self._snapshot.main_root)).lost_shards:
+                raise DataError("it held a record that has since been purged")
             written = write_shard(root, wanted.stem, rows, only_as=wanted)
         if written != wanted:
             if version := self.other_version(shard):
@@ -89,7 +95,7 @@ class Rebuilder:
             drop for drop in drops if Stage.of(drop.reason) in _NOT_MADE_AGAIN and drop.place not in removed
         )
         if not stored.main.manifest.split:
-            curated = curated.with_moved(self._in_main(stored, Kind.MOVED, stored.number))
+            curated = curated.with_moved(lots_in(self._main.root, self._in_main(stored, Kind.MOVED, stored.number)))
         (own,) = (each for each in self._stages.split(curated) if each.split == self._snapshot.manifest.split)
         rows = self._stages.encode(self._stages.pack(self._stages.tokenize(own)))
         layout = self._snapshot.manifest.layout
@@ -129,8 +135,8 @@ class Rebuilder:
         entry = self._snapshot.index[shard]
         return StoredBlock(self._main_if_there, self._snapshot, int(entry["first_piece"]), int(entry["block"]))
 
-    def _in_main(self, stored: StoredBlock, kind: Kind, block: int) -> set[tuple[int, int]]:
-        return load_places(self._main.root, chosen(self._main.inputs[stored.first_line].attachments, kind, block))
+    def _in_main(self, stored: StoredBlock, kind: Kind, block: int) -> list[Attachment]:
+        return chosen(self._main.inputs[stored.first_line].attachments, kind, block)
 
     @cached_property
     def _main_if_there(self) -> Snapshot:

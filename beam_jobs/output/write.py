@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from beam_jobs.block import Block, Reject, RowBlock
 from beam_jobs.job import ROWS_VERSION
 from beam_jobs.output.receipts import NewReceipt, Receipt, load_receipt, save_receipt
@@ -52,7 +54,7 @@ def _lists_of(block: RowBlock) -> dict[Kind, Any]:
         Kind.IDS: [(*place, its_id) for place, its_id in block.ids.items() if place in kept],
         Kind.DROPS: sorted(drops, key=lambda drop: (drop.piece % PARTS, drop.record, drop.piece)),
         Kind.HASHES: block.hashes.stored() if block.hashes else (),
-        Kind.MOVED: sorted(block.moved),
+        Kind.MOVED: np.array(sorted(block.moved), "<u8"),
     }
 
 

@@ -17,7 +17,7 @@ from beam_jobs.snapshots.access import finish_killed_commands
 from beam_jobs.snapshots.orphans import Orphans
 from beam_jobs.snapshots.removals import JobRemovals, Removals
 from beam_jobs.snapshots.remove import remove_matching
-from beam_jobs.sources.holdout import FIRST_RULE, NEWEST_RULE
+from beam_jobs.snapshots.sides import moved_lots, save_moved_lots
 from beam_jobs.sources.listing import input_files
 from beam_jobs.tokenizer.huggingface import Fetcher
 from beam_jobs.tokenizer.saved import SavedTokenizer
@@ -51,6 +51,7 @@ class CheckedJob:
     removals: JobRemovals
     excluded: Removals  # from other datasets, and new to this one
     stranded: Counter[str]  # by their files, the duplicates that cannot come back while those are gone
+    moved: set[int]  # the lots that earlier corrections have moved
 
     @property
     def has_work(self) -> bool:
@@ -71,6 +72,8 @@ class CheckedJob:
             if self.benchmarks:
                 self.benchmarks.save(job.run_file("benchmarks"))
             self.removals.save(job)
+            if job.has_moved_lots:
+                save_moved_lots(job, self.moved)
         return len(removal.takedown.named) if removal else 0
 
 
@@ -97,7 +100,9 @@ def check(recipe: Recipe, files: list[Piece], remarks: Tally, fetcher: Fetcher =
                 job, is_correction=True, unit_salt=digest([job.unit_salt, len(existing.inputs), sorted(job.replaced)])
             )
     removals = JobRemovals(own | added, added - own)
-    return CheckedJob(_leaving_out(job, removals.known), tokenizer, benchmarks, pending, removals, excluded, stranded)
+    moved = moved_lots(existing) if job.may_move_lots else set()
+    job = _with_its_past(job, removals.known, moved)
+    return CheckedJob(job, tokenizer, benchmarks, pending, removals, excluded, stranded, moved)
 
 
 def _at_their_new_paths(removals: Removals, replaced: dict[tuple[str, str], str]) -> Removals:
@@ -108,12 +113,14 @@ def _at_their_new_paths(removals: Removals, replaced: dict[tuple[str, str], str]
     )
 
 
-def _leaving_out(job: Job, removals: Removals) -> Job:
+def _with_its_past(job: Job, removals: Removals, moved: set[int]) -> Job:
     """Returns the job with what it must know of the past. No block that was written without that is then reused."""
-    recipe = job.recipe
-    may_change_sides = recipe.id_column or job.identity.get("holdout_rule", FIRST_RULE) < NEWEST_RULE
-    keeps_sides = recipe.holdout_fraction and not recipe.holdout_key and may_change_sides
-    job = replace(job, knows_old_versions=bool(job.replaced and (keeps_sides or removals.ids_in_files)))
-    if not removals:
+    if not removals and not moved and not job.replaced:
         return job
-    return replace(job, has_removals=True, unit_salt=digest([job.unit_salt, removals.encode().decode()]))
+    return replace(
+        job,
+        has_removals=bool(removals),
+        knows_old_versions=bool(job.replaced and removals),
+        has_moved_lots=bool(moved or (job.replaced and job.may_move_lots)),
+        unit_salt=digest([job.unit_salt, removals.encode().decode(), sorted(moved)]),
+    )

@@ -7,7 +7,16 @@ from typing import NamedTuple
 
 from beam_jobs.curation.benchmarks import Benchmarks
 from beam_jobs.curation.quality import QualityRules
-from beam_jobs.job import ALGORITHMS_VERSION, HASHES_VERSION, Identity, Job, Resolved
+from beam_jobs.job import (
+    ALGORITHMS_VERSION,
+    FIRST_RULE,
+    HASHES_VERSION,
+    NEWEST_RULE,
+    SECOND_RULE,
+    Identity,
+    Job,
+    Resolved,
+)
 from beam_jobs.plan.dataset_inputs import from_datasets
 from beam_jobs.plan.formatter_identity import dependencies, own_module, source_digest, watching_files
 from beam_jobs.plan.kept_types import check_kept_names
@@ -18,7 +27,6 @@ from beam_jobs.recipe_choices import TOKEN_FILES
 from beam_jobs.recipe_fields import Input
 from beam_jobs.sources import catalogues, prepared
 from beam_jobs.sources.formatter import RecordFormatter, record_formatter
-from beam_jobs.sources.holdout import FIRST_RULE, NEWEST_RULE, SECOND_RULE
 from beam_jobs.sources.kept_columns import JSON, NUMBER
 from beam_jobs.sources.reading import DEFAULT_TEXT_COLUMN
 from beam_jobs.tasks import TASKS, Tasks

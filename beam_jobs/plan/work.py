@@ -7,6 +7,7 @@ from beam_jobs.block import Unit
 from beam_jobs.job import MAIN, Job
 from beam_jobs.output.plan_files import base_of, load_plan, load_unit, save_plan
 from beam_jobs.output.receipts import FinishedBlocks
+from beam_jobs.plan.append.corrected_sides import lots_to_move
 from beam_jobs.plan.append.existing import check_same_recipe
 from beam_jobs.plan.append.pending import check_same_replacements, pending_files
 from beam_jobs.plan.append.revival import Revivals
@@ -14,11 +15,14 @@ from beam_jobs.plan.append.stored_sources import StoredSources
 from beam_jobs.plan.units import Sizing, plan_units, total_data_bytes
 from beam_jobs.snapshots.old_versions import OldVersions
 from beam_jobs.snapshots.orphans import Orphans
+from beam_jobs.snapshots.removals import JobRemovals
+from beam_jobs.snapshots.sides import save_moved_lots
 from beam_jobs.sources.listing import input_files
 from beam_jobs.sources.reading import ReadingOf
 from shard_format import UsageError
 from shard_format.inputs import OWN_RECORDS, BlockLimits, Piece
 from shard_format.snapshot import Snapshot
+from shard_format.stored_json import digest
 
 _NO_LIMIT = BlockLimits(block_bytes=1 << 62)
 _MOST_TURNS = 8  # reading is about a fifth of the work, so more would gain little
@@ -49,15 +53,27 @@ def plan_work(job: Job, reading_of: ReadingOf) -> tuple[list[Work], int]:
     files = pending_files(job, existing, input_files(job.recipe))
     check_same_replacements(job, files)
     files.remember(job.root)
+    if existing and job.replaced and (job.knows_old_versions or job.may_move_lots):
+        job = _compared_with_old_versions(job, existing, files.new, reading_of)
     units = plan_units(files.new, job.recipe.select(Sizing), reading_of, job.fingerprint + job.unit_salt)
-    if (
-        existing and job.is_correction
-    ):  # after the new files, so that a record which the correction still has stays there
+    if existing and job.is_correction:  # last, so that a record which the correction still has stays there
         units += Revivals.of(Orphans.of(existing, files.replaced), StoredSources(existing)).units(job)
-    if existing and job.knows_old_versions:
-        OldVersions.of(job, existing).save(job)
     folders = first_pass_folders(job) if job.recipe.dedup else job.folders
     return hand_out(job, units, existing.manifest.snapshot if existing else 0, folders)
+
+
+def _compared_with_old_versions(job: Job, base: Snapshot, files: list[Piece], reading_of: ReadingOf) -> Job:
+    """Saves what the workers must know of the replaced files. The job that it returns reuses no block made without."""
+    old = OldVersions.of(base, job.replaced, JobRemovals.load(job).known)
+    if job.knows_old_versions:
+        old.save(job)
+    if not job.may_move_lots:
+        return job
+    paths = set(job.replaced.values())
+    corrected = plan_units([file for file in files if file.path in paths], job.recipe.select(Sizing), reading_of, "")
+    moved = lots_to_move(job, base, corrected, old)
+    save_moved_lots(job, moved)
+    return replace(job, unit_salt=digest([job.unit_salt, sorted(moved)]))
 
 
 def first_pass_folders(job: Job) -> dict[str, str]:

@@ -15,6 +15,7 @@ from beam_jobs.snapshots.editing import Editor, replaced_pieces
 from beam_jobs.snapshots.late_removals import refuse_changed_removals
 from beam_jobs.snapshots.orphans import Orphans, without_revived
 from beam_jobs.snapshots.removals import JobRemovals, Removals, with_removals
+from beam_jobs.snapshots.sides import load_moved_lots, moved_lots
 from beam_jobs.snapshots.tables import NextTables
 from shard_format import DataError, storage
 from shard_format.errors import MissingFile
@@ -41,7 +42,7 @@ def append(
             left = not_yet_in(job, base, list(units))
             if not left:
                 return None
-            if job.recipe.dedup or job.is_correction:
+            if job.recipe.dedup or job.is_correction or not moved_lots(base) <= load_moved_lots(job):
                 raise DataError(
                     f"{job.root} got a new snapshot while this run compared its records with the earlier ones. Nothing "
                     "was harmed: run the same command again, to compare them with those too."

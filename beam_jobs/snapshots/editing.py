@@ -4,7 +4,7 @@ Only the shards, lists and parts of tables that hold such a record are written a
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -53,11 +53,14 @@ class _EditedShard:
 class Editor:
     """It can edit several snapshots, and then writes what they share only once."""
 
-    def __init__(self, choice: Choice, reason: Drop, edit_attachment: AttachmentEditor | None = None) -> None:
+    def __init__(
+        self, choice: Choice, reason: Drop, edit_attachment: AttachmentEditor | None = None, lost: Iterable[str] = ()
+    ) -> None:
+        """The shards at the paths in `lost` are left as they are."""
         self._choice = choice
         self._reason = reason
         self._edit_attachment = edit_attachment
-        self._shards: dict[str, _EditedShard | None] = {}
+        self._shards: dict[str, _EditedShard | None] = dict.fromkeys(lost)
         self.removed_tokens: dict[tuple[str, Place], list[Array]] = {}  # of each record that went on request
 
     def edited(self, snapshot: Snapshot) -> Manifest:

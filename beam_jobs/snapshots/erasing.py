@@ -86,7 +86,7 @@ def leftovers_with_text(root: str, purged: Removals) -> Iterator[str]:
     open_units -= leftovers.committed
     layout = load_manifest(root).layout
     for file in leftovers.files:
-        if file.kind in ("table", "tokenizer", "plan", "removals", "versions"):
+        if file.kind in ("table", "tokenizer", "plan", "removals", "versions", "moved"):
             continue  # they hold no text, and a reader or a run may still want them
         if file.unit in open_units:
             yield from _with_text(file, leftovers.files, purged, layout)

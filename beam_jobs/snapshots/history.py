@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from beam_jobs.snapshots.lookup import Lookup
+from beam_jobs.snapshots.lookup import BlockName, Lookup, StoredBlock
+from shard_format import storage
 from shard_format.manifest import Manifest, Operation, committed_snapshots, load_manifest
 from shard_format.snapshot import Snapshot
 from shard_format.tally import Count
@@ -24,12 +25,31 @@ def fullest_snapshots(root: str) -> Iterator[Snapshot]:
 
 
 def first_versions(root: str) -> Iterator[Lookup]:
-    """Yields searches that cover each unit once, as it was before any removal or replacement."""
-    seen: set[str] = set()
-    for snapshot in fullest_snapshots(root):
-        if units := {line.unit for line in snapshot.inputs} - seen:
-            seen |= units
-            yield Lookup(snapshot, units)
+    """Yields searches that cover each block once, in its fullest version whose shard is still there."""
+    snapshots = list(fullest_snapshots(root))
+    lost = list(lost_blocks(snapshots))
+    seen: set[BlockName] = set()
+    for snapshot in snapshots:
+        lookup = Lookup(snapshot, but=seen | {block.name for block in lost if block.main is snapshot})
+        if names := {block.name for block in lookup.blocks()}:
+            seen |= names
+            yield lookup
+
+
+def lost_blocks(fullest: list[Snapshot]) -> Iterator[StoredBlock]:
+    """Yields the older snapshots' blocks whose shards are gone. To lose one of the newest's is an error instead."""
+    *older, newest = fullest
+    if not older:
+        return
+    there = {
+        f"{split.root}/shards/{name}" for split in newest.splits() for name in storage.sizes(f"{split.root}/shards")
+    }
+    there.update(split.shard_path(shard) for split in newest.splits() for shard in range(len(split.index)))
+    for snapshot in older:
+        for split in snapshot.splits():
+            for shard, entry in enumerate(split.index):
+                if split.shard_path(shard) not in there:
+                    yield StoredBlock(snapshot, split, int(entry["first_piece"]), int(entry["block"]))
 
 
 def _only_adds_to(earlier: Manifest, later: Manifest) -> bool:

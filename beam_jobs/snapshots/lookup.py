@@ -1,5 +1,6 @@
 """Finds a dataset's records by their ids, their places in the input files, their hashes, their tokens or a phrase."""
 
+import json
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,8 +10,8 @@ from typing import NamedTuple
 from beam_jobs.hashes import Hashes
 from beam_jobs.snapshots.record_tokens import decoded, places_of, shard_contents, tokens_by_record
 from beam_jobs.snapshots.removals import Removals
-from shard_format import attachments
-from shard_format.arithmetic import bounds_of
+from shard_format import attachments, storage
+from shard_format.arithmetic import Array, bounds_of
 from shard_format.attachments import Attachment, DroppedRecord, Kind, Place, RecordId, chosen, load_drops, load_ids
 from shard_format.drop_lists import InputRecord, SourceRecord
 from shard_format.inputs import ORIGIN_BITS, Consumed
@@ -23,6 +24,7 @@ _FIELDS = ["length", "piece", "record", "offset"]
 _FILES_AT_ONCE = 8
 
 Key = tuple[str, Place]  # a unit's key and a place, by which a record is known in every snapshot
+BlockName = tuple[str, str, int]  # a split, a unit's key and a number, likewise
 
 
 class StoredBlock(NamedTuple):
@@ -47,6 +49,14 @@ class StoredBlock(NamedTuple):
         """Before format 3, only a block that was deduplicated has any."""
         return next(iter(self.attached(Kind.HASHES)), self.signatures)
 
+    @property
+    def name(self) -> BlockName:
+        return self.split.manifest.split, self.unit, self.number
+
+    @property
+    def shard(self) -> int | None:
+        return next(iter(self.split.shards_of(self.first_line, self.number)), None)
+
     def attached(self, kind: Kind) -> list[Attachment]:
         return chosen(self.split.inputs[self.first_line].attachments, kind, self.number)
 
@@ -61,8 +71,12 @@ class StoredBlock(NamedTuple):
 
     def chunks(self) -> Chunks | None:
         """Reads its shard, if it has one."""
-        shards = self.split.shards_of(self.first_line, self.number)
-        return shard_contents(self.split, shards[0])[1] if shards else None
+        return None if self.shard is None else shard_contents(self.split, self.shard)[1]
+
+    def records(self, among: Container[Place] | None = None) -> Iterator[tuple[Place, list[Array]]]:
+        """Reads its shard, and yields each kept record with its segments' tokens."""
+        if chunks := self.chunks():
+            yield from tokens_by_record(chunks, among)
 
     def kept(self, places: Collection[Place]) -> list["Located"]:
         """Returns those of these records that its shard has."""
@@ -119,6 +133,7 @@ class InRow(NamedTuple):
 class Lookup:
     snapshot: Snapshot
     units: Container[str] | None = None  # if only some are searched
+    but: Container[BlockName] = ()
 
     def blocks(self) -> Iterator[StoredBlock]:
         for split in self.snapshot.splits():
@@ -126,19 +141,19 @@ class Lookup:
                 if self.units is None or lines[0].unit in self.units:
                     numbers = {each.block for each in lines[0].attachments}
                     numbers.update(split.index["block"][split.shards_of(first)].tolist())
-                    yield from (StoredBlock(self.snapshot, split, first, number) for number in sorted(numbers))
+                    blocks = (StoredBlock(self.snapshot, split, first, number) for number in sorted(numbers))
+                    yield from (block for block in blocks if block.name not in self.but)
 
     def by_ids(self, ids: Collection[str]) -> Iterator[Located]:
         """Reads every list of ids and of drops, but no shard."""
-        for block in self.blocks() if ids else ():
+        if not ids:
+            return
+        for block in self.blocks():
             yield from (each for each in block.listed() if each.id is not None and str(each.id) in ids)
 
     def by_record(self, file: str, number: int) -> Iterator[Located]:
         """`number` counts from 1. It reads the lists and shards of only the units that could hold the record."""
-        lines = (line for line in self.snapshot.inputs if not line.is_replaced)
-        starts = (each.first_record for line in lines for each in line.first_sources if each.path == file)
-        latest_start = max((start for start in starts if start < number), default=None)
-        by_line = {first: set(_records_named(own, file, number, latest_start)) for first, own in self.snapshot.units()}
+        by_line = self._places_named(file, number)
         for block in self.blocks():
             if wanted := by_line[block.first_line]:
                 dropped = (drop for drop in block.drops() if drop.reason != Drop.READ_AGAIN)
@@ -146,17 +161,34 @@ class Lookup:
                 if chunks := block.chunks():
                     yield from block.kept({each for each in places_of(chunks) if (each[0] % PARTS, each[1]) in wanted})
 
+    def rejected(self, file: str, number: int) -> Iterator[Located]:
+        """Like `by_record`, for one that is in a rejects file."""
+        for split in self.snapshot.splits():
+            lines = (
+                line for name in split.manifest.rejects for line in storage.read(f"{split.root}/{name}").splitlines()
+            )
+            for reject in map(json.loads, lines):
+                if (reject["file"], reject.get("line", reject.get("record"))) == (file, number):
+                    for first, places in self._places_named(file, number).items():
+                        block = StoredBlock(self.snapshot, split, first, 0)
+                        drops = (DroppedRecord(*place, f"rejected: {reject['cause']}") for place in places)
+                        yield from (Located(block, drop.place, None, drop) for drop in drops)
+
+    def removed(self) -> Iterator[Located]:
+        """Yields the records that were removed on request, or that came again afterwards."""
+        lines = (line for split in self.snapshot.splits() for line in split.inputs)
+        units = {line.unit for line in lines if Stage.REMOVED in dict(line.dropped)}
+        for block in Lookup(self.snapshot, units).blocks():
+            drops = (drop for drop in block.drops() if drop.reason in (Drop.REMOVED, Drop.REMOVED_BEFORE))
+            yield from (Located(block, drop.place, drop.id, drop) for drop in drops)
+
     def by_text(self, phrase: str) -> Iterator[Located]:
         """Decodes every shard. Letter case and the kind of white space do not matter."""
         model, has_more_bos = self.snapshot.model, self.snapshot.manifest.row_setting("bos_every_chunk")
         wanted = _plain(phrase)
         for block in self.blocks():
-            if chunks := block.chunks():
-                texts = (
-                    (place, decoded(parts, model, bos_every_chunk=has_more_bos))
-                    for place, parts in tokens_by_record(chunks)
-                )
-                yield from block.kept([place for place, text in texts if wanted in _plain(text)])
+            texts = ((place, decoded(parts, model, bos_every_chunk=has_more_bos)) for place, parts in block.records())
+            yield from block.kept([place for place, text in texts if wanted in _plain(text)])
 
     def copies(self, removals: Removals, *, always_by_tokens: bool, but: Container[Key] = ()) -> Iterator[Located]:
         """Yields the kept records that have a removed text. Tokens are compared where a block has no hashes."""
@@ -176,14 +208,18 @@ class Lookup:
     def matching(self, removals: Removals) -> Iterator[Located]:
         """Yields the kept records that an append would leave out. One may come twice."""
         yield from self.copies(removals, always_by_tokens=True)
+        if not removals.ids and not removals.ids_in_files:
+            return
         pieces = {first: [line.piece for line in lines] for first, lines in self.snapshot.units()}
-        for block in self.blocks() if removals.ids or removals.ids_in_files else ():
+        for block in self.blocks():
             ids = block.ids()
             yield from block.kept(removals.with_ids(ids) | removals.with_ids_in(pieces[block.first_line], ids))
 
     def duplicates_of(self, first_pass_units: Collection[str]) -> Iterator[Located]:
         """Yields the records that were dropped for one of these units'. Only the lists that name one are parsed."""
-        for first, lines in self.snapshot.units() if first_pass_units else ():
+        if not first_pass_units:
+            return
+        for first, lines in self.snapshot.units():
             is_searched = self.units is None or lines[0].unit in self.units
             if is_searched and any(Stage.DUPLICATE in dict(line.dropped) for line in lines):
                 for listed in chosen(lines[0].attachments, Kind.DROPS):
@@ -193,6 +229,13 @@ class Lookup:
                         for drop in attachments.decode_drops(content):
                             if drop.match and drop.match.unit in first_pass_units and drop.reason != Drop.READ_AGAIN:
                                 yield Located(block, drop.place, drop.id, drop)
+
+    def _places_named(self, file: str, number: int) -> dict[int, set[Place]]:
+        """Returns the place that a file's record would have in each unit, by that unit's first line."""
+        lines = (line for line in self.snapshot.inputs if not line.is_replaced)
+        starts = (each.first_record for line in lines for each in line.first_sources if each.path == file)
+        latest_start = max((start for start in starts if start < number), default=None)
+        return {first: set(_records_named(own, file, number, latest_start)) for first, own in self.snapshot.units()}
 
 
 def by_block(records: Iterable[Located]) -> dict[StoredBlock, list[Located]]:

@@ -1,28 +1,28 @@
-"""What a corrected file's records were before, so that each keeps its side of the holdout.
+"""What a corrected file's records were before: on which side of the holdout, or removed.
 
 A record is known by its text, whatever its case and spacing, or else by its id. The text comes first, as ids may only
 be line numbers, which shift when a line is deleted.
 """
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import xxhash
 
 from beam_jobs.job import Job
 from beam_jobs.snapshots.editing import replaced_pieces
-from beam_jobs.snapshots.lookup import Lookup
-from beam_jobs.snapshots.record_tokens import decoded, tokens_by_record
+from beam_jobs.snapshots.history import first_versions
+from beam_jobs.snapshots.lookup import Located, Lookup
+from beam_jobs.snapshots.record_tokens import key_of, text_key_in
+from beam_jobs.snapshots.removals import Removals
 from shard_format import storage
 from shard_format.arithmetic import Array, as_npy, from_npy
-from shard_format.attachments import Place, RecordId
-from shard_format.rows import PARTS, Chunks
+from shard_format.attachments import RecordId
+from shard_format.reasons import Drop
 from shard_format.snapshot import Snapshot
-from shard_format.tokenizer_models import TokenizerModel
 
-_TRAINED, _HELD_OUT = 1, 2
+_TRAINED, _HELD_OUT, _REMOVED = 1, 2, 4
 _ENTRY = np.dtype([("key", "<u8"), ("sides", "u1")])
 
 
@@ -32,20 +32,16 @@ class OldVersions:
     sides: Array  # those that each key was on, as bits
 
     @classmethod
-    def of(cls, job: Job, base: Snapshot) -> Self:
-        """Decodes the old versions' rows."""
-        parts, choice = [np.empty(0, _ENTRY)], replaced_pieces(base, job.replaced)
-        for block in Lookup(base, choice).blocks():
-            if chunks := block.chunks():
-                old = chunks.take(
-                    np.flatnonzero(np.isin(chunks.segments["piece"] % PARTS, list(choice[block.unit].pieces)))
-                )
-                ids, keys = block.ids(), []
-                for place, text_key in text_keys(old, base.model, job):
-                    path = job.replaced[base.inputs[block.first_line + place[0] % PARTS].piece.key]
-                    keys += [text_key, _id_key(path, ids[place])] if place in ids else [text_key]
-                side = _HELD_OUT if block.split.manifest.split else _TRAINED
-                parts.append(np.array([(key, side) for key in keys], _ENTRY))
+    def of(cls, base: Snapshot, replaced: Mapping[tuple[str, str], str], removals: Removals) -> Self:
+        """Decodes the old versions' rows. `replaced` gives each one's new path."""
+        parts = [np.array([(key, _REMOVED) for key in removals.text_keys | keys_of_removed(base)], _ENTRY)]
+        for block in Lookup(base, replaced_pieces(base, replaced)).blocks():
+            ids, keys = block.ids(), []
+            for place, tokens in block.records():
+                if path := replaced.get(Located(block, place, None).record.line.piece.key):
+                    keys += [text_key_in(base, tokens), *([_id_key(path, ids[place])] if place in ids else [])]
+            side = _HELD_OUT if block.split.manifest.split else _TRAINED
+            parts.append(np.array([(key, side) for key in keys], _ENTRY))
         entries = np.concatenate(parts)
         distinct, numbers = np.unique(entries["key"], return_inverse=True)
         sides = np.zeros(len(distinct), np.uint8)
@@ -60,30 +56,32 @@ class OldVersions:
     def save(self, job: Job) -> None:
         storage.write(job.run_file("versions"), as_npy(np.rec.fromarrays([self.keys, self.sides], dtype=_ENTRY)))
 
-    def has_text(self, text_key: int) -> bool:
-        return self._sides_of(text_key) != 0
+    def stays_out(self, text_key: int, *, has_removed_id: bool) -> bool:
+        """A text that an old version still had is not the removed record, whatever its id."""
+        sides = self._sides_of(text_key)
+        return sides == _REMOVED or (has_removed_id and not sides)
 
     def was_held_out(self, text_key: int, path: str, its_id: RecordId | None) -> bool | None:
         """Returns None for a record that is new, or whose text or id was on both sides."""
         sides = self._sides_of(text_key) or (0 if its_id is None else self._sides_of(_id_key(path, its_id)))
-        return {_TRAINED: False, _HELD_OUT: True}.get(sides)
+        return {_TRAINED: False, _HELD_OUT: True}.get(sides & ~_REMOVED)
 
     def _sides_of(self, key: int) -> int:
         place = int(self.keys.searchsorted(np.uint64(key)))
         return int(self.sides[place]) if place < len(self.keys) and self.keys[place] == key else 0
 
 
-def text_keys(chunks: Chunks, model: TokenizerModel, job: Job) -> Iterator[tuple[Place, int]]:
-    """It works from tokens, as they are all that a dataset has of an old version."""
-    for place, parts in tokens_by_record(chunks):
-        wholes = [parts] if job.layout.row_kind.holds_documents else [[part] for part in parts]
-        texts = (decoded(each, model, bos_every_chunk=job.recipe.bos_every_chunk) for each in wholes)
-        yield place, _hash("".join(sorted("".join(text.casefold().split()) for text in texts)))
+def keys_of_removed(base: Snapshot) -> set[int]:
+    """Returns the text keys of the removed records that older snapshots still have. A purge stores those of its own."""
+    if not base.manifest.removals:
+        return set()
+    removed = {each.key for each in Lookup(base).removed() if each.reason == Drop.REMOVED}
+    units = {unit for unit, _ in removed}
+    keys = set()
+    for block in (block for lookup in first_versions(base.root) for block in lookup.blocks() if block.unit in units):
+        keys |= {text_key_in(base, tokens) for place, tokens in block.records() if (block.unit, place) in removed}
+    return keys
 
 
 def _id_key(path: str, its_id: RecordId) -> int:
-    return _hash(f"{path} {its_id}")  # no text's key has a space
-
-
-def _hash(text: str) -> int:
-    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))
+    return key_of(f"{path} {its_id}")  # no text's key has a space

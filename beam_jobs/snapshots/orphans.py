@@ -57,7 +57,8 @@ class Orphans:
                     followers += [each] if is_gone(own) and not own.is_replaced else []
                 elif is_gone(base.inputs[first + match.piece % PARTS]) and not is_gone(own):
                     orphans.append(each)
-        ids = frozenset((each.record.line.piece.path, str(each.id)) for each in followers if each.id is not None)
+        near = (each for each in followers if each.id is not None and each.reason == Drop.NEAR_DUPLICATE)
+        ids = frozenset((each.record.line.piece.path, str(each.id)) for each in near)
         return cls(orphans, Removals(texts=frozenset(texts_of(followers).values()), ids_in_files=ids))
 
     @property

@@ -1,4 +1,4 @@
-"""What a dataset's past asks of a worker: no removed record comes back, and a corrected one keeps its side."""
+"""What a dataset's past asks of a worker: no removed record comes back."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -6,12 +6,12 @@ from functools import cached_property
 from beam_jobs.block import ChunkBlock, ExampleBlock
 from beam_jobs.job import Job
 from beam_jobs.snapshots.late_removals import RemovalWatch
-from beam_jobs.snapshots.old_versions import OldVersions, text_keys
+from beam_jobs.snapshots.old_versions import OldVersions
+from beam_jobs.snapshots.record_tokens import places_of, text_key, tokens_by_record
 from beam_jobs.snapshots.removals import Removals
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format.attachments import DroppedRecord, Place
 from shard_format.reasons import Drop
-from shard_format.rows import PARTS
 from shard_format.tokenizer_models import TokenizerModel
 
 
@@ -34,31 +34,25 @@ class Past:
         removals = self._removals
         if not removals:
             return self._tokenize(block)
-        by_id = removals.with_ids_in(block.pieces, block.ids)
-        renumbered = {place for place, key in self._text_keys(block, by_id).items() if self._old.has_text(key)}
-        removed = removals.with_ids(block.ids) | (by_id - renumbered)
-        removed |= block.hashes.places_with(removals.texts) if block.hashes else set()
+        removed = removals.with_ids(block.ids) | (block.hashes.places_with(removals.texts) if block.hashes else set())
         tokenized = self._tokenize(_without(block, removed))
-        if by_tokens := removals.with_tokens(tokenized.chunks, self._job.layout):
-            return self._tokenize(_without(block, removed | by_tokens))
+        if more := removals.with_tokens(tokenized.chunks, self._job.layout) | self._edited(tokenized):
+            return self._tokenize(_without(block, removed | more))
         return tokenized
 
-    def on_old_sides(self, block: ExampleBlock) -> ExampleBlock:
-        """Returns the block with each record of a corrected file on the side of the holdout that it had."""
-        if not self._job.knows_old_versions or self._job.recipe.holdout_key:
-            return block
-        moved = set()
-        for place, key in self._text_keys(block, set(block.places())).items():
-            was_held_out = self._old.was_held_out(key, block.pieces[place[0] % PARTS].path, block.ids.get(place))
-            if was_held_out not in (None, place in block.held_out):
-                moved.add(place)
-        return block.with_moved(moved)
-
-    def _text_keys(self, block: ExampleBlock, places: set[Place]) -> dict[Place, int]:
-        """Returns the keys by which an old version would know these records, for those of corrected files."""
-        paths = set(self._job.replaced.values()) if self._job.knows_old_versions and places else set()
-        wanted = block.only([each in places and block.pieces[each[0] % PARTS].path in paths for each in block.places()])
-        return dict(text_keys(self._tokenize(wanted).chunks, self._model, self._job)) if wanted.examples else {}
+    def _edited(self, block: ChunkBlock) -> set[Place]:
+        """Returns the removed records that are known by their ids in their files, or in a correction by their words."""
+        job, found = self._job, self._removals.with_ids_in(block.pieces, block.ids)
+        if not job.knows_old_versions:
+            return found
+        paths = set(job.replaced.values())
+        corrected = {place for place in places_of(block.chunks) if block.piece_of(place).path in paths}
+        edited = found - corrected
+        for place, parts in tokens_by_record(block.chunks, corrected):
+            key = text_key(parts, self._model, job.layout, bos_every_chunk=job.recipe.bos_every_chunk)
+            if self._old.stays_out(key, has_removed_id=place in found):
+                edited.add(place)
+        return edited
 
     @cached_property
     def _old(self) -> OldVersions:

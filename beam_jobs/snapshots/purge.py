@@ -4,15 +4,18 @@ A purge first stores what it will do. If it is killed after that, the next comma
 """
 
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import cast
 
 from beam_jobs.snapshots.commit import commit
-from beam_jobs.snapshots.editing import Chosen, Editor
+from beam_jobs.snapshots.editing import Choice, Chosen, Editor
 from beam_jobs.snapshots.erasing import Eraser, leftovers_with_text
+from beam_jobs.snapshots.history import fullest_snapshots, lost_blocks
 from beam_jobs.snapshots.locks import Lock
+from beam_jobs.snapshots.lookup import Key
 from beam_jobs.snapshots.publish import write_over
-from beam_jobs.snapshots.record_tokens import content_of
+from beam_jobs.snapshots.record_tokens import content_of, text_key_in
 from beam_jobs.snapshots.removals import Removals, with_removals
 from beam_jobs.snapshots.takedown import Takedown
 from shard_format import storage, stored_json
@@ -39,7 +42,8 @@ class Purge:
 class Erased:
     snapshots: int  # older ones that were rewritten
     files: int
-    tokens: list[list[Array]]  # of each record that a shard lost
+    tokens: Mapping[Key, list[Array]]  # of each record that a shard lost
+    lost_shards: int  # of older snapshots, which can no longer be repaired
 
 
 def has_unfinished_purge(root: str) -> bool:
@@ -63,11 +67,16 @@ def carry_out(lock: Lock, purge: Purge) -> Erased:
         choice[unit].places.add((piece, record))
         choice[unit].blocks.add(block)
     eraser = Eraser([*((unit, piece, record) for unit, _, piece, record in purge.records), *purge.duplicates])
-    editor = Editor(dict(choice), Drop.REMOVED, eraser.attachment)
+    lost = dict(_lost_shards(root, choice, purge.removals))
+    editor = Editor(dict(choice), Drop.REMOVED, eraser.attachment, lost)
     snapshots = (Snapshot.open(root, number) for number in committed_snapshots(root))
     edits = [(each.manifest, eraser.manifest(editor.edited(each), root)) for each in snapshots]
-    tokens = list(editor.removed_tokens.values())
-    removals = purge.removals | Removals(contents=frozenset(content_of(each, edits[0][0].layout) for each in tokens))
+    tokens, first = editor.removed_tokens, Snapshot(root, edits[0][0])
+    removals = purge.removals | Removals(
+        contents=frozenset(content_of(each, first.manifest.layout) for each in tokens.values()),
+        text_keys=frozenset(text_key_in(first, each) for each in tokens.values()),
+        lost_shards=frozenset(lost.values()),
+    )
     purged = {old.snapshot: with_removals(new, root, Removals.of(Snapshot(root, old)) | removals) for old, new in edits}
 
     def change(base: Snapshot | None) -> Manifest | None:
@@ -86,7 +95,16 @@ def carry_out(lock: Lock, purge: Purge) -> Erased:
     files = list(leftovers_with_text(root, removals))
     lock.delete(files)
     lock.delete([_path(root)])
-    return Erased(len(changed), len(files), tokens)
+    return Erased(len(changed), len(files), tokens, len(lost))
+
+
+def _lost_shards(root: str, choice: Choice, removals: Removals) -> Iterator[tuple[str, str]]:
+    """Yields the whole path, and that in its split, of each lost shard that may have held a record."""
+    for block in lost_blocks(list(fullest_snapshots(root))):
+        is_chosen = block.unit in choice and block.number in choice[block.unit].blocks
+        if is_chosen or not block.hashes or block.load_hashes(block.hashes).among(removals.texts):
+            shard = cast(int, block.shard)
+            yield block.split.shard_path(shard), block.split.shard(shard).path
 
 
 def _remembering(new: Manifest, old: Manifest) -> Manifest:

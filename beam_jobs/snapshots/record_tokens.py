@@ -50,3 +50,19 @@ def content_of(parts: list[Array], layout: Layout) -> Content:
 def decoded(parts: list[Array], model: TokenizerModel, *, bos_every_chunk: bool) -> str:
     first, *others = parts
     return model.decode(np.concatenate([first, *(each[1:] if bos_every_chunk else each for each in others)]).tolist())
+
+
+def text_key(parts: list[Array], model: TokenizerModel, layout: Layout, *, bos_every_chunk: bool) -> int:
+    """Hashes a record's text, whatever its case and spacing. Tokens are all that a dataset has of an old version."""
+    wholes = [parts] if layout.row_kind.holds_documents else [[part] for part in parts]
+    texts = (decoded(each, model, bos_every_chunk=bos_every_chunk) for each in wholes)
+    return key_of("".join(sorted("".join(text.casefold().split()) for text in texts)))
+
+
+def text_key_in(snapshot: Snapshot, parts: list[Array]) -> int:
+    manifest = snapshot.manifest
+    return text_key(parts, snapshot.model, manifest.layout, bos_every_chunk=manifest.row_setting("bos_every_chunk"))
+
+
+def key_of(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))

@@ -25,7 +25,10 @@ class Removals:
     texts: frozenset[int] = frozenset()  # as `Hashes` has them. They do not depend on the tokenizer.
     ids_in_files: frozenset[tuple[str, str]] = frozenset()  # a path and an id: another file may use that id too
     records: frozenset[tuple[str, int, int]] = frozenset()  # a unit and a place, to read them again for another recipe
+    text_keys: frozenset[int] = frozenset()  # of records that no snapshot has, to know them in a corrected file
+    lost_shards: frozenset[str] = frozenset()  # gone when a purge came for them. A repair must not bring them back.
     excluded: frozenset[str] = frozenset()  # the tables of other datasets that --exclude-removed has brought in
+    excluded_records: frozenset[str] = frozenset()  # where those datasets read theirs, as JSON for each piece
 
     @classmethod
     def of(cls, snapshot: Snapshot | None) -> "Removals":

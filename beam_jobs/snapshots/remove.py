@@ -1,7 +1,7 @@
 """Takes records out of a dataset, by committing a snapshot whose rows lack them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -9,11 +9,12 @@ from beam_jobs.snapshots.access import changing
 from beam_jobs.snapshots.commit import commit
 from beam_jobs.snapshots.editing import Chosen, Editor
 from beam_jobs.snapshots.history import first_versions, undone_snapshots
-from beam_jobs.snapshots.lookup import Located, Lookup
+from beam_jobs.snapshots.lookup import Key, Located, Lookup
+from beam_jobs.snapshots.other_versions import other_versions
 from beam_jobs.snapshots.purge import Erased, Purge, carry_out
 from beam_jobs.snapshots.record_tokens import content_of
 from beam_jobs.snapshots.removals import Removals, with_removals
-from beam_jobs.snapshots.takedown import Reread, Takedown, distinct, takedown_of
+from beam_jobs.snapshots.takedown import Evidence, Reread, Takedown, distinct, takedown_of
 from shard_format import UsageError, storage
 from shard_format.arithmetic import Array
 from shard_format.attachments import Kind, chosen
@@ -27,7 +28,7 @@ class Removal:
     takedown: Takedown  # its records are as they were before
     before: Manifest
     after: Manifest
-    tokens: list[list[Array]]  # of each record that a shard lost
+    tokens: Mapping[Key, list[Array]]  # of each record that a shard lost
     erased: Erased | None = None
 
 
@@ -38,12 +39,12 @@ def remove(
     *,
     purge: bool = False,
     snapshot: int | None = None,
-    reread: Reread = lambda *_: Removals(),
+    reread: Reread = lambda *_: Evidence(),
 ) -> Removal:
     """Removes the records with these ids, and these of the input files, from 1. Raises if any matches nothing.
 
     Their exact copies go too. They are looked up in the newest snapshot, or in the given one: a file may have had
-    another version there. `purge` also erases them from every older snapshot.
+    another version there. `purge` also erases them, and their other versions, from every older snapshot.
     """
     if load_manifest(root).split:
         raise UsageError(f"{root} is a held-out split, which follows its dataset. Remove from that.")
@@ -53,7 +54,9 @@ def remove(
         looked_in = lineages if snapshot is None else [Snapshot.open(root, snapshot)]
         named = distinct([*_by_ids(looked_in, ids), *_by_records(looked_in[0], records)])
         kept_out = set(ids) - (set() if snapshot is None else _ids_that_stay(named, base))
-        return takedown_of(named, kept_out, list(first_versions(root)) if purge else [Lookup(base)], lineages, reread)
+        searched = list(first_versions(root)) if purge else [Lookup(base)]
+        versions = list(other_versions(named, base, searched)) if purge and snapshot is None else []
+        return takedown_of(named, versions, kept_out, searched, lineages, reread)
 
     if not purge:
         return _remove(root, find)
@@ -66,7 +69,7 @@ def remove(
 
 def remove_matching(root: str, removals: Removals) -> Removal:
     """Removes whatever an append would leave out for these removals, and makes them the dataset's own."""
-    return _remove(root, lambda base: Takedown(distinct(Lookup(base).matching(removals)), [], [], removals))
+    return _remove(root, lambda base: Takedown(distinct(Lookup(base).matching(removals)), removals))
 
 
 def _remove(root: str, find: Callable[[Snapshot], Takedown]) -> Removal:
@@ -88,9 +91,7 @@ def _remove(root: str, find: Callable[[Snapshot], Takedown]) -> Removal:
     with changing(root, Operation.REMOVE) as lock:
         before, after = commit(lock, change)
     takedown, editor = attempts[-1]
-    return Removal(
-        takedown, cast(Manifest, before), cast(Manifest, after or before), list(editor.removed_tokens.values())
-    )
+    return Removal(takedown, cast(Manifest, before), cast(Manifest, after or before), editor.removed_tokens)
 
 
 def _by_ids(snapshots: list[Snapshot], ids: Sequence[str]) -> list[Located]:
@@ -107,7 +108,8 @@ def _by_ids(snapshots: list[Snapshot], ids: Sequence[str]) -> list[Located]:
 
 def _by_records(snapshot: Snapshot, records: Sequence[tuple[str, int]]) -> Iterator[Located]:
     for file, number in records:
-        found = list(Lookup(snapshot).by_record(_as_stored(file), number))
+        lookup, stored = Lookup(snapshot), _as_stored(file)
+        found = list(lookup.by_record(stored, number)) or list(lookup.rejected(stored, number))
         if not found:
             raise UsageError(
                 f"{snapshot.root} has no record {number} of {file}. Nothing was removed. Give the file and number as "

@@ -1,52 +1,74 @@
 """All that goes with the records that a user names: their exact copies, and the duplicates dropped for them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from beam_jobs.snapshots.lookup import Key, Located, Lookup, StoredBlock, by_block, texts_of
-from beam_jobs.snapshots.record_tokens import Content, content_of, tokens_by_record
+from beam_jobs.snapshots.record_tokens import content_of
 from beam_jobs.snapshots.removals import Removals
-from shard_format.attachments import Place
+from shard_format.arithmetic import Array
 from shard_format.drop_lists import InputRecord
+from shard_format.reasons import Drop
 from shard_format.snapshot import Snapshot
 
-# Returns the hashes of records that the dataset has none of, as far as their input files can still be read.
-Reread = Callable[[Snapshot, list[InputRecord]], Removals]
+
+@dataclass(frozen=True)
+class Evidence:
+    """What the input files still tell of records that the dataset has no hash of."""
+
+    keys: Removals = Removals()
+    tokens: list[list[Array]] = field(default_factory=list)
+    failures: list[tuple[InputRecord, str]] = field(default_factory=list)  # each with its cause
+
+    def __or__(self, other: "Evidence") -> "Evidence":
+        return Evidence(self.keys | other.keys, self.tokens + other.tokens, self.failures + other.failures)
+
+
+Reread = Callable[[Snapshot, list[InputRecord]], Evidence]
 
 
 @dataclass(frozen=True)
 class Takedown:
     named: list[Located]
-    copies: list[Located]  # the same text, kept under another id or in another place
-    duplicates: list[Located]  # they were dropped for one of those, and must not come back in its place
     removals: Removals
+    versions: Sequence[Located] = ()  # of the named ones, in other versions of their files
+    copies: Sequence[Located] = ()  # the same text, kept under another id or in another place
+    duplicates: Sequence[Located] = ()  # they were dropped for one of those, and must not come back in its place
+    evidence: Evidence = Evidence()
 
     @property
     def going(self) -> list[Located]:
-        return [*self.named, *self.copies]
+        return [*self.named, *self.versions, *self.copies]
 
 
 def takedown_of(
-    named: list[Located], ids: Iterable[str], searched: Sequence[Lookup], lineages: Sequence[Snapshot], reread: Reread
+    named: list[Located],
+    versions: list[Located],
+    ids: Iterable[str],
+    searched: Sequence[Lookup],
+    lineages: Sequence[Snapshot],
+    reread: Reread,
 ) -> Takedown:
     """`searched` is where rows are looked through, and `lineages`, the newest first, where the lists of drops are."""
-    keys = _keys_of(named, searched, reread)
-    known = {record.key for record in named}
-    is_all_hashed = not keys.contents or len(texts_of(named)) == len(named)
+    own = [*named, *versions]
+    evidence = _keys_of(own, searched, reread)
+    keys, known = evidence.keys, {record.key for record in own}
+    is_all_hashed = not keys.contents or len(texts_of(own)) == len(own)
     copies = [
         each for lookup in searched for each in lookup.copies(keys, always_by_tokens=not is_all_hashed, but=known)
     ]
-    going = [*named, *copies]
-    duplicates = [each for each in distinct(_dropped_for(going, lineages)) if each.key not in known]
+    duplicates = [each for each in distinct(dropped_for([*own, *copies], lineages)) if each.key not in known]
     waiting = [each for each in duplicates if not each.record.line.is_replaced]
-    out = [*going, *waiting]
+    near = [each for each in waiting if each.reason == Drop.NEAR_DUPLICATE]
+    out = [*own, *copies, *waiting]
     removals = Removals(
         ids=frozenset(ids),
         texts=frozenset(texts_of([*copies, *waiting]).values()),
-        ids_in_files=ids_in_files(out, lineages[0]),
+        ids_in_files=_ids_in_files([*named, *near], {record.key for record in out}, lineages[0]),
         records=frozenset((record.block.unit, *record.place) for record in out),
     )
-    return Takedown(named, copies, duplicates, removals | keys)
+    return Takedown(named, removals | keys, versions, copies, duplicates, evidence)
 
 
 def distinct(records: Iterable[Located]) -> list[Located]:
@@ -56,9 +78,8 @@ def distinct(records: Iterable[Located]) -> list[Located]:
     return list(first_of.values())
 
 
-def ids_in_files(records: list[Located], base: Snapshot) -> frozenset[tuple[str, str]]:
+def _ids_in_files(records: list[Located], going: Container[Key], base: Snapshot) -> frozenset[tuple[str, str]]:
     """Leaves out an id that a record which stays in that file has too, such as a removed one's corrected version."""
-    going = {record.key for record in records}
     found = {(record.record.line.piece.path, str(record.id)) for record in records if record.id is not None}
     return frozenset(found - kept_ids_in_files(found, base, going))
 
@@ -71,30 +92,30 @@ def kept_ids_in_files(
     return {(each.record.line.piece.path, str(each.id)) for each in same_ids if not each.drop and each.key not in going}
 
 
-def _keys_of(named: list[Located], searched: Sequence[Lookup], reread: Reread) -> Removals:
+def _keys_of(named: list[Located], searched: Sequence[Lookup], reread: Reread) -> Evidence:
     """Returns what the records' copies can be known by. Tokens stand in wherever either side has no hash."""
     texts = texts_of(named)
     blocks = [block for lookup in searched for block in lookup.blocks()]
-    has_old_shards = any(not block.hashes and block.split.shards_of(block.first_line, block.number) for block in blocks)
+    has_old_shards = any(not block.hashes and block.shard is not None for block in blocks)
     doubtful = [record for record in named if has_old_shards or record.key not in texts]
-    contents = dict(_contents(doubtful, blocks))
-    keys = Removals(contents=frozenset(contents.values()), texts=frozenset(texts.values()))
+    contents = {key: content_of(parts, blocks[0].main.manifest.layout) for key, parts in tokens_of(doubtful, blocks)}
+    evidence = Evidence(Removals(contents=frozenset(contents.values()), texts=frozenset(texts.values())))
     for block, records in by_block(record for record in doubtful if record.key not in contents).items():
-        keys |= reread(block.main, [record.record for record in records])
-    return keys
+        evidence |= reread(block.main, [record.record for record in records])
+    return evidence
 
 
-def _contents(records: list[Located], blocks: list[StoredBlock]) -> Iterator[tuple[Key, Content]]:
-    places = {(block.unit, block.number): set[Place]() for block in by_block(records)}
+def tokens_of(records: list[Located], blocks: Iterable[StoredBlock]) -> Iterator[tuple[Key, list[Array]]]:
+    """Yields those of the records that these blocks' shards have."""
+    places = defaultdict(set)
     for record in records:
         places[record.block.unit, record.block.number].add(record.place)
     for block in blocks:
-        if (block.unit, block.number) in places and (chunks := block.chunks()):
-            for place, parts in tokens_by_record(chunks, places[block.unit, block.number]):
-                yield (block.unit, place), content_of(parts, block.split.manifest.layout)
+        if wanted := places.get((block.unit, block.number)):
+            yield from (((block.unit, place), parts) for place, parts in block.records(wanted))
 
 
-def _dropped_for(records: list[Located], lineages: Sequence[Snapshot]) -> Iterator[Located]:
+def dropped_for(records: list[Located], lineages: Sequence[Snapshot]) -> Iterator[Located]:
     """A duplicate names its match by the unit's key in the first pass."""
     matches = {(signed.unit, record.place) for record in records if (signed := record.block.signatures)}
     for snapshot in lineages:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from beam_jobs.bad_records import BadRecord, Dropped, too_large
 from beam_jobs.block import Block, ExampleBlock, Origin, Unit
 from beam_jobs.job import MAIN
+from beam_jobs.sources import prepared
 from beam_jobs.sources.columns import record_id
 from beam_jobs.sources.formatter import RecordFormatter
 from beam_jobs.sources.holdout import Holdout
 from beam_jobs.sources.kept_columns import Keeper
-from beam_jobs.sources.prepared import StoredDocument
 from beam_jobs.sources.usage import Usage
 from shard_format.attachments import DroppedRecord, Place, RecordId, valid_text
 from shard_format.manifest import HOLDOUT
@@ -33,6 +33,7 @@ class Extraction(NamedTuple):
     extract: Extractor
     holdout: Holdout
     keeper: Keeper | None
+    hash_as_read: Callable[[Any], int | None] | None  # if a formatter may then change the record
 
 
 class Excluded(NamedTuple):
@@ -46,8 +47,10 @@ class _Source(NamedTuple):
     """What is known of a record before it is formatted."""
 
     id: RecordId | None = None
-    is_held_out: bool | None = False  # None leaves it to the formatted record
+    is_from_a_holdout: bool = False
+    lot: int | None = None  # None leaves it to the formatted record
     key: str | bytes | None = None  # its --holdout-key, if a formatter could change that
+    hash_as_read: int | None = None
 
 
 _PLAIN = _Source()
@@ -83,7 +86,7 @@ class Gatherer:
                     last_position, part = position, 0
                 place = (number + PARTS * part, position)
                 part += self._add_record(current, place, record, extraction, is_from_a_holdout)
-            if last_position < 0 and piece.stop is None:
+            if last_position < 0 and piece.stop is None and piece.format != prepared.FORMAT:
                 self.usage.tally.add(Group.NO_RECORD, piece.path)
             current.block.positions[number] = position + 1
         yield current.close(self.usage, is_last=True)
@@ -98,7 +101,7 @@ class Gatherer:
                 record, results = record.record, [record.why]
                 source = _Source(self._id_of(record))
             else:
-                source = self._before_formatting(record, extraction.holdout, is_from_a_holdout)
+                source = self._before_formatting(record, extraction, is_from_a_holdout)
                 results = self.format_record(record)
         except BadRecord as bad:
             source = _PLAIN
@@ -123,12 +126,12 @@ class Gatherer:
             block.tally[Count.RECORDS_ADDED] += len(results) - 1
         return len(results)
 
-    def _before_formatting(self, record: Any, holdout: Holdout, is_from_a_holdout: bool) -> _Source:
+    def _before_formatting(self, record: Any, how: Extraction, is_from_a_holdout: bool) -> _Source:
         its_id = self._id_of(record)
-        if not self.has_holdout:
-            return _PLAIN if its_id is None else _Source(its_id)
-        is_held_out = True if is_from_a_holdout else holdout.before_formatting(record)
-        return _Source(its_id, is_held_out, holdout.key_of(record))
+        if not how.hash_as_read:
+            return _PLAIN if its_id is None and not is_from_a_holdout else _Source(its_id, is_from_a_holdout)
+        lot = how.holdout.before_formatting(record) if how.holdout.holdout_fraction else None
+        return _Source(its_id, is_from_a_holdout, lot, how.holdout.key_of(record), how.hash_as_read(record))
 
     def _add_example(
         self, block: ExampleBlock, place: Place, record: Any, result: Any, source: _Source, how: Extraction
@@ -139,14 +142,17 @@ class Gatherer:
             raise too_large(self.max_record_bytes)
         if source.key is not None and how.holdout.key_of(result) not in (None, source.key):
             block.tally.note(Note.KEY_CHANGED)
-        is_held_out = source.is_held_out
-        if is_held_out is None:
-            is_held_out = how.holdout.after_formatting(result, example, content)
+        is_held_out = source.is_from_a_holdout
+        if how.holdout.holdout_fraction and not is_held_out:
+            lot = how.holdout.after_formatting(result, example, content) if source.lot is None else source.lot
+            is_held_out, block.lots[place] = how.holdout.holds(lot), lot
         if how.keeper:
             block.kept[place] = how.keeper.line(record, result, example, block.tally)
             other_bytes += len(block.kept[place])
         if is_held_out:
             block.held_out.add(place)
+        if source.hash_as_read is not None:
+            block.hashes_as_read[place] = source.hash_as_read
         if self.id_column and place not in block.ids:
             block.tally.note(Note.NO_ID)
         block.examples.append(example)
@@ -162,7 +168,7 @@ class Gatherer:
             block.drop(DroppedRecord(*place, str(problem.reason), detail=valid_text(problem.detail)))
 
     def _id_of(self, record: Any, otherwise: RecordId | None = None) -> RecordId | None:
-        if type(record) is StoredDocument:
+        if type(record) is prepared.StoredDocument:
             return record.id
         found = record_id(record, self.id_column) if self.id_column else None
         return otherwise if found is None else found

@@ -1,4 +1,7 @@
-"""Which side of the holdout a record falls on. What is hashed here is part of the format."""
+"""Which side of the holdout a record falls on. What is hashed here is part of the format.
+
+A record's *lot* is that hash, as a number below 2**64. The lowest lots are held out.
+"""
 
 import hashlib
 import re
@@ -10,11 +13,8 @@ from typing import Any, cast
 import orjson
 
 from beam_jobs.bad_records import BadRecord, Dropped
+from beam_jobs.job import FIRST_RULE, NEWEST_RULE
 from beam_jobs.sources.columns import Record, find, require, strings_in, unwrapped
-
-FIRST_RULE = 1  # the example as the formatter and the record's layout left it; a source dataset's holdout is left out
-SECOND_RULE = 2  # the record before the formatter, and a chat's words; a source dataset's holdout is kept
-NEWEST_RULE = 3  # as the second, whatever the case and spacing
 
 _TWO_WORDS = re.compile(r"[^\W\d][.,:;!?]?\s+\w")
 
@@ -28,43 +28,43 @@ class Holdout:
     extract: Callable[[Record], tuple[Any, str | bytes, int]]  # as the task takes an example and its content
     essence: Callable[[Any, str | bytes], str | bytes]  # of an example and its content, whatever their layout
 
-    def before_formatting(self, record: Any) -> bool | None:
-        """Returns whether a raw record is held out, or None if that is left to `after_formatting`."""
-        if not self.holdout_fraction or not self.formatter or not isinstance(record, dict):
+    def holds(self, lot: int) -> bool:
+        return lot < int(self.holdout_fraction * 2**64)
+
+    def before_formatting(self, record: Any) -> int | None:
+        """Returns a raw record's lot, or None if that is left to `after_formatting`."""
+        if not self.formatter or not isinstance(record, dict):
             return None
         if self.holdout_key:
             key = self.key_of(record)  # or else the formatter may add it
-            return None if key is None else self._holds(key)
+            return None if key is None else _lot_of(key)
         if self.rule == FIRST_RULE:
             return None
-        with suppress(
-            BadRecord, Dropped
-        ):  # where a run with no formatter could read the record, the side is that run's
+        with suppress(BadRecord, Dropped):  # if a run with no formatter could read it, the side is that run's
             example, content, _ = self.extract(record)
             if essence := self.essence(example, content):
-                return self._holds_text(essence)
-        return self._holds_text(_prose_of(record))
+                return self._lot_of_text(essence)
+        return self._lot_of_text(_prose_of(record))
 
-    def after_formatting(self, record: Record, example: Any, content: str | bytes) -> bool:
-        """Returns whether a record is held out. Raises `BadRecord` if it lacks the key."""
-        if not self.holdout_fraction:
-            return False
+    def after_formatting(self, record: Record, example: Any, content: str | bytes) -> int:
+        """Returns a record's lot. Raises `BadRecord` if it lacks the key."""
         if self.holdout_key:
-            return self._holds(_key_text(require(record, self.holdout_key)))
-        return self._holds_text(content if self.rule == FIRST_RULE else self.essence(example, content))
+            return _lot_of(_key_text(require(record, self.holdout_key)))
+        return self._lot_of_text(content if self.rule == FIRST_RULE else self.essence(example, content))
 
     def key_of(self, record: Any) -> str | bytes | None:
         """Returns a record's key, if it has one and there is a formatter that could change it."""
         key = find(record, self.holdout_key) if self.holdout_key and self.formatter else None
         return None if key is None else _key_text(key)
 
-    def _holds_text(self, text: str | bytes) -> bool:
+    def _lot_of_text(self, text: str | bytes) -> int:
         is_folded = self.rule >= NEWEST_RULE and isinstance(text, str)
-        return self._holds("".join(cast(str, text).casefold().split()) if is_folded else text)
+        return _lot_of("".join(cast(str, text).casefold().split()) if is_folded else text)
 
-    def _holds(self, content: str | bytes) -> bool:
-        data = content.encode(errors="surrogatepass") if isinstance(content, str) else content
-        return int.from_bytes(hashlib.sha256(data).digest()[:8]) < int(self.holdout_fraction * 2**64)
+
+def _lot_of(content: str | bytes) -> int:
+    data = content.encode(errors="surrogatepass") if isinstance(content, str) else content
+    return int.from_bytes(hashlib.sha256(data).digest()[:8])
 
 
 def _prose_of(record: Record) -> str | bytes:

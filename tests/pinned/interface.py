@@ -8,7 +8,7 @@ import inspect
 from unittest import mock
 
 from beam_jobs import Recipe
-from tokenmill.cli import main
+from tokenmill.cli import COMMANDS, main
 
 PACKAGES = ("beam_jobs", "reader", "shard_format")
 OURS = (*PACKAGES, "tokenmill")
@@ -57,7 +57,7 @@ def recipe_keys():
 def flags():
     with mock.patch.object(argparse.ArgumentParser, "parse_known_args", autospec=True, side_effect=SystemExit) as parse:
         try:
-            main([])
+            main(list(COMMANDS))  # only a command that is named declares its flags
         except SystemExit:
             parser = parse.call_args.args[0]
     (commands,) = (action.choices for action in parser._actions if action.dest == "command")

@@ -3,14 +3,16 @@
 import json
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from beam_jobs.snapshots.remove import remove
 from beam_jobs.snapshots.undo import undo
+from beam_jobs.stages import Stages
 from reader import GrainPipelineBuilder
-from shard_format import UsageError
+from shard_format import DataError, UsageError
 from tests.curation.helpers import drops, kept_ids, matches, numbered, prose
 from tests.fixtures import chat, documents, everything, row_keys, same, summary, take, texts, write_jsonl
 from tests.pinned import second_release as release
@@ -148,6 +150,55 @@ def test_a_record_with_an_id_keeps_its_side_through_any_edits(night, task):
         night(settings, a=records(edit))
         assert (kept_ids(dataset), kept_ids(f"{dataset}/holdout")) == sides
     assert_valid(dataset, deep=9)
+
+
+class TestEqualTextsStayTogether:
+    """A record keeps its side by its id, but no text may then be on both."""
+
+    settings = {"holdout_fraction": 0.3, "id_column": "id", "block_bytes": 2000}
+    pages = [prose(n, 8) for n in range(40)]
+    misspelt = [f"teh {text}" for text in pages]
+
+    def assert_apart(self, dataset, oracle, count):
+        trained, held_out = ([text.casefold() for text in side] for side in documents_in(dataset, oracle))
+        assert set(trained).isdisjoint(held_out) and len(trained + held_out) == count and len(held_out) > 10
+        lose_every_shard(dataset)
+        assert_valid(dataset, repair=True)
+
+    @pytest.mark.parametrize("when", ["before", "with it", "later", "after another correction"])
+    @pytest.mark.parametrize(("rule", "spelling"), [(None, str), (None, str.upper), (2, str)])
+    def test_a_copy_of_a_corrected_record(self, night, oracle, when, rule, spelling):
+        settings, mirror = self.settings | {"holdout_rule": rule}, {"b": named("b", map(spelling, self.pages))}
+        dataset = night(settings, a=named("a", self.misspelt), **mirror if when == "before" else {})
+        held_out = kept_ids(f"{dataset}/holdout")
+        night(settings, a=named("a", self.pages), **mirror if when == "with it" else {})
+        if when == "after another correction":
+            night(settings, a=[*named("a", self.pages), *named("more", ["", ""])])
+        if when != "before":
+            night(settings, **mirror)
+            assert [each for each in kept_ids(f"{dataset}/holdout") if each[0] == "a"] == held_out
+        self.assert_apart(dataset, oracle, 80)
+
+    def test_two_records_that_a_correction_makes_equal(self, night, oracle):
+        dataset = night(self.settings, a=named("a", self.misspelt + self.pages))
+        night(self.settings, a=named("a", self.pages * 2))
+        self.assert_apart(dataset, oracle, 80)
+
+    def test_an_append_that_a_correction_overtakes(self, night, mill, oracle, monkeypatch):
+        dataset = night(self.settings, a=named("a", self.misspelt))
+        write, first = Stages.write, iter([True])
+
+        def overtaken(*arguments):
+            if next(first, False):
+                night(self.settings, a=named("a", self.pages))
+            return write(*arguments)
+
+        monkeypatch.setattr(Stages, "write", overtaken)
+        mirror = write_jsonl(Path(dataset).with_name("b.jsonl"), named("b", self.pages))
+        with pytest.raises(DataError, match="run the same command again"):
+            mill(mirror, output=dataset, append=True, **self.settings)
+        mill(mirror, output=dataset, append=True, **self.settings)
+        self.assert_apart(dataset, oracle, 80)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A takedown is complete, and a dataset that is shared holds no text but what it trains."""
 
 import json
+import os
 import shutil
 from itertools import count
 
@@ -12,10 +13,11 @@ from beam_jobs.snapshots.undo import undo
 from beam_jobs.stages import Stages
 from reader import DatasetError, GrainPipelineBuilder, RemovalWarning
 from shard_format import DataError, UsageError, storage
+from shard_format.snapshot import Snapshot
 from tests.curation.helpers import kept_ids, numbered, prose
 from tests.fixtures import CASES, GPT2, chat, documents, small_tokenizer, summary, take, texts, write_jsonl
 from tests.pinned import second_release as release
-from tests.snapshots.helpers import assert_all_valid, files_with
+from tests.snapshots.helpers import assert_all_valid, assert_valid, documents_in, files_with
 from tokenmill import removal_view
 
 SECRET = f"Zebulon Quixote {prose(0)}"
@@ -90,6 +92,102 @@ class TestCopies:
             assert texts(mill(tmp_path / "raw", **settings)) == ["mill", "wheel", "stone", "river"]
         assert texts(mill(tmp_path / "raw", id_column="id", exclude_removed=dataset)) == texts(dataset)
 
+    @pytest.mark.parametrize("purge", [False, True])
+    @pytest.mark.parametrize("id_column", [None, "id"])
+    @pytest.mark.parametrize("dedup", [None, "exact"])
+    def test_a_correction_of_spacing_brings_no_copy_back_and_a_copys_id_is_free(
+        self, mill, tmp_path, purge, id_column, dedup
+    ):
+        def night(ending, last):
+            write_jsonl(tmp_path / "raw/a.jsonl", by_id(secret=SECRET + ending, a="mill" + ending))
+            write_jsonl(tmp_path / "raw/b.jsonl", by_id(copy=SECRET + ending, rewritten=last))
+            settings = {"id_column": id_column, "dedup": dedup, "append": True, "replace_changed": True}
+            return mill(tmp_path / "raw", output=tmp_path / "out", **settings)
+
+        remove(night("  ", SECRET + "  "), records=[(str(tmp_path / "raw/a.jsonl"), 1)], purge=purge)
+        for ending in (" ", ""):
+            assert texts(night(ending, "wheel")) == ["mill" + ending, "wheel"]
+
+    def test_a_near_duplicate_stays_out_whether_it_comes_before_the_removal_or_after(self, mill, tmp_path):
+        settings = {"dedup": "near", "id_column": "id", "output": tmp_path / "out", "append": True}
+        for name, records in {"a": by_id(secret=SECRET, other=prose(1)), "b": by_id(near=f"{SECRET} Yes.")}.items():
+            write_jsonl(tmp_path / f"raw/{name}.jsonl", records)
+            remove(dataset := mill(tmp_path / "raw", **settings), ["secret"])
+        assert kept_ids(dataset) == ["other"]
+        assert texts(mill(tmp_path / "raw", exclude_removed=dataset)) == [prose(1)]
+
+    def test_a_record_that_the_formatter_never_saw_takes_its_formatted_copies(self, mill, write_module, cli, tmp_path):
+        write_module("shout.py", "def upper(r): return {'text': (r.get('question', '') + r['text']).upper()}\n")
+        records = by_id(low=SECRET, high=SECRET, other=prose(1))
+        records += [{"id": name, "question": prose(n), "text": "yes"} for n, name in enumerate(["low-2", "high-2"], 2)]
+        dataset = mill(records, id_column="id", where="id NOT LIKE 'low%'", formatter="shout:upper")
+        said = cli("remove", dataset, "--id=low", "--id=low-2", "--purge")[1]
+        assert "id high: removed, as an exact copy" in said
+        assert "id low-2: its copies could not be searched for, as only the formatter knows its text" in said
+        assert kept_ids(dataset) == ["high-2", "other"]
+
+    def test_a_dropped_records_near_copies_are_named_unless_its_file_is_gone(self, mill, cli, tmp_path):
+        source = write_jsonl(tmp_path / "a.jsonl", by_id(low=SECRET, near=f"{SECRET} Yes."))
+        dataset = mill(source, id_column="id", where="id <> 'low'")
+        assert "id near: a near copy" in cli("remove", dataset, "--id=low")[1]
+        source.unlink()
+        assert "could not be searched for, as " + f"{source} is gone" in cli("remove", dataset, "--id=low")[1]
+
+    def test_a_rejected_record_can_be_purged(self, mill, write_module, cli, tmp_path, oracle):
+        write_module("picky.py", "def check(r): return {'text': r['text'], 'n': int(r['id'])}\n")
+        source = write_jsonl(tmp_path / "a.jsonl", by_id(**{"1": prose(1), "odd": SECRET, "3": SECRET}))
+        dataset = mill(source, formatter="picky:check", max_bad_records=1)
+        said = cli("remove", dataset, "--record", f"{source}:2", "--purge")[1]
+        assert "was out already (rejected: the formatter failed (ValueError))" in said
+        assert files_with(dataset, "Zebulon", oracle) == []
+        assert texts(mill(source, exclude_removed=dataset, columns="id,text")) == [f"1\n\n{prose(1)}"]
+        assert cli("remove", dataset, "--record", f"{source}:4")[0] == 2
+
+
+class TestOtherVersions:
+    @pytest.fixture
+    def night(self, mill, tmp_path):
+        def run(texts, **settings):
+            source = write_jsonl(tmp_path / "a.jsonl", numbered(texts))
+            return mill(source, output=tmp_path / "out", append=True, replace_changed=True, **settings), source
+
+        return run
+
+    @pytest.mark.parametrize(("id_column", "old"), [(None, f"{SECRET} "), ("id", "Zebulon, in other words.")])
+    def test_a_purge_erases_what_the_record_was_before_a_correction(self, night, cli, oracle, id_column, old):
+        night([prose(2), prose(3)], id_column=id_column)  # in which its id was another record's
+        night([prose(1), old, prose(3)], id_column=id_column)
+        dataset, source = night([prose(1), SECRET, prose(3)], id_column=id_column)
+        assert (
+            "in snapshot 2: erased, as another version" in cli("remove", dataset, f"--record={source}:2", "--purge")[1]
+        )
+        assert files_with(dataset, "Zebulon", oracle) == []
+        assert texts(dataset) == [prose(1), prose(3)]
+        assert documents_in(dataset, oracle, snapshot=1) == [sorted([prose(2), prose(3)])]
+        assert_all_valid(dataset)
+
+    def test_one_that_nothing_identifies_is_named_and_the_remedy_works(self, night, cli, oracle):
+        night([prose(1), f"{SECRET} Yes."])
+        dataset, source = night([prose(1), SECRET])
+        record = f"--record={source}:2"
+        assert "is only in older snapshots" in cli("remove", dataset, record, "--snapshot=1")[1]
+        assert "in snapshot 1: a near copy" in cli("remove", dataset, record, "--purge")[1]
+        assert cli("remove", dataset, record, "--snapshot=1", "--purge")[0] == 0
+        assert files_with(dataset, "Zebulon", oracle) == []
+
+    @pytest.mark.parametrize("is_replaced", [False, True])
+    def test_a_shard_that_an_older_snapshot_lost_blocks_no_purge_and_never_returns(
+        self, night, cli, oracle, is_replaced
+    ):
+        dataset, _ = night([prose(1), SECRET, SECRET], id_column="id")
+        first = Snapshot.open(dataset).shard_path(0)
+        night([prose(2), SECRET, SECRET], id_column="id") if is_replaced else remove(dataset, ["0"])
+        os.remove(first)
+        assert "had lost 1 shard with this text" in cli("remove", dataset, "--id=1", "--purge")[1]
+        assert cli("verify", dataset, "--snapshot=1", "--repair")[0] == 1
+        assert files_with(dataset, "Zebulon", oracle) == []
+        assert_valid(dataset)
+
 
 class TestExcludeRemoved:
     @pytest.fixture
@@ -148,6 +246,44 @@ class TestExcludeRemoved:
         assert texts(mill(source, exclude_removed=old)) == [prose(1)]
         with pytest.raises(UsageError, match="--exclude-removed: There is no dataset"):
             mill(source, exclude_removed=tmp_path / "absent")
+
+    @pytest.mark.parametrize("middle", [{"where": "id = 'other'"}, {"formatter": "shout:upper"}, "re-chunked"])
+    @pytest.mark.parametrize("last", [{}, {"formatter": "shout:titled"}, {"columns": "title,text"}])
+    def test_they_pass_through_a_second_dataset(self, old, mill, tmp_path, write_module, middle, last):
+        code = "def upper(r): return {'text': r['text'].upper()}\ndef titled(r): return {'text': '# ' + r['text']}\n"
+        write_module("shout.py", code)
+        source, settings = (old, {}) if middle == "re-chunked" else (tmp_path / "raw", middle)
+        second = mill(source, exclude_removed=old, **settings)
+        assert summary(mill(tmp_path / "raw", exclude_removed=second, **last))["records_kept"] == 1
+
+    @pytest.mark.parametrize("purge", [False, True])
+    def test_those_of_a_re_chunked_dataset_reach_one_from_the_files(self, mill, tmp_path, purge):
+        source = write_jsonl(tmp_path / "a.jsonl", [prose(1), SECRET])
+        remove(short := mill(first := mill(source), max_target_length=32), records=[(str(source), 2)], purge=purge)
+        assert summary(mill(source, exclude_removed=short, tokenizer=GPT2))["records_kept"] == 1
+        shutil.rmtree(first)
+        with pytest.raises(UsageError, match="its source dataset .* is gone"):
+            mill(source, exclude_removed=short, tokenizer=GPT2)
+
+    def test_a_copy_of_a_record_whose_line_was_deleted_is_never_let_in(self, mill, tmp_path, write_module):
+        def page(name, text):
+            return {"id": name, "title": "On mills", "text": text}
+
+        write_module("shout.py", "def upper(record): return {'text': record['text'].upper()}\n")
+        raw, settings = tmp_path / "raw", {"output": tmp_path / "old", "append": True, "id_column": "id"}
+        write_jsonl(raw / "a.jsonl", [page("a", prose(1)), page("secret", SECRET)])
+        remove(old := mill(raw, **settings), ["secret"], purge=True)
+        write_jsonl(raw / "a.jsonl", [page("a", prose(1))])
+        mill(raw, replace_changed=True, **settings)
+        other = {"exclude_removed": old, "columns": "title,text", "id_column": "id"}
+        assert kept_ids(mill(raw, **other)) == ["a"]
+        write_jsonl(raw / "b.jsonl", [page("copy", SECRET)])
+        assert texts(mill(raw, exclude_removed=old, formatter="shout:upper")) == [prose(1).upper()]
+        with pytest.raises(UsageError, match="First --append these files to that dataset"):
+            mill(raw, **other)
+        mill(raw, **settings)
+        write_jsonl(raw / "c.jsonl", [page("c", prose(2))])
+        assert kept_ids(mill(raw, **other)) == ["a", "c"]
 
     def test_the_second_releases_removals_reach_another_tokenizer(self, mill, tmp_path):
         other = small_tokenizer(tmp_path / "tokenizer", specials=("<a>", "<b>", "<c>"), added=("the",))

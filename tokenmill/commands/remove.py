@@ -8,7 +8,7 @@ from shard_format import UsageError
 from tokenmill.terminal import printable
 
 if TYPE_CHECKING:
-    from beam_jobs.snapshots.removals import Removals
+    from beam_jobs.snapshots.takedown import Evidence
     from shard_format.drop_lists import InputRecord
     from shard_format.snapshot import Snapshot
 
@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> None:
         print(printable(line), flush=True)
 
 
-def _reread(snapshot: "Snapshot", records: "list[InputRecord]") -> "Removals":
+def _reread(snapshot: "Snapshot", records: "list[InputRecord]") -> "Evidence":
     """Most removals read no input file, and so need not import the job."""
     from beam_jobs.plan.append.stored_sources import StoredSources
 

@@ -24,10 +24,8 @@ def run(options: argparse.Namespace) -> None:
     undone, restored = undo(storage.locate(options.dataset))
     has_read_nothing = undone.counts[Count.RECORDS_READ] == restored.counts[Count.RECORDS_READ]
     if undone.operation in (Operation.REMOVE, Operation.PURGE) or (not undone.operation and has_read_nothing):
-        back = records_kept(restored) - records_kept(undone)
-        print(
-            f"Undid snapshot {undone.snapshot}, which was a removal. {back:,} records are back; purged ones never are."
-        )
+        back = counted(records_kept(restored) - records_kept(undone), "record")
+        print(f"Undid snapshot {undone.snapshot}, which was a removal. {back} came back; a purged one never does.")
         return
     print(
         f"Undid snapshot {undone.snapshot}, which added {counted(undone.rows - restored.rows, 'row')}. "

@@ -50,7 +50,7 @@ def run(options: argparse.Namespace) -> int:
             status = 1
         else:
             checked = _what_was_checked(findings.counts, is_deep=deep > 0, repair=options.repair)
-            print(printable(f"{snapshot.root} is sound: {checked}."))
+            print(printable(f"{snapshot.root} is valid: {checked}."))
     return status
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from beam_jobs.curation.dedup.signatures import first_copies
 from shard_format.arithmetic import Array
 from shard_format.attachments import Attachment, Kind, chosen, load_array, load_drops
-from shard_format.manifest import HOLDOUT
+from shard_format.reasons import Drop
 from shard_format.rows import PARTS
 from shard_format.snapshot import Snapshot
 
@@ -23,18 +23,19 @@ class Sheet:
     signatures: Attachment
     is_new: bool
     drops: tuple[Attachment, ...] = ()  # of an old sheet's block
-    held_out_drops: tuple[Attachment, ...] = ()  # which list the records that were removed there
-    replaced_pieces: frozenset[int] = frozenset()  # whose records this run's commit will remove
+    replaced_pieces: frozenset[int] = frozenset()  # by an earlier run, or by this one
 
     def load(self, root: str) -> Array:
         return load_array(root, self.signatures)
 
     def rows_to_compare(self, root: str, signatures: Array) -> Array:
-        """Returns an old sheet's kept rows, or a new one's first copies. The other copies share their fate."""
+        """Returns a new sheet's first copies, whose fate the others share, or an old one's kept rows.
+
+        A record that was removed on request counts as kept, so that its duplicates stay out whenever they come.
+        """
         if self.is_new:
             return np.unique(first_copies(signatures))
-        drops = load_drops(root, self.drops) + load_drops(f"{root}/{HOLDOUT}", self.held_out_drops)
-        dropped = {drop.place for drop in drops}
+        dropped = {drop.place for drop in load_drops(root, self.drops) if drop.reason != Drop.REMOVED}
         places = signatures[["piece", "record"]].tolist()
         are_kept = [place not in dropped and place[0] % PARTS not in self.replaced_pieces for place in places]
         return np.flatnonzero(are_kept)
@@ -55,11 +56,9 @@ def row_of(numbers: _Numbers) -> _Numbers:
 
 def _stored_in(base: Snapshot, replaced: Container[tuple[str, str]]) -> list[Sheet]:
     sheets: list[Sheet] = []
-    held_out = base.held_out()
-    for first, lines in base.units():
-        pieces = frozenset(n for n, line in enumerate(lines) if line.piece.key in replaced)
-        attached = (lines[0].attachments, held_out.inputs[first].attachments if held_out else ())
+    for _, lines in base.units():
+        pieces = frozenset(n for n, line in enumerate(lines) if line.is_replaced or line.piece.key in replaced)
         for signatures in chosen(lines[0].attachments, Kind.SIGNATURES):
-            drops, held_out_drops = (tuple(chosen(each, Kind.DROPS, signatures.block)) for each in attached)
-            sheets.append(Sheet(len(sheets), signatures, False, drops, held_out_drops, pieces))
+            drops = tuple(chosen(lines[0].attachments, Kind.DROPS, signatures.block))
+            sheets.append(Sheet(len(sheets), signatures, False, drops, pieces))
     return sheets

@@ -6,29 +6,30 @@ removed records are read again from their files, and hashed as this job would.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import msgspec
 
 from beam_jobs.job import Job
+from beam_jobs.plan.append.removed_records import decoded, encoded, read_again, removed_records
 from beam_jobs.plan.append.stored_sources import StoredSources, job_of, keys_under
 from beam_jobs.recipe import Engine
-from beam_jobs.snapshots.history import undone_snapshots
-from beam_jobs.snapshots.lookup import Located, Lookup
+from beam_jobs.snapshots.lookup import Lookup, texts_of
+from beam_jobs.snapshots.old_versions import keys_of_removed
 from beam_jobs.snapshots.removals import Removals
-from beam_jobs.snapshots.takedown import distinct, kept_ids_in_files
+from beam_jobs.snapshots.takedown import kept_ids_in_files
+from beam_jobs.sources.prepared import StoredDocument
 from beam_jobs.stages import Stages
 from beam_jobs.tokenizer.saved import SavedTokenizer
-from shard_format import DatasetError, UsageError
+from shard_format import DataError, DatasetError, UsageError
 from shard_format.drop_lists import InputRecord
 from shard_format.inputs import Piece
-from shard_format.reasons import Drop, Stage
 from shard_format.snapshot import Snapshot
 from shard_format.stored_json import digest
 
-_HASHED = (Drop.REMOVED, Drop.REMOVED_BEFORE)  # such a record had reached the tokenizer
 _DECIDE_AN_EXAMPLE = (
-    *("task", "columns", "token_columns", "formatter", "formatter_args", "system", "prompt_template"),
-    *("completion_template", "reasoning_separator", "template_strings"),
+    *("task", "columns", "token_columns", "system", "prompt_template", "completion_template"),
+    *("reasoning_separator", "template_strings"),
 )
 
 
@@ -39,9 +40,7 @@ def excluded_removals(job: Job, tokenizer: SavedTokenizer, files: Sequence[Piece
         theirs = _open(root)
         table = theirs.manifest.removals
         if table and (name := digest([theirs.manifest.id, table.path])) not in known.excluded:
-            found |= replace(
-                _translated(theirs, job, tokenizer, files), records=frozenset(), excluded=frozenset([name])
-            )
+            found |= _translated(theirs, job, tokenizer, files) | Removals(excluded=frozenset([name]))
     return found
 
 
@@ -59,60 +58,88 @@ def _translated(theirs: Snapshot, job: Job, tokenizer: SavedTokenizer, files: Se
             f"--exclude-removed: {theirs.root} was made with --text-unit {old.recipe.text_unit}, so its removed "
             "records are not records of this job. Give the same, or take their text out of the files."
         )
+    located = removed_records(theirs, stored)
+    hashed = texts_of(located)
+    hashes = {each.record: hashed.get(each.key) for each in located}
+    inherited = list(decoded(stored.excluded_records))
+    removals = Removals(
+        contents=stored.contents,
+        texts=stored.texts | set(hashed.values()),
+        text_keys=stored.text_keys | keys_of_removed(theirs),
+        excluded_records=stored.excluded_records | encoded(hashes),
+    )
     has_same_ids = job.recipe.id_column in (old.recipe.id_column, None)  # a dataset that is read again brings its own
-    removals = replace(
-        stored,
-        ids=stored.ids if has_same_ids else frozenset(),
-        ids_in_files=stored.ids_in_files - kept_ids_in_files(stored.ids_in_files, theirs, ())
-        if has_same_ids
-        else frozenset(),
-    )
-    has_same_examples = _examples_of(old) == _examples_of(job)
-    hashes_carry_over = has_same_examples and all(block.hashes for block in Lookup(theirs).blocks())
-    wanted = (
-        each.record for each in _removed_records(theirs, stored) if not (hashes_carry_over and each.reason in _HASHED)
-    )
-    readable, own_settings = [], {file.path: file.settings for file in files}
-    have_same_tokens = old.tokenizer == job.tokenizer and (old.bos_id, old.eos_id) == (job.bos_id, job.eos_id)
-    for record, raw in StoredSources(theirs, others=files).read(wanted):
-        if not isinstance(raw, Exception) and old.reads_ids == job.reads_ids:
+    if has_same_ids:
+        ids_in_files = stored.ids_in_files - kept_ids_in_files(stored.ids_in_files, theirs, ())
+        removals |= Removals(ids=stored.ids, ids_in_files=ids_in_files)
+    wanted = [*hashes, *inherited]
+    if _has_same_examples(old, job) and all(block.hashes for block in Lookup(theirs).blocks()):
+        wanted = [record for record, its_hash in hashes.items() if its_hash is None]
+
+    readable, unread = _read(theirs, wanted, job, files)
+    stages = Stages.for_looking(job, Engine.REFERENCE, tokenizer, where=None)
+    removals |= keys_under(stages, readable, by_parts=old.recipe.formatter == job.recipe.formatter).keys
+    read = {hashes.get(record) for record in hashes.keys() - unread.keys()} - {None}
+    unknown = {record: cause for record, cause in unread.items() if hashes.get(record) not in read}
+    if not unknown or _can_do_without_files(theirs, old, job, files):
+        return removals
+    return removals | _known_by_ids(theirs, unknown, has_ids=has_same_ids and bool(job.recipe.id_column))
+
+
+def _read(
+    theirs: Snapshot, records: list[InputRecord], job: Job, files: Sequence[Piece]
+) -> tuple[list[tuple[InputRecord, Any]], dict[InputRecord, str]]:
+    """Returns the records that this job can use with what their files hold, and the others with why it cannot."""
+    readable, unread, own_settings = [], {}, {file.path: file.settings for file in files}
+    of_token_ids = {line.unit for line in theirs.inputs} if job_of(theirs).reads_ids else set()
+    for record, raw in read_again(theirs, records, files, as_first_read=not job.reads_ids):
+        if isinstance(raw, DatasetError | DataError):
+            unread[record] = str(raw)
+        elif job.reads_ids != (type(raw) is StoredDocument or record.line.unit in of_token_ids):
+            unread[record] = "only one of the two jobs reads token ids"
+        else:
             piece = replace(record.line.piece, settings=own_settings.get(record.line.piece.path, ""))
             readable.append((record._replace(line=msgspec.structs.replace(record.line, piece=piece)), raw))
-        elif not _is_known_without_its_file(record, removals, job) and not (
-            have_same_tokens and (has_same_examples or job.reads_ids)
-        ):
+    return readable, unread
+
+
+def _can_do_without_files(theirs: Snapshot, old: Job, job: Job, files: Sequence[Piece]) -> bool:
+    """Returns whether stored hashes can tell, or else whether the other dataset has seen every copy in these files."""
+    has_same_edges = (old.bos_id, old.eos_id) == (job.bos_id, job.eos_id)
+    if old.tokenizer == job.tokenizer and (job.reads_ids or (has_same_edges and _has_same_examples(old, job))):
+        return True
+    is_as_read = not old.recipe.formatter and _reading_of(old) == _reading_of(job)  # which a job hashes too
+    if is_as_read and all(block.hashes for block in Lookup(theirs).blocks()):
+        return True
+    return bool(files) and all(map(StoredSources(theirs).holds, files))
+
+
+def _known_by_ids(theirs: Snapshot, unread: dict[InputRecord, str], *, has_ids: bool) -> Removals:
+    """Returns their ids in their files, or raises. That of a replaced version says nothing of where its text is now."""
+    for record, cause in unread.items():
+        if not has_ids or record.id is None or record.line.is_replaced:
             file, number, *_ = record.source
-            cause = raw if isinstance(raw, Exception) else "it is of another kind than this job's"
+            remedy = "Put the file back, or give that dataset's --id-column"
+            if record.line.is_replaced:
+                remedy = "First --append these files to that dataset, which finds any copies in them"
             raise UsageError(
                 f"--exclude-removed: record {number} of {file} was removed from {theirs.root}, but with other settings "
-                f"it can be recognised only from its file: {cause}. Put the file back, or give that dataset's "
-                "--id-column, or else its tokenizer, columns and formatter."
+                f"it can be recognised only from its file: {cause.rstrip('.')}. {remedy}, or else give its tokenizer, "
+                "columns and formatter."
             )
-    stages = Stages.for_looking(job, Engine.REFERENCE, tokenizer, where=None)
-    return removals | keys_under(stages, readable, by_parts=old.recipe.formatter == job.recipe.formatter)
+    ids = {(record.line.piece.path, str(record.id)) for record in unread}
+    return Removals(ids_in_files=frozenset(ids - kept_ids_in_files(ids, theirs, ())))
 
 
-def _examples_of(job: Job) -> list[object]:
-    """Returns all that decides which example a record gives."""
+def _has_same_examples(old: Job, job: Job) -> bool:
+    return _reading_of(old) == _reading_of(job) and _formatter_of(old) == _formatter_of(job)
+
+
+def _reading_of(job: Job) -> list[object]:
+    """Returns all that decides which example a record gives, but for the formatter."""
     settings = [job.identity["settings"].get(name) for name in _DECIDE_AN_EXAMPLE]
-    return [*settings, job.reads_ids, job.identity["formatter_code"], {own for _, own in job.recipe.inputs()} - {""}]
+    return [*settings, job.reads_ids, {own for _, own in job.recipe.inputs()} - {""}]
 
 
-def _is_known_without_its_file(record: InputRecord, removals: Removals, job: Job) -> bool:
-    has_id = record.id is not None and bool(job.recipe.id_column)
-    return has_id and (
-        str(record.id) in removals.ids or (record.line.piece.path, str(record.id)) in removals.ids_in_files
-    )
-
-
-def _removed_records(theirs: Snapshot, removals: Removals) -> list[Located]:
-    """Returns those of the files' present versions. A replaced one's are listed again if its correction has them."""
-    found, named_units = [], {unit for unit, _, _ in removals.records}
-    for snapshot in (theirs, *undone_snapshots(theirs.root)):
-        lines = (line for split in snapshot.splits() for line in split.inputs)
-        units = named_units | {line.unit for line in lines if Stage.REMOVED in dict(line.dropped)}
-        for each in (each for block in Lookup(snapshot, units).blocks() for each in block.listed()):
-            is_listed = snapshot is theirs and each.reason in _HASHED  # format 2 has no other trace of its place
-            if is_listed or (each.block.unit, *each.place) in removals.records:
-                found.append(each)
-    return [each for each in distinct(found) if not each.record.line.is_replaced]
+def _formatter_of(job: Job) -> list[object]:
+    return [job.recipe.formatter, job.recipe.formatter_args, job.identity["formatter_code"]]

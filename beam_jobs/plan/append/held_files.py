@@ -104,7 +104,9 @@ class SameSize:
         for shares, by_content in self._by_content.items():
             if same := by_content.get(_content(file, shares)):
                 return same
-        for held, original in self._originals_by_head.get(_head(file), ()) if self._originals else ():
+        if not self._originals:
+            return None
+        for held, original in self._originals_by_head.get(_head(file), ()):
             if whole_content(file) == whole_content(original):
                 return held
         return None

@@ -85,12 +85,14 @@ class _Sorter:
     def match_by_content(self) -> None:
         """Compares each remaining file with the dataset's files of its size."""
         doubtful = [file for file in self._unmatched.values() if not self._is_known_to_be_new(file)]
+        if not doubtful:
+            return
         sizes = defaultdict(list)
         for file in doubtful:
             sizes[file.size].append(file)
         candidates: dict[int, SameSize] = {}
         vouched = {alias.same_as: alias.content for alias in self._aliases.values() if alias.content}
-        for held in held_files(self._dataset) if sizes else ():
+        for held in held_files(self._dataset):
             if held.size in sizes:
                 if held.size not in candidates:
                     candidates[held.size] = SameSize(sizes[held.size])

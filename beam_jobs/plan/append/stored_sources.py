@@ -14,14 +14,16 @@ from beam_jobs.block import ExampleBlock, Unit
 from beam_jobs.job import Identity, Job
 from beam_jobs.plan.append.aliases import Alias, load_aliases
 from beam_jobs.recipe import Engine, Recipe
-from beam_jobs.snapshots.record_tokens import Content, tokens_by_record
-from beam_jobs.snapshots.record_tokens import content_of as content_of_tokens
+from beam_jobs.snapshots import record_tokens
 from beam_jobs.snapshots.removals import Removals
+from beam_jobs.snapshots.takedown import Evidence
+from beam_jobs.sources import prepared
+from beam_jobs.sources.columns import strings_in
 from beam_jobs.sources.formats import check_unchanged, content_of, read_piece
-from beam_jobs.sources.prepared import StoredDocument
 from beam_jobs.sources.versions import stat
 from beam_jobs.stages import Stages
 from shard_format import DataError, DatasetError, storage
+from shard_format.arithmetic import Array
 from shard_format.drop_lists import InputRecord
 from shard_format.errors import StorageError
 from shard_format.inputs import OWN_RECORDS, BlockLimits, Consumed, Piece
@@ -95,16 +97,33 @@ class StoredSources:
             else:
                 yield record, json.dumps(raw, ensure_ascii=False, default=str)
 
-    def keys_of(self, records: Iterable[InputRecord]) -> Removals:
-        """Returns the hashes of those that can be read, as they are before any formatter."""
-        found = [(record, raw) for record, raw in self.read(records) if not isinstance(raw, Exception)]
-        return keys_under(self._stages, found, by_parts=False)
+    def keys_of(self, records: Iterable[InputRecord]) -> Evidence:
+        """Returns their hashes as they are before any formatter, which is how the dataset also has its kept ones'."""
+        readable, failures = [], []
+        for record, raw in self.read(records):
+            if isinstance(raw, Exception):
+                failures.append((record, raw.cause if isinstance(raw, BadRecord) else str(raw)))
+            elif self._snapshot.manifest.recipe.get("formatter") and not self._has_its_text(record, raw):
+                failures.append((record, "only the formatter knows its text"))
+            else:
+                readable.append((record, raw))
+        return replace(keys_under(self._stages, readable, by_parts=False), failures=failures)
+
+    def holds(self, file: Piece) -> bool:
+        """Returns whether the snapshot is known to have read this very version of a file, here or elsewhere."""
+        return file.key in self._versions
+
+    def _has_its_text(self, record: InputRecord, raw: Any) -> bool:
+        """A column with less than the record's longest string, such as an answer, could be any other record's too."""
+        examples = _gathered(self._stages, record, raw).examples
+        longest = max(map(len, strings_in(raw)), default=0)
+        return bool(examples) and len(self._stages.task.content(examples[0])) >= longest
 
     def _at(self, piece: Piece, positions: set[int]) -> dict[int, list[Any]]:
         found, last = defaultdict(list), max(positions)
         reading = replace(self._stages.reading_of(piece), reads_only_wanted=False)
         records: Iterable[tuple[int, Any]] = read_piece(piece, reading)
-        if not self._snapshot.manifest.identity["reads_ids"]:  # a dataset's documents come in another order
+        if piece.format != prepared.FORMAT:  # a dataset's documents come in another order
             records = takewhile(lambda numbered: numbered[0] <= last, records)
         for position, raw in records:
             if position in positions and raw is not None:
@@ -116,6 +135,11 @@ class StoredSources:
         return Stages.for_looking(job_of(self._snapshot), Engine.REFERENCE, formatter=None, where=None)
 
     @cached_property
+    def _versions(self) -> set[tuple[str, str]]:
+        own = {line.piece.key for line in self._snapshot.inputs if not line.is_replaced}
+        return own | {(alias.path, alias.version) for key in own for alias in self._aliases.get(key, {}).values()}
+
+    @cached_property
     def _aliases(self) -> dict[tuple[str, str], dict[str, Alias]]:
         by_original: dict[tuple[str, str], dict[str, Alias]] = defaultdict(dict)
         for alias in (*load_aliases(self._snapshot.main_root).values(), *self._unsaved):
@@ -124,18 +148,19 @@ class StoredSources:
         return by_original
 
 
-def keys_under(stages: Stages, records: Iterable[tuple[InputRecord, Any]], *, by_parts: bool) -> Removals:
+def keys_under(stages: Stages, records: Iterable[tuple[InputRecord, Any]], *, by_parts: bool) -> Evidence:
     """Returns the hashes that these stages give raw records. `by_parts` takes only each one's own part."""
-    texts, contents = set[int](), set[Content]()
+    texts, tokens = set[int](), list[list[Array]]()
     for record, raw in records:
         block = _gathered(stages, record, raw)
-        if by_parts and type(raw) is not StoredDocument:
+        if by_parts and type(raw) is not prepared.StoredDocument:
             block = block.only([piece // PARTS == record.part for piece in block.example_pieces])
         if block.examples:
             tokenized = stages.tokenize(block)
-            texts.update(tokenized.hashes.values.tolist() if tokenized.hashes else ())
-            contents |= {content_of_tokens(parts, stages.job.layout) for _, parts in tokens_by_record(tokenized.chunks)}
-    return Removals(texts=frozenset(texts), contents=frozenset(contents))
+            texts.update(tokenized.hashes.at(block.places()).values() if tokenized.hashes else ())
+            tokens += [parts for _, parts in record_tokens.tokens_by_record(tokenized.chunks)]
+    contents = frozenset(record_tokens.content_of(parts, stages.job.layout) for parts in tokens)
+    return Evidence(Removals(texts=frozenset(texts), contents=contents), tokens)
 
 
 def _gathered(stages: Stages, record: InputRecord, raw: Any) -> ExampleBlock:

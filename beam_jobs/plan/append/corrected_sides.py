@@ -1,0 +1,63 @@
+"""Decides which lots of the holdout a correction moves, so that its records keep their sides.
+
+Equal texts count for more than ids: a lot stays if any record needs it where it is. As no worker sees all the records,
+the plan reads the corrected files once itself.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from beam_jobs.block import Unit
+from beam_jobs.job import Job
+from beam_jobs.snapshots.lookup import Lookup
+from beam_jobs.snapshots.old_versions import OldVersions
+from beam_jobs.snapshots.record_tokens import Content, content_of, text_key_in, tokens_by_record
+from beam_jobs.snapshots.sides import moved_lots
+from beam_jobs.stages import Stages
+from shard_format.snapshot import Snapshot
+
+
+class _Move(NamedTuple):
+    """A record whose old version was on the other side."""
+
+    lot: int
+    text: int
+    content: Content
+
+
+def lots_to_move(job: Job, base: Snapshot, corrected: Iterable[Unit], old: OldVersions) -> set[int]:
+    """Returns those that have moved before too."""
+    moves, staying = [], set[int]()
+    stages = Stages.for_looking(replace(job, has_removals=False), job.recipe.engine)
+    for block in (block for unit in corrected for block in stages.read(unit)):
+        tokenized = stages.tokenize(block)
+        texts = tokenized.hashes.at(block.places()) if tokenized.hashes else {}
+        for place, parts in tokens_by_record(tokenized.chunks, block.lots):
+            was_held_out = old.was_held_out(text_key_in(base, parts), block.piece_of(place).path, block.ids.get(place))
+            if was_held_out == (place in block.held_out):
+                staying.add(block.lots[place])
+            elif was_held_out is not None:
+                moves.append(_Move(block.lots[place], texts[place], content_of(parts, job.layout)))
+    return moved_lots(base) | ({move.lot for move in moves} - staying - set(_lots_in_other_files(moves, job, base)))
+
+
+def _lots_in_other_files(moves: list[_Move], job: Job, base: Snapshot) -> Iterator[int]:
+    """Yields the lots of the records that the dataset has elsewhere. Before format 3, only equal texts can tell."""
+    if not moves:
+        return
+    by_hash, by_content = defaultdict[int, set[int]](set), defaultdict[Content, set[int]](set)
+    for move in moves:
+        for lots in (by_hash[move.lot], by_hash[move.text], by_content[move.content]):
+            lots.add(move.lot)
+    for block in Lookup(base).blocks():
+        found = []
+        if block.hashes:
+            found = [(place, by_hash[value]) for place, value in block.load_hashes(block.hashes).among(by_hash)]
+        elif chunks := block.chunks():
+            contents = ((place, content_of(parts, job.layout)) for place, parts in tokens_by_record(chunks))
+            found = [(place, by_content[content]) for place, content in contents if content in by_content]
+        kept = block.kept([place for place, _ in found])
+        staying = {each.place for each in kept if each.record.line.piece.key not in job.replaced}
+        yield from (lot for place, lots in found if place in staying for lot in lots)
