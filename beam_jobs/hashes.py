@@ -1,6 +1,6 @@
 """A hash of each example, stored beside its shard. A removal finds exact copies by these, and reads no other shard."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Self
@@ -11,9 +11,16 @@ import xxhash
 from shard_format.arithmetic import Array
 from shard_format.attachments import Attachment, Kind, Place, load_array
 
+_RAW = 0x9E3779B97F4A7C15
+
 
 def hash_of(content: bytes) -> int:
     return int.from_bytes(xxhash.xxh3_128_digest(content)[:8], "little")
+
+
+def as_raw(value: int) -> int:
+    """Turns an example's hash into that of the same example before a formatter, or back. They must not match."""
+    return value ^ _RAW
 
 
 @dataclass(frozen=True)
@@ -27,9 +34,9 @@ class Hashes:
     steps: Array  # from each example's piece and record to the next one's, which compress to almost nothing
 
     @classmethod
-    def of(cls, places: Sequence[Place], contents: Iterable[bytes], others: Iterable[Mapping[Place, int]]) -> Self:
+    def of(cls, places: Sequence[Place], contents: Iterable[bytes], others: Iterable[tuple[Place, int]]) -> Self:
         own = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, contents)), "<u8")[::2]
-        more = [(*place, each[place]) for each in others if each for place in places if place in each]
+        more = ((*place, value) for place, value in others)
         lines = np.concatenate([_table(more, 3), np.column_stack([_table(places, 2), own])])
         return cls(lines[:, 2], np.diff(lines[:, :2], axis=0, prepend=np.uint64(0)))
 
@@ -55,12 +62,16 @@ class Hashes:
     def places_with(self, hashes: Collection[int]) -> set[Place]:
         return {place for place, _ in self.among(hashes)}
 
-    def at(self, places: Collection[Place]) -> dict[Place, int]:
-        """Returns the examples' own hashes, for those of the places that it has."""
+    def all_at(self, places: Collection[Place]) -> list[tuple[Place, int]]:
+        """Returns every hash that it has for these places."""
         own = self.steps.cumsum(axis=0)
         likely = np.isin(own[:, 1], np.array([record for _, record in places], np.uint64))
-        found = dict(zip(map(tuple, own[likely].tolist()), self.values[likely].tolist(), strict=True))
-        return {place: found[place] for place in places if place in found}
+        found, wanted = zip(map(tuple, own[likely].tolist()), self.values[likely].tolist(), strict=True), set(places)
+        return [(place, value) for place, value in found if place in wanted]
+
+    def at(self, places: Collection[Place]) -> dict[Place, int]:
+        """Returns the examples' own hashes, for those of the places that it has."""
+        return dict(self.all_at(places))
 
 
 def _table(lines: Iterable[Sequence[int]], width: int) -> Array:

@@ -109,7 +109,7 @@ class Job:
     def may_move_lots(self) -> bool:
         """Whether a corrected record can be known for its old version, and yet have another lot of the holdout."""
         recipe = self.recipe
-        may_differ = recipe.id_column or self.identity.get("holdout_rule", FIRST_RULE) < NEWEST_RULE
+        may_differ = recipe.id_column or recipe.formatter or self.identity.get("holdout_rule", FIRST_RULE) < NEWEST_RULE
         return bool(recipe.holdout_fraction and not recipe.holdout_key and may_differ)
 
     def folder(self, split: str) -> str:

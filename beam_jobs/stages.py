@@ -2,23 +2,21 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 
-from beam_jobs.bad_records import BadRecord, Dropped
 from beam_jobs.block import ChunkBlock, ExampleBlock, Origin, RowBlock, Unit
 from beam_jobs.curation.benchmarks import Benchmarks
 from beam_jobs.curation.contamination import Detector
 from beam_jobs.curation.dedup.signatures import Likeness
 from beam_jobs.curation.filters import Filters
 from beam_jobs.curation.quality import QualityRules
-from beam_jobs.curation.screening import Screen, screen_for
+from beam_jobs.curation.screening import Screen, columns_of, screen_for
 from beam_jobs.curation.wording import Wording
-from beam_jobs.hashes import Hashes, hash_of
+from beam_jobs.hashes import Hashes
 from beam_jobs.job import FIRST_RULE, Job
 from beam_jobs.output.receipts import NewReceipt
 from beam_jobs.output.rejects import BadRecordBudget
@@ -32,6 +30,7 @@ from beam_jobs.sources.blocks import Extraction, Gatherer, Pieces
 from beam_jobs.sources.formatter import record_formatter
 from beam_jobs.sources.holdout import Holdout
 from beam_jobs.sources.kept_columns import Keeper
+from beam_jobs.sources.raw_hashes import RawHasher
 from beam_jobs.sources.unit_reader import UnitReader
 from beam_jobs.sources.usage import Usage
 from beam_jobs.tasks import Tasks, side_columns
@@ -150,8 +149,11 @@ class Stages:
 
     def tokenize(self, block: ExampleBlock) -> ChunkBlock:
         """Turns a block's examples into segments. The given block is left as it was, as Beam requires."""
-        others = [block.hashes_as_read, block.lots if self.job.may_move_lots else {}]
-        hashes = Hashes.of(block.places(), map(self.task.content, block.examples), others)
+        places = block.places()
+        others = [(place, value) for place in places for value in block.raw_hashes.get(place, ())]
+        if self.job.may_move_lots:
+            others += [(place, block.lots[place]) for place in places if place in block.lots]
+        hashes = Hashes.of(places, map(self.task.content, block.examples), others)
         return self._past.without_removed(block.copy(hashes=hashes))
 
     def _tokenized(self, block: ExampleBlock) -> ChunkBlock:
@@ -192,6 +194,12 @@ class Stages:
             self._past.watch.check(block, receipt.shard)
         return receipt
 
+    def raw_hasher(self, settings: str) -> RawHasher:
+        """Returns that of an input with these settings of its own."""
+        task, recipe = self._tasks.with_settings(settings), self.job.recipe
+        extract = task.extractor(RowSpec.of(self.job), Usage())
+        return RawHasher(lambda record: task.content(extract(record)[0]), recipe.id_column, columns_of(recipe.where))
+
     def _extraction(self, usage: Usage, settings: str) -> Extraction:
         task = self._tasks.with_settings(settings)
         spec = RowSpec.of(self.job)
@@ -199,17 +207,11 @@ class Stages:
         unnoted = task.extractor(spec, Usage())
         holdout = self.job.recipe.select(Holdout, rule=rule, extract=unnoted, essence=task.essence)
         keeper = self.job.recipe.select(Keeper, layout=spec.layout, own_values=task.own_values)
-
-        def hash_as_read(record: Any) -> int | None:
-            with suppress(BadRecord, Dropped):
-                return hash_of(task.content(unnoted(record)[0])) if isinstance(record, dict) else None
-            return None
-
         return Extraction(
             task.extractor(spec, usage),
             holdout,
             keeper if spec.layout.kept_columns else None,
-            hash_as_read if self.job.recipe.formatter else None,
+            self.raw_hasher(settings) if self.job.recipe.formatter else None,
         )
 
     def _kept_by_tokenizing(self, block: ExampleBlock) -> ExampleBlock:

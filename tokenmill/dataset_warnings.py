@@ -30,7 +30,7 @@ def warnings_for(manifest: Manifest) -> Iterator[str]:
     tally = manifest.counts
     tokens = max(1, manifest.tokens)
     yield from warnings_for_records(manifest.usage, holds_documents=manifest.layout.row_kind.holds_documents)
-    yield from _about_the_holdout(manifest, tally[Count.RECORDS_KEPT] + tally.held_out)
+    yield from _about_the_holdout(manifest, tally[Count.RECORDS_KEPT] + tally[Count.RECORDS_REMOVED] + tally.held_out)
 
     if repeated := tally[Count.FILES_REPEATED]:
         yield f"{repeated:,} input files are copies of others in the same run, so their records are there twice."

@@ -36,7 +36,7 @@ def removal_lines(done: Removal) -> Iterator[str]:
     else:
         yield f"Rewrote {counted(done.erased.snapshots, 'snapshot')}, and deleted {counted(done.erased.files, 'file')}."
         if lost := done.erased.lost_shards:
-            yield f"Older snapshots had lost {counted(lost, 'shard')} with this text, which no repair will bring back."
+            yield f"Older snapshots had lost {counted(lost, 'shard')} that may have held it. No repair restores those."
 
 
 def near_copy_lines(done: Removal, root: str) -> Iterator[str]:

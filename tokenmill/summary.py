@@ -62,8 +62,7 @@ def figures(manifest: Manifest) -> dict[str, Any]:
 def summary_text(root: str, manifest: Manifest) -> str:
     """Returns the figures as a few labelled lines."""
     facts = figures(manifest)
-    lost = facts["records_held_out"] - manifest.holdout.counts[Count.RECORDS_KEPT] if manifest.holdout else 0
-    held_out = facts["records_held_out"] - lost
+    held_out = records_kept(manifest) - facts["records_kept"]
     records = [f"{facts['records_read']:,} read", f"{facts['records_kept']:,} kept"]
     records += [f"{held_out:,} held out"] if manifest.holdout else []
     records += [f"{facts['records_dropped'] - held_out:,} dropped", f"{facts['records_rejected']:,} rejected"]
@@ -98,6 +97,7 @@ def summary_text(root: str, manifest: Manifest) -> str:
     if manifest.restores:
         lines.append(("undone", f"this snapshot has the rows of snapshot {manifest.restores}"))
     if manifest.holdout:
+        lost = facts["records_held_out"] - held_out
         lines.append(
             ("held out", f"{root}/{HOLDOUT}" + (f", where {lost:,} more were dropped or removed" if lost else ""))
         )

@@ -14,6 +14,7 @@ from shard_format.snapshot import Snapshot
 
 _RUN = 6  # tokens
 _FEWEST_RUNS = 4
+_FEWEST_TO_SHARE = 5
 _LEAST_SHARE = 0.6
 _FILTER_BITS = 24
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
@@ -39,14 +40,20 @@ def holders_of(removed: Sequence[list[Array]], blocks: Iterable[StoredBlock]) ->
     own_runs = [np.unique(_runs(np.concatenate(parts))) for parts in removed]
     runs, firsts = np.unique(np.concatenate([np.empty(0, np.uint64), *own_runs]), return_index=True)
     owners = np.repeat(np.arange(len(own_runs)), list(map(len, own_runs)))[firsts]  # a shared run counts for the first
-    totals = np.bincount(owners, minlength=len(own_runs))
-    if totals.max(initial=0) < _FEWEST_RUNS:
+    if np.bincount(owners).max(initial=0) < _FEWEST_RUNS:
         return
     may_be_there = np.zeros(1 << _FILTER_BITS, bool)
     may_be_there[_filter_places(runs)] = True
     for block in blocks:
         if chunks := block.chunks():
             places, records, found = _found_runs(chunks, runs, may_be_there)
+            is_own = np.ones(len(runs), bool)
+            if not block.main.manifest.layout.row_kind.holds_documents:  # what most chats have is their template
+                is_own = np.bincount(found, minlength=len(runs)) < max(
+                    _FEWEST_TO_SHARE, len(set(places_of(chunks))) / 2
+                )
+            records, found = records[is_own[found]], found[is_own[found]]
+            totals = np.bincount(owners[is_own], minlength=len(own_runs))
             pairs, counts = np.unique(np.column_stack([records, owners[found]]), axis=0, return_counts=True)
             shares = np.zeros(len(places))
             np.maximum.at(shares, pairs[:, 0], np.where(counts >= _FEWEST_RUNS, counts / totals[pairs[:, 1]], 0))

@@ -74,7 +74,7 @@ class Rebuilder:
             if self._snapshot.has_been_purged():
                 raise DataError("a purge has rewritten its snapshot meanwhile. Run the same command again")
             if wanted.path in Removals.of(Snapshot.newest(self._snapshot.main_root)).lost_shards:
-                raise DataError("it held a record that has since been purged")
+                raise DataError("it may have held a record that has since been purged")
             written = write_shard(root, wanted.stem, rows, only_as=wanted)
         if written != wanted:
             if version := self.other_version(shard):

@@ -57,9 +57,12 @@ class Orphans:
                     followers += [each] if is_gone(own) and not own.is_replaced else []
                 elif is_gone(base.inputs[first + match.piece % PARTS]) and not is_gone(own):
                     orphans.append(each)
-        near = (each for each in followers if each.id is not None and each.reason == Drop.NEAR_DUPLICATE)
-        ids = frozenset((each.record.line.piece.path, str(each.id)) for each in near)
-        return cls(orphans, Removals(texts=frozenset(texts_of(followers).values()), ids_in_files=ids))
+        texts = texts_of(followers)
+        erased = (each for each in followers if each.reason == Drop.NEAR_DUPLICATE and each.key not in texts)
+        known = Removals.of(base).records  # only a purge of format 2 has left nothing but their ids
+        unknown = [each for each in erased if each.id is not None and (each.block.unit, *each.place) not in known]
+        ids = frozenset((each.record.line.piece.path, str(each.id)) for each in unknown)
+        return cls(orphans, Removals(texts=frozenset(texts.values()), ids_in_files=ids))
 
     @property
     def units(self) -> tuple[str, ...]:

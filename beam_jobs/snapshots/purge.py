@@ -67,7 +67,7 @@ def carry_out(lock: Lock, purge: Purge) -> Erased:
         choice[unit].places.add((piece, record))
         choice[unit].blocks.add(block)
     eraser = Eraser([*((unit, piece, record) for unit, _, piece, record in purge.records), *purge.duplicates])
-    lost = dict(_lost_shards(root, choice, purge.removals))
+    lost = dict(_lost_shards(root, dict(choice), purge.removals))
     editor = Editor(dict(choice), Drop.REMOVED, eraser.attachment, lost)
     snapshots = (Snapshot.open(root, number) for number in committed_snapshots(root))
     edits = [(each.manifest, eraser.manifest(editor.edited(each), root)) for each in snapshots]
@@ -100,9 +100,12 @@ def carry_out(lock: Lock, purge: Purge) -> Erased:
 
 def _lost_shards(root: str, choice: Choice, removals: Removals) -> Iterator[tuple[str, str]]:
     """Yields the whole path, and that in its split, of each lost shard that may have held a record."""
-    for block in lost_blocks(list(fullest_snapshots(root))):
-        is_chosen = block.unit in choice and block.number in choice[block.unit].blocks
-        if is_chosen or not block.hashes or block.load_hashes(block.hashes).among(removals.texts):
+    fullest = list(fullest_snapshots(root))
+    paths = {line.piece.path for each in fullest for line in each.inputs if line.unit in choice}
+    with_same_files = {line.unit for each in fullest for line in each.inputs if line.piece.path in paths}
+    for block in lost_blocks(fullest):
+        is_likely = block.number in choice[block.unit].blocks if block.unit in choice else block.unit in with_same_files
+        if is_likely or not block.hashes or block.load_hashes(block.hashes).among(removals.texts):
             shard = cast(int, block.shard)
             yield block.split.shard_path(shard), block.split.shard(shard).path
 

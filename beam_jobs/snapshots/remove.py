@@ -52,10 +52,13 @@ def remove(
     def find(base: Snapshot) -> Takedown:
         lineages = [base, *(undone_snapshots(root) if purge else ())]
         looked_in = lineages if snapshot is None else [Snapshot.open(root, snapshot)]
-        named = distinct([*_by_ids(looked_in, ids), *_by_records(looked_in[0], records)])
+        by_id, old = _by_ids(looked_in, ids), list[Located]()
+        if snapshot is None:
+            by_id, old = _present_and_old(by_id, base)
+        named = distinct([*by_id, *_by_records(looked_in[0], records)])
         kept_out = set(ids) - (set() if snapshot is None else _ids_that_stay(named, base))
         searched = list(first_versions(root)) if purge else [Lookup(base)]
-        versions = list(other_versions(named, base, searched)) if purge and snapshot is None else []
+        versions = distinct([*old, *other_versions(named, base, searched)]) if purge and snapshot is None else []
         return takedown_of(named, versions, kept_out, searched, lineages, reread)
 
     if not purge:
@@ -104,6 +107,16 @@ def _by_ids(snapshots: list[Snapshot], ids: Sequence[str]) -> list[Located]:
             f"No record of {snapshots[0].root} has the id {unknown[0]!r}{more}. Nothing was removed.{hint}"
         )
     return found
+
+
+def _present_and_old(records: list[Located], base: Snapshot) -> tuple[list[Located], list[Located]]:
+    """An id means the record that has it now. Only if there is none does it mean those of replaced or undone files."""
+    pieces = {(line.unit, line.piece.key) for line in base.inputs if not line.is_replaced}
+    present = {each.key for each in records if (each.block.unit, each.record.line.piece.key) in pieces}
+    ids = {str(each.id) for each in records if each.key in present}
+    old = [each for each in records if each.key not in present and str(each.id) in ids]
+    old_keys = {each.key for each in old}
+    return [each for each in records if each.key not in old_keys], old
 
 
 def _by_records(snapshot: Snapshot, records: Sequence[tuple[str, int]]) -> Iterator[Located]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Container, Iterable, Iterator,
 from dataclasses import dataclass, field
 
 from beam_jobs.snapshots.lookup import Key, Located, Lookup, StoredBlock, by_block, texts_of
-from beam_jobs.snapshots.record_tokens import content_of
+from beam_jobs.snapshots.record_tokens import content_of, text_key_in
 from beam_jobs.snapshots.removals import Removals
 from shard_format.arithmetic import Array
 from shard_format.drop_lists import InputRecord
@@ -51,24 +51,41 @@ def takedown_of(
     reread: Reread,
 ) -> Takedown:
     """`searched` is where rows are looked through, and `lineages`, the newest first, where the lists of drops are."""
+    base = lineages[0]
+    versions = _no_longer_trained(versions, searched, base)
     own = [*named, *versions]
-    evidence = _keys_of(own, searched, reread)
-    keys, known = evidence.keys, {record.key for record in own}
+    evidence = _keys_of(named, searched, reread)
+    keys = evidence.keys | _keys_of(versions, searched, lambda *_: Evidence()).keys
+    known = {record.key for record in own}
     is_all_hashed = not keys.contents or len(texts_of(own)) == len(own)
     copies = [
         each for lookup in searched for each in lookup.copies(keys, always_by_tokens=not is_all_hashed, but=known)
     ]
     duplicates = [each for each in distinct(dropped_for([*own, *copies], lineages)) if each.key not in known]
     waiting = [each for each in duplicates if not each.record.line.is_replaced]
-    near = [each for each in waiting if each.reason == Drop.NEAR_DUPLICATE]
+    near = by_block(each for each in waiting if each.reason == Drop.NEAR_DUPLICATE)
+    near_tokens = (reread(block.main, [each.record for each in records]).tokens for block, records in near.items())
     out = [*own, *copies, *waiting]
     removals = Removals(
         ids=frozenset(ids),
         texts=frozenset(texts_of([*copies, *waiting]).values()),
-        ids_in_files=_ids_in_files([*named, *near], {record.key for record in out}, lineages[0]),
+        text_keys=frozenset(text_key_in(base, parts) for tokens in near_tokens for parts in tokens),
+        ids_in_files=_ids_in_files(named, {record.key for record in out}, base),
         records=frozenset((record.block.unit, *record.place) for record in out),
     )
     return Takedown(named, removals | keys, versions, copies, duplicates, evidence)
+
+
+def _no_longer_trained(versions: list[Located], searched: Sequence[Lookup], base: Snapshot) -> list[Located]:
+    """Leaves out those whose text a record of the newest snapshot has, as after a correction of ids."""
+    if not versions:
+        return []
+    layout, blocks = base.manifest.layout, (block for lookup in searched for block in lookup.blocks())
+    texts, contents = texts_of(versions), {key: content_of(parts, layout) for key, parts in tokens_of(versions, blocks)}
+    keys = Removals(texts=frozenset(texts.values()), contents=frozenset(contents.values()))
+    kept = list(Lookup(base).copies(keys, always_by_tokens=not contents.keys() <= texts.keys()))
+    in_use = {*texts_of(kept).values(), *(content_of(parts, layout) for _, parts in tokens_of(kept, by_block(kept)))}
+    return [each for each in versions if texts.get(each.key) not in in_use and contents.get(each.key) not in in_use]
 
 
 def distinct(records: Iterable[Located]) -> list[Located]:
@@ -94,6 +111,8 @@ def kept_ids_in_files(
 
 def _keys_of(named: list[Located], searched: Sequence[Lookup], reread: Reread) -> Evidence:
     """Returns what the records' copies can be known by. Tokens stand in wherever either side has no hash."""
+    if not named:
+        return Evidence()
     texts = texts_of(named)
     blocks = [block for lookup in searched for block in lookup.blocks()]
     has_old_shards = any(not block.hashes and block.shard is not None for block in blocks)

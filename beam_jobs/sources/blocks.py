@@ -12,6 +12,7 @@ from beam_jobs.sources.columns import record_id
 from beam_jobs.sources.formatter import RecordFormatter
 from beam_jobs.sources.holdout import Holdout
 from beam_jobs.sources.kept_columns import Keeper
+from beam_jobs.sources.raw_hashes import RawHasher
 from beam_jobs.sources.usage import Usage
 from shard_format.attachments import DroppedRecord, Place, RecordId, valid_text
 from shard_format.manifest import HOLDOUT
@@ -33,7 +34,7 @@ class Extraction(NamedTuple):
     extract: Extractor
     holdout: Holdout
     keeper: Keeper | None
-    hash_as_read: Callable[[Any], int | None] | None  # if a formatter may then change the record
+    raw_hasher: RawHasher | None  # if a formatter may then change the record
 
 
 class Excluded(NamedTuple):
@@ -50,7 +51,7 @@ class _Source(NamedTuple):
     is_from_a_holdout: bool = False
     lot: int | None = None  # None leaves it to the formatted record
     key: str | bytes | None = None  # its --holdout-key, if a formatter could change that
-    hash_as_read: int | None = None
+    raw_hashes: tuple[int, ...] = ()
 
 
 _PLAIN = _Source()
@@ -128,10 +129,10 @@ class Gatherer:
 
     def _before_formatting(self, record: Any, how: Extraction, is_from_a_holdout: bool) -> _Source:
         its_id = self._id_of(record)
-        if not how.hash_as_read:
+        if not how.raw_hasher:
             return _PLAIN if its_id is None and not is_from_a_holdout else _Source(its_id, is_from_a_holdout)
         lot = how.holdout.before_formatting(record) if how.holdout.holdout_fraction else None
-        return _Source(its_id, is_from_a_holdout, lot, how.holdout.key_of(record), how.hash_as_read(record))
+        return _Source(its_id, is_from_a_holdout, lot, how.holdout.key_of(record), how.raw_hasher(record))
 
     def _add_example(
         self, block: ExampleBlock, place: Place, record: Any, result: Any, source: _Source, how: Extraction
@@ -151,8 +152,8 @@ class Gatherer:
             other_bytes += len(block.kept[place])
         if is_held_out:
             block.held_out.add(place)
-        if source.hash_as_read is not None:
-            block.hashes_as_read[place] = source.hash_as_read
+        if source.raw_hashes:
+            block.raw_hashes[place] = source.raw_hashes
         if self.id_column and place not in block.ids:
             block.tally.note(Note.NO_ID)
         block.examples.append(example)

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
+import orjson
+
 from beam_jobs.bad_records import BadRecord, bad_encoding
 from shard_format.attachments import RecordId, valid_text
 from shard_format.reasons import Rejection
@@ -100,6 +102,14 @@ def as_text(value: Any, name: str) -> str:
 def unwrapped(value: Any) -> Any:
     """Returns `7` for `[7]`, as tf.Example has only lists, and any other value as it is."""
     return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def spelled(value: Any) -> bytes:
+    """Returns any value as bytes to hash."""
+    try:
+        return orjson.dumps(value, default=str, option=orjson.OPT_SORT_KEYS | orjson.OPT_SERIALIZE_NUMPY)
+    except TypeError:  # a lone surrogate, or a number past 64 bits
+        return ascii(value).encode()
 
 
 def record_id(record: Any, name: str) -> RecordId | None:

@@ -10,11 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
-import orjson
-
 from beam_jobs.bad_records import BadRecord, Dropped
 from beam_jobs.job import FIRST_RULE, NEWEST_RULE
-from beam_jobs.sources.columns import Record, find, require, strings_in, unwrapped
+from beam_jobs.sources.columns import Record, find, require, spelled, strings_in, unwrapped
 
 _TWO_WORDS = re.compile(r"[^\W\d][.,:;!?]?\s+\w")
 
@@ -83,7 +81,4 @@ def _key_text(value: Any) -> str | bytes:
         return value
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    try:
-        return orjson.dumps(value, default=str, option=orjson.OPT_SORT_KEYS | orjson.OPT_SERIALIZE_NUMPY)
-    except TypeError:  # a lone surrogate, or a number past 64 bits
-        return ascii(value)
+    return spelled(value)

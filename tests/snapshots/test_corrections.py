@@ -152,6 +152,16 @@ def test_a_record_with_an_id_keeps_its_side_through_any_edits(night, task):
     assert_valid(dataset, deep=9)
 
 
+def test_a_formatted_text_keeps_its_side_when_another_column_changes_and_no_warning_comes(night, write_module, oracle):
+    write_module("join.py", "def page(record): return {'text': record['body']}\n")
+    sides = []
+    for terms in ("all rights reserved", "public domain", "some rights reserved"):
+        records = [{"body": prose(n, 8), "terms": terms} for n in range(200)]
+        dataset = night({"holdout_fraction": 0.3, "formatter": "join:page"}, a=records)
+        sides.append(documents_in(dataset, oracle))
+    assert sides[0] == sides[1] == sides[2] and summary(dataset)["warnings"] == []
+
+
 class TestEqualTextsStayTogether:
     """A record keeps its side by its id, but no text may then be on both."""
 

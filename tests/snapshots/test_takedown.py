@@ -119,12 +119,45 @@ class TestCopies:
     def test_a_record_that_the_formatter_never_saw_takes_its_formatted_copies(self, mill, write_module, cli, tmp_path):
         write_module("shout.py", "def upper(r): return {'text': (r.get('question', '') + r['text']).upper()}\n")
         records = by_id(low=SECRET, high=SECRET, other=prose(1))
-        records += [{"id": name, "question": prose(n), "text": "yes"} for n, name in enumerate(["low-2", "high-2"], 2)]
-        dataset = mill(records, id_column="id", where="id NOT LIKE 'low%'", formatter="shout:upper")
-        said = cli("remove", dataset, "--id=low", "--id=low-2", "--purge")[1]
-        assert "id high: removed, as an exact copy" in said
-        assert "id low-2: its copies could not be searched for, as only the formatter knows its text" in said
-        assert kept_ids(dataset) == ["high-2", "other"]
+        records += [{"id": name, "question": prose(n), "text": prose(9)} for n, name in enumerate(["low-2", "high-2"])]
+        records = [record | {"meta": {"score": int(record["id"][:3] != "low")}} for record in records]
+        settings = {"id_column": "id", "where": "meta.score > 0", "formatter": "shout:upper", "append": True}
+        dataset = mill(records, **settings)
+        assert "id high: removed, as an exact copy" in cli("remove", dataset, "--id=low", "--id=low-2", "--purge")[1]
+        later = {"id": "later", "question": prose(0), "text": prose(9), "meta": {"score": 2}}
+        assert kept_ids(mill([later], output=dataset, **settings)) == ["high-2", "other"]
+
+    def test_a_part_that_equals_its_raw_record_takes_no_other_part(self, mill, write_module):
+        write_module("twice.py", "def both(r): return [r, {'id': 'upper', 'text': r['text'].upper()}]\n")
+        remove(dataset := mill(by_id(plain=SECRET), id_column="id", formatter="twice:both"), ["plain"])
+        assert kept_ids(dataset) == ["upper"]
+
+    @pytest.mark.parametrize("purge", [False, True])
+    def test_a_near_duplicate_is_kept_out_by_its_words_and_not_by_its_id(self, mill, cli, tmp_path, purge):
+        def night(*files):
+            for name, records in zip("ab", files, strict=True):
+                write_jsonl(tmp_path / f"raw/{name}.jsonl", records)
+            settings = {"id_column": "id", "dedup": "near", "append": True, "replace_changed": True}
+            return mill(tmp_path / "raw", output=tmp_path / "out", **settings)
+
+        dataset = night(by_id(secret=SECRET, a="mill"), by_id(near=f"{SECRET} Yes. "))
+        cli("remove", dataset, "--id=secret", *["--purge"] * purge)
+        assert texts(night(by_id(a="mill"), by_id(near=f"{SECRET} Yes."))) == ["mill"]
+        assert texts(night(by_id(a="mill"), by_id(near="wheel"))) == ["mill", "wheel"]
+
+    def test_chats_are_not_near_copies_for_what_they_all_have(self, mill, cli):
+        asked = [f"{prose(0, 8)}?", f"{prose(0, 8)} too?", *(f"{prose(n, 8)}?" for n in range(1, 9))]
+        records = numbered(chat(question, "yes") for question in asked)
+        dataset = mill(records, task="sft", id_column="id", system=prose(99), max_target_length=900)
+        said = cli("remove", dataset, "--id=0")[1]
+        assert said.count("a near copy, with") == 1 and "id 1: a near copy" in said
+
+    def test_a_purged_rejected_record_stays_out_once_its_line_is_fixed(self, mill, cli, tmp_path):
+        settings = {"id_column": "id", "max_bad_records": 1, "append": True, "replace_changed": True}
+        source = write_jsonl(tmp_path / "a.jsonl", [*by_id(a="mill"), {"id": "b", "body": SECRET}])
+        said = cli("remove", dataset := mill(source, **settings), f"--record={source}:2", "--purge")[1]
+        assert "its copies could not be searched for, as the task can read no text in it" in said
+        assert texts(mill(write_jsonl(source, by_id(a="mill", b=SECRET)), output=dataset, **settings)) == ["mill"]
 
     def test_a_dropped_records_near_copies_are_named_unless_its_file_is_gone(self, mill, cli, tmp_path):
         source = write_jsonl(tmp_path / "a.jsonl", by_id(low=SECRET, near=f"{SECRET} Yes."))
@@ -166,6 +199,25 @@ class TestOtherVersions:
         assert documents_in(dataset, oracle, snapshot=1) == [sorted([prose(2), prose(3)])]
         assert_all_valid(dataset)
 
+    @pytest.mark.parametrize("purge", [False, True])
+    @pytest.mark.parametrize("by", ["id", "record"])
+    def test_a_text_that_once_had_its_id_stays(self, night, mill, cli, tmp_path, purge, by):
+        night([prose(1), SECRET], id_column="id")
+        dataset, source = night([SECRET], id_column="id")
+        mill(by_id(moved=prose(1)), output=dataset, append=True, id_column="id")
+        cli("remove", dataset, "--id=0" if by == "id" else f"--record={source}:1", *["--purge"] * purge)
+        assert texts(dataset) == [prose(1)]
+
+    def test_a_lost_shard_that_held_only_another_version_never_returns(self, night, cli, oracle):
+        dataset, _ = night([prose(1), "Zebulon, in other words."], id_column="id")
+        first = Snapshot.open(dataset).shard_path(0)
+        _, source = night([prose(1), SECRET], id_column="id")
+        os.remove(first)
+        cli("remove", dataset, f"--record={source}:2", "--purge")
+        write_jsonl(source, numbered([prose(1), "Zebulon, in other words."]))
+        assert "has since been purged" in "".join(cli("verify", dataset, "--snapshot=1", "--repair")[1:])
+        assert files_with(dataset, "Zebulon", oracle) == []
+
     def test_one_that_nothing_identifies_is_named_and_the_remedy_works(self, night, cli, oracle):
         night([prose(1), f"{SECRET} Yes."])
         dataset, source = night([prose(1), SECRET])
@@ -183,7 +235,7 @@ class TestOtherVersions:
         first = Snapshot.open(dataset).shard_path(0)
         night([prose(2), SECRET, SECRET], id_column="id") if is_replaced else remove(dataset, ["0"])
         os.remove(first)
-        assert "had lost 1 shard with this text" in cli("remove", dataset, "--id=1", "--purge")[1]
+        assert "had lost 1 shard" in cli("remove", dataset, "--id=1", "--purge")[1]
         assert cli("verify", dataset, "--snapshot=1", "--repair")[0] == 1
         assert files_with(dataset, "Zebulon", oracle) == []
         assert_valid(dataset)
@@ -284,6 +336,31 @@ class TestExcludeRemoved:
         mill(raw, **settings)
         write_jsonl(raw / "c.jsonl", [page("c", prose(2))])
         assert kept_ids(mill(raw, **other)) == ["a", "c"]
+
+    def test_all_of_a_record_stays_out_if_the_formatter_cuts_it_anew(self, mill, write_module, tmp_path):
+        write_module("cut.py", "def cut(r, n): return [{'text': r['text'][at : at + n]} for at in range(0, 80, n)]\n")
+        source = write_jsonl(tmp_path / "a.jsonl", [SECRET, prose(1)])
+        remove(old := mill(source, formatter="cut:cut", formatter_args={"n": 40}), records=[(str(source), 1)])
+        new = mill(source, exclude_removed=old, formatter="cut:cut", formatter_args={"n": 20})
+        assert summary(new)["records_kept"] == 4
+
+    def test_a_deleted_lines_copy_that_the_old_condition_hid_is_never_let_in(self, mill, tmp_path, write_module):
+        write_module("shout.py", "def upper(r): return {'text': r['text'].upper()}\ndef same(r): return r\n")
+        raw = tmp_path / "raw"
+        settings = {"output": tmp_path / "old", "append": True, "formatter": "shout:upper", "where": "id <> 'low'"}
+        write_jsonl(raw / "b.jsonl", by_id(low=SECRET))
+        source = write_jsonl(raw / "a.jsonl", by_id(secret=SECRET, a=prose(1)))
+        remove(old := mill(raw, **settings), records=[(str(source), 1)], purge=True)
+        write_jsonl(source, by_id(a=prose(1)))
+        mill(raw, replace_changed=True, **settings)
+        assert texts(mill(raw, exclude_removed=old)) == [prose(1)]
+        other = {"exclude_removed": old, "formatter": "shout:same", "append": True}
+        with pytest.raises(UsageError, match="give its --where"):
+            mill(raw, **other)
+        new = mill(raw, where=settings["where"], **other)
+        write_jsonl(raw / "c.jsonl", by_id(copy=SECRET))
+        with pytest.raises(UsageError, match="First --append"):
+            mill(raw, output=new, where=settings["where"], **other)
 
     def test_the_second_releases_removals_reach_another_tokenizer(self, mill, tmp_path):
         other = small_tokenizer(tmp_path / "tokenizer", specials=("<a>", "<b>", "<c>"), added=("the",))

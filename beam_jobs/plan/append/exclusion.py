@@ -4,17 +4,18 @@ Ids and hashes carry over as they are only between recipes that take the same ex
 removed records are read again from their files, and hashed as this job would.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 
+from beam_jobs.hashes import as_raw
 from beam_jobs.job import Job
 from beam_jobs.plan.append.removed_records import decoded, encoded, read_again, removed_records
 from beam_jobs.plan.append.stored_sources import StoredSources, job_of, keys_under
 from beam_jobs.recipe import Engine
-from beam_jobs.snapshots.lookup import Lookup, texts_of
+from beam_jobs.snapshots.lookup import Located, Lookup, by_block, texts_of
 from beam_jobs.snapshots.old_versions import keys_of_removed
 from beam_jobs.snapshots.removals import Removals
 from beam_jobs.snapshots.takedown import kept_ids_in_files
@@ -22,6 +23,7 @@ from beam_jobs.sources.prepared import StoredDocument
 from beam_jobs.stages import Stages
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import DataError, DatasetError, UsageError
+from shard_format.attachments import Kind
 from shard_format.drop_lists import InputRecord
 from shard_format.inputs import Piece
 from shard_format.snapshot import Snapshot
@@ -40,7 +42,8 @@ def excluded_removals(job: Job, tokenizer: SavedTokenizer, files: Sequence[Piece
         theirs = _open(root)
         table = theirs.manifest.removals
         if table and (name := digest([theirs.manifest.id, table.path])) not in known.excluded:
-            found |= _translated(theirs, job, tokenizer, files) | Removals(excluded=frozenset([name]))
+            removals, is_for_good = _translated(theirs, job, tokenizer, files)
+            found |= replace(removals, excluded=frozenset([name] if is_for_good else []))
     return found
 
 
@@ -51,7 +54,8 @@ def _open(root: str) -> Snapshot:
         raise UsageError(f"--exclude-removed: {error}") from None
 
 
-def _translated(theirs: Snapshot, job: Job, tokenizer: SavedTokenizer, files: Sequence[Piece]) -> Removals:
+def _translated(theirs: Snapshot, job: Job, tokenizer: SavedTokenizer, files: Sequence[Piece]) -> tuple[Removals, bool]:
+    """Also returns whether they serve for any later file, and not only for these."""
     old, stored = job_of(theirs), Removals.of(theirs)
     if old.recipe.text_unit != job.recipe.text_unit:
         raise UsageError(
@@ -61,29 +65,64 @@ def _translated(theirs: Snapshot, job: Job, tokenizer: SavedTokenizer, files: Se
     located = removed_records(theirs, stored)
     hashed = texts_of(located)
     hashes = {each.record: hashed.get(each.key) for each in located}
-    inherited = list(decoded(stored.excluded_records))
+    has_same_ids = job.recipe.id_column in (old.recipe.id_column, None)  # a dataset that is read again brings its own
+    removals = _as_they_are(theirs, stored, hashes, with_ids=has_same_ids)
+    are_all_hashed = all(block.hashes for block in Lookup(theirs).blocks())
+    own, inherited = list(hashes), list(decoded(stored.excluded_records))
+    if _has_same_examples(old, job) and are_all_hashed:
+        own, inherited = [record for record in own if hashes[record] is None], []
+
+    stages, unread = Stages.for_looking(job, Engine.REFERENCE, tokenizer, where=None), dict[InputRecord, str]()
+    for records, by_parts in ((own, _formatter_of(old) == _formatter_of(job)), (inherited, False)):
+        readable, failed = _read(theirs, records, job, files)
+        removals |= keys_under(stages, readable, by_parts=by_parts).keys
+        unread |= failed
+    read = {hashes[record] for record in hashes.keys() - unread.keys()} - {None}
+    unread = {record: cause for record, cause in unread.items() if hashes.get(record) not in read}
+    if _reading_of(old) == _reading_of(job) and are_all_hashed:
+        raw_hashes, known = _across_formatters(old, job, removals, [each for each in located if each.record in unread])
+        removals |= Removals(texts=raw_hashes)
+        unread = {record: cause for record, cause in unread.items() if not known(record)}
+    if not unread or _tokens_can_tell(old, job):
+        return removals, True
+    if files and old.recipe.where in (None, job.recipe.where) and all(map(StoredSources(theirs).holds, files)):
+        return removals, False  # the other dataset has met every copy in these files
+    return removals | _known_by_ids(theirs, unread, has_ids=has_same_ids and bool(job.recipe.id_column)), True
+
+
+def _as_they_are(
+    theirs: Snapshot, stored: Removals, hashes: dict[InputRecord, int | None], *, with_ids: bool
+) -> Removals:
+    """Returns what carries over with no file being read."""
     removals = Removals(
         contents=stored.contents,
-        texts=stored.texts | set(hashed.values()),
+        texts=stored.texts | set(filter(None, hashes.values())),
         text_keys=stored.text_keys | keys_of_removed(theirs),
         excluded_records=stored.excluded_records | encoded(hashes),
     )
-    has_same_ids = job.recipe.id_column in (old.recipe.id_column, None)  # a dataset that is read again brings its own
-    if has_same_ids:
-        ids_in_files = stored.ids_in_files - kept_ids_in_files(stored.ids_in_files, theirs, ())
-        removals |= Removals(ids=stored.ids, ids_in_files=ids_in_files)
-    wanted = [*hashes, *inherited]
-    if _has_same_examples(old, job) and all(block.hashes for block in Lookup(theirs).blocks()):
-        wanted = [record for record, its_hash in hashes.items() if its_hash is None]
-
-    readable, unread = _read(theirs, wanted, job, files)
-    stages = Stages.for_looking(job, Engine.REFERENCE, tokenizer, where=None)
-    removals |= keys_under(stages, readable, by_parts=old.recipe.formatter == job.recipe.formatter).keys
-    read = {hashes.get(record) for record in hashes.keys() - unread.keys()} - {None}
-    unknown = {record: cause for record, cause in unread.items() if hashes.get(record) not in read}
-    if not unknown or _can_do_without_files(theirs, old, job, files):
+    if not with_ids:
         return removals
-    return removals | _known_by_ids(theirs, unknown, has_ids=has_same_ids and bool(job.recipe.id_column))
+    ids_in_files = stored.ids_in_files - kept_ids_in_files(stored.ids_in_files, theirs, ())
+    return replace(removals, ids=stored.ids, ids_in_files=ids_in_files)
+
+
+def _across_formatters(
+    old: Job, job: Job, removals: Removals, unread: list[Located]
+) -> tuple[frozenset[int], Callable[[InputRecord], bool]]:
+    """Returns the hashes that need no file, and a test of which records they serve for.
+
+    A job with a formatter also hashes each record as one without would.
+    """
+    if not old.recipe.formatter:
+        return frozenset(map(as_raw, removals.texts if job.recipe.formatter else ())), lambda _: True
+    found, hashed = set[int](), set[InputRecord]()
+    for block, records in by_block(unread).items():
+        by_place = {each.place: each.record for each in records}
+        for attachment in block.attached(Kind.HASHES):
+            for place, value in block.load_hashes(attachment).all_at(by_place):
+                found.add(value if job.recipe.formatter else as_raw(value))
+                hashed.add(by_place[place])
+    return frozenset(found), lambda record: record in hashed and not job.recipe.formatter
 
 
 def _read(
@@ -103,15 +142,9 @@ def _read(
     return readable, unread
 
 
-def _can_do_without_files(theirs: Snapshot, old: Job, job: Job, files: Sequence[Piece]) -> bool:
-    """Returns whether stored hashes can tell, or else whether the other dataset has seen every copy in these files."""
+def _tokens_can_tell(old: Job, job: Job) -> bool:
     has_same_edges = (old.bos_id, old.eos_id) == (job.bos_id, job.eos_id)
-    if old.tokenizer == job.tokenizer and (job.reads_ids or (has_same_edges and _has_same_examples(old, job))):
-        return True
-    is_as_read = not old.recipe.formatter and _reading_of(old) == _reading_of(job)  # which a job hashes too
-    if is_as_read and all(block.hashes for block in Lookup(theirs).blocks()):
-        return True
-    return bool(files) and all(map(StoredSources(theirs).holds, files))
+    return old.tokenizer == job.tokenizer and (job.reads_ids or (has_same_edges and _has_same_examples(old, job)))
 
 
 def _known_by_ids(theirs: Snapshot, unread: dict[InputRecord, str], *, has_ids: bool) -> Removals:
@@ -121,7 +154,7 @@ def _known_by_ids(theirs: Snapshot, unread: dict[InputRecord, str], *, has_ids: 
             file, number, *_ = record.source
             remedy = "Put the file back, or give that dataset's --id-column"
             if record.line.is_replaced:
-                remedy = "First --append these files to that dataset, which finds any copies in them"
+                remedy = "First --append these files to that dataset, and give its --where"
             raise UsageError(
                 f"--exclude-removed: record {number} of {file} was removed from {theirs.root}, but with other settings "
                 f"it can be recognised only from its file: {cause.rstrip('.')}. {remedy}, or else give its tokenizer, "

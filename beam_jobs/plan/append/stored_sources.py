@@ -5,8 +5,8 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
-from itertools import takewhile
+from functools import cache, cached_property
+from itertools import chain, takewhile
 from typing import Any, cast
 
 from beam_jobs.bad_records import BadRecord
@@ -18,7 +18,7 @@ from beam_jobs.snapshots import record_tokens
 from beam_jobs.snapshots.removals import Removals
 from beam_jobs.snapshots.takedown import Evidence
 from beam_jobs.sources import prepared
-from beam_jobs.sources.columns import strings_in
+from beam_jobs.sources.columns import record_id
 from beam_jobs.sources.formats import check_unchanged, content_of, read_piece
 from beam_jobs.sources.versions import stat
 from beam_jobs.stages import Stages
@@ -98,26 +98,26 @@ class StoredSources:
                 yield record, json.dumps(raw, ensure_ascii=False, default=str)
 
     def keys_of(self, records: Iterable[InputRecord]) -> Evidence:
-        """Returns their hashes as they are before any formatter, which is how the dataset also has its kept ones'."""
-        readable, failures = [], []
+        """Returns what their files still tell of records, as they are before any formatter."""
+        job, readable, failures = job_of(self._snapshot), [], []
         for record, raw in self.read(records):
             if isinstance(raw, Exception):
                 failures.append((record, raw.cause if isinstance(raw, BadRecord) else str(raw)))
-            elif self._snapshot.manifest.recipe.get("formatter") and not self._has_its_text(record, raw):
-                failures.append((record, "only the formatter knows its text"))
             else:
                 readable.append((record, raw))
-        return replace(keys_under(self._stages, readable, by_parts=False), failures=failures)
+                if not _gathered(self._stages, record, raw).examples:
+                    failures.append((record, "the task can read no text in it"))
+        evidence = keys_under(self._stages, readable, by_parts=False)
+        keys = replace(evidence.keys, ids_in_files=frozenset(_ids_that_were_not_stored(readable, job.recipe.id_column)))
+        if job.recipe.formatter:  # which may make distinct examples of records that have one text
+            hasher = cache(Stages(job).raw_hasher)
+            wholes = (hasher(record.line.piece.settings)(raw)[:1] for record, raw in readable)
+            keys = replace(keys, texts=frozenset(chain.from_iterable(wholes)))
+        return Evidence(keys, evidence.tokens, failures)
 
     def holds(self, file: Piece) -> bool:
         """Returns whether the snapshot is known to have read this very version of a file, here or elsewhere."""
         return file.key in self._versions
-
-    def _has_its_text(self, record: InputRecord, raw: Any) -> bool:
-        """A column with less than the record's longest string, such as an answer, could be any other record's too."""
-        examples = _gathered(self._stages, record, raw).examples
-        longest = max(map(len, strings_in(raw)), default=0)
-        return bool(examples) and len(self._stages.task.content(examples[0])) >= longest
 
     def _at(self, piece: Piece, positions: set[int]) -> dict[int, list[Any]]:
         found, last = defaultdict(list), max(positions)
@@ -161,6 +161,13 @@ def keys_under(stages: Stages, records: Iterable[tuple[InputRecord, Any]], *, by
             tokens += [parts for _, parts in record_tokens.tokens_by_record(tokenized.chunks)]
     contents = frozenset(record_tokens.content_of(parts, stages.job.layout) for parts in tokens)
     return Evidence(Removals(texts=frozenset(texts), contents=contents), tokens)
+
+
+def _ids_that_were_not_stored(records: list[tuple[InputRecord, Any]], column: str | None) -> Iterator[tuple[str, str]]:
+    """Yields the files and ids of rejected records."""
+    for record, raw in records:
+        if column and record.id is None and isinstance(raw, dict) and (its_id := record_id(raw, column)) is not None:
+            yield record.line.piece.path, str(its_id)
 
 
 def _gathered(stages: Stages, record: InputRecord, raw: Any) -> ExampleBlock:
