@@ -17,13 +17,15 @@ _SHOWN = 20
 _BYTES_SEARCHED_AT_ONCE = 32 << 20  # of shards, which take about half a second
 
 
-def removal_lines(done: Removal) -> Iterator[str]:
+def removal_lines(done: Removal, snapshot: Snapshot) -> Iterator[str]:
     takedown = done.takedown
     yield from _first_few(f"{_name(each)}: {_fate(each, done)}" for each in takedown.named)
     yield from _first_few(
-        f"{_name(each)}{_where(each, done)}: erased, as another version" for each in takedown.versions
+        f"{_name(each)}{_where(each, snapshot)}: erased, as another version" for each in takedown.versions
     )
-    yield from _first_few(f"{_name(each)}: removed, as an exact copy" for each in takedown.copies)
+    yield from _first_few(
+        f"{_name(each)}{_where(each, snapshot)}: removed, as an exact copy" for each in takedown.copies
+    )
     yield from _first_few(f"{_name(each)}: its {each.reason}, which stays out" for each in takedown.duplicates)
     yield from _first_few(
         f"{record_name(*record.source)}: its copies could not be searched for, as {cause}. `find --text` finds them."
@@ -39,9 +41,8 @@ def removal_lines(done: Removal) -> Iterator[str]:
             yield f"Older snapshots had lost {counted(lost, 'shard')} that may have held it. No repair restores those."
 
 
-def near_copy_lines(done: Removal, root: str) -> Iterator[str]:
+def near_copy_lines(done: Removal, snapshot: Snapshot) -> Iterator[str]:
     """A large dataset is read only for a purge, and not if deduplication has already compared its records."""
-    snapshot = Snapshot(root, done.after)
     found: Iterable[NearCopy] = matches_of(done.takedown.named, snapshot)
     holders = holders_of([*done.tokens.values(), *done.takedown.evidence.tokens], _searched(snapshot, done))
     size = sum(split.manifest.bytes for split in snapshot.splits())
@@ -57,11 +58,11 @@ def near_copy_lines(done: Removal, root: str) -> Iterator[str]:
         first_found.setdefault(each.record.key, each)
     nearest = sorted(first_found.values(), key=lambda each: -each.share)
     yield from _first_few(
-        f"{_name(record)}{_where(record, done)}: a near copy, with about {share:.0%} of the text, which stays"
+        f"{_name(record)}{_where(record, snapshot)}: a near copy, with about {share:.0%} of the text, which stays"
         for record, share in nearest
     )
     if nearest:
-        is_old = any(_where(record, done) for record, _ in nearest)
+        is_old = any(_where(record, snapshot) for record, _ in nearest)
         yield f"To remove a near copy too, give its --id or --record{', and its --snapshot' if is_old else ''}."
 
 
@@ -79,9 +80,8 @@ def _fate(record: Located, done: Removal) -> str:
     return "removed" if done.erased or record.key in done.tokens else "is only in older snapshots"
 
 
-def _where(record: Located, done: Removal) -> str:
-    number = record.block.main.manifest.snapshot
-    return "" if number == done.after.snapshot else f", in snapshot {number}"
+def _where(record: Located, newest: Snapshot) -> str:
+    return "" if record.is_present_in(newest) else f", in snapshot {record.block.main.manifest.snapshot}"
 
 
 def _name(record: Located) -> str:

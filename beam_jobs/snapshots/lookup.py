@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from beam_jobs.hashes import Hashes
@@ -122,6 +123,10 @@ class Located(NamedTuple):
     def key(self) -> Key:
         return self.block.unit, self.place
 
+    def is_present_in(self, snapshot: Snapshot) -> bool:
+        """Returns whether the snapshot has this version of its file, which has been neither replaced nor undone."""
+        return (self.block.unit, self.record.line.piece.key) in present_pieces(snapshot)
+
 
 class InRow(NamedTuple):
     row: int
@@ -236,6 +241,12 @@ class Lookup:
         starts = (each.first_record for line in lines for each in line.first_sources if each.path == file)
         latest_start = max((start for start in starts if start < number), default=None)
         return {first: set(_records_named(own, file, number, latest_start)) for first, own in self.snapshot.units()}
+
+
+@lru_cache(maxsize=1)
+def present_pieces(snapshot: Snapshot) -> set[tuple[str, tuple[str, str]]]:
+    """Returns each one's unit, and its file's path and version."""
+    return {(line.unit, line.piece.key) for line in snapshot.inputs if not line.is_replaced}
 
 
 def by_block(records: Iterable[Located]) -> dict[StoredBlock, list[Located]]:

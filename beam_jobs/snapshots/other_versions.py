@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from beam_jobs.snapshots.lookup import Located, Lookup, StoredBlock
+from beam_jobs.snapshots.lookup import Located, Lookup, StoredBlock, present_pieces
 from beam_jobs.snapshots.record_tokens import text_key_in
 from beam_jobs.snapshots.takedown import tokens_of
 from shard_format.snapshot import Snapshot
@@ -11,9 +11,8 @@ from shard_format.snapshot import Snapshot
 def other_versions(named: list[Located], base: Snapshot, searched: Sequence[Lookup]) -> Iterator[Located]:
     """They have its text, whatever the case and spacing, or else its id and a text that the file no longer has."""
     paths = {each.record.line.piece.path for each in named}
-    live = {(line.unit, line.piece.key) for line in base.inputs if not line.is_replaced}
     lines = [line for lookup in searched for line in lookup.snapshot.inputs if line.piece.path in paths]
-    if all((line.unit, line.piece.key) in live for line in lines):
+    if all((line.unit, line.piece.key) in present_pieces(base) for line in lines):
         return
     units = {line.unit for line in lines}
     blocks = [block for lookup in searched for block in lookup.blocks() if block.unit in units]
@@ -21,12 +20,11 @@ def other_versions(named: list[Located], base: Snapshot, searched: Sequence[Look
     ids = {(each.record.line.piece.path, each.id) for each in named if each.id is not None}
     going, staying, found = {each.key for each in named}, set(), []
     for record, text in (each for block in blocks for each in _with_text_keys(block, paths)):
-        line = record.record.line
         if record.key in going:
             continue
-        if (line.unit, line.piece.key) in live:
+        if record.is_present_in(base):
             staying.add(text)
-        elif text in texts or (line.piece.path, record.id) in ids:
+        elif text in texts or (record.record.line.piece.path, record.id) in ids:
             found.append((record, text))
     yield from (record for record, text in found if text not in staying)
 

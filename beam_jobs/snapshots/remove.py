@@ -111,12 +111,11 @@ def _by_ids(snapshots: list[Snapshot], ids: Sequence[str]) -> list[Located]:
 
 def _present_and_old(records: list[Located], base: Snapshot) -> tuple[list[Located], list[Located]]:
     """An id means the record that has it now. Only if there is none does it mean those of replaced or undone files."""
-    pieces = {(line.unit, line.piece.key) for line in base.inputs if not line.is_replaced}
-    present = {each.key for each in records if (each.block.unit, each.record.line.piece.key) in pieces}
-    ids = {str(each.id) for each in records if each.key in present}
-    old = [each for each in records if each.key not in present and str(each.id) in ids]
-    old_keys = {each.key for each in old}
-    return [each for each in records if each.key not in old_keys], old
+    ids = {str(each.id) for each in records if each.is_present_in(base)}
+    meant, old = list[Located](), list[Located]()
+    for each in records:
+        (old if str(each.id) in ids and not each.is_present_in(base) else meant).append(each)
+    return meant, old
 
 
 def _by_records(snapshot: Snapshot, records: Sequence[tuple[str, int]]) -> Iterator[Located]:

@@ -5,6 +5,7 @@ from typing import cast
 
 from beam_jobs.snapshots.access import changing
 from beam_jobs.snapshots.commit import commit
+from beam_jobs.snapshots.removals import Removals
 from shard_format import DataError, UsageError
 from shard_format.manifest import Manifest, Operation, load_manifest, newest_number
 from shard_format.snapshot import Snapshot
@@ -22,7 +23,10 @@ def undo(root: str) -> tuple[Manifest, Manifest]:
     def change(base: Snapshot | None) -> Manifest:
         if cast(Snapshot, base).manifest.snapshot != newest.snapshot:
             raise DataError(f"Another command has just changed {root}. Nothing was undone: look at it first.")
-        return _restoring(load_manifest(root, undone - 1))
+        earlier, lost = Snapshot.open(root, undone - 1), Removals.of(base).lost_shards
+        if lost and any(path.decode() in lost for split in earlier.splits() for path in split.index["path"].tolist()):
+            raise DataError(f"Snapshot {undone - 1} lacks a shard that was lost before a purge. Nothing was undone.")
+        return _restoring(earlier.manifest)
 
     with changing(root, Operation.UNDO) as lock:
         return load_manifest(root, undone), cast(Manifest, commit(lock, change).after)

@@ -217,6 +217,9 @@ class TestOtherVersions:
         write_jsonl(source, numbered([prose(1), "Zebulon, in other words."]))
         assert "has since been purged" in "".join(cli("verify", dataset, "--snapshot=1", "--repair")[1:])
         assert files_with(dataset, "Zebulon", oracle) == []
+        undo(dataset)
+        with pytest.raises(DataError, match="Snapshot 1 lacks a shard"):
+            undo(dataset)
 
     def test_one_that_nothing_identifies_is_named_and_the_remedy_works(self, night, cli, oracle):
         night([prose(1), f"{SECRET} Yes."])

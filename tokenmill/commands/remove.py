@@ -33,6 +33,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from beam_jobs.snapshots.remove import remove
     from shard_format import storage
+    from shard_format.snapshot import Snapshot
     from tokenmill.removal_view import near_copy_lines, removal_lines
 
     ids = [*options.id, *(line for path in options.ids for line in _lines_of(path))]
@@ -41,7 +42,8 @@ def run(options: argparse.Namespace) -> None:
     root = storage.locate(options.dataset)
     records = list(map(_file_and_number, options.record))
     done = remove(root, ids, records, purge=options.purge, snapshot=options.snapshot, reread=_reread)
-    for line in chain(removal_lines(done), near_copy_lines(done, root)):
+    after = Snapshot(root, done.after)
+    for line in chain(removal_lines(done, after), near_copy_lines(done, after)):
         print(printable(line), flush=True)
 
 
