@@ -1,7 +1,12 @@
 """Which side of the holdout a record falls on."""
 
+import hashlib
+import random
+
 import pytest
 
+from beam_jobs.job import NEWEST_RULE
+from beam_jobs.sources.holdout import Holdout
 from shard_format import DataError, UsageError
 from tests.fixtures import chat, documents, segments, summary, texts, write_jsonl
 
@@ -134,3 +139,11 @@ def test_a_rechunked_copy_keeps_a_holdout_that_was_empty_at_first(mill, tmp_path
         copy = mill(source, output=tmp_path / "copy", tokenizer=None, append=True)
         assert (summary(f"{copy}/holdout")["rows"] > 0) == (docs == DOCUMENTS)
     assert texts(f"{copy}/holdout") == texts(f"{source}/holdout")
+
+
+def test_the_newest_rule_hashes_a_text_without_its_case_and_spacing():
+    rng, holdout = random.Random(0), Holdout(0.5, None, None, NEWEST_RULE, None, lambda _, content: content)
+    for _ in range(2000):
+        text = "".join(rng.choices("aZ \t\x1f\xa0\u3000’éÉßİ中\ud800", k=rng.randrange(6)))
+        plain = "".join(text.casefold().split()).encode(errors="surrogatepass")
+        assert holdout.after_formatting({}, None, text) == int(hashlib.sha256(plain).hexdigest()[:16], 16)

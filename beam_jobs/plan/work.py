@@ -53,7 +53,7 @@ def plan_work(job: Job, reading_of: ReadingOf) -> tuple[list[Work], int]:
     files = pending_files(job, existing, input_files(job.recipe))
     check_same_replacements(job, files)
     files.remember(job.root)
-    if existing and job.replaced and (job.knows_old_versions or job.may_move_lots):
+    if existing and job.replaced:
         job = _compared_with_old_versions(job, existing, files.new, reading_of)
     units = plan_units(files.new, job.recipe.select(Sizing), reading_of, job.fingerprint + job.unit_salt)
     if existing and job.is_correction:  # last, so that a record which the correction still has stays there
@@ -64,14 +64,13 @@ def plan_work(job: Job, reading_of: ReadingOf) -> tuple[list[Work], int]:
 
 def _compared_with_old_versions(job: Job, base: Snapshot, files: list[Piece], reading_of: ReadingOf) -> Job:
     """Saves what the workers must know of the replaced files. The job that it returns reuses no block made without."""
-    old = OldVersions.of(base, job.replaced, JobRemovals.load(job).known)
     if job.knows_old_versions:
-        old.save(job)
+        OldVersions.of(base, job.replaced, JobRemovals.load(job).known).save(job)
     if not job.may_move_lots:
         return job
     paths = set(job.replaced.values())
     corrected = plan_units([file for file in files if file.path in paths], job.recipe.select(Sizing), reading_of, "")
-    moved = lots_to_move(job, base, corrected, old)
+    moved = lots_to_move(job, base, corrected)
     save_moved_lots(job, moved)
     return replace(job, unit_salt=digest([job.unit_salt, sorted(moved)]))
 

@@ -4,7 +4,7 @@ A record is known by its text, whatever its case and spacing, or else by its id.
 be line numbers, which shift when a line is deleted.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,17 +13,20 @@ import numpy as np
 from beam_jobs.job import Job
 from beam_jobs.snapshots.editing import replaced_pieces
 from beam_jobs.snapshots.history import first_versions
-from beam_jobs.snapshots.lookup import Located, Lookup
-from beam_jobs.snapshots.record_tokens import key_of, text_key_in
+from beam_jobs.snapshots.lookup import Located, Lookup, StoredBlock
+from beam_jobs.snapshots.record_tokens import key_of, places_of, text_key_in
 from beam_jobs.snapshots.removals import Removals
 from shard_format import storage
 from shard_format.arithmetic import Array, as_npy, from_npy
-from shard_format.attachments import RecordId
+from shard_format.attachments import Place, RecordId
 from shard_format.reasons import Drop
 from shard_format.snapshot import Snapshot
 
 _TRAINED, _HELD_OUT, _REMOVED = 1, 2, 4
 _ENTRY = np.dtype([("key", "<u8"), ("sides", "u1")])
+
+Replaced = Mapping[tuple[str, str], str]  # as `Job.replaced`
+KeysIn = Callable[[StoredBlock, set[Place]], Iterable[tuple[Place, int]]]
 
 
 @dataclass(frozen=True)
@@ -32,14 +35,25 @@ class OldVersions:
     sides: Array  # those that each key was on, as bits
 
     @classmethod
-    def of(cls, base: Snapshot, replaced: Mapping[tuple[str, str], str], removals: Removals) -> Self:
-        """Decodes the old versions' rows. `replaced` gives each one's new path."""
-        parts = [np.array([(key, _REMOVED) for key in removals.text_keys | keys_of_removed(base)], _ENTRY)]
+    def of(cls, base: Snapshot, replaced: Replaced, removals: Removals) -> Self:
+        """Decodes the old versions' rows."""
+        removed = removals.text_keys | keys_of_removed(base)
+        return cls._of(base, replaced, _text_keys, removed)
+
+    @classmethod
+    def by_hashes(cls, base: Snapshot, replaced: Replaced) -> Self:
+        """Decodes nothing: its keys are all the stored hashes, and so the lots too."""
+        return cls._of(base, replaced, _stored_hashes, ())
+
+    @classmethod
+    def _of(cls, base: Snapshot, replaced: Replaced, keys_in: KeysIn, removed: Iterable[int]) -> Self:
+        parts = [np.array([(key, _REMOVED) for key in removed], _ENTRY)]
         for block in Lookup(base, replaced_pieces(base, replaced)).blocks():
-            ids, keys = block.ids(), []
-            for place, tokens in block.records():
-                if path := replaced.get(Located(block, place, None).record.line.piece.key):
-                    keys += [text_key_in(base, tokens), *([_id_key(path, ids[place])] if place in ids else [])]
+            ids, keys, chunks = block.ids(), [], block.chunks()
+            places = places_of(chunks) if chunks else []
+            paths = {place: replaced.get(Located(block, place, None).record.line.piece.key) for place in places}
+            for place, key in keys_in(block, {place for place in paths if paths[place]}):
+                keys += [key, _id_key(str(paths[place]), ids[place])] if place in ids else [key]
             side = _HELD_OUT if block.split.manifest.split else _TRAINED
             parts.append(np.array([(key, side) for key in keys], _ENTRY))
         entries = np.concatenate(parts)
@@ -81,6 +95,14 @@ def keys_of_removed(base: Snapshot) -> set[int]:
     for block in (block for lookup in first_versions(base.root) for block in lookup.blocks() if block.unit in units):
         keys |= {text_key_in(base, tokens) for place, tokens in block.records() if (block.unit, place) in removed}
     return keys
+
+
+def _text_keys(block: StoredBlock, places: set[Place]) -> Iterator[tuple[Place, int]]:
+    return ((place, text_key_in(block.main, tokens)) for place, tokens in block.records(places))
+
+
+def _stored_hashes(block: StoredBlock, places: set[Place]) -> list[tuple[Place, int]]:
+    return block.load_hashes(block.hashes).all_at(places) if block.hashes else []
 
 
 def _id_key(path: str, its_id: RecordId) -> int:

@@ -8,13 +8,16 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 from beam_jobs.bad_records import BadRecord, Dropped
 from beam_jobs.job import FIRST_RULE, NEWEST_RULE
 from beam_jobs.sources.columns import Record, find, require, spelled, strings_in, unwrapped
 
 _TWO_WORDS = re.compile(r"[^\W\d][.,:;!?]?\s+\w")
+_ASCII = bytes(range(128))
+_SPACES = bytes(each for each in _ASCII if chr(each).isspace())
+_LOWER_CASE = bytes(range(256)).lower()
 
 
 @dataclass(frozen=True)
@@ -56,8 +59,16 @@ class Holdout:
         return None if key is None else _key_text(key)
 
     def _lot_of_text(self, text: str | bytes) -> int:
-        is_folded = self.rule >= NEWEST_RULE and isinstance(text, str)
-        return _lot_of("".join(cast(str, text).casefold().split()) if is_folded else text)
+        return _lot_of(_folded(text) if self.rule >= NEWEST_RULE and isinstance(text, str) else text)
+
+
+def _folded(text: str) -> str | bytes:
+    """Returns it in lower case and with no white space. Bytes are quicker, where only ASCII has to change."""
+    data = text.encode(errors="surrogatepass")
+    beyond_ascii = "" if text.isascii() else data.translate(None, _ASCII).decode(errors="surrogatepass")
+    if "".join(beyond_ascii.casefold().split()) == beyond_ascii:
+        return data.translate(_LOWER_CASE, _SPACES)
+    return "".join(text.casefold().split())
 
 
 def _lot_of(content: str | bytes) -> int:

@@ -5,17 +5,19 @@ the plan reads the corrected files once itself.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from beam_jobs.block import Unit
-from beam_jobs.job import Job
+from beam_jobs.block import ChunkBlock, Unit
+from beam_jobs.job import FIRST_RULE, NEWEST_RULE, Job
 from beam_jobs.snapshots.lookup import Lookup
 from beam_jobs.snapshots.old_versions import OldVersions
 from beam_jobs.snapshots.record_tokens import Content, content_of, text_key_in, tokens_by_record
+from beam_jobs.snapshots.removals import Removals
 from beam_jobs.snapshots.sides import moved_lots
 from beam_jobs.stages import Stages
+from shard_format.attachments import Place
 from shard_format.snapshot import Snapshot
 
 
@@ -27,20 +29,32 @@ class _Move(NamedTuple):
     content: Content
 
 
-def lots_to_move(job: Job, base: Snapshot, corrected: Iterable[Unit], old: OldVersions) -> set[int]:
+def lots_to_move(job: Job, base: Snapshot, corrected: Iterable[Unit]) -> set[int]:
     """Returns those that have moved before too."""
-    moves, staying = [], set[int]()
+    is_lot_of_text = job.identity.get("holdout_rule", FIRST_RULE) >= NEWEST_RULE and not job.recipe.formatter
+    old = (
+        OldVersions.by_hashes(base, job.replaced) if is_lot_of_text else OldVersions.of(base, job.replaced, Removals())
+    )
+    moves, staying = list[_Move](), set[int]()
     stages = Stages.for_looking(replace(job, has_removals=False), job.recipe.engine)
     for block in (block for unit in corrected for block in stages.read(unit)):
-        tokenized = stages.tokenize(block)
-        texts = tokenized.hashes.at(block.places()) if tokenized.hashes else {}
-        for place, parts in tokens_by_record(tokenized.chunks, block.lots):
-            was_held_out = old.was_held_out(text_key_in(base, parts), block.piece_of(place).path, block.ids.get(place))
+        keys = block.lots if is_lot_of_text else _text_keys(stages.tokenize(block), block.lots, base)
+        moving = set()
+        for place, key in keys.items():
+            was_held_out = old.was_held_out(key, block.piece_of(place).path, block.ids.get(place))
             if was_held_out == (place in block.held_out):
                 staying.add(block.lots[place])
             elif was_held_out is not None:
-                moves.append(_Move(block.lots[place], texts[place], content_of(parts, job.layout)))
+                moving.add(place)
+        tokenized = stages.tokenize(block.only([place in moving for place in block.places()]))
+        texts = tokenized.hashes.at(moving) if tokenized.hashes else {}
+        for place, parts in tokens_by_record(tokenized.chunks):
+            moves.append(_Move(block.lots[place], texts[place], content_of(parts, job.layout)))
     return moved_lots(base) | ({move.lot for move in moves} - staying - set(_lots_in_other_files(moves, job, base)))
+
+
+def _text_keys(block: ChunkBlock, places: Container[Place], base: Snapshot) -> dict[Place, int]:
+    return {place: text_key_in(base, parts) for place, parts in tokens_by_record(block.chunks, places)}
 
 
 def _lots_in_other_files(moves: list[_Move], job: Job, base: Snapshot) -> Iterator[int]:
