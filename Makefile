@@ -76,7 +76,7 @@ $(TOOLS)/maxtext/.installed: tests/maxtext-requirements.txt | setup
 $(TOOLS)/torch/.installed: tests/pytorch/requirements.txt reader-only/pyproject.toml | setup
 	rm -rf $(@D)
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge python=3.12 pytorch-cpu=2.13
-	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --compile-bytecode --requirement $< --editable './reader-only[torch]'
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --compile-bytecode --requirement $< --editable './reader-only[trainers,gcp,s3]'
 	touch $@
 
 $(TOOLS)/peers/.installed: benchmarks/requirements.txt | setup

@@ -12,7 +12,8 @@ from shard_format.stored_json import digest
 # Raise it when the same inputs and recipe would give other rows. Each line of the inputs table records it.
 # 2: risky characters go to the reference; Unigram ties; a re-chunked document names its first source;
 # generation headers, loss flags, labels and the other corrections to chats and files.
-ROWS_VERSION = 2
+# 3: a pair's prompt loses only whole turns; a chat with a kept verdict trains only its last answer.
+ROWS_VERSION = 3
 ALGORITHMS_VERSION = 1  # every fingerprint holds this. It never changes, so a correction leaves datasets appendable.
 HASHES_VERSION = 1  # of the hashes that sample, deduplicate and cut for FIM. A dataset that uses them holds it.
 MAIN = ""  # the split that is not held out
@@ -22,6 +23,10 @@ OUR_PACKAGES = ("beam_jobs", "reader", "shard_format", "tokenmill")
 FIRST_RULE = 1  # the example as the formatter and the record's layout left it; a source dataset's holdout is left out
 SECOND_RULE = 2  # the record before the formatter, and a chat's words; a source dataset's holdout is kept
 NEWEST_RULE = 3  # as the second, whatever the case and spacing
+
+# How pairs are stored, which a dataset keeps too. By the first rule, which no identity names, a prompt has half the
+# row unless the recipe says otherwise, and strings get the chat template only on request.
+WHOLE_PAIRS = 2
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,8 @@ class Identity(TypedDict):
     formatter_code: str | None  # when the dataset was created
     holdout_rule: NotRequired[int]  # absent if the first rule holds, or would give the same rows
     loss_mask: NotRequired[bool]  # present if token ids or pairs have one
+    pair_rule: NotRequired[int]
+    keeps_messages: NotRequired[bool]
     kept_columns: NotRequired[list[str]]  # each as NAME:number or NAME:json
     benchmarks: NotRequired[str]  # a hash of what --decontaminate looks for
     hashes: NotRequired[int]
@@ -75,6 +82,7 @@ class Job:
     has_removals: bool = False  # whether it must leave out any record that was removed
     knows_old_versions: bool = False  # whether its workers must know what the replaced files held
     has_moved_lots: bool = False  # whether they must load those: see `snapshots/sides.py`
+    rows_version: int = ROWS_VERSION  # an earlier one, to make a stored shard again
 
     @property
     def fingerprint(self) -> str:

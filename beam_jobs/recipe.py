@@ -127,7 +127,7 @@ class Recipe(BaseModel):
     loss_mask: Annotated[
         bool | None,
         _rows(
-            "Mask labels of -100, and tools' results in pairs. Default: as the first records need.",
+            "Mask labels of -100, and tools' results in pairs. Default: on.",
             only_for=(Documents, Pairs),
         ),
     ] = None
@@ -217,7 +217,9 @@ class Recipe(BaseModel):
     template_date: Annotated[datetime.date, _chat("The template's today.")] = datetime.date(2025, 1, 1)
     trust_content: Annotated[bool, _chat("Let special tokens spelled in messages become those tokens.")] = False
     system: Annotated[str | None, _chat("A system turn for each chat that has none.")] = None
-    template_strings: Annotated[bool, _chat("Put pairs of strings in the chat template.", only_for=(Pairs,))] = False
+    template_strings: Annotated[
+        bool, _chat("Put pairs of strings in the chat template, in a dataset that 0.2 made.", only_for=(Pairs,))
+    ] = False
     prompt_template: Annotated[str | None, _chat("Makes the prompt from columns: 'Solve: {question}'.")] = None
     completion_template: Annotated[
         str | None, _chat("Makes the completion from columns, {reasoning} and {answer}.", only_for=(Chats, Prompts))
@@ -236,7 +238,7 @@ class Recipe(BaseModel):
     max_prompt_length: Annotated[
         int | None,
         Field(ge=1),
-        _chat("Default: half the row for dpo, all but a token for prompts.", only_for=(Pairs, Prompts)),
+        _chat("For dpo, gives prompts and answers fixed widths. For prompts, the limit.", only_for=(Pairs, Prompts)),
     ] = None
 
     def __init__(self, **settings: Any) -> None:

@@ -56,7 +56,7 @@ def _gathering_digest(job: Job) -> str:
     settings = job.identity["settings"]
     if job.recipe.dedup:  # then it matters which records the later stages keep
         return job.fingerprint
-    others = [job.identity.get("holdout_rule"), job.identity.get("benchmarks"), job.identity.get("kept_columns")]
+    others = [job.identity.get(key) for key in ("holdout_rule", "benchmarks", "kept_columns", "keeps_messages")]
     return digest([{name: settings.get(name) for name in _GATHERING_SETTINGS}, *others])
 
 
@@ -210,7 +210,7 @@ class Stages:
         return Extraction(
             task.extractor(spec, usage),
             holdout,
-            keeper if spec.layout.kept_columns else None,
+            keeper if spec.layout.has_kept_values else None,
             self.raw_hasher(settings) if self.job.recipe.formatter else None,
         )
 

@@ -66,9 +66,7 @@ def as_one_segment(rows: Rows) -> Rows:
 
 
 def assemble(rows: Rows, layout: Layout, *, shift: bool) -> Batch:
-    """Returns the arrays of a batch. With `shift`, each target is the token after its input."""
-    if not has_targets(layout):
-        return arrays_by_role(rows, layout, layout.role_widths)
+    """Returns the arrays of a batch of packed rows. With `shift`, each target is the token after its input."""
     numbers = places_in_runs(rows.segment_counts) + 1  # of each segment in its row
     starts = rows.segment_starts()
     batch = _fill_arrays(rows, _runs(rows, numbers, starts, layout.length), offset=1 if shift else 0)
@@ -164,18 +162,19 @@ def arrays_by_role(rows: Rows, layout: Layout, widths: dict[Role, int]) -> Batch
     """Gives each role its ids and a mask. A prompt is padded on the left, and an answer on the right."""
     lengths = np.zeros((len(rows.lengths), len(widths)), np.int64)
     lengths[rows.segment_counts > 0] = rows.segments["length"].reshape(-1, len(widths))
-    starts = np.cumsum(lengths, axis=1) - lengths
-    batch = {}
+    stops = np.cumsum(lengths, axis=1)
+    tokens, trained = rows.values[TOKENS], rows.values.get(TRAINED)
+    batch: Batch = {}
     for number, (role, width) in enumerate(widths.items()):
-        length = lengths[:, number, None]
-        left_padding = width - length if role.is_prompt else 0
-        places_in_segment = np.arange(width) - left_padding
-        mask = (places_in_segment >= 0) & (places_in_segment < length)
-        places_in_row = np.where(mask, starts[:, number, None] + places_in_segment, 0)
-        ids = np.take_along_axis(rows.values[TOKENS], places_in_row, axis=1)
-        batch[f"{role.name}_ids"] = np.where(mask, ids, layout.pad_id).astype(np.int32)
-        batch[f"{role.name}_mask"] = mask.astype(np.int32)
+        ids = np.full((len(lengths), width), layout.pad_id, np.int32)
+        mask, loss_mask = np.zeros((2, *ids.shape), np.int32)
+        for row, (stop, length) in enumerate(zip(stops[:, number].tolist(), lengths[:, number].tolist(), strict=True)):
+            stored = row, slice(stop - length, stop)
+            place = row, slice(width - length, width) if role.is_prompt else slice(length)
+            ids[place] = tokens[stored]
+            mask[place] = 1
+            loss_mask[place] = 1 if trained is None else trained[stored]
+        batch |= {f"{role.name}_ids": ids, f"{role.name}_mask": mask}
         if layout.has_loss_mask and not role.is_prompt:
-            trained = np.take_along_axis(rows.values[TRAINED], places_in_row, axis=1)
-            batch[f"{role.name}_loss_mask"] = (trained * mask).astype(np.int32)
+            batch[f"{role.name}_loss_mask"] = loss_mask
     return batch | {name: rows.values[name][:, :1].copy() for name in layout.kept_numbers}

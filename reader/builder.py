@@ -95,7 +95,7 @@ class GrainPipelineBuilder:
 
         In a mixture, each source is read that many times. One that has run out leaves its share to the others.
         """
-        return self._then("repeat", epochs=optional_whole("epochs", epochs, 1))
+        return self._then("repeat", epochs=optional_whole("epochs", epochs, 1), is_repeated=True)
 
     def batch(
         self, size: int | Mapping[Any, int], drop_remainder: bool = True, *, microbatches: int | None = None
@@ -215,17 +215,18 @@ class GrainPipelineBuilder:
             raise UsageError(f"to_mesh() takes a jax.sharding.Mesh and a PartitionSpec, not {mesh!r} and {spec!r}.")
         return self._placed("to_mesh", OnMesh(mesh, PartitionSpec(mesh.axis_names) if spec is None else spec))
 
-    def to_torch(self, rank: int = 0, world_size: int = 1, *, padding_free: bool = False) -> Self:
+    def to_torch(self, rank: int | None = None, world_size: int | None = None, *, padding_free: bool = False) -> Self:
         """Delivers this rank's slice of each global batch as tensors, under the keys of transformers' models.
 
-        `padding_free` lays a slice's tokens end to end, as `[1, tokens]`.
+        `rank` and `world_size` are by default the process group's. `padding_free` lays a slice's tokens end to end, as
+        `[1, tokens]`.
         """
-        rank = whole("rank", rank, 0)
-        if rank >= whole("world_size", world_size, 1):
+        rank, world_size = optional_whole("rank", rank, 0), optional_whole("world_size", world_size, 1)
+        if rank and world_size and rank >= world_size:
             raise UsageError(f"rank must be below the world_size {world_size}, not {rank}.")
         for source in self._settings.sources.values():
             check_names(source.layout)
-        return self._placed("to_torch", ToTorch(rank, int(world_size), padding_free))
+        return self._placed("to_torch", ToTorch(0, world_size or 1, padding_free, rank, world_size))
 
     def build(self) -> Any:
         """Returns a `BatchDataset`, or after `to_torch` a `TorchDataset`. Each `iter()` starts from the beginning."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from reader.assembly import Batch, as_one_segment, assemble, has_targets, with_kept_numbers
+from reader.assembly import Batch, arrays_by_role, as_one_segment, assemble, has_targets, with_kept_numbers
 from reader.pool import ShardPool
 from reader.sampling import as_text, left_padded
 from reader.schedule import Schedule
@@ -120,8 +120,10 @@ class Batches:
         settings = self._settings
         if settings.for_sampling:
             batch = left_padded(rows, stored)
-        else:
+        elif has_targets(stored):
             batch = assemble(rows, replace(stored, length=length), shift=settings.shift)
+        else:
+            batch = arrays_by_role(rows, self._layout, self._layout.role_widths)
         if settings.with_text:
             batch |= as_text(rows, stored, settings.first_source.snapshot_on_disk().model)
         if settings.with_source_ids:

@@ -16,7 +16,7 @@ from typing import Any, Literal
 
 from jax.sharding import Mesh
 
-from reader.maxtext import rl, tunix
+from reader.maxtext import hooks, refusals, rl
 from reader.maxtext.datasets import Datasets
 from reader.maxtext.iterators import EvaluationIterator, MaxTextIterator, TrainingIterator
 from shard_format import UsageError
@@ -48,6 +48,7 @@ def create_data_iterator(
     """
     if config.dataset_type != "grain":
         raise UsageError("Set dataset_type=grain: MaxText saves an iterator's state only for that type.")
+    refusals.refuse_unsupported(config)
     datasets = Datasets(config.grain_train_files, config, mesh, allow_rebuilt)
     shards = datasets.default_window() if window == "auto" else window
     is_distillation = getattr(config, "teacher_config", None) is not None
@@ -58,7 +59,7 @@ def create_data_iterator(
         saved_for_each_host=is_distillation,
         takes_newest=newest_snapshots,
     )
-    tunix.follow_restored_step()
+    hooks.attach(training, config)
     if config.eval_interval <= 0:
         return training, None
     held_out = Datasets(config.grain_eval_files, config, mesh).for_evaluation()
@@ -92,7 +93,9 @@ def main(arguments: Sequence[str]) -> None:
     sys.argv[1:] = rest
     if trainer == "rl":
         if options != parser.parse_args([]):
-            parser.error("The RL trainer saves no reader's state, and so takes none of these options.")
+            parser.error(
+                "The RL trainer keeps the order and the snapshots that it began with, and takes none of these."
+            )
         _run_rl()
         return
     install(window=options.window, allow_rebuilt=options.allow_rebuilt, newest_snapshots=options.newest_snapshots)

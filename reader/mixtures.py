@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from reader.arguments import token_count
-from reader.assembly import batch_shapes, has_targets
+from reader.assembly import batch_shapes
 from reader.settings import Cap, Settings, WeightsBy
 from reader.sources import Source
 from reader.timeline import Timeline
 from shard_format import UsageError, storage
+from shard_format.manifest import HOLDOUT
 from shard_format.tokenizer_files import CHAT_TEMPLATE
 
 Weights = Mapping[Any, float]  # by path
@@ -29,13 +30,13 @@ def mixture_settings(weights: Weights, later_stages: Mapping[Any, Weights], by: 
     stages = {0: weights, **later_stages}
     opened = {path: Source.open(path) for path in dict.fromkeys(path for stage in stages.values() for path in stage)}
     timeline = Timeline.of({key: _weights_by_id(stage, opened) for key, stage in stages.items()}, "stages")
-    first, *others = opened.values()
-    for other in others:
-        _check_mixable(first, other)
+    _check_mixable(opened.values())
     _warn_of_two_templates(list(opened.values()))
     sources = {source.id: source for source in opened.values()}
     numbers = {key: number for number, key in enumerate(sources)}
-    return Settings(sources, timeline, WeightsBy(by), source_numbers=numbers, is_mixture=True, epochs=None)
+    return Settings(
+        sources, timeline, WeightsBy(by), source_numbers=numbers, labels=_labels(sources), is_mixture=True, epochs=None
+    )
 
 
 def with_caps(settings: Settings, max_epochs: Mapping[Any, float], max_tokens: Mapping[Any, float | str]) -> Settings:
@@ -56,18 +57,41 @@ def with_caps(settings: Settings, max_epochs: Mapping[Any, float], max_tokens: M
 
 
 def held_out_settings(settings: Settings) -> Settings:
-    """Returns one pass over the holdout of each source that has one. Each keeps its source's number."""
-    sources, numbers = {}, {}
+    """Returns one pass over the holdout of each source that has one. Each keeps its source's number and label."""
+    sources, numbers, labels, without = {}, {}, {}, []
     for key, source in settings.sources.items():
         stored = source.snapshot_on_disk().held_out()
-        if stored and stored.manifest.tokens:
-            held_out = Source.open(stored.root, source.snapshot)
-            sources[held_out.id] = held_out
-            numbers[held_out.id] = settings.source_numbers.get(key, 0)
+        if not (stored and stored.manifest.tokens):
+            without.append(source.name)
+            continue
+        held_out = Source.open(stored.root, source.snapshot)
+        sources[held_out.id] = held_out
+        numbers[held_out.id] = settings.source_numbers.get(key, 0)
+        if key in settings.labels:
+            labels[held_out.id] = settings.labels[key]
     if not sources:
-        raise UsageError("No source has held-out rows. Prepare them with --holdout-fraction.")
+        raise UsageError(f"No source has held-out rows. Prepare {' or '.join(without)} with --holdout-fraction.")
+    if without:
+        warnings.warn(f"The evaluation leaves out {' and '.join(without)}, with no held-out rows.", stacklevel=3)
     in_proportion = Timeline({key: float(source.tokens) for key, source in sources.items()})
-    return Settings(sources, in_proportion, source_numbers=numbers, is_mixture=True, split_length=settings.split_length)
+    return Settings(
+        sources,
+        in_proportion,
+        source_numbers=numbers,
+        labels=labels,
+        is_mixture=True,
+        split_length=settings.split_length,
+    )
+
+
+def _labels(sources: dict[str, Source]) -> dict[str, str]:
+    """Names each source by as few of its path's last parts as tell them all apart."""
+    paths = {key: source.snapshot_on_disk().root.removesuffix(f"/{HOLDOUT}") for key, source in sources.items()}
+    for count in range(1, max(path.count("/") for path in paths.values()) + 1):
+        labels = {key: "/".join(path.split("/")[-count:]) for key, path in paths.items()}
+        if len(set(labels.values())) == len(labels):
+            return labels
+    return {key: source.name for key, source in sources.items()}
 
 
 def _epochs(path: Any, value: Any) -> float:
@@ -89,23 +113,29 @@ def _weights_by_id(weights: Weights, opened: dict[Any, Source]) -> dict[str, flo
     return by_id
 
 
-def _check_mixable(first: Source, other: Source) -> None:
-    theirs = _traits(other)
-    for name, ours in _traits(first).items():
-        if ours != theirs[name]:
-            raise UsageError(f"{first.name} and {other.name} have different {name}: {ours} and {theirs[name]}.")
+def _check_mixable(sources: Iterable[Source]) -> None:
+    first_seen: dict[str, tuple[Source, object]] = {}
+    for source in sources:
+        for name, value in _traits(source).items():
+            first, first_value = first_seen.setdefault(name, (source, value))
+            if value != first_value:
+                raise UsageError(f"{first.name} and {source.name} have different {name}: {first_value} and {value}.")
 
 
 def _traits(source: Source) -> dict[str, object]:
-    """Returns what all the sources of a mixture must share."""
-    return {
-        "tokenizers": source.stored.manifest.tokenizer.digest if source.stored else None,
-        "batch arrays": {  # without the length, where split_rows may yet make that the same
-            name: shape[1:] if has_targets(source.layout) else shape
-            for name, shape in batch_shapes(source.layout).items()
-        },
-        "types of token columns": {column.name: np.dtype(column.dtype).name for column in source.layout.extra_columns},
+    """Returns what the sources of a mixture must share. split_rows may yet make their lengths the same."""
+    layout, manifest = source.layout, source.snapshot_on_disk().manifest
+    shapes = batch_shapes(layout)
+    traits: dict[str, object] = {
+        "tokenizers": manifest.tokenizer.digest,
+        "batch arrays": {name: shape[1:] for name, shape in shapes.items() if not name.endswith("_loss_mask")},
+        "types of token columns": {column.name: np.dtype(column.dtype).name for column in layout.extra_columns},
     }
+    if layout.row_kind.holds_documents and manifest.identity["add_eos"]:
+        traits["ids to end a document (prepare one again with the other's --eos-token)"] = manifest.tokenizer.eos_id
+    if layout.row_kind.holds_documents and manifest.identity["add_bos"]:
+        traits["ids to start a document (prepare both with one --tokenizer)"] = manifest.tokenizer.bos_id
+    return traits
 
 
 def _warn_of_two_templates(sources: list[Source]) -> None:

@@ -49,6 +49,10 @@ class RunFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise UsageError(f"The run file {path} has a `window`, which needs a `seed`.")
         return run
 
+    @property
+    def has_an_end(self) -> bool:
+        return bool(self.epochs) or all(source.max_epochs or source.max_tokens for source in self.sources.values())
+
     def builder(self) -> GrainPipelineBuilder:
         builder = self.ordered(self.mixture(), self.window)
         return builder if self.batch is None else builder.batch(self.batch)
@@ -62,6 +66,7 @@ class RunFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             max_epochs={source.path: source.max_epochs for source in sources if source.max_epochs is not None},
             max_tokens={source.path: source.max_tokens for source in sources if source.max_tokens is not None},
         )
+        builder = builder._then("labels", labels=dict(zip(builder._settings.sources, self.sources, strict=True)))
         return builder if self.split_rows is None else builder.split_rows(self.split_rows)
 
     def ordered(self, mixture: GrainPipelineBuilder, window: int | None) -> GrainPipelineBuilder:

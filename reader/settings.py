@@ -67,11 +67,13 @@ class Settings:
     weights_by: WeightsBy = WeightsBy.TOKENS
     caps: dict[str, Cap] = field(default_factory=dict)
     source_numbers: dict[str, int] = field(default_factory=dict)  # each one's place in mix()
+    labels: dict[str, str] = field(default_factory=dict)  # a mixture's short name for each, in a trainer's metrics
     is_mixture: bool = False
     is_pinned: bool = False  # the user named the snapshot, so a state may not choose another
     rebuilt: tuple[str, ...] = ()  # the folders of a mixture's sources that may be other datasets than a state knew
     shuffle: Shuffle | None = None
     epochs: int | None = 1
+    is_repeated: bool = False  # repeat() gave the epochs, so a trainer may not choose them
     batch_sizes: Timeline[int] = Timeline(0)
     split_length: int | None = None
     filled_size: int | None = None  # the rows that are delivered, if that is more than are read
@@ -90,7 +92,7 @@ class Settings:
     def first_source(self) -> Source:
         return next(iter(self.sources.values()))
 
-    @property
+    @cached_property
     def layout(self) -> Layout:
         """That of the rows as they are delivered. Raises `UsageError` if the sources' lengths differ."""
         first = self.first_source
@@ -103,7 +105,14 @@ class Settings:
                     f"{first.name} and {other.name} have different lengths: {lengths[0]} and {lengths[1]}. "
                     f"Text can be read at a shorter length, with split_rows({min(lengths)})."
                 )
-        return first.layout
+        return (
+            _widest([source.layout for source in self.sources.values()]) if first.layout.role_widths else first.layout
+        )
+
+    @cached_property
+    def is_packed(self) -> bool:
+        """Whether a delivered row may hold examples that must not attend to each other."""
+        return not self.merge_segments and any(source.is_packed for source in self.sources.values())
 
     @cached_property
     def loading_threads(self) -> int:
@@ -118,3 +127,9 @@ class Settings:
         if self.microbatches:
             return self.microbatches, batch_size // self.microbatches
         return (self.filled_size or batch_size,)
+
+
+def _widest(layouts: list[Layout]) -> Layout:
+    """Returns the layout of pairs that has room for those of each of these, and a loss mask if one has."""
+    widest = max(layouts, key=lambda layout: layout.has_loss_mask)
+    return widest if len({layout.prompt_length for layout in layouts}) == 1 else replace(widest, prompt_length=None)

@@ -107,6 +107,14 @@ class Source:
         """The documents, chats or pairs that count in its weight."""
         return sum(_examples(self.snapshot_on_disk().manifest)) - self.view.examples_gone
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether a row may hold several examples, now or after an append."""
+        if self.stored is None or self.layout.row_kind.roles:
+            return False
+        setting = self.stored.manifest.row_setting
+        return bool(setting("packing") != "none" and setting("max_segments_per_seq") != 1)
+
     @cached_property
     def is_remote(self) -> bool:
         return self.stored is not None and not storage.is_local(self.stored.root)

@@ -8,6 +8,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 from array_record.python.array_record_module import ArrayRecordReader
@@ -16,7 +17,9 @@ from shard_format import riegeli
 from shard_format.native_calls import native_call
 
 _READER_OPTIONS = "readahead_buffer_size:0,max_parallelism:0"  # for random access
-_FOOTER_GUESS = 3 * riegeli.BLOCK  # bytes at the end of a file: enough for the footer of 6,000 chunks
+_FOOTER_GUESS = (
+    3 * riegeli.BLOCK + riegeli.MARKED_BYTES
+)  # bytes at the end of a file: enough for the footer of 6,000 chunks
 _BYTES_A_REQUEST = 32 << 20
 
 ReadRange = Callable[[int, int], bytes]
@@ -31,6 +34,20 @@ def open_local(path: str) -> Any:
             reader.close()  # says why
             raise RuntimeError("it did not open")
     return reader
+
+
+def local_mark(path: str) -> int:
+    """Returns a file's `riegeli.mark`. It is read again only if the file has changed."""
+    found = os.stat(path)
+    return _mark_of_version(path, found.st_size, found.st_ino, found.st_ctime_ns)
+
+
+@lru_cache(maxsize=1 << 16)
+def _mark_of_version(path: str, size: int, *_: int) -> int:
+    with open(path, "rb") as file:
+        tail = os.pread(file.fileno(), riegeli.BLOCK, max(0, size - riegeli.BLOCK))
+        start, stop = riegeli.marked_range(riegeli.footer_offset(tail))
+        return riegeli.mark(os.pread(file.fileno(), stop - start, start))
 
 
 @contextmanager
@@ -65,10 +82,10 @@ class RemoteArrayRecord:
         tail = read_range(tail_start, size)
         try:
             footer_start = riegeli.footer_offset(tail)
-            if footer_start < tail_start:
-                tail = read_range(footer_start, tail_start) + tail
-            else:
-                tail = tail[footer_start - tail_start :]
+            start, stop = riegeli.marked_range(footer_start)
+            tail = read_range(start, tail_start) + tail if start < tail_start else tail[start - tail_start :]
+            self.mark = riegeli.mark(tail[: stop - start])
+            tail = tail[footer_start - start :]
             self._footer = riegeli.read_footer(tail, footer_start)
         except riegeli.FormatError as error:
             raise RuntimeError(f"its footer cannot be read: {error}") from None

@@ -16,7 +16,7 @@ class Unpacked:
     """A shard's segments in the order of the input. A pair's three stay in their own order."""
 
     chunks: Chunks
-    kept: list[bytes]  # each segment's line, if the dataset has kept columns
+    kept: list[bytes]  # each segment's line, if the dataset has kept values
     completions: list[Array]  # each segment's, if any has one
 
     @classmethod
@@ -27,7 +27,8 @@ class Unpacked:
         by_record = (parts, segments["record"], pieces)
         order = np.lexsort((segments["offset"], *by_record) if layout.row_kind.holds_documents else by_record)
         has_completions = segments["completion"].any()
-        tails = [decode_tail(layout, record) for record in records] if layout.kept_columns or has_completions else []
+        has_tails = layout.has_kept_values or has_completions
+        tails = [decode_tail(layout, record) for record in records] if has_tails else []
         lines = [line for _, own in tails for line in own]
         completions = []
         if has_completions:

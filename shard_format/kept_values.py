@@ -8,6 +8,8 @@ import msgspec
 from shard_format.rows import Layout
 
 QUESTION, ANSWER = "question", "answer"  # what --keep-answers keeps of a prompt
+VERDICTS = ("label", "kto_tag")  # in data for KTO, whether the last answer is a good one
+MESSAGES = ""  # no column's name: it stands for `[messages, tools]`, which ends a line if the layout keeps those
 
 _DECODER = msgspec.json.Decoder(list[Any])
 
@@ -23,4 +25,5 @@ def decode_lines(lines: Iterable[bytes]) -> list[list[Any]]:
 def by_name(layout: Layout, lines: Iterable[bytes]) -> list[dict[str, Any]]:
     """Returns the values of each line, under their columns' names."""
     names = [column.name for column in layout.kept_columns]
-    return [dict(zip(names, values, strict=True)) for values in decode_lines(lines)]
+    own = slice(-1 if layout.keeps_messages else None)
+    return [dict(zip(names, values[own], strict=True)) for values in decode_lines(lines)]

@@ -38,6 +38,7 @@ class Drop(StrEnum):
     EMPTY_ANSWER = "an answer is empty"
     SAME_ANSWERS = "the two answers are the same"
     SAME_ANSWERS_ONCE_CUT = "the two answers are the same once cut"
+    PAIR_TOO_LONG = "the pair's question and longer answer do not fit a row"
     PAIR_PROMPT_TOO_LONG = "the pair's prompt is longer than --max-prompt-length"
     NO_SHARED_PROMPT = "the two texts share no prompt"
     ANSWER_TOO_LONG = "an answer is longer than --max-target-length less --max-prompt-length"
@@ -134,6 +135,7 @@ class Rejection(StrEnum):
     PROMPT_IS_ANSWERED = "the prompt ends with an answer that is neither the chosen nor the rejected one"
     NOT_A_PAIR = "the record does not have one better and one worse answer"
     NEEDS_LOSS_MASK = "an answer holds a tool's result, and the dataset has no loss mask"
+    LABELS_NEED_LOSS_MASK = "`labels` masks some tokens, and the dataset has no loss mask"
     PROMPT_RENDERS_DIFFER = "the template renders the prompt differently for each answer"
 
 
@@ -165,6 +167,7 @@ class Note(StrEnum):
     UNTERMINATED = "the last answer has no end-of-turn token"
     ANSWER_CUT = "an answer was cut on the right"
     PROMPT_CUT = "the prompt was cut on the left"
+    EARLY_TURNS_CUT = "the prompt lost its earliest turns to fit"
     KEY_CHANGED = "the formatter changed the --holdout-key, whose earlier value decided; use a new column for it"
     NO_ID = "the --id-column is missing or null, so the record has no id"
     NO_KEPT_VALUE = "a kept column or answer is missing or null"

@@ -6,6 +6,7 @@ trusted: the library checks the hash of every chunk that it is then given.
 """
 
 import struct
+import zlib
 from dataclasses import dataclass
 
 import cramjam
@@ -16,6 +17,7 @@ from shard_format.native_calls import native_call
 
 BLOCK = 1 << 16
 POSTSCRIPT_BYTES = 256
+MARKED_BYTES = 4096
 FOOTER_BYTES_A_CHUNK = 16
 _BLOCK_HEADER_BYTES = 24
 _CHUNK_HEADER = struct.Struct("<8xQ8xc15x")  # the size of the chunk's data, and its type
@@ -57,6 +59,16 @@ def footer_offset(tail: bytes) -> int:
     if len(offsets) == 0:
         raise FormatError("it has no postscript")
     return int(offsets[0])
+
+
+def marked_range(footer_start: int) -> tuple[int, int]:
+    """Returns where the end of the last records lies, and the footer's header, which has a hash of all their sizes."""
+    return max(0, footer_start - MARKED_BYTES), footer_start + _CHUNK_HEADER.size + _BLOCK_HEADER_BYTES
+
+
+def mark(marked: bytes) -> int:
+    """Hashes the bytes of `marked_range`. That tells one file from another, at a fraction of a checksum's cost."""
+    return zlib.crc32(marked)
 
 
 def read_footer(tail: bytes, offset: int) -> Footer:

@@ -64,7 +64,7 @@ def decode_rows(layout: Layout, records: Sequence[bytes]) -> Rows:
         starts = stops
     segments = np.frombuffer(table, SEGMENT)
     rests = [record[start:] for record, start in zip(records, starts.tolist(), strict=True)]
-    if not layout.kept_columns:
+    if not layout.has_kept_values:
         return Rows(values, lengths, counts, segments, completions=rests)
     sizes = np.diff(bounds_of(segments["completion"])[bounds_of(counts)]) * layout.columns[0].width
     completions = [rest[:size] for rest, size in zip(rests, sizes.tolist(), strict=True)]

@@ -38,9 +38,10 @@ class RowKind:
         return length
 
     def role_widths(self, length: int, prompt_length: int | None) -> dict[Role, int]:
-        """Returns the most tokens in each role's segment. A prompt and any one answer fit `length` together."""
-        prompt = prompt_length or 0
-        return {role: prompt if role.is_prompt else length - prompt for role in self.roles}
+        """Returns the width of each role's array. A prompt and any one answer fit `length` together."""
+        if prompt_length is None:
+            return dict.fromkeys(self.roles, length)
+        return {role: prompt_length if role.is_prompt else length - prompt_length for role in self.roles}
 
 
 class Documents(RowKind):
@@ -71,14 +72,11 @@ class Pairs(RowKind):
     description = "a prompt and two answers"
     roles = (Role("prompt", is_prompt=True), Role("chosen"), Role("rejected"))
 
-    def default_prompt_length(self, length: int) -> int:
-        return length // 2
-
     def longest_prompt(self, length: int) -> int:
         return length - 1
 
     def capacity(self, length: int, prompt_length: int | None) -> int:
-        return sum(self.role_widths(length, prompt_length).values())
+        return 2 * length - (prompt_length or 0)
 
 
 class Task(StrEnum):

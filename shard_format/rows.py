@@ -63,11 +63,12 @@ class Layout:
 
     task: str
     length: int
-    prompt_length: int | None
+    prompt_length: int | None  # None in pairs whose prompt may take whatever its answers leave
     vocab_size: int
     pad_id: int
     columns: tuple[Column, ...]
     kept_columns: tuple[KeptColumn, ...] = ()
+    keeps_messages: bool = False  # whether a prompt's messages and tools follow its kept values
 
     @property
     def row_kind(self) -> RowKind:
@@ -89,6 +90,10 @@ class Layout:
     @property
     def has_loss_mask(self) -> bool:
         return LOSS_MASK in self.columns
+
+    @property
+    def has_kept_values(self) -> bool:
+        return bool(self.kept_columns) or self.keeps_messages
 
     @property
     def extra_columns(self) -> tuple[Column, ...]:

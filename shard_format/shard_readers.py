@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any, Protocol
 
 from shard_format import storage
-from shard_format.array_records import Extent, RemoteArrayRecord, fetch_extents, open_extents, open_local
+from shard_format.array_records import Extent, RemoteArrayRecord, fetch_extents, local_mark, open_extents, open_local
 from shard_format.errors import REPAIR_REMEDY, DatasetError, MissingFile
 from shard_format.native_calls import native_call
+from shard_format.riegeli import FormatError
 from shard_format.shards import Shard
 
 
@@ -25,7 +26,9 @@ class LocalShard:
         self._path = path
         with _errors_naming_shard(path):
             self._reader = open_local(path)
+            mark = local_mark(path)
         check_row_count(path, shard, self._reader.num_records())
+        _check_mark(path, shard, mark)
 
     def read(self, row: int) -> bytes:
         try:
@@ -43,6 +46,7 @@ class RemoteShard:
         with _errors_naming_shard(path):
             self._file = RemoteArrayRecord(shard.bytes, partial(storage.read_range, path, timeout=timeout), shard.rows)
         check_row_count(path, shard, self._file.record_count)
+        _check_mark(path, shard, self._file.mark)
         self.memory_bytes = self._file.memory_bytes
 
     def read(self, row: int) -> bytes:
@@ -72,13 +76,18 @@ def check_row_count(path: str, shard: Shard, found: int) -> None:
         raise DatasetError(f"Shard {path} holds {found} rows where {shard.rows} were written.")
 
 
+def _check_mark(path: str, shard: Shard, found: int) -> None:
+    if shard.mark not in (0, found):
+        raise DatasetError(f"Shard {path} is damaged, or another file has taken its place. {REPAIR_REMEDY}")
+
+
 @contextmanager
 def _errors_naming_shard(path: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
         raise MissingFile.at(path) from None
-    except RuntimeError as error:
+    except (RuntimeError, FormatError) as error:
         if storage.is_local(path) and not storage.exists(path):
             raise MissingFile.at(path) from None
         raise DatasetError(f"Shard {path} is damaged or unreadable: {error}") from error

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from array_record.python.array_record_module import ArrayRecordWriter
 
 from shard_format import storage
 from shard_format.arithmetic import Array, from_npy
+from shard_format.array_records import local_mark
 
 _WRITER_OPTIONS = "group_size:1,snappy"  # one row a read; snappy nearly halves the size and costs little
 
@@ -22,6 +23,7 @@ INDEX = np.dtype(
         ("sha256", "V32"),
         ("first_piece", "<u8"),  # the line of the inputs table at which this shard's work unit starts
         ("block", "<u4"),  # which block of that unit
+        ("mark", "<u4"),  # see `riegeli.mark`; 0 for a shard from before format 3
     ]
 )
 
@@ -32,6 +34,7 @@ class Shard:
     rows: int
     bytes: int
     sha256: str
+    mark: int = field(default=0, compare=False)
 
     @property
     def stem(self) -> str:
@@ -62,7 +65,8 @@ def write_shard(root: str, stem: str, records: Iterable[bytes], only_as: Shard |
         rows = write_array_record(local, records)
         with local.open("rb") as file:
             sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-        shard = Shard(f"shards/{stem}-{sha256[:8]}.array_record", rows, local.stat().st_size, sha256)
+        name = f"shards/{stem}-{sha256[:8]}.array_record"
+        shard = Shard(name, rows, local.stat().st_size, sha256, local_mark(str(local)))
         if only_as in (None, shard):
             storage.publish(local, f"{root}/{shard.path}")
     return shard
@@ -70,22 +74,23 @@ def write_shard(root: str, stem: str, records: Iterable[bytes], only_as: Shard |
 
 def index_entry(shard: Shard, first_piece: int, block: int) -> tuple[object, ...]:
     """Returns a shard's line of the index, with the fields of `INDEX` in order."""
-    return shard.path, shard.rows, shard.bytes, bytes.fromhex(shard.sha256), first_piece, block
+    return shard.path, shard.rows, shard.bytes, bytes.fromhex(shard.sha256), first_piece, block, shard.mark
 
 
 def indexed_shard(entry: Any) -> Shard:
     """Returns the shard that a line of the index describes."""
-    return Shard(entry["path"].decode(), int(entry["rows"]), int(entry["bytes"]), bytes(entry["sha256"]).hex())
+    sha256 = bytes(entry["sha256"]).hex()
+    return Shard(entry["path"].decode(), int(entry["rows"]), int(entry["bytes"]), sha256, int(entry["mark"]))
 
 
 def decode_index(content: bytes) -> Array:
-    index = from_npy(content)
-    if (
-        not isinstance(index, np.ndarray)
-        or index.ndim != 1
-        or not set(INDEX.names or ()) <= set(index.dtype.names or ())
-    ):
+    stored = from_npy(content)
+    names = (stored.dtype.names or ()) if isinstance(stored, np.ndarray) and stored.ndim == 1 else ()
+    if set(INDEX.names or ()) - set(names) - {"mark"}:
         raise ValueError("it has other fields")
+    index = np.zeros(len(stored), INDEX)
+    for name in set(INDEX.names or ()) & set(names):
+        index[name] = stored[name]
     return index
 
 

@@ -1,10 +1,10 @@
 """Other trainers' and providers' layouts give the rows of the plain one, and what is not read is named."""
 
+import numpy as np
 import pytest
 import transformers
 
 from reader import GrainPipelineBuilder
-from shard_format import DataError
 from shard_format.reasons import Drop
 from tests.fixtures import (
     CASES,
@@ -294,18 +294,9 @@ def test_results_that_a_template_would_pair_with_the_wrong_calls_get_a_warning(l
         assert ("warning" in look([record | {"tools": [TIDE]}], tokenizer=QWEN3)[1]) == warns
 
 
-def test_pairs_of_strings_warn_that_no_template_was_used_and_the_remedy_works(look):
-    record = [{"prompt": "Tides?", "chosen": "Noon.", "rejected": "Never."}]
-    assert "--template-strings" in look(record, task="dpo")[1]
-    shown, remarks = look(record, task="dpo", template_strings=True)
+def test_pairs_of_strings_get_the_template(look):
+    shown, remarks = look([{"prompt": "Tides?", "chosen": "Noon.", "rejected": "Never."}], task="dpo")
     assert (shown, "warning" in remarks) == ([PAIR], False)
-
-
-@needs_assets
-def test_a_prompt_that_is_cut_keeps_its_bos_or_is_dropped(look):
-    settings = {"task": "dpo", "tokenizer": TOKENIZERS / "tokenizer.gemma", "max_target_length": 40}
-    assert look("dpo-left-cut-loses-bos", **settings)[0][0].startswith("<bos> word word")
-    assert "prompt is longer" in look("dpo-left-cut-loses-bos", overlong="drop", **settings)[0][0]
 
 
 @needs_assets
@@ -329,9 +320,7 @@ def test_a_tools_result_in_a_pairs_answer_has_no_loss(mill, cli):
     assert cli("verify", dataset, "--deep")[0] == 0
 
     late = [{"prompt": [ASK], "chosen": [say("a")], "rejected": [say("b")]}] * 9 + [trajectory]
-    with pytest.raises(DataError, match="line 10: .*--loss-mask, or with --no-loss-mask"):
-        mill(late, **settings)
-    assert summary(mill(late, loss_mask=True, **settings))["records_kept"] == 10
+    assert np.array_equal(everything(mill(late, **settings))["chosen_loss_mask"][9], batch["chosen_loss_mask"][0])
     trained_too = mill(late, loss_mask=False, **settings)
     assert "chosen_loss_mask" not in next(iter(GrainPipelineBuilder(trained_too).batch(1).build()))
     assert "a tool's result in an answer is trained" in summary(trained_too)["noted"]

@@ -3,13 +3,15 @@
 import json
 import os
 import re
+import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from reader import GrainPipelineBuilder
-from tests.fixtures import GPT2, ROOT, chat, documents, summary, take, write_jsonl
+from tests.fixtures import GPT2, ROOT, chat, documents, everything, free_port, summary, take, write_jsonl
 
 PYTHON = ROOT / ".tools/maxtext/bin/python"
 pytestmark = [
@@ -25,10 +27,10 @@ TINY = (
 )
 
 
-def in_maxtext(*arguments):
+def in_maxtext(*arguments, fails=False):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "DECOUPLE_GCLOUD": "TRUE"}
     done = subprocess.run([PYTHON, *map(str, arguments)], capture_output=True, text=True, env=environment, cwd=ROOT)
-    assert done.returncode == 0, done.stderr[-4000:]
+    assert bool(done.returncode) == fails, done.stderr[-4000:]
     return done.stdout + done.stderr
 
 
@@ -36,6 +38,7 @@ class Run:
     """What a trainer logged: (loss, targets) for each step, and for each evaluation."""
 
     def __init__(self, log):
+        self.log = log
         steps = re.findall(r"completed step: (\d+),.*?total_weights: (\d+), loss: ([\d.]+)", log)
         self.steps = {int(step): (float(loss), int(targets)) for step, targets, loss in steps}
         evaluations = re.findall(r"Completed eval after train step (\d+), loss=([\d.]+),.*?total_weights=(\d+)", log)
@@ -44,11 +47,11 @@ class Run:
 
 @pytest.fixture
 def train(tmp_path, tokenizer):
-    def run(trainer, dataset, name, steps, settings):
+    def run(trainer, dataset, name, steps, settings, start=("-m", "reader.maxtext_adapter"), fails=False):
         data = f"grain_train_files={dataset} grain_eval_files={dataset}/holdout tokenizer_path={tokenizer}"
         own = f"base_output_directory={tmp_path} run_name={name} steps={steps}"
         merged = dict(setting.split("=", 1) for setting in f"{TINY} {data} {own} {settings}".split())
-        return Run(in_maxtext("-m", "reader.maxtext_adapter", trainer, *(f"{k}={v}" for k, v in merged.items())))
+        return Run(in_maxtext(*start, trainer, *(f"{k}={v}" for k, v in merged.items()), fails=fails))
 
     return run
 
@@ -68,7 +71,7 @@ def targets_of_batches(dataset, size, count, seed=None):
 
 
 CHATS = [chat(text[:20], text[20:50] + ".") for text in documents(200)]
-PAIRS = [{"prompt": text[:15], "chosen": " a" + text[15:30], "rejected": " b" + text[30:50]} for text in documents(200)]
+PAIRS = [{"prompt": text[:35], "chosen": "a" + text[35:50], "rejected": "b" + text[50:70]} for text in documents(200)]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +84,7 @@ PAIRS = [{"prompt": text[:15], "chosen": " a" + text[15:30], "rejected": " b" + 
             1,
         ),
         ("sft", CHATS, "", 4),
-        ("dpo", PAIRS, "override_model_config=true dpo.max_prompt_length=32", 4),
+        ("dpo", PAIRS, "override_model_config=true", 4),
     ],
     ids=["pretrain", "sft", "dpo"],
 )
@@ -104,6 +107,99 @@ def test_a_trainer_trains_evaluates_and_resumes_with_the_same_losses(mill, train
         sum(targets_of_batches(f"{dataset}/holdout", rows, 2))
     }
     assert whole.evaluations.items() <= (rest.evaluations | first.evaluations).items()
+
+
+def test_pretraining_goes_on_from_its_step_however_that_is_restored(mill, train, tmp_path):
+    dataset = mill(documents(300))
+    wanted = targets_of_batches(dataset, 4, 12, seed=0)
+    settings = "eval_interval=-1 checkpoint_period=2"
+    with_no_state = f"{settings} ici_data_parallelism=2 ici_fsdp_parallelism=1 sharding_tolerance=1"
+
+    def targets(name, steps, settings, **others):
+        return {step: n for step, (_, n) in train("pretrain", dataset, name, steps, settings, **others).steps.items()}
+
+    assert targets("usual", 3, settings) == dict(enumerate(wanted[:3]))
+    for kind in ("enable_emergency_checkpoint", "enable_multi_tier_checkpointing"):
+        (tmp_path / kind).mkdir()
+    modes = {
+        kind: f"{with_no_state} {kind}=true local_checkpoint_directory={tmp_path / kind} local_checkpoint_period=1 "
+        "multi_tier_checkpointing_backup_interval_minutes=9"
+        for kind in ("enable_emergency_checkpoint", "enable_multi_tier_checkpointing")
+    }
+    for kind, own in modes.items():
+        assert targets(f"with-{kind}", 3, own, start=distributed()) == dict(enumerate(wanted[:3]))
+    mill(documents(40, seed=1), output=dataset, append=True)  # a night passes
+    for kind, own in modes.items():
+        assert targets(f"with-{kind}", 5, own, start=distributed()) == {3: wanted[3], 4: wanted[4]}
+
+    loading = f"{settings} load_full_state_path={tmp_path}/usual/checkpoints/2/items"
+    assert targets("another", 5, loading) == {3: wanted[3], 4: wanted[4]}
+    shutil.rmtree(tmp_path / "another/checkpoints/4/iter")
+    accumulating = f"{settings} gradient_accumulation_steps=2"
+    assert targets("another", 7, accumulating) == {5: sum(wanted[5:7]), 6: sum(wanted[7:9])}
+
+
+def distributed():
+    """Orbax's emergency checkpoints need JAX's coordinator, which here is this one process, on loopback."""
+    address = f"127.0.0.1:{free_port()}"
+    start = f"import jax, sys; jax.distributed.initialize('{address}', 1, 0, coordinator_bind_address='{address}')"
+    start += "; from orbax.checkpoint import multihost as m; m.initialize_runtime_to_distributed_ids()"
+    start += "; m.initialize_distributed_to_device_ids()"
+    return "-c", f"{start}; from reader import maxtext_adapter; maxtext_adapter.main(sys.argv[1:])"
+
+
+def test_a_readers_error_is_a_failure(mill, train):
+    dataset = mill(documents(300), block_bytes=8000)
+    for shard in sorted(Path(dataset).glob("shards/*"))[1:]:
+        shard.unlink()
+    log = train("pretrain", dataset, "broken", 6, "eval_interval=-1 enable_checkpointing=false", fails=True).log
+    assert ("array_record is missing" in log, "Training stopped" in log) == (True, False)
+
+
+def test_tunix_goes_on_with_another_accumulation(mill, train):
+    dataset = mill(CHATS, task="sft")
+    wanted = targets_of_batches(dataset, 4, 9, seed=0)
+    first = train("sft", dataset, "run", 2, "gradient_accumulation_steps=3 eval_interval=-1")
+    rest = train("sft", dataset, "run", 4, "gradient_accumulation_steps=1 eval_interval=-1")
+    assert [targets for _, targets in (first.steps | rest.steps).values()] == [wanted[n] for n in (2, 5, 6, 7)]
+
+
+@pytest.mark.parametrize("algorithm", ["dpo", "orpo"])
+def test_pairs_are_whole_their_results_untrained_and_their_means_exact(mill, train, algorithm):
+    def answer(*turns):
+        return [{"role": ("assistant", "tool")[n % 2], "content": turn} for n, turn in enumerate(turns)]
+
+    pairs = [
+        {
+            "prompt": chat(text[: 9 + 2 * n])["messages"],
+            "chosen": answer("a", "the mill", f"{n}"),
+            "rejected": answer("b"),
+        }
+        for n, text in enumerate(documents(40))
+    ]
+    dataset = mill(pairs, task="dpo", holdout_fraction=0.25)
+    held_out = everything(f"{dataset}/holdout")
+    assert len(held_out["prompt_ids"]) % 4 and held_out["prompt_mask"].sum(axis=1).max() > 32
+    settings = f"override_model_config=true dpo.algo={algorithm} eval_interval=2 eval_steps=-1 dtype=float32"
+    log = train("dpo", dataset, "run", 2, settings, start=("-m", "tests.maxtext_dpo")).log
+    found = json.loads(log.split("found: ")[1].splitlines()[0])
+    assert found["logged"] == pytest.approx(found["by hand"], rel=1e-3, abs=1e-5)
+    assert Run(log).evaluations[2][0] == pytest.approx(found["by hand"]["loss"], abs=1e-3)
+
+
+def test_each_data_setting_is_honoured_refused_or_about_raw_files():
+    script = (
+        "from maxtext.configs import types; groups = types.DatasetGeneral, types.GrainDataset, types.MMapDataset, "
+        "types.Tokenizer, types.FineTuning; print('found:', *(name for g in groups for name in g.model_fields))"
+    )
+    adapter = "".join(file.read_text() for file in (ROOT / "reader").glob("maxtext*/*.py"))
+    adapter += (ROOT / "reader/maxtext_adapter.py").read_text() + (ROOT / "docs/maxtext.md").read_text()
+    names = in_maxtext("-c", script).split("found: ")[1].splitlines()[0].split()
+    tuning = re.compile(
+        r"grain_.*(worker|thread|buffer|budget|storage)|blend_|mmap_|tokenizer_|.*_(image|audio)_column"
+    )
+    assert len(names) > 60
+    assert [name for name in names if not tuning.match(name) and not re.search(rf"\b{name}\b", adapter)] == []
 
 
 def test_expansion_and_tunixs_gradient_accumulation_lose_no_row(mill, train):
@@ -140,6 +236,10 @@ def test_distillation_from_stored_logits_resumes_where_it_stopped(mill, tmp_path
     assert (list(first), list(rest)) == (["1", "2", "3"], ["4", "5", "6"])
     (state,) = tmp_path.glob("stopped/checkpoints/6/iter/process_0*.json")
     assert json.loads(state.read_text())["step"] == 6
+    shutil.rmtree(state.parent)
+    assert list(losses("stopped", 9)) == ["7", "8", "9"]
+    (state,) = tmp_path.glob("stopped/checkpoints/9/iter/process_0*.json")
+    assert json.loads(state.read_text())["step"] == 9
 
 
 def test_install_works_after_a_trainer_was_imported():

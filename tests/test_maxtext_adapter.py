@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 from types import SimpleNamespace
 
 import jax
@@ -10,9 +11,9 @@ import pytest
 
 from beam_jobs.snapshots.remove import remove
 from reader import GrainPipelineBuilder, UsageError
-from reader.maxtext import tunix
+from reader.maxtext import resuming, rl
 from reader.maxtext_adapter import create_data_iterator
-from tests.fixtures import chat, documents, everything, row_keys, same, take
+from tests.fixtures import chat, documents, everything, row_keys, same, take, write_jsonl
 from tests.servers import Bucket, as_cloud_storage
 
 MESH = jax.make_mesh((4, 2), ("data", "context"))
@@ -67,8 +68,6 @@ def test_the_rows_that_maxtext_ignores_are_empty_and_no_row_is_lost(web, mill):
         for batch, expected in zip(take(training, 9), builder.shuffle(0).batch(3).shift().build(), strict=False):
             assert same({key: np.asarray(array)[:3] for key, array in batch.items()}, expected)
             assert np.asarray(batch["targets_segmentation"])[3:].tolist() == [[0] * 64] * 5
-    with pytest.raises(UsageError, match="enable_rampup_batch_size"):
-        iterators(web, used=3, loaded=8, enable_rampup_batch_size=True)
 
 
 def test_a_column_that_context_parallelism_would_leave_behind_is_refused(mill, web):
@@ -99,9 +98,100 @@ def test_a_trainer_that_saves_no_state_goes_on_from_its_step_even_with_another_b
     seen = []
     for step, size, window in ((0, 8, 2), (3, 4, "auto"), (6, 8, "auto")):
         training, _ = iterators(web, used=size, loaded=size, window=window)
-        tunix.go_to_step(training, step, str(tmp_path))
+        resuming.go_to_step(training, step, str(tmp_path))
         seen += take(training, 3)
     assert rows(seen) == rows(take(iter(GrainPipelineBuilder(web).shuffle(0, window=2).batch(60).build()), 1))
+
+
+def test_any_resumes_with_any_accumulation_read_each_row_once(web, tmp_path):
+    """Each run goes further than the step that the next one restores."""
+    rng, seen, step = random.Random(0), [], 0
+    for _ in range(8):
+        size, accumulation, kept = rng.choice([4, 8]), rng.randint(1, 3), rng.randint(0, 3)
+        training, _ = iterators(web, used=size, loaded=size, num_epoch=9)
+        resuming.go_to_step(training, step, str(tmp_path), accumulation)
+        seen += rows(take(training, (kept + 1) * accumulation)[: kept * accumulation])
+        step += kept
+    assert seen == row_keys(next(iter(GrainPipelineBuilder(web).shuffle(0).repeat(9).batch(len(seen)).build())))
+
+
+@pytest.mark.parametrize("has_its_state", [False, True])
+def test_another_runs_checkpoint_goes_on_in_its_data_and_starts_other_data(web, mill, tmp_path, has_its_state):
+    first, _ = iterators(web, used=4, loaded=4)
+    resuming.go_to_step(first, 0, str(tmp_path / "first"))
+    take(first, 3)
+    if has_its_state:
+        (tmp_path / "first" / resuming.HISTORY_FILE).unlink()
+        write_jsonl(tmp_path / "first/2/iter/process_0.json", [first.local_iterator.get_state()])
+    checkpoint, other = f"{tmp_path}/first/2/items", mill(documents(40, seed=1))
+    same_data, other_data = iterators(web)[0], iterators(other)[0]
+    resuming.go_to_step(same_data, 3, str(tmp_path / "second"), loaded_from=checkpoint)
+    assert rows(take(same_data, 1)) == rows(take(first, 2))
+    with pytest.warns(UserWarning, match="starts at row 0"):
+        resuming.go_to_step(other_data, 3, str(tmp_path / "third"), loaded_from=checkpoint)
+    resuming.go_to_step(resumed := iterators(other)[0], 5, str(tmp_path / "third"), loaded_from=checkpoint)
+    assert same(next(resumed), take(other_data, 3)[2])
+
+
+@pytest.mark.parametrize(
+    ("settings", "recipe", "remedy"),
+    [
+        ({"packing": False}, {}, {"packing": "none"}),
+        ({"max_segments_per_seq": 2}, {}, {"max_segments_per_seq": 2}),
+        ({"max_segments_per_seq": 2}, {"max_segments_per_seq": 3}, {"packing": "none"}),
+        ({"add_eos": False}, {}, {"add_eos": False}),
+        ({"use_truncation": False}, {"use_truncation": True}, {}),
+        ({"grain_packing_type": "concat_then_split"}, {}, {"packing": "concat"}),
+        ({"use_sft": True, "sft_train_on_completion_only": False}, {"task": "sft"}, {"train_on": "everything"}),
+        ({"dpo": SimpleNamespace(max_prompt_length=40)}, {"task": "dpo"}, {"max_prompt_length": 40}),
+    ],
+)
+def test_a_setting_that_the_rows_contradict_is_refused_and_the_remedy_works(mill, settings, recipe, remedy):
+    records = [
+        {"text": text, "prompt": "a", "completion": "b", "chosen": "c", "rejected": "d"} for text in documents(90)
+    ]
+    with pytest.raises(UsageError, match=next(iter(settings)).removeprefix("use_")):
+        iterators(mill(records, **recipe), **settings)
+    assert next(iterators(mill(records, task=recipe.get("task", "pretrain"), **remedy), **settings)[0])
+
+
+def test_settings_that_would_be_ignored_are_refused(web, mill, tmp_path):
+    other, run = mill(documents(30, seed=1)), tmp_path / "run.yaml"
+    run.write_text(f"{{seed: 7, sources: {{a: {{path: {web}}}}}}}")
+    for files, settings, message in [
+        (web, {"grain_train_mixture_config_path": "mix.json"}, "cannot honour grain_train_mixture_config_path"),
+        (web, {"enable_rampup_batch_size": True}, "`batch` schedule"),
+        (web, {"elastic_enabled": True, "elastic_backup_kind": "snapshot"}, "elastic_backup_kind=checkpoint"),
+        (web, {"use_dpo": True}, "holds no pairs"),
+        (str(run), {"data_shuffle_seed": 3}, "Leave data_shuffle_seed=3 out"),
+        (f"{web},1;{other},1", {"steps": 20}, f"would read {other} [23].. times.*num_epoch=[34]"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            iterators(files, **settings)
+    merged = next(iterators(web, reset_attention_mask=False)[0])
+    assert np.asarray(merged["inputs_segmentation"]).max() == 1
+
+
+def test_the_rl_trainer_keeps_its_snapshot_once_it_has_a_checkpoint(mill, oracle, tmp_path):
+    def append(numbers):
+        settings = {"task": "prompts", "packing": "none", "keep_answers": True, "append": True}
+        return mill([{"question": f"{n}?", "answer": "a"} for n in numbers], output=tmp_path / "rl", **settings)
+
+    def questions(batch_size=4):
+        config = {"num_test_batches": 0, "data_shuffle_seed": 0, "num_epoch": 1, "num_batches": 5, "train_fraction": 1}
+        config |= {"rl": None, "max_prefill_predict_length": 64, "enable_checkpointing": True}
+        config = SimpleNamespace(grain_train_files=dataset, checkpoint_dir=tmp_path, batch_size=batch_size, **config)
+        return [question for batch in rl.prepare_datasets(config, oracle)[0] for question in batch["question"]]
+
+    dataset = append(range(20))
+    died_early = questions()
+    append(range(20, 30))
+    first = questions()
+    (tmp_path / "actor/2").mkdir(parents=True)
+    append(range(30, 40))
+    assert died_early != first == questions()
+    with pytest.raises(UsageError, match="began with batch_size=4"):
+        questions(batch_size=2)
 
 
 def test_a_run_whose_history_file_is_lost_needs_its_window_named(mill, tmp_path):
@@ -110,13 +200,13 @@ def test_a_run_whose_history_file_is_lost_needs_its_window_named(mill, tmp_path)
     with as_cloud_storage(Bucket()) as bucket:
         remote = bucket.upload(local, "large")
         with pytest.raises(UsageError, match="tokenmill_reader.json is missing.*--window"):
-            tunix.go_to_step(iterators(remote)[0], 3, str(tmp_path))
+            resuming.go_to_step(iterators(remote)[0], 3, str(tmp_path))
         training = iterators(remote, window=5)[0]
-        tunix.go_to_step(training, 3, str(tmp_path))
+        resuming.go_to_step(training, 3, str(tmp_path))
         assert same(next(training), expected)
-        (tmp_path / tunix.HISTORY_FILE).write_text("")
+        (tmp_path / resuming.HISTORY_FILE).write_text("")
         with pytest.raises(UsageError, match="tokenmill_reader.json is damaged"):
-            tunix.go_to_step(training, 3, str(tmp_path))
+            resuming.go_to_step(training, 3, str(tmp_path))
         training.close()
 
 

@@ -117,3 +117,11 @@ def test_a_source_that_was_rebuilt_is_refused_unless_that_is_meant(web, mill, tm
     batches.set_state(state)
     assert next(s.row for s in batches.trace(3) if s.dataset == web) == expected[0]
     assert next(s.row for s in batches.trace(3) if s.dataset != web) == 0
+
+
+def test_texts_that_end_with_different_tokens_are_not_mixed(mill, web):
+    chats = mill([chat("a", "b")], task="sft", eos_token="<|im_end|>")
+    other = mill(documents(9, seed=5), eos_token="<|im_end|>")
+    GrainPipelineBuilder.mix({web: 1, chats: 1})
+    with pytest.raises(UsageError, match="different ids to end a document.*--eos-token"):
+        GrainPipelineBuilder.mix({chats: 1, web: 1, other: 1})

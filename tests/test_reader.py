@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import grain
@@ -11,7 +12,9 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 
 from reader import DatasetError, GrainPipelineBuilder, UsageError
+from shard_format.snapshot import Snapshot
 from tests.fixtures import documents, everything, row_keys, same, summary, take
+from tests.servers import Bucket, as_cloud_storage
 
 
 @pytest.fixture(scope="module")
@@ -228,3 +231,21 @@ def test_a_state_restores_beside_other_keys_and_with_its_numbers_as_arrays_or_fl
     state = first.get_state()
     second.set_state(state | {"step": 2.0, "version": np.array(1), "saved": object()})
     assert second.get_state() == state
+
+
+@pytest.mark.filterwarnings("ignore::reader.SlowReadWarning")
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_shard_in_the_place_of_one_with_its_rows_and_size_is_noticed(mill, cli, is_remote):
+    records = [{"ids": [number, *range(200, 263)]} for number in range(100, 140)]
+    dataset = Path(mill(records, columns="ids", block_bytes=3400))
+    index = Snapshot.open(dataset).index
+    assert index[["rows", "bytes"]][1] == index[["rows", "bytes"]][2]
+    everything(dataset)
+    shutil.copyfile(*(dataset / index["path"][number].decode() for number in (1, 2)))
+    with as_cloud_storage(Bucket()) as bucket:
+        path = bucket.upload(dataset, "swapped") if is_remote else dataset
+        batches = iter(GrainPipelineBuilder(path).batch(4).reading(cache_bytes=0, attempts=1, prefetch=0).build())
+        with pytest.raises(DatasetError, match="another file has taken its place"), closing(batches):
+            list(batches)
+    assert cli("verify", dataset, "--repair")[0] == 0
+    assert everything(dataset)["inputs"][:, 0].tolist() == list(range(100, 140))

@@ -276,6 +276,13 @@ def test_labels_and_attention_masks_decide_what_is_trained(mill, cli, packing):
         assert cli("verify", each, "--deep")[0] == 0
 
 
+def test_labels_are_honoured_however_late_the_first_come(mill):
+    records = [{"ids": [5, 6, 7]}] * 300 + [{"ids": [8, 9, 10], "labels": [-100, -100, 10]}]
+    assert trained_pairs(everything(mill(records, columns="ids"), shift=True)) == {(5, 6): 300, (6, 7): 300, (9, 10): 1}
+    with pytest.raises(DataError, match="line 301: `labels` masks some tokens.*--no-loss-mask"):
+        mill(records, columns="ids", bos_every_chunk=True)
+
+
 def test_labels_that_are_shifted_are_rejected_and_ignoring_them_warns(mill):
     shifted = [{"ids": [5, 6, 7], "labels": [6, 7, -100]}]
     with pytest.raises(DataError, match="unshifted, or give --no-loss-mask"):

@@ -39,14 +39,7 @@ class Dialect:
 
         This comes before markers are hidden, as JSON's escapes can spell a marker.
         """
-        if self.arguments is not ArgumentForm.OBJECT or "tool_calls" not in message:
-            return message
-        what = "a tool call's arguments"
-        calls = []
-        for call in message["tool_calls"]:
-            arguments = from_json_text(call["function"]["arguments"], what)
-            calls.append(with_arguments(call, checked_json(arguments, what)))
-        return message | {"tool_calls": calls}
+        return with_parsed_arguments(message) if self.arguments is ArgumentForm.OBJECT else message
 
     def adapt_messages(self, messages: list[Message]) -> list[Message]:
         """Returns new messages, in the form that the template needs."""
@@ -80,6 +73,18 @@ class Dialect:
             made_up_id = {"id": f"call{message_number * 100 + place:05d}"} if self.call_ids else {}
             adapted.append(made_up_id | with_arguments(call, arguments))
         return adapted
+
+
+def with_parsed_arguments(message: Message) -> Message:
+    """Returns the message with its calls' arguments as objects, or raises `BadRecord`."""
+    if "tool_calls" not in message:
+        return message
+    what = "a tool call's arguments"
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = from_json_text(call["function"]["arguments"], what)
+        calls.append(with_arguments(call, checked_json(arguments, what)))
+    return message | {"tool_calls": calls}
 
 
 def learn_dialect(prober: Prober) -> Dialect:

@@ -9,6 +9,7 @@ from typing import Any
 Message = dict[str, Any]  # role and content; maybe reasoning_content, tool_calls, weight, and keys of the data's own
 ASSISTANT = "assistant"
 REASONING = "reasoning_content"
+SETTING_ROLES = ("system", "developer")
 _ESCAPED_SPACE = re.compile(r"\\+[nrt]")
 # The keys by which trainers turn a message's loss on or off. torchtune's `masked` is the other way round.
 LOSS_KEYS = (
@@ -30,6 +31,7 @@ class Chat:
     tools: list[dict[str, Any]] | None = None
     is_strings: bool = False  # a prompt and maybe a completion, so it can also be read with no template
     variables: dict[str, Any] = field(default_factory=dict)  # the record's own, for the template
+    is_judged: bool = False  # a kept label says whether its last answer is a good one
 
     @property
     def is_answered(self) -> bool:

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from beam_jobs.bad_records import BadRecord
 from beam_jobs.chat.message_reading import holds_messages, read_messages
-from beam_jobs.chat.messages import ASSISTANT, Chat, Message
+from beam_jobs.chat.messages import ASSISTANT, SETTING_ROLES, Chat, Message
 from beam_jobs.chat.offer import Offer
 from beam_jobs.chat.shapes import (
     ANSWER_COLUMNS,
@@ -39,6 +40,18 @@ class Pair:
         """Whether an answer is a trajectory, with a tool's result in it."""
         answers = self.chosen.messages[self.shared :] + self.rejected.messages[self.shared :]
         return any(message["role"] == "tool" for message in answers)
+
+    def later_questions(self) -> list[int]:
+        """Returns the numbers of the user's turns that follow an answer in the prompt."""
+        roles = [message["role"] for message in self.chosen.messages[: self.shared]]
+        spoken = [number for number, role in enumerate(roles) if role not in SETTING_ROLES]
+        return [at for before, at in pairwise(spoken) if roles[at] == "user" and roles[before] != "user"]
+
+    def starting_at(self, question: int) -> "Pair":
+        """Returns the pair without the turns before that one, but for its system turns."""
+        kept = [message for message in self.chosen.messages[:question] if message["role"] in SETTING_ROLES]
+        chats = (replace(chat, messages=kept + chat.messages[question:]) for chat in (self.chosen, self.rejected))
+        return Pair(next(chats), next(chats), self.shared - question + len(kept))
 
 
 def _chosen_and_rejected(offer: Offer, shapes: Shapes) -> Sides | None:

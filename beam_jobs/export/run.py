@@ -21,7 +21,13 @@ _MOVES_FILE = "moves.json"
 
 
 def export(
-    snapshot: Snapshot, to: str, output: str, beam_args: Sequence[str] = (), workers: int | None = None
+    snapshot: Snapshot,
+    to: str,
+    output: str,
+    beam_args: Sequence[str] = (),
+    workers: int | None = None,
+    *,
+    trains_tool_results: bool = False,
 ) -> tuple[Target, Counts]:
     """Writes the export, whole or not at all. Returns its target, and the examples in each of its parts."""
     kind = TARGETS[to]
@@ -33,7 +39,7 @@ def export(
     if not snapshot.manifest.tokens:
         raise UsageError(f"{snapshot.root} has no tokens to export.")
     unfinished = _unfinished_folder(output)
-    target = kind(snapshot, output, staging=f"{unfinished}/{uuid.uuid4().hex[:12]}")
+    target = kind(snapshot, output, f"{unfinished}/{uuid.uuid4().hex[:12]}", trains_tool_results)
     useful_workers = min(snapshot.manifest.shards, 1 + snapshot.manifest.bytes // _BYTES_WORTH_A_PROCESS)
     with open_runner(beam_args, workers, useful_workers) as runner:
         from beam_jobs.export.transform import Export

@@ -35,6 +35,7 @@ class Target(ABC):
     snapshot: Snapshot
     output: str
     staging: str
+    trains_tool_results: bool = False
 
     example_name: ClassVar[str] = "examples"
     is_a_folder: ClassVar[bool] = True

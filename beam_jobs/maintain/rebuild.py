@@ -2,7 +2,8 @@
 
 import sys
 from contextlib import suppress
-from functools import cached_property
+from dataclasses import replace
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -42,7 +43,7 @@ class Rebuilder:
                 f"run that code with the arguments {recipe.formatter_args}. If you trust it, name it with --formatter."
             )
         self._snapshot = snapshot
-        self._stages = Stages.for_looking(job, engine)
+        self._stages_of_version = cache(lambda version: Stages.for_looking(replace(job, rows_version=version), engine))
         self._sources = StoredSources(snapshot)
 
     def other_version(self, shard: int) -> str | None:
@@ -55,16 +56,17 @@ class Rebuilder:
     def records(self, shard: int) -> list[bytes]:
         """Reads the shard's unit as far as its block, and returns the rows that the block gives now."""
         lines = self._snapshot.lines_of_unit(shard)
+        stages = self._stages_of_version(lines[0].algorithms)
         if any(line.is_replaced for line in lines):
-            return self._as_arranged(shard, lines)
+            return self._as_arranged(stages, shard, lines)
         stored = self._block(shard)
         unit = Unit(lines[0].unit, tuple(map(self._sources.located, lines)), lines[0].limits)
         only = (
             load_places(self._main.root, self._in_main(stored, Kind.REVIVED, 0)) if lines[0].is_second_reading else None
         )
-        for block in self._reading(lines[0].limits).read(unit, only=only):
+        for block in self._reading(stages, lines[0].limits).read(unit, only=only):
             if block.number == stored.number:
-                return self._rows_of(block, stored)
+                return self._rows_of(stages, block, stored)
         raise DataError(f"{unit.pieces[0].path} now ends before this shard's records")
 
     def repair(self, shard: int) -> None:
@@ -81,14 +83,14 @@ class Rebuilder:
                 raise DataError(f"it is from {version} version of the algorithms, and only that release can rebuild it")
             raise DataError("it came out with another checksum: use the library versions that first made it")
 
-    def _reading(self, limits: BlockLimits) -> Stages:
+    def _reading(self, stages: Stages, limits: BlockLimits) -> Stages:
         """The limits that cut a unit are those of the run that added it, which need not be the last run's."""
-        return Stages(self._stages.job.with_settings(**stored_json.to_plain(limits)))
+        return Stages(stages.job.with_settings(**stored_json.to_plain(limits)))
 
-    def _rows_of(self, block: ExampleBlock, stored: StoredBlock) -> list[bytes]:
+    def _rows_of(self, stages: Stages, block: ExampleBlock, stored: StoredBlock) -> list[bytes]:
         """Records that were removed later are packed with the others, and only then taken out of their rows."""
         drops = stored.drops()
-        if stored.split.manifest.split and self._stages.job.has_filters:  # the main split lists curation's for both
+        if stored.split.manifest.split and stages.job.has_filters:  # the main split lists curation's for both
             drops += stored._replace(split=self._main).drops()
         removed = {drop.place for drop in drops if drop.reason == Drop.REMOVED}
         curated = block.without(
@@ -96,12 +98,12 @@ class Rebuilder:
         )
         if not stored.main.manifest.split:
             curated = curated.with_moved(lots_in(self._main.root, self._in_main(stored, Kind.MOVED, stored.number)))
-        (own,) = (each for each in self._stages.split(curated) if each.split == self._snapshot.manifest.split)
-        rows = self._stages.encode(self._stages.pack(self._stages.tokenize(own)))
+        (own,) = (each for each in stages.split(curated) if each.split == self._snapshot.manifest.split)
+        rows = stages.encode(stages.pack(stages.tokenize(own)))
         layout = self._snapshot.manifest.layout
         return [without_segments(layout, row, lambda *place: place in removed) for row in rows] if removed else rows
 
-    def _as_arranged(self, shard: int, lines: list[Consumed]) -> list[bytes]:
+    def _as_arranged(self, stages: Stages, shard: int, lines: list[Consumed]) -> list[bytes]:
         """A replaced file has decided where the unit's blocks end and how they are packed, and cannot be read again."""
         row_count = self._snapshot.shard(shard).rows
         if not any(line.tokens for line in lines):
@@ -113,11 +115,11 @@ class Rebuilder:
         opened = {piece % PARTS for piece, _ in only}
         pieces = (self._sources.located(line) if number in opened else line.piece for number, line in enumerate(lines))
         unit = Unit(lines[0].unit, tuple(pieces), BlockLimits(sys.maxsize))
-        (block,) = self._reading(lines[0].limits).read(unit, only=only)
-        tokenized = self._stages.tokenize(block)
+        (block,) = self._reading(stages, lines[0].limits).read(unit, only=only)
+        tokenized = stages.tokenize(block)
         staying = arrangement[np.array([place in only for place in places], bool)]
-        packed = arranged(tokenized.chunks, staying, row_count, self._stages.job.recipe.packing)
-        return self._stages.encode(self._stages.in_rows(tokenized, *packed))
+        packed = arranged(tokenized.chunks, staying, row_count, stages.job.recipe.packing)
+        return stages.encode(stages.in_rows(tokenized, *packed))
 
     def _arrangement(self, shard: int) -> Array:
         """Format 2 stored none. Then any snapshot's version of the shard can tell, if one is whole."""

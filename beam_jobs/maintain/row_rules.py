@@ -28,7 +28,7 @@ def broken_rules(rows: Rows, layout: Layout, max_segments: int | None) -> Iterat
     yield "a token is outside the vocabulary", (rows.values[TOKENS] >= layout.vocab_size).any(axis=1)
     is_bad_next = (segments["next"] >= layout.vocab_size) & (segments["next"] != NO_TOKEN)
     yield "a next token is outside the vocabulary", sum_by_row(is_bad_next) > 0
-    if layout.kept_columns:
+    if layout.has_kept_values:
         fitting = np.array([_count_kept(layout, lines) for lines in rows.kept])
         yield "its kept values do not fit its segments", fitting != rows.segment_counts
     if kind.roles:

@@ -38,5 +38,5 @@ def from_datasets(
     if any(each.layout.kept_columns != kept for each in manifests):
         raise UsageError(f"The kept columns of {', '.join(roots)} differ. Prepare each by itself.")
     has_loss_mask = any("loss_mask" in each.identity for each in manifests)
-    sample = Sample(reads_ids=True, extra_columns=extra_columns, needs_loss_mask=has_loss_mask, kept_columns=kept)
+    sample = Sample(reads_ids=True, extra_columns=extra_columns, has_loss_mask=has_loss_mask, kept_columns=kept)
     return sample, SavedTokenizer.load(roots[0], info)

@@ -11,8 +11,8 @@ from beam_jobs.chat.offer import is_empty
 from beam_jobs.recipe_choices import Format
 from beam_jobs.sources.columns import Record, missing
 from beam_jobs.sources.kept_columns import JSON, NUMBER, TRUTH, as_number, kept_value, name_and_type
-from beam_jobs.tasks.sft import VERDICTS
 from shard_format import UsageError
+from shard_format.kept_values import VERDICTS
 from shard_format.rows import KeptColumn, Layout
 
 _VOTES = 200

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -136,8 +135,7 @@ def _sample_of(task: TaskDefinition, files: list[Piece], first_records: _FirstRe
 def _commonest(samples: list[Sample]) -> Sample:
     """Returns the first sample of the commonest kind, so that one odd record does not make all the others bad."""
     kinds = [(sample.reads_ids, sample.extra_columns) for sample in samples]
-    commonest = samples[kinds.index(max(kinds, key=kinds.count))]
-    return replace(commonest, needs_loss_mask=any(sample.needs_loss_mask for sample in samples))
+    return samples[kinds.index(max(kinds, key=kinds.count))]
 
 
 def _first_records(

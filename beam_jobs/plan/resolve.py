@@ -13,6 +13,7 @@ from beam_jobs.job import (
     HASHES_VERSION,
     NEWEST_RULE,
     SECOND_RULE,
+    WHOLE_PAIRS,
     Identity,
     Job,
     Resolved,
@@ -39,6 +40,7 @@ from shard_format.manifest import TokenizerInfo, load_manifest
 from shard_format.rows import LOSS_MASK, Layout, token_column
 from shard_format.stored_json import digest
 from shard_format.tally import Group, Tally
+from shard_format.tokenizer_files import CHAT_TEMPLATE
 
 
 class Resolution(NamedTuple):
@@ -68,11 +70,15 @@ def resolve(recipe: Recipe, files: list[Piece], remarks: Tally, fetcher: Fetcher
         sample = replace(sample, kept_columns=kept_columns(recipe, tasks, files, format_record))
         tokenizer = early_tokenizer or SavedTokenizer.fetch(choice, fetcher)
     resolved = _resolve_settings(recipe, tokenizer.info, sample.reads_ids)
-    adds_loss_mask = _adds_loss_mask(recipe, sample)
+    adds_loss_mask = _adds_loss_mask(recipe, sample, files)
     layout = _layout(recipe, tokenizer.info, sample, adds_loss_mask)
     identity = _identity(recipe, tokenizer.info, resolved, layout)
     if adds_loss_mask:
         identity["loss_mask"] = True
+    if layout.row_kind.roles:
+        identity["pair_rule"] = WHOLE_PAIRS
+    if layout.keeps_messages:
+        identity["keeps_messages"] = True
     if layout.kept_columns:
         check_kept_names(layout)
         identity["kept_columns"] = [f"{each.name}:{NUMBER if each.is_number else JSON}" for each in layout.kept_columns]
@@ -124,13 +130,15 @@ def _resolve_settings(recipe: Recipe, info: TokenizerInfo, reads_ids: bool) -> R
     return Resolved(add_bos, add_eos, reads_ids)
 
 
-def _adds_loss_mask(recipe: Recipe, sample: Sample) -> bool:
-    """Returns whether token ids or pairs get a loss mask."""
+def _adds_loss_mask(recipe: Recipe, sample: Sample, files: list[Piece]) -> bool:
+    """Returns whether token ids or pairs get a loss mask: they do wherever some record could need one."""
     if recipe.loss_mask and recipe.task.row_kind.holds_documents and not sample.reads_ids:
         raise UsageError("--loss-mask applies to token ids with `labels`, and these inputs are text.")
-    if recipe.loss_mask is None:
-        return sample.needs_loss_mask and not recipe.bos_every_chunk
-    return recipe.loss_mask
+    if recipe.loss_mask is not None:
+        return recipe.loss_mask
+    has_records = any(file.format not in (*TOKEN_FILES, prepared.FORMAT) for file in files)
+    may_need_one = bool(recipe.task.row_kind.roles) or sample.has_loss_mask or (sample.reads_ids and has_records)
+    return may_need_one and not recipe.bos_every_chunk
 
 
 def _layout(recipe: Recipe, info: TokenizerInfo, sample: Sample, adds_loss_mask: bool) -> Layout:
@@ -145,6 +153,7 @@ def _layout(recipe: Recipe, info: TokenizerInfo, sample: Sample, adds_loss_mask:
         pad_id=info.pad_id,
         columns=tuple(columns),
         kept_columns=sample.kept_columns,
+        keeps_messages=not recipe.task.row_kind.has_loss and CHAT_TEMPLATE in info.checksums,
     )
 
 

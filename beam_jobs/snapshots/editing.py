@@ -22,7 +22,7 @@ from shard_format.manifest import Manifest
 from shard_format.reasons import Drop, Stage
 from shard_format.row_codec import segment_counts, without_segments
 from shard_format.rows import PARTS, Chunks, Layout
-from shard_format.shards import INDEX, Shard, index_entry, write_shard
+from shard_format.shards import Shard, index_entry, write_shard
 from shard_format.snapshot import Snapshot
 from shard_format.tally import Count, Tally
 
@@ -69,7 +69,7 @@ class Editor:
         return replace(main, holdout=held_out[0] if held_out else None)
 
     def _edited_split(self, split: Snapshot) -> Manifest:
-        index = split.index.astype(INDEX)
+        index = split.index.copy()
         lines = list(split.inputs)
         tally = split.manifest.counts
         for first, own_lines in split.units():

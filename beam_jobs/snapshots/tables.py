@@ -127,8 +127,8 @@ def with_tables(split: Snapshot, index: Array, lines: list[Consumed], tally: Tal
 def _index_parts(split: Snapshot, index: Array) -> Iterator[Table]:
     start = 0
     for part in split.manifest.index_parts:
-        old = split.read_index(part).astype(INDEX)
-        new = index[start : start + len(old)].astype(INDEX)
+        old = split.read_index(part)
+        new = index[start : start + len(old)]
         start += len(old)
         yield part if new.tobytes() == old.tobytes() else save_table(split.root, INDEX_NAME, as_npy(new))
 

@@ -13,6 +13,7 @@ from beam_jobs.bad_records import BadRecord, too_large
 from beam_jobs.sources.columns import Record, describe, find, has, unwrapped
 from beam_jobs.sources.prepared import StoredDocument
 from shard_format.attachments import excerpt_of
+from shard_format.kept_values import MESSAGES
 from shard_format.reasons import Note, Rejection
 from shard_format.rows import KeptColumn, Layout
 from shard_format.tally import Tally
@@ -75,8 +76,9 @@ class Keeper:
             own[column.name] if column.name in own else _checked(column, kept_value(column.name, raw, formatted))
             for column in self.layout.kept_columns
         ]
+        messages = [own[MESSAGES]] if self.layout.keeps_messages else []
         try:
-            line = orjson.dumps(values, default=_as_json, option=orjson.OPT_APPEND_NEWLINE)
+            line = orjson.dumps(values + messages, default=_as_json, option=orjson.OPT_APPEND_NEWLINE)
         except TypeError as error:
             raise BadRecord(Rejection.KEPT_NOT_JSON, str(error.__cause__ or error)) from None
         if self.layout.row_kind.holds_documents and len(line) > _MOST_BYTES_OF_A_DOCUMENT:

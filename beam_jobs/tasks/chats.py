@@ -17,7 +17,7 @@ from beam_jobs.chat.encoding import ChatEncoder, Tokenized
 from beam_jobs.chat.formatting import ChatFormatter, Formatted, TemplateSettings
 from beam_jobs.chat.markers import Markers
 from beam_jobs.chat.media import holds_media, not_supported
-from beam_jobs.chat.messages import ASSISTANT, Chat, Message, said_in
+from beam_jobs.chat.messages import ASSISTANT, SETTING_ROLES, Chat, Message, said_in
 from beam_jobs.chat.offer import Offer
 from beam_jobs.chat.shapes import Shapes
 from beam_jobs.curation.wording import Wording
@@ -39,7 +39,6 @@ Example = TypeVar("Example")
 
 _CHARACTERS_AT_ONCE = 1 << 22
 _MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
-_SETTING_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,7 @@ class ChatTask(TaskDefinition, Generic[Example]):
     def essence(self, example: Example, content: str | bytes) -> str:
         """Returns the turns' words. Layouts differ in their roles, white space, system turns and reasoning."""
         messages = [message for chat in self.chats_of(example) for message in chat.messages]
-        turns = [message["content"] for message in messages if message["role"] not in _SETTING_ROLES]
+        turns = [message["content"] for message in messages if message["role"] not in SETTING_ROLES]
         spoken = "".join(turn.rpartition("</think>")[2] for turn in turns)
         return "".join(spoken.split())
 
@@ -120,8 +119,8 @@ class ChatTask(TaskDefinition, Generic[Example]):
 
     def _wording(self, example: Example) -> Wording:
         turns = self.turns_of(example)
-        text = said_in(turn for turn in turns if turn["role"] not in _SETTING_ROLES)
-        setting = said_in(turn for turn in turns if turn["role"] in _SETTING_ROLES)
+        text = said_in(turn for turn in turns if turn["role"] not in SETTING_ROLES)
+        setting = said_in(turn for turn in turns if turn["role"] in SETTING_ROLES)
         subject = setting if len(setting) > len(text) else ""  # as where the system turn holds a document to work on
         return Wording(text, (subject, *map(said_in, self.answers_of(example))), setting)
 
@@ -142,7 +141,14 @@ class ChatTask(TaskDefinition, Generic[Example]):
         return partial(self._extract, usage)
 
     def load_tokenizer(self, spec: RowSpec, saved: SavedTokenizer, engine: Engine) -> BlockTokenizer:
-        return partial(self._tokenize, self._load_encoders(spec, saved, engine), spec.layout)
+        self._spec = spec
+        self._encoders = self._load_encoders(spec, saved, engine)
+        return partial(self._tokenize, self._encoders, spec.layout)
+
+    def tokenized_alone(self, example: Example) -> list[Tokenized]:
+        """For `parts`, returns the tokens of a shorter form of its example. Nothing is counted."""
+        texts = self.texts(example, self._encoders.formatter, Findings([]))
+        return _all_located(self._encoders.encoder.encode(texts, Tally()))
 
     def _extract(self, usage: Usage, record: Record) -> tuple[Example, bytes, int]:
         check_nesting(record, self._max_nesting)

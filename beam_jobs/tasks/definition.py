@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 
 from beam_jobs.block import ExampleBlock
 from beam_jobs.curation.wording import Wording
-from beam_jobs.job import Job
+from beam_jobs.job import ROWS_VERSION, WHOLE_PAIRS, Job
 from beam_jobs.recipe import Engine, Recipe
 from beam_jobs.sources.blocks import Extractor
 from beam_jobs.sources.reading import Reading
@@ -28,10 +28,13 @@ class RowSpec:
     bos_id: int | None  # these go around plain text; None adds nothing
     eos_id: int | None
     reads_ids: bool
+    has_whole_pairs: bool = True
+    rows_version: int = ROWS_VERSION
 
     @classmethod
     def of(cls, job: Job) -> Self:
-        return cls(job.layout, job.bos_id, job.eos_id, job.reads_ids)
+        has_whole_pairs = job.identity.get("pair_rule") == WHOLE_PAIRS
+        return cls(job.layout, job.bos_id, job.eos_id, job.reads_ids, has_whole_pairs, job.rows_version)
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class Sample:
     example: Any = None
     reads_ids: bool = False
     extra_columns: tuple[Column, ...] = ()
-    needs_loss_mask: bool = False  # in a kind of row that has none by default
+    has_loss_mask: bool = False  # of an input that is a dataset
     kept_columns: tuple[KeptColumn, ...] = ()
 
 

@@ -1,6 +1,8 @@
 """Preference pairs: a row is three segments, the prompt and then the chosen and the rejected answer."""
 
-from dataclasses import replace
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -11,14 +13,26 @@ from beam_jobs.chat.messages import ASSISTANT, Chat, Message, says_something
 from beam_jobs.chat.offer import Offer
 from beam_jobs.chat.pairs import Pair, read_pair
 from beam_jobs.recipe import Engine, Overlong, Recipe
-from beam_jobs.sources.columns import Record
 from beam_jobs.tasks.chat_parts import Findings, Part
 from beam_jobs.tasks.chats import ChatTask
-from beam_jobs.tasks.definition import BlockTokenizer, RowSpec, Sample
+from beam_jobs.tasks.definition import BlockTokenizer, RowSpec
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format.arithmetic import Array
 from shard_format.reasons import Drop, Note, Rejection
 from shard_format.rows import LOSS_MASK
+
+
+@dataclass(frozen=True)
+class _Split:
+    """A pair's tokens: those that both sides share, and each side's answer with its mask."""
+
+    prompt: Array
+    answers: list[Array]
+    masks: list[Array]
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + max(map(len, self.answers))
 
 
 class Dpo(ChatTask[Pair]):
@@ -27,21 +41,14 @@ class Dpo(ChatTask[Pair]):
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        widths = recipe.task.row_kind.role_widths(recipe.max_target_length, recipe.prompt_length)
-        self._prompt_room, self._answer_room, _ = widths.values()
         self._overlong = recipe.overlong
-        self._templates_strings = bool(recipe.chat_template) or recipe.template_strings
+        self._asks_for_template = bool(recipe.chat_template) or recipe.template_strings
         self._may_train_results = recipe.loss_mask is False
 
     def read_example(self, offer: Offer) -> Pair:
         return read_pair(offer, self.shapes)
 
-    def sample(self, record: Record) -> Sample:
-        sample = super().sample(record)
-        return replace(sample, needs_loss_mask=sample.example.has_results)
-
     def load_tokenizer(self, spec: RowSpec, saved: SavedTokenizer, engine: Engine) -> BlockTokenizer:
-        self._has_loss_mask = spec.layout.has_loss_mask
         self._bos_id = saved.info.bos_id
         return super().load_tokenizer(spec, saved, engine)
 
@@ -64,66 +71,99 @@ class Dpo(ChatTask[Pair]):
             raise Dropped(Drop.SAME_ANSWERS)
         for chat in chats:
             _check_answer(chat.messages[example.shared :])
-        if example.has_results and not self._has_loss_mask:
+        if example.has_results and not self._spec.layout.has_loss_mask:
             if not self._may_train_results:
-                remedy = "Prepare a new dataset with --loss-mask, or with --no-loss-mask to train the results too"
+                remedy = "Prepare a new dataset, which has one"
                 raise BadRecord(Rejection.NEEDS_LOSS_MASK, remedy=remedy)
             findings.notes.add(Note.RESULT_TRAINED)
-        # Strings are taken as they are, unless a template was asked for and there is a prompt to put in it.
-        has_prompt = example.shared > 0
-        if all(chat.is_strings for chat in chats) and not (self._templates_strings and has_prompt):
+        has_prompt = example.shared > 0  # two whole texts have no turns to put in a template
+        templates_strings = self._spec.has_whole_pairs or self._asks_for_template
+        if all(chat.is_strings for chat in chats) and not (templates_strings and has_prompt):
             if formatter.has_template and has_prompt:
                 findings.notes.add(Note.NO_TEMPLATE_USED)
             return [findings.checked(formatter.plain(chat)) for chat in chats]
         return [findings.checked(formatter.format(chat)) for chat in chats]
 
     def parts(self, example: Pair, tokenized: list[Tokenized], findings: Findings) -> list[Part]:
-        """Returns the prompt that both sides share, cut on the left to fit, and the two answers."""
-        prompt_length = _prompt_length(example, tokenized)
-        prompt = tokenized[0].ids[:prompt_length]
-        answers = [side.ids[prompt_length : _end_of_last_turn(side)] for side in tokenized]
-        findings.lengths.append(prompt_length + max(map(len, answers)))
-        if np.array_equal(answers[0], answers[1]):
+        """Returns the prompt that both sides share, and the two answers."""
+        whole = _split(example, tokenized)
+        findings.lengths.append(whole.length)
+        if np.array_equal(whole.answers[0], whole.answers[1]):
             raise Dropped(Drop.SAME_ANSWERS)
-        if not all(map(len, answers)):
+        if not all(map(len, whole.answers)):
             raise Dropped(Drop.EMPTY_ANSWER)
-        is_only_bos = prompt_length == 1 and tokenized[0].starts_with_bos
-        if prompt_length == 0 or is_only_bos:
+        is_only_bos = len(whole.prompt) == 1 and tokenized[0].starts_with_bos
+        if len(whole.prompt) == 0 or is_only_bos:
             raise Dropped(Drop.NO_SHARED_PROMPT)
         if any(side.is_glued for side in tokenized):
             findings.notes.add(Note.GLUED)
-        answers = self._fit_answers(answers, findings)
-        parts = [self._fit_prompt(prompt, findings)]
-        for side, answer in zip(tokenized, answers, strict=True):
-            trained = _own_turns(side, example)[prompt_length:][: len(answer)] if self._has_loss_mask else None
-            parts.append(Part(answer, trained, offset=prompt_length))
-        return parts
+        if self._spec.rows_version < 3:
+            split = self._with_fitting_answers(whole, findings)
+            prompt = self._cut_on_the_left(split.prompt, findings)
+        else:
+            split = self._with_fitting_answers(self._with_fitting_turns(example, whole, findings), findings)
+            prompt = Part(split.prompt)
+        sides = zip(split.answers, split.masks, strict=True)
+        return [prompt, *(Part(ids, mask[: len(ids)], offset=len(split.prompt)) for ids, mask in sides)]
 
-    def _fit_prompt(self, prompt: Array, findings: Findings) -> Part:
-        """Cuts the prompt on the left, but keeps its BOS. A token that starts every turn is not one."""
-        cut = len(prompt) - self._prompt_room
+    def _needs_shorter_prompt(self, split: _Split) -> bool:
+        layout = self._spec.layout
+        return len(split.prompt) > layout.prompt_length if layout.prompt_length else split.length > layout.length
+
+    def _with_fitting_turns(self, pair: Pair, whole: _Split, findings: Findings) -> _Split:
+        """Leaves out as few of the earliest exchanges as it must, but never a system turn or the last question."""
+        if not self._needs_shorter_prompt(whole):
+            return whole
+
+        @cache
+        def starting_at(question: int) -> _Split:
+            shorter = pair.starting_at(question)
+            return _split(shorter, self.tokenized_alone(shorter))
+
+        split = whole
+        if self._overlong is not Overlong.DROP and (questions := pair.later_questions()):
+            first = bisect_left(questions[:-1], True, key=lambda at: not self._needs_shorter_prompt(starting_at(at)))
+            split = starting_at(questions[first])
+            findings.notes.add(Note.EARLY_TURNS_CUT)
+            findings.tokens_cut += len(whole.prompt) - len(split.prompt)
+        if self._spec.layout.prompt_length and self._needs_shorter_prompt(split):
+            raise Dropped(Drop.PAIR_PROMPT_TOO_LONG)
+        return split
+
+    def _with_fitting_answers(self, split: _Split, findings: Findings) -> _Split:
+        """Cuts the answers to their room if that is allowed, and otherwise drops a pair with a longer one."""
+        layout = self._spec.layout
+        room = layout.length - (layout.prompt_length or len(split.prompt))
+        excess = sum(max(0, len(answer) - room) for answer in split.answers)
+        if excess == 0:
+            return split
+        if self._overlong is not Overlong.TRUNCATE or room <= 0:
+            raise Dropped(Drop.ANSWER_TOO_LONG if layout.prompt_length else Drop.PAIR_TOO_LONG)
+        answers = [answer[:room] for answer in split.answers]
+        if np.array_equal(answers[0], answers[1]):
+            raise Dropped(Drop.SAME_ANSWERS_ONCE_CUT)
+        findings.notes.add(Note.ANSWER_CUT)
+        findings.tokens_cut += excess
+        return replace(split, answers=answers)
+
+    def _cut_on_the_left(self, prompt: Array, findings: Findings) -> Part:
+        """Gives the prompt as a shard of 0.2 or before has it, so that such a shard can be checked and repaired."""
+        room = self._spec.layout.prompt_length or len(prompt)
+        cut = len(prompt) - room
         if cut <= 0:
             return Part(prompt)
         if self._overlong is Overlong.DROP:
             raise Dropped(Drop.PAIR_PROMPT_TOO_LONG)
         findings.notes.add(Note.PROMPT_CUT)
         findings.tokens_cut += cut
-        has_bos = prompt[0] == self._bos_id and self._bos_id not in prompt[1:] and self._prompt_room > 1
+        has_bos = prompt[0] == self._bos_id and self._bos_id not in prompt[1:] and room > 1
         return Part(np.concatenate([prompt[:1], prompt[cut + 1 :]]) if has_bos else prompt[cut:], offset=cut)
 
-    def _fit_answers(self, answers: list[Array], findings: Findings) -> list[Array]:
-        """Cuts the answers to their room if that is allowed, and otherwise drops a pair with a longer one."""
-        excess = sum(max(0, len(answer) - self._answer_room) for answer in answers)
-        if excess == 0:
-            return answers
-        if self._overlong is not Overlong.TRUNCATE:
-            raise Dropped(Drop.ANSWER_TOO_LONG)
-        answers = [answer[: self._answer_room] for answer in answers]
-        if np.array_equal(answers[0], answers[1]):
-            raise Dropped(Drop.SAME_ANSWERS_ONCE_CUT)
-        findings.notes.add(Note.ANSWER_CUT)
-        findings.tokens_cut += excess
-        return answers
+
+def _split(pair: Pair, sides: list[Tokenized]) -> _Split:
+    start = _prompt_length(pair, sides)
+    answers = [side.ids[start : _end_of_last_turn(side)] for side in sides]
+    return _Split(sides[0].ids[:start], answers, [_own_turns(side, pair)[start:] for side in sides])
 
 
 def _check_answer(messages: list[Message]) -> None:

@@ -40,6 +40,7 @@ class Pretrain(TaskDefinition):
         self._token_columns = recipe.token_columns
         self._text = recipe.select(TextSettings)
         self._min_tokens = recipe.min_tokens
+        self._ignores_labels = recipe.loss_mask is False
         self._chunking = recipe.select(Chunking)
         wanted = (self._column, *self._more_columns, *token_ids.column_names(recipe.token_columns))
         if recipe.holdout_key:
@@ -53,8 +54,7 @@ class Pretrain(TaskDefinition):
             if self._more_columns:
                 raise UsageError(f"`{self._column}` holds token ids. Name the others with --token-columns.")
             extra_columns = token_ids.extra_columns(self._token_columns, record, self._column)
-            has_labels = token_ids.has_labels(record, extra_columns)
-            return Sample(reads_ids=True, extra_columns=extra_columns, needs_loss_mask=has_labels)
+            return Sample(reads_ids=True, extra_columns=extra_columns)
         text, _, _ = self._extract_text(Usage(), record)
         return None if self._token_columns else Sample(text)
 
@@ -70,7 +70,9 @@ class Pretrain(TaskDefinition):
 
     def extractor(self, spec: RowSpec, usage: Usage) -> Extractor:
         if spec.reads_ids:
-            return token_ids.IdsExtractor(self._column, spec.layout, self._has_own_mask(spec), usage)
+            has_mask = self._has_own_mask(spec)
+            may_ignore_labels = self._ignores_labels or spec.rows_version < 3
+            return token_ids.IdsExtractor(self._column, spec.layout, has_mask, may_ignore_labels, usage)
         return partial(self._extract_text, usage)
 
     def load_tokenizer(self, spec: RowSpec, saved: SavedTokenizer, engine: Engine) -> BlockTokenizer:

@@ -1,21 +1,23 @@
 """Prompts for sampling and distillation: each ends with the generation header, and carries its reference answer."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
-from beam_jobs.bad_records import Dropped
+from beam_jobs.bad_records import BadRecord, Dropped
 from beam_jobs.chat.answers import question_and_answer, read_prompt
+from beam_jobs.chat.dialect import with_parsed_arguments
 from beam_jobs.chat.encoding import Tokenized
 from beam_jobs.chat.formatting import ChatFormatter, Formatted
 from beam_jobs.chat.layouts import read_chat
-from beam_jobs.chat.messages import Chat
+from beam_jobs.chat.messages import LOSS_KEYS, Chat, Message
 from beam_jobs.chat.offer import Offer
 from beam_jobs.recipe import Recipe
 from beam_jobs.sources.columns import Record
 from beam_jobs.tasks.chat_parts import Findings, Part
 from beam_jobs.tasks.chats import ChatTask
-from shard_format.kept_values import ANSWER, QUESTION
+from shard_format.kept_values import ANSWER, MESSAGES, QUESTION
 from shard_format.reasons import Drop
 from shard_format.rows import KeptColumn
 
@@ -33,14 +35,15 @@ class PromptsTask(ChatTask[Chat]):
         return read_chat(offer, self.shapes, needs_answer=False)
 
     def own_values(self, record: Record, example: Chat) -> Record:
-        return question_and_answer(self.shapes, record, example) if self.own_columns else {}
+        values = question_and_answer(self.shapes, record, example) if self.own_columns else {}
+        return values | {MESSAGES: [list(map(_as_transformers_takes_it, _prompt_of(example).messages)), example.tools]}
 
     def needs_template(self, example: Chat) -> bool:
         return not example.is_strings
 
     def texts(self, example: Chat, formatter: ChatFormatter, findings: Findings) -> list[Formatted]:
         """Returns the prompt alone, and then the whole chat if it ends in an answer."""
-        prompt = replace(example, messages=example.messages[:-1]) if example.is_answered else example
+        prompt = _prompt_of(example)
         if not any(message["content"] for message in prompt.messages):
             raise Dropped(Drop.EMPTY_PROMPT)
         texts = [findings.checked(formatter.format(prompt, for_generation=True))]
@@ -61,3 +64,13 @@ class PromptsTask(ChatTask[Chat]):
             whole = tokenized[1]
             completion = [whole.ids[start:stop] for start, stop in whole.turns[len(example.messages) - 1]]
         return [Part(np.concatenate([prompt, *completion]), completion=sum(map(len, completion)))]
+
+
+def _prompt_of(chat: Chat) -> Chat:
+    return replace(chat, messages=chat.messages[:-1]) if chat.is_answered else chat
+
+
+def _as_transformers_takes_it(message: Message) -> Message:
+    with suppress(BadRecord):  # arguments that are not JSON stay text, which some templates take
+        message = with_parsed_arguments(message)
+    return {key: value for key, value in message.items() if key not in LOSS_KEYS}

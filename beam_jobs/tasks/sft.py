@@ -11,13 +11,12 @@ from beam_jobs.chat.layouts import read_chat
 from beam_jobs.chat.messages import ASSISTANT, Chat, says_something
 from beam_jobs.chat.offer import Offer
 from beam_jobs.recipe import Overlong, Recipe, TrainOn
-from beam_jobs.sources.kept_columns import kept_names
+from beam_jobs.sources.kept_columns import as_number, kept_names
 from beam_jobs.tasks.chat_parts import Findings, Part
 from beam_jobs.tasks.chats import ChatTask
 from shard_format.arithmetic import Array
+from shard_format.kept_values import VERDICTS
 from shard_format.reasons import Drop, LeftOut, Note
-
-VERDICTS = ("label", "kto_tag")  # in data for KTO, whether the answer is a good one
 
 
 @dataclass(frozen=True)
@@ -36,8 +35,10 @@ class Sft(ChatTask[Chat]):
 
     def read_example(self, offer: Offer) -> Chat:
         chat = read_chat(offer, self.shapes, needs_answer=True)
-        label = None if self.shapes.columns else offer.first(VERDICTS)
+        label = offer.first(VERDICTS)
         if label in self._kept:  # then the trainer is told which answers are bad
+            return replace(chat, is_judged=as_number(offer.peek(label)) in (0, 1))
+        if self.shapes.columns:
             return chat
         verdict = str(offer.peek(label)).lower() if label else None  # CSV has it as text
         if verdict == "false":
@@ -83,7 +84,7 @@ class Sft(ChatTask[Chat]):
     def _trained_turns(self, chat: Chat) -> list[int]:
         """Returns the numbers of the assistant's messages that get a loss."""
         answers = [number for number, message in enumerate(chat.messages) if message["role"] == ASSISTANT]
-        if self._settings.train_on is TrainOn.LAST:
+        if self._settings.train_on is TrainOn.LAST or (chat.is_judged and self._spec.rows_version >= 3):
             answers = answers[-1:]
         return [number for number in answers if chat.messages[number].get("weight", 1)]
 

@@ -58,10 +58,11 @@ def extra_columns(token_columns: tuple[str, ...], record: dict[str, Any], ids_co
 class IdsExtractor:
     """Its example is an array for each column, without the padding that `attention_mask` marks."""
 
-    def __init__(self, name: str, layout: Layout, has_loss_mask: bool, usage: Usage) -> None:
+    def __init__(self, name: str, layout: Layout, has_loss_mask: bool, may_ignore_labels: bool, usage: Usage) -> None:
         self._name = name
         self._layout = layout
         self._has_loss_mask = has_loss_mask
+        self._may_ignore_labels = may_ignore_labels
         self._usage = usage
         self._extras = layout.extra_columns
 
@@ -77,9 +78,12 @@ class IdsExtractor:
             used.append(_ATTENTION_MASK)
         if self._has_loss_mask:
             beside[TRAINED] = self._loss_mask(record, ids, is_real, used)
-        elif has_labels(record, self._extras):
+        elif _has_labels(record, self._extras):
             labels = _labels(record)
             if labels.shape == ids.shape and NO_LOSS in labels[is_real]:
+                if not self._may_ignore_labels:
+                    remedy = "Prepare a new dataset with no --bos-every-chunk, or with --no-loss-mask to train them"
+                    raise BadRecord(Rejection.LABELS_NEED_LOSS_MASK, remedy=remedy)
                 self._usage.tally.note(Note.LABELS_IGNORED)
         self._usage.note_record("token ids", tuple(used), tuple(record))
         example = {TOKENS: ids, **beside}
@@ -93,7 +97,7 @@ class IdsExtractor:
         if isinstance(stored := find(record, TRAINED), np.ndarray):  # from a dataset
             used.append(TRAINED)
             return stored
-        if not has_labels(record, self._extras):
+        if not _has_labels(record, self._extras):
             return np.ones(len(ids), LOSS_MASK.dtype)
         used.append(_LABELS)
         labels = _labels(record)
@@ -104,7 +108,7 @@ class IdsExtractor:
         return mask
 
 
-def has_labels(record: dict[str, Any], carried: tuple[Column, ...]) -> bool:
+def _has_labels(record: dict[str, Any], carried: tuple[Column, ...]) -> bool:
     """Returns whether a record has a label for each token, which the user has not asked to have carried along."""
     return all(column.name != _LABELS for column in carried) and holds_ids(find(record, _LABELS), _LABELS)
 

@@ -1,5 +1,6 @@
 """MaxText's config, as the reader's settings."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from reader.arguments import is_run_file
 from reader.assembly import has_targets
 from reader.builder import GrainPipelineBuilder
 from reader.iterator import BatchDataset
+from reader.maxtext.refusals import refuse_another_order, refuse_conflicts
 from reader.remote.working_sets import is_large, window_for
 from reader.sources import Source
 from shard_format import UsageError
@@ -53,6 +55,7 @@ class Datasets:
         config = self._config
         builder = self._builder
         if self._run:
+            refuse_another_order(config, self._run)
             builder = self._run.ordered(builder, window)
         else:
             if config.enable_data_shuffling:
@@ -63,16 +66,13 @@ class Datasets:
         size = self._batch_size(
             config.global_batch_size_to_train_on // parts, config.global_batch_size_to_load // parts
         )
-        if size.used < size.loaded and getattr(config, "enable_rampup_batch_size", False):
-            raise UsageError(
-                f"MaxText would use {size.used} of the {size.loaded} rows that it loads, but its batch ramp-up slices "
-                "the loaded rows, so some would be lost. Turn off enable_rampup_batch_size."
-            )
-        if self._run and self._run.batch is not None:
-            return self._placed(builder.batch(self._checked_schedule(self._run.batch, size, parts)), size)
-        if config.generate_padding_batch_train and not self._is_mixture:
-            return self._placed(builder.batch(size.used, drop_remainder=False).pad_forever(), size)
-        return self._placed(builder.batch(size.used), size)
+        rows = self._checked_schedule(self._run.batch, size, parts) if self._run and self._run.batch else size.used
+        has_an_end = self._run.has_an_end if self._run else not self._is_mixture
+        if config.generate_padding_batch_train and has_an_end:
+            return self._placed(builder.batch(rows, drop_remainder=False).pad_forever(), size)
+        if self._is_mixture and not self._run:
+            self._check_epochs(builder.batch(rows), getattr(config, "steps", 0) * parts)
+        return self._placed(builder.batch(rows), size)
 
     def for_evaluation(self) -> BatchDataset:
         config = self._config
@@ -93,12 +93,18 @@ class Datasets:
                 f"The run file's largest batch is {max(sizes)} rows, but MaxText takes {size.used} at a time. Change "
                 "per_device_batch_size, or leave `batch` out of the file."
             )
-        is_sliced = parts > 1 or getattr(self._config, "enable_rampup_batch_size", False)
-        if len(sizes) > 1 and (is_sliced or not has_targets(self._layout)):
-            raise UsageError(
-                "A batch schedule does not work with pairs, Tunix's accumulation or MaxText's own ramp-up."
-            )
+        if len(sizes) > 1 and parts > 1:
+            raise UsageError("A batch schedule does not work with Tunix's gradient accumulation.")
         return batch
+
+    def _check_epochs(self, mixture: GrainPipelineBuilder, steps: int) -> None:
+        """MaxText's own mixture would end where a source has been read `num_epoch` times."""
+        name, epochs = max(mixture.epochs_in(max(0, steps)).items(), key=lambda item: item[1])
+        if epochs > self._config.num_epoch:
+            raise UsageError(
+                f"These steps would read {name} {epochs:.1f} times, and num_epoch is {self._config.num_epoch}. Set "
+                f"num_epoch={math.ceil(epochs)}, or give that source `max_epochs` in a run file."
+            )
 
     def _batch_size(self, used: int, loaded: int) -> _BatchSize:
         """Returns the rows of a step. The trainer of pairs uses all that it loads, whatever the config says."""
@@ -110,6 +116,8 @@ class Datasets:
         names = tuple(name for name in ([axes] if isinstance(axes, str) else axes) if name in self._mesh.axis_names)
         if has_targets(self._layout):
             builder = builder.shift()
+        if has_targets(self._layout) and not getattr(self._config, "reset_attention_mask", True):
+            builder = builder.merge_segments()
         dataset: BatchDataset = builder.fill_to(size.loaded).to_mesh(self._mesh, PartitionSpec(names)).build()
         return dataset
 
@@ -120,13 +128,7 @@ class Datasets:
             raise UsageError(
                 f"{files} has rows of {layout.length}, but max_target_length is {config.max_target_length}."
             )
-        if layout.vocab_size > config.vocab_size:
-            raise UsageError(f"{files} has ids up to {layout.vocab_size - 1}, but vocab_size is {config.vocab_size}.")
-        if layout.has_loss_mask and not has_targets(layout):
-            raise UsageError(
-                f"{files} has pairs with a loss mask, which MaxText's DPO trainer cannot apply. Prepare it with "
-                "--no-loss-mask, which trains the tools' results too."
-            )
+        refuse_conflicts(config, self._sources)
         context_ways = self._mesh.shape.get(getattr(config, "context_sharding", "context"), 1)
         is_reordered = context_ways > 1 and getattr(config, "context_parallel_load_balance", False)
         by_token = [column.name for column in layout.extra_columns]

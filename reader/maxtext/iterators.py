@@ -59,12 +59,19 @@ class TrainingIterator(MaxTextIterator):
         self._window = window
         self._takes_newest = takes_newest
         self.has_default_window = is_window_a_default and window is not None
+        self.is_restored = False
+        self.has_begun = False
+
+    def __next__(self) -> dict[str, Any]:
+        self.has_begun = True
+        return super().__next__()
 
     def restore(self, state: Mapping[str, Any]) -> None:
         schedule, _ = parse_state(state)
         if schedule.shuffle:
             self._use_window(schedule.shuffle.window)
         super().restore(state)
+        self.is_restored = True
         if self._takes_newest:
             self.batches.move_to_snapshot()
 

@@ -10,9 +10,13 @@ from typing import Any
 import numpy as np
 
 from reader.builder import GrainPipelineBuilder
+from reader.iterator import BatchIterator
 from reader.maxtext.datasets import open_files
+from reader.maxtext.refusals import refuse_unsupported
+from reader.maxtext.resuming import RunHistory
 from reader.sampling import PROMPTS
-from shard_format import UsageError
+from reader.state import parse_state
+from shard_format import UsageError, storage
 from shard_format.arithmetic import Array
 from shard_format.kept_values import ANSWER, QUESTION
 
@@ -26,6 +30,7 @@ class Strings:
     steps: int
     first_prompt: int = 0
     is_unrendered: bool = False  # an agentic rollout applies the chat template itself
+    state: dict[str, Any] | None = None  # the reader's at the run's first step, which names its snapshots
 
     def __iter__(self) -> Iterator[dict[str, Array]]:
         examples = islice(self._examples(), self.first_prompt, None)
@@ -38,7 +43,10 @@ class Strings:
     def _examples(self) -> Iterator[dict[str, Any]]:
         """A row whose prompt was removed is passed over."""
         columns = self.builder.layout.kept_columns
-        for batch in self.builder.batch(self.size, drop_remainder=False).build():
+        batches = _reader(self.builder, self.size)
+        if self.state:
+            batches.set_state(self.state)
+        for batch in batches:
             for row in np.flatnonzero(batch["prompt_mask"].any(axis=1)).tolist():
                 example = {column.name: _as_given(batch[column.name][row]) for column in columns}
                 example[ANSWER] = _accepted_answers(batch[ANSWER][row])
@@ -49,15 +57,17 @@ def prepare_datasets(config: Any, tokenizer: Any) -> tuple[Strings, Strings | No
     """Returns the training and the test prompts, as MaxText's function of this name does."""
     if not config.grain_train_files or (config.num_test_batches > 0 and not config.grain_eval_files):
         raise UsageError("Name the prompts with grain_train_files, and grain_eval_files unless num_test_batches=0.")
+    refuse_unsupported(config)
     files = open_files(config.grain_train_files)
     builder = _checked(files.builder, config, tokenizer)
     if files.run:
         builder = files.run.ordered(builder, files.run.window)
     else:
         builder = builder.shuffle(config.data_shuffle_seed).repeat(None if files.is_mixture else config.num_epoch)
+    state = _first_state(_reader(builder, config.batch_size).get_state(), config)
     prompts = int(config.num_batches * config.batch_size * config.train_fraction) * config.num_epoch
     is_agentic = getattr(config.rl, "use_agentic_rollout", False)
-    training = Strings(builder, config.batch_size, prompts // config.batch_size, is_unrendered=is_agentic)
+    training = Strings(builder, config.batch_size, prompts // config.batch_size, is_unrendered=is_agentic, state=state)
     if config.num_test_batches <= 0:
         return training, None
 
@@ -66,6 +76,29 @@ def prepare_datasets(config: Any, tokenizer: Any) -> tuple[Strings, Strings | No
     size = config.eval_batch_size if config.eval_batch_size > 0 else config.batch_size
     first = config.test_batch_start_index  # despite its name, MaxText counts prompts with it
     return training, Strings(builder, size, (config.num_test_batches * size - first) // size, first)
+
+
+def _reader(builder: GrainPipelineBuilder, size: int) -> BatchIterator:
+    batches: BatchIterator = iter(builder.batch(size, drop_remainder=False).build())
+    return batches
+
+
+def _first_state(present: dict[str, Any], config: Any) -> dict[str, Any]:
+    """Returns the state with which the run began, if it has a checkpoint. Otherwise it begins with the present one."""
+    if not (getattr(config, "enable_checkpointing", False) and config.checkpoint_dir):
+        return present
+    folder = storage.locate(config.checkpoint_dir)
+    history = RunHistory.read(folder)
+    if history is None or not any(name.rpartition("/")[2].isdigit() for name in storage.glob(f"{folder}/actor/*")):
+        RunHistory(present).write(folder)
+        return present
+    first_size = parse_state(history.state)[0].phases[0].batch_size
+    if first_size != config.batch_size:
+        raise UsageError(
+            f"The run in {folder} began with batch_size={first_size}. It resumes by counting batches, so with another "
+            "it would repeat prompts or pass over some. Set that again."
+        )
+    return history.state
 
 
 def _checked(builder: GrainPipelineBuilder, config: Any, tokenizer: Any) -> GrainPipelineBuilder:

@@ -18,6 +18,7 @@ from reader.loading import Batches
 from reader.pool import ShardPool
 from reader.position import Position
 from reader.pytorch.keys import ToTorch, with_transformers_keys
+from reader.pytorch.ranks import World, in_world, launched_as, process_group
 from reader.schedule import Schedule
 from reader.settings import Settings
 from reader.threads import Threads
@@ -49,6 +50,11 @@ class TorchDataset(Position, IterableDataset):
         self._latest_move = torch.zeros((), dtype=torch.int64).share_memory_()
         self._is_read_uncounted = torch.zeros((), dtype=torch.bool).share_memory_()
         self._has_a_counting_loader = False
+        self._parents_world: World | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A DataLoader's spawned workers are in no process group, and take their parent's place in it."""
+        return vars(self) | {"_parents_world": process_group() or self._parents_world}
 
     def __len__(self) -> int:
         """The batches in a pass."""
@@ -125,14 +131,24 @@ class TorchDataset(Position, IterableDataset):
         return super().trace(self.step - 1 if step is None else step)
 
     def check_ranks(self, group: Any = None) -> None:
-        """Raises on every rank of the group if their snapshots, settings or steps differ. All must call it."""
-        ours = self._facts()
+        """Raises on every rank of the group if their snapshots, settings or steps differ. All must call it.
+
+        With no `group`, it also raises if some slice of the batch is no rank's.
+        """
+        placement = cast(ToTorch, self._in_its_world().placement)
+        ours = self._facts() | {"world size": placement.count}
         everyones: list[Any] = [None] * torch.distributed.get_world_size(group)
-        torch.distributed.all_gather_object(everyones, ours, group)
-        if differing := [name for name in ours if any(theirs[name] != ours[name] for theirs in everyones)]:
+        torch.distributed.all_gather_object(everyones, (ours, placement.index), group)
+        if differing := [name for name in ours if any(theirs[name] != ours[name] for theirs, _ in everyones)]:
             raise UsageError(
                 f"The ranks' readers differ in {', '.join(differing)}. Give all the same settings and state."
             )
+        if group is None and (unread := set(range(placement.count)) - {index for _, index in everyones}):
+            raise UsageError(f"No process reads the slice of rank {min(unread)}. Give to_torch() each one's own rank.")
+
+    def _in_its_world(self) -> Settings:
+        """The group is looked up late, as a dataset is often built before its process joins one."""
+        return in_world(self._settings, process_group() or self._parents_world or launched_as())
 
     def _moved(self) -> None:
         self._first_step = self._step
@@ -164,8 +180,9 @@ class TorchDataset(Position, IterableDataset):
 
     def _batches(self, stride: int, ahead: int) -> Iterator[Any]:
         """Yields each `stride`-th batch from the present step on."""
-        with closing(ShardPool(self._settings)) as pool, closing(Threads(self._settings.loading_threads)) as threads:
-            source = Batches(self._settings, self._schedule, pool, self._step)
+        settings = self._in_its_world()
+        with closing(ShardPool(settings)) as pool, closing(Threads(settings.loading_threads)) as threads:
+            source = Batches(settings, self._schedule, pool, self._step)
             weakref.finalize(source, pool.close)  # at exit, before modules lose their globals
             yield from self._loaded(source, stride, ahead, threads)
 
@@ -210,10 +227,7 @@ class TorchDataset(Position, IterableDataset):
         return self._one_batch(batch)
 
     def _one_batch(self, batch: Batch) -> dict[str, Any]:
-        settings = self._settings
-        padding_free = cast(ToTorch, settings.placement).padding_free
-        keyed = with_transformers_keys(batch, settings.layout, shifted=settings.shift, padding_free=padding_free)
-        return {key: _as_tensor(value) for key, value in keyed.items()}
+        return as_tensors(with_transformers_keys(batch, self._settings))
 
 
 class Loader(DataLoader):
@@ -247,6 +261,10 @@ class Loader(DataLoader):
         finally:
             dataset._has_a_counting_loader = False
         return batches
+
+
+def as_tensors(batch: dict[str, Any]) -> dict[str, Any]:
+    return {key: _as_tensor(value) for key, value in batch.items()}
 
 
 def _as_tensor(value: Any) -> Any:

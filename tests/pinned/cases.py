@@ -10,7 +10,9 @@ import json
 import os
 import re
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import fsspec
 import numpy as np
@@ -18,6 +20,8 @@ import pyarrow as pa
 from array_record.python.array_record_module import ArrayRecordReader
 
 from beam_jobs import Recipe, prepare
+from beam_jobs.plan import launch
+from beam_jobs.plan.append.existing import continuing
 from tests.fixtures import ROOT, TOKENIZERS
 
 RELEASE = "3a590b2b7348c345f669d9ac102afa6daada1dfa"
@@ -116,6 +120,24 @@ def run(case, output):
     return Path(prepare(Recipe(output=output, **settings_of(case))).job.root)
 
 
+@contextmanager
+def released_rules():
+    """A new dataset gets the rules that a released one keeps, and its rows as checking or repairing one makes them."""
+
+    def as_released(job, existing):
+        later = ("pair_rule", "keeps_messages", "loss_mask")
+        identity = {key: value for key, value in job.identity.items() if key not in later}
+        layout = replace(job.layout, keeps_messages=False)
+        if "loss_mask" in job.identity:
+            layout = replace(layout, columns=layout.columns[:-1])
+        if "pair_rule" in job.identity:
+            layout = replace(layout, prompt_length=layout.prompt_length or layout.length // 2)
+        return continuing(replace(job, identity=identity, layout=layout, rows_version=2), existing)
+
+    with mock.patch.object(launch, "continuing", as_released):
+        yield
+
+
 def with_real_tokenizer(name):
     return _TEXT | {"tokenizer": TOKENIZERS / name}
 
@@ -138,7 +160,9 @@ def described(dataset):
     return {
         "keys": sorted(manifest.keys() - LATER_KEYS),
         **{key: manifest[key] for key in ("fingerprint", "identity", "tokenizer")},
-        "layout": {key: value for key, value in manifest["layout"].items() if key != "kept_columns"},
+        "layout": {
+            key: value for key, value in manifest["layout"].items() if key not in ("kept_columns", "keeps_messages")
+        },
         "tally": {key: count for key, count in manifest["tally"].items() if not key.startswith(LATER_COUNTS)},
         "inputs": json.loads(
             gzip.decompress((dataset / manifest["inputs"]["path"]).read_bytes()), object_hook=_released

@@ -32,6 +32,7 @@ def test_the_same_job_changes_nothing(task, dataset):
     assert stamps(dataset) == before
 
 
+@pytest.mark.parametrize("task", ["pretrain", "sft"], indirect=True)  # the others are made anew, by the new rules
 def test_a_run_that_died_before_its_commit_is_finished_from_its_receipts(task, dataset):
     expected, shards = cases.described(dataset), stamps(dataset, "**/shards/*")
     for file in [*dataset.glob("**/snapshots/*"), *dataset.glob("**/manifest.json")]:
@@ -46,10 +47,15 @@ def test_an_append_adds_what_the_release_would_have_and_all_verifies_deeply(task
     cases.add_raw_file("more.jsonl", b"\n".join(lines[:20]))
     cases.run(case | {"input": "more.jsonl", "append": True}, dataset)
     expected = cases.expected(f"{task}, appended")
-    assert cases.described(dataset) == expected
+    found = cases.described(dataset)
+    if task == "dpo":  # the release would have cut a question again, where now the pair is dropped
+        cut = "noted/the prompt was cut on the left"
+        assert expected["tally"][cut] > found["tally"][cut] == cases.expected(task)["tally"][cut]
+        found, expected = ({key: each[key] for key in ("identity", "layout")} for each in (found, expected))
+    assert found == expected
     status, output, errors = cli("verify", dataset, "--deep", "--sample", "all")
     assert (status, errors) == (0, "")
-    assert f"{len(expected['shards'])} shards equal the reference" in output
+    assert f"{len(cases.described(dataset)['shards'])} shards equal the reference" in output
 
 
 def test_a_lost_shard_is_rebuilt_byte_for_byte(dataset, cli):

@@ -46,7 +46,7 @@ def test_an_append_adds_what_the_release_would_have_and_the_state_still_resumes(
     assert cli("verify", dataset, "--deep", "--sample", "all")[::2] == (0, "")
 
 
-@pytest.mark.parametrize("name", WHOLE)
+@pytest.mark.parametrize("name", [name for name in WHOLE if name != "pairs"])  # those are made anew, and whole
 def test_a_run_that_died_before_its_commit_is_finished_from_its_receipts(name, dataset, cli):
     first, shards = json.loads((dataset / "snapshots/000001.json").read_text()), stamps(dataset, "**/shards/*")
     for file in [*dataset.glob("**/snapshots/*"), *dataset.glob("**/manifest.json")]:

@@ -1,4 +1,7 @@
-"""The same inputs and recipe give the fingerprint, tables and row bytes that the first release gave."""
+"""The same inputs and recipe give the fingerprint, tables and row bytes that the first release gave.
+
+A new dataset of pairs, prompts or token ids has more than that, so these are made under the rules of a released one.
+"""
 
 import pytest
 
@@ -9,7 +12,7 @@ from tests.pinned import cases
 
 @pytest.fixture(autouse=True)
 def raw_files():
-    with cases.raw_files():
+    with cases.raw_files(), cases.released_rules():
         yield
 
 

@@ -1,11 +1,46 @@
 import os
+import socket
 import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+# Before any client is imported: Google's and AWS's look for a metadata server, and TRL reports its use.
+os.environ.update(
+    dict.fromkeys(("GCE_METADATA_ROOT", "GCE_METADATA_HOST", "GCE_METADATA_IP"), "127.0.0.1:9"),
+    NO_GCE_CHECK="true",
+    FSSPEC_GS='{"token":"anon"}',
+    FSSPEC_GCS='{"token":"anon"}',
+    STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
+    CLOUD_STORAGE_EMULATOR_ENDPOINT="http://127.0.0.1:9",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="test",
+    AWS_SECRET_ACCESS_KEY="test",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    GLOO_SOCKET_IFNAME="lo",
+)
 ROOT = Path(__file__).parent.parent.parent
+
+
+def on_two_processes(*arguments):
+    """Runs Python twice with the variables that torchrun sets. Returns each one's status, output and errors."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT}
+    ranks = [world | {"RANK": rank, "LOCAL_RANK": rank, "OMP_NUM_THREADS": "1"} for rank in "01"]
+    running = [subprocess.Popen([sys.executable, *map(str, arguments)], env=os.environ | own, **pipes) for own in ranks]
+    try:
+        with ThreadPoolExecutor(2) as pool:
+            said = list(pool.map(lambda each: each.communicate(timeout=300), running))
+    finally:
+        for each in running:
+            each.kill()
+    return [(each.returncode, *own) for each, own in zip(running, said, strict=True)]
 
 
 @pytest.fixture(scope="session")

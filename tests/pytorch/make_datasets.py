@@ -8,7 +8,7 @@ import numpy as np
 
 from beam_jobs import Recipe, prepare
 from reader import GrainPipelineBuilder
-from tests.fixtures import chat, documents, small_tokenizer, write_jsonl
+from tests.fixtures import CHATML, chat, documents, small_tokenizer, write_jsonl
 from tokenmill.cli import main
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -23,11 +23,42 @@ RECORDS = {
 }
 SETTINGS = {"prompts": {"packing": "none", "keep_answers": True}, "pretrain": {"holdout_fraction": 0.1}}
 
+
+def make(name, task, records, **settings):
+    source = write_jsonl(folder / f"{name}.jsonl", records)
+    settings = {"max_target_length": 96, "block_bytes": 4000, "tokenizer": tokenizer} | settings
+    prepare(Recipe(input=source, output=folder / name, task=task, **settings))
+
+
+def export(name):
+    assert main(["export", str(folder / name), "--to", "parquet"]) == 0
+
+
+def pair(number, text):
+    """Every third chosen answer has a tool's result in it."""
+    turns = [("assistant", "wait"), ("tool", f"the river {number}")] * (number % 3 == 0) + [("assistant", f"{number}")]
+    chosen = [{"role": role, "content": content} for role, content in turns]
+    return {"prompt": chat(text)["messages"], "chosen": chosen, "rejected": chat("", text[::-1][:9])["messages"][1:]}
+
+
 for task, records in RECORDS.items():
-    source = write_jsonl(folder / f"{task}.jsonl", [each | {"margin": n / 4} for n, each in enumerate(records)])
-    settings = {"max_target_length": 96, "block_bytes": 4000, "keep_columns": "margin"} | SETTINGS.get(task, {})
-    prepare(Recipe(input=source, output=folder / task, tokenizer=tokenizer, task=task, **settings))
-    assert main(["export", str(folder / task), "--to", "parquet"]) == 0
+    with_margins = [each | {"margin": n / 4} for n, each in enumerate(records)]
+    make(task, task, with_margins, keep_columns="margin", **SETTINGS.get(task, {}))
+    export(task)
+for name, some in (("short", texts[:40]), ("long", [f"{text} {text}" for text in texts[40:70]])):
+    make(f"{name}-chats", "sft", [chat(text, text[::-1][: 3 + len(text) % 11]) for text in some], holdout_fraction=0.3)
+    make(f"{name}-pairs", "dpo", [pair(*each) for each in enumerate(some)], holdout_fraction=0.3)
+make("unpacked", "sft", RECORDS["sft"], packing="none")
+
+# These go to TRL with a tokenizer that adds BOS, and whose EOS ends a turn.
+instruct = small_tokenizer(
+    folder / "instruct", template="{{ bos_token }}" + CHATML, eos_token="<|im_end|>", add_bos_token=True
+)
+judged = [chat("hi", "hello", text, f"flour {n}") | {"label": n % 2 == 0} for n, text in enumerate(texts[:16])]
+make("judged", "sft", judged, keep_columns="label", tokenizer=instruct)
+make("instruct-pairs", "dpo", RECORDS["dpo"][:16], tokenizer=instruct)
+export("judged")
+export("instruct-pairs")
 assert main(["export", str(folder / "pretrain"), "--to", "megatron"]) == 0
 
 builder = GrainPipelineBuilder(folder / "pretrain").shuffle(3).repeat(2).batch(8).shift()

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from reader import GrainPipelineBuilder, UsageError
+from tests.pytorch.conftest import on_two_processes
 
 torch = pytest.importorskip("torch", reason="`make test-torch` installs PyTorch")
 DataLoader = torch.utils.data.DataLoader
@@ -160,6 +161,27 @@ for seed in (0, rank):
     for output, errors in [rank.communicate(timeout=300) for rank in ranks]:
         assert output.count("agreed") == 1
         assert "The ranks' readers differ in shuffle seed." in errors
+
+
+def test_under_torchrun_each_rank_takes_its_own_slice_with_no_word(made, mesh):
+    script = f"""
+import torch
+from reader import GrainPipelineBuilder
+builder = GrainPipelineBuilder("{made}/pretrain").shuffle(3).repeat(2).batch(8).shift()
+dataset = builder.to_torch().build()
+print(next(iter(dataset))["input_ids"].tolist())
+torch.distributed.init_process_group("gloo")
+import os; del os.environ["RANK"]
+for context in ("fork", "spawn"):
+    options = {{"num_workers": 1, "multiprocessing_context": context}}
+    loader = torch.utils.data.DataLoader(builder.to_torch().build(), None, **options)
+    print(next(iter(loader))["input_ids"].tolist())
+dataset.check_ranks()
+builder.to_torch(0, 2).build().check_ranks()
+"""
+    for rank, (_, output, errors) in enumerate(on_two_processes("-c", script)):
+        assert output.splitlines() == [str(mesh["inputs"][0, 4 * rank : 4 * rank + 4].tolist())] * 3
+        assert "No process reads the slice of rank 1." in errors
 
 
 def outcome(script):

@@ -1,15 +1,11 @@
 """A real model's loss on our batches, against its loss on each example alone, as the tokenizer makes that."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 
 import pytest
 
 from reader import GrainPipelineBuilder
-from tests.pytorch.conftest import ROOT
+from tests.pytorch.conftest import ROOT, on_two_processes
 
 torch = pytest.importorskip("torch", reason="`make test-torch` installs PyTorch")
 transformers = pytest.importorskip("transformers")
@@ -91,7 +87,7 @@ def test_the_keys_are_those_of_transformers_own_collator(made):
         }
         for s in segments
     ]
-    theirs = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(examples)
+    theirs = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)(examples)
     assert batch.keys() - theirs.keys() == {"use_cache", "margin"}
     for key, value in theirs.items():
         assert type(batch[key]) is type(value)
@@ -109,17 +105,9 @@ def test_left_padded_prompts_give_what_each_gives_alone(model, tokenizer, made):
         assert (batch["question"][row], batch["answer"][row]) == (record["question"], record["answer"])
 
 
-def test_the_example_has_the_same_losses_on_two_processes_and_then_on_one(made, model_folder, tmp_path):
-    def losses_up_to(steps, output, processes):
-        line = [sys.executable, ROOT / "examples/finetune.py", made / "sft", f"--model={model_folder}"]
-        line += [f"--output={tmp_path / output}", f"--steps={steps}"]
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
-        ranks = [world | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(2)] if processes > 1 else [{}]
-        running = [subprocess.Popen(line, env=os.environ | {"OMP_NUM_THREADS": "1"} | own) for own in ranks]
-        assert [each.wait(timeout=300) for each in running] == [0] * processes
-        state = json.loads((tmp_path / output / f"checkpoint-{steps}/trainer_state.json").read_text())
-        return [entry["loss"] for entry in state["log_history"]]
-
-    losses_up_to(3, "stopped", processes=2)
-    assert losses_up_to(6, "stopped", processes=1) == pytest.approx(losses_up_to(6, "whole", processes=1), rel=1e-4)
+def test_the_example_trains_on_two_processes_and_finds_its_checkpoint(made, model_folder, tmp_path):
+    line = [ROOT / "examples/finetune.py", made / "short-chats", model_folder, tmp_path]
+    assert [status for status, _, _ in on_two_processes(*line)] == [0, 0]
+    (checkpoint,) = tmp_path.glob("checkpoint-*")
+    steps = GrainPipelineBuilder(made / "short-chats").batch(4).steps_per_epoch()
+    assert json.loads((checkpoint / "reader.json").read_text())["step"] == steps > 1

@@ -51,62 +51,78 @@ def test_trl_trains_on_text(load, settings, model_folder):
     assert [math.isfinite(loss) for loss in logged_losses(trainer)] == [True, True]
 
 
-def test_trl_trains_on_pairs_from_their_text_and_from_their_ids(load, settings, model_folder, tokenizer):
-    class OnIds(trl.DPOTrainer):
-        def _prepare_dataset(self, dataset, *_):
-            return dataset
-
-    pairs = load("dpo")["train"]
-    for kind in (trl.DPOTrainer, OnIds):
-        trainer = kind(str(model_folder), args=trl.DPOConfig(**settings), train_dataset=pairs)
-        assert logged_losses(trainer)[0] == pytest.approx(math.log(2), abs=1e-3)
-        for name in ("prompt_ids", "chosen_ids", "rejected_ids"):
-            added = [tokenizer.eos_token_id] if kind is trl.DPOTrainer and name != "prompt_ids" else []
-            assert list(trainer.train_dataset[name]) == [ids + added for ids in pairs[name]]
+def as_the_model_sees(tokenizer, messages, answer):
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    return prompt, tokenizer.encode(answer + "<|im_end|>", add_special_tokens=False)
 
 
-def test_trls_kto_trainer_takes_chats_with_their_labels(load, settings, model_folder, tokenizer):
-    def for_kto(chat):
-        start = next(place for place, label in enumerate(chat["labels"]) if label != -100)
-        prompt, whole = tokenizer.decode(chat["input_ids"][:start]), tokenizer.decode(chat["input_ids"])
-        return {"prompt": prompt, "completion": whole[len(prompt) :].rstrip(), "label": chat["margin"] > 9}
+@pytest.fixture
+def instruct(made):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(made / "instruct")
+    assert tokenizer.encode("")[0] == tokenizer.bos_token_id
+    return tokenizer
 
-    chats = load("sft")["train"]
+
+def test_trls_dpo_trainer_gets_each_pairs_own_tokens(load, settings, made, model_folder, instruct):
+    pairs = load("instruct-pairs")["train"]
+    trainer = trl.DPOTrainer(
+        str(model_folder), args=trl.DPOConfig(**settings), train_dataset=pairs, processing_class=instruct
+    )
+    assert logged_losses(trainer)[0] == pytest.approx(math.log(2), abs=1e-3)
+    for found, record in zip(trainer.train_dataset, records_of(made, "instruct-pairs"), strict=True):
+        for side in ("chosen", "rejected"):
+            wanted = as_the_model_sees(instruct, record["messages"], record[side])
+            assert (found["prompt_ids"], found[f"{side}_ids"]) == wanted
+
+
+def test_trls_kto_trainer_judges_only_the_last_answer(load, settings, made, model_folder, instruct):
+    chats = load("judged")["train"]
     trainer = trl.KTOTrainer(
-        str(model_folder),
-        args=trl.KTOConfig(**settings),
-        train_dataset=chats.map(for_kto, remove_columns=chats.column_names),
+        str(model_folder), args=trl.KTOConfig(**settings), train_dataset=chats, processing_class=instruct
     )
     assert logged_losses(trainer)[0] == pytest.approx(0.5, abs=1e-3)
+    wanted = [
+        (*as_the_model_sees(instruct, record["messages"][:-1], record["messages"][-1]["content"]), record["label"])
+        for record in records_of(made, "judged")
+    ]
+    found = [(each["prompt_ids"], each["completion_ids"], each["label"]) for each in trainer.train_dataset]
+    assert sorted(found) == sorted(wanted)
 
 
-def test_trls_reward_trainer_takes_the_margin(load, settings, model_folder):
-    pairs = load("dpo")["train"].map(
-        lambda p: {key: p["prompt_ids"] + p[key] for key in ("chosen_ids", "rejected_ids")}
-    )
-    trainer = trl.RewardTrainer(
-        str(model_folder), trl.RewardConfig(**settings), train_dataset=pairs.select(range(80, 88))
-    )
-    assert logged_losses(trainer)[0] == pytest.approx(np.mean(pairs["margin"][80:88]), rel=0.2)
+def test_trls_reward_trainer_scores_each_answer_after_its_prompt(load, settings, made, model_folder, tokenizer):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(model_folder, num_labels=1)
+    pairs = records_of(made, "dpo")
+
+    def score(pair, side):
+        prompt, answer = as_the_model_sees(tokenizer, pair["messages"], pair[side])
+        return model(torch.tensor([prompt + answer])).logits.item()
+
+    gaps = torch.tensor([score(pair, "chosen") - score(pair, "rejected") - pair["margin"] for pair in pairs])
+    config = trl.RewardConfig(per_device_train_batch_size=len(pairs), **settings)
+    trainer = trl.RewardTrainer(model, config, train_dataset=load("dpo")["train"])
+    assert logged_losses(trainer)[0] == pytest.approx(-torch.nn.functional.logsigmoid(gaps).mean().item(), rel=1e-4)
 
 
-def test_trls_reward_functions_get_each_prompts_answer(load, settings, made, model_folder):
+def test_trls_own_rewards_and_a_users_get_messages_and_answers(load, settings, made, model_folder):
+    from trl.rewards import think_format_reward
+
     answers = {record["question"]: record["answer"] for record in records_of(made, "prompts")}
     seen = []
 
-    def reward(prompts, completions, question, answer, **_):
-        seen.extend(zip(prompts, question, answer, strict=True))
-        return [float(len(text)) for text in completions]
+    def reward(prompts, completions, question, answer, solution, **_):
+        seen.extend(zip(prompts, question, answer, solution, strict=True))
+        return [float(len(turns[0]["content"])) for turns in completions]
 
     del settings["max_length"]
     config = trl.GRPOConfig(num_generations=2, max_completion_length=4, **settings)
-    trl.GRPOTrainer(str(model_folder), reward, config, train_dataset=load("prompts")["train"]).train()
-    assert {type(answer) for _, _, answer in seen} == {str, list}
-    for prompt, question, answer in seen:
-        assert (prompt, answer) == (
-            f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n",
-            answers[question],
-        )
+    prompts = load("prompts")["train"]
+    trainer = trl.GRPOTrainer(str(model_folder), [reward, think_format_reward], config, train_dataset=prompts)
+    trainer.train()
+    assert trainer._tokenize_prompts(list(prompts["prompt"]))[0] == list(prompts["prompt_ids"])
+    assert {type(answer) for _, _, answer, _ in seen} == {str, list}
+    for prompt, question, answer, solution in seen:
+        assert (prompt, answer) == ([{"role": "user", "content": question}], answers[question])
+        assert solution == (answer if isinstance(answer, str) else answer[0])
 
 
 def test_megatron_core_reads_whole_documents(made, tokenizer):

@@ -200,7 +200,8 @@ def test_weights_may_be_shares_of_examples(chats, mill):
 
 
 def test_one_pass_over_the_holdouts_gives_each_row_once_under_its_sources_number(web, code, chats):
-    held_out = GrainPipelineBuilder.mix({chats: 1, web: 1, code: 1}).shuffle(0).batch(8).held_out()
+    with pytest.warns(UserWarning, match=f"leaves out {web}, with no held-out rows"):
+        held_out = GrainPipelineBuilder.mix({chats: 1, web: 1, code: 1}).shuffle(0).batch(8).held_out()
     found = list(held_out.batch(8, drop_remainder=False).with_source_ids().build())
     for number, dataset in ((0, chats), (2, code)):
         own = [row.tobytes() for batch in found for row in batch["inputs"][batch["source_ids"][:, 0] == number]]

@@ -7,14 +7,28 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 import tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from beam_jobs.export.megatron import Megatron
 from shard_format import storage
 from shard_format.snapshot import Snapshot
-from tests.fixtures import chat, documents, everything, marked, masked_texts, same, texts, write_jsonl
+from tests.fixtures import (
+    CASES,
+    TOKENIZERS,
+    chat,
+    documents,
+    everything,
+    marked,
+    masked_texts,
+    needs_assets,
+    same,
+    segments,
+    texts,
+    write_jsonl,
+)
 
 TEXTS = documents(80)
+QWEN3 = TOKENIZERS / "qwen3-tokenizer"
 
 
 def rows_of(folder):
@@ -70,6 +84,42 @@ def test_parquet_has_prompts_with_their_completions(mill, cli, tmp_path, oracle)
     dataset = mill([chat("a", "the mill"), chat("b")], task="prompts")
     cli("export", dataset, "--to", "parquet", "--output", tmp_path)
     assert [oracle.decode(row["completion_ids"]) for row in rows_of(tmp_path)] == ["the mill<|im_end|>", ""]
+
+
+@needs_assets
+def test_parquet_has_a_prompts_messages_and_tools_which_give_its_tokens(mill, cli, tmp_path):
+    records = [json.loads(line) for line in (CASES / "chats/dpo-late/in.jsonl").read_text().splitlines()]
+    records = [{"messages": each["prompt"] + each["chosen"], "tools": each.get("tools")} for each in records]
+    dataset = mill(records, task="prompts", tokenizer=QWEN3, max_target_length=512)
+    cli("export", dataset, "--to", "parquet", "--output", tmp_path)
+    qwen = AutoTokenizer.from_pretrained(QWEN3)
+    for row, record in zip(rows_of(tmp_path), records, strict=True):
+        messages, tools = json.loads(row["prompt"]), json.loads(row["tools"] or "null")
+        assert (tools, len(messages)) == (record["tools"], len(record["messages"]) - 1)
+        assert qwen.apply_chat_template(messages, tools, add_generation_prompt=True)["input_ids"] == row["prompt_ids"]
+        assert qwen.decode(row["prompt_ids"]) == row["prompt_text"]
+    assert {len(segment.columns) for segment in segments(dataset)} == {0}
+
+
+@needs_assets
+def test_pairs_with_tools_results_are_exported_only_on_request(mill, cli, tmp_path):
+    dataset = mill(CASES / "chats/dpo-late/in.jsonl", task="dpo", tokenizer=QWEN3, max_target_length=512)
+    line = ("export", dataset, "--to", "parquet", "--output", tmp_path / "x")
+    status, _, errors = cli(*line)
+    assert (status, "give --train-tool-results" in errors, os.listdir(tmp_path)) == (2, True, [])
+    assert cli(*line, "--train-tool-results")[0] == 0
+    assert "TOOLRESULT" in rows_of(tmp_path / "x")[6]["chosen"]
+
+
+@pytest.mark.parametrize("name", ["label", "kto_tag"])
+def test_a_verdict_covers_only_the_last_answer(mill, cli, tmp_path, name):
+    records = [chat("hi", "hello", "1+1?", "3") | {name: False}, chat("hi", "hello", "2+1?", "3") | {name: True}]
+    dataset = mill(records, task="sft", keep_columns=name)
+    assert [text.count("«") for text in masked_texts(dataset)] == [1, 1]
+    cli("export", dataset, "--to", "parquet", "--output", tmp_path)
+    rows = rows_of(tmp_path)
+    assert [(row["completion"], row["label"]) for row in rows] == [("3<|im_end|>", 0), ("3<|im_end|>", 1)]
+    assert rows[0]["prompt"].endswith("hello<|im_end|>\n<|im_start|>user\n1+1?<|im_end|>\n<|im_start|>assistant\n")
 
 
 @pytest.mark.parametrize("to", ["megatron", "parquet", "tfds"])

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
-from beam_jobs.job import Job
+from beam_jobs.job import Identity, Job
 from beam_jobs.recipe import Recipe, flag
 from shard_format import UsageError
 from shard_format.snapshot import Snapshot
 from shard_format.stored_json import digest
 
+# A dataset keeps these, unless the recipe names another: a change would leak, or give rows unlike those that it has.
+_KEPT_RULES = ("holdout_rule", "loss_mask", "pair_rule", "keeps_messages")
 _KEY_NAMES = {
     "tokenizer": "the tokenizer or chat template",
     "benchmarks": "the hash of --decontaminate's items",
@@ -23,17 +25,14 @@ def continuing(job: Job, existing: Snapshot | None) -> Job:
     if existing is None:
         return job
     theirs = existing.manifest.identity
-    identity = job.identity.copy()
-    if job.recipe.holdout_rule is None:  # another rule would leak across appends
-        identity.pop("holdout_rule", None)
-        if "holdout_rule" in theirs:
-            identity["holdout_rule"] = theirs["holdout_rule"]
-    if job.recipe.loss_mask is None:  # the first run's first records decided
-        identity.pop("loss_mask", None)
-        if "loss_mask" in theirs:
-            identity["loss_mask"] = theirs["loss_mask"]
+    identity: dict[str, Any] = dict(job.identity)
+    for key in _KEPT_RULES:
+        if getattr(job.recipe, key, None) is None:
+            identity.pop(key, None)
+            if key in theirs:
+                identity[key] = theirs[key]
     identity["formatter_code"] = theirs["formatter_code"]  # compared more closely below
-    continued = replace(job, identity=identity, layout=existing.manifest.layout)
+    continued = replace(job, identity=cast(Identity, identity), layout=existing.manifest.layout)
     check_same_recipe(continued, existing)
     _check_same_formatter(job, existing)
     if job.identity["formatter_code"] == theirs["formatter_code"]:

@@ -1,0 +1,100 @@
+"""MaxText's data settings that the adapter cannot honour. None of them is ignored."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from reader.sources import Source
+from shard_format import UsageError
+from shard_format.tally import Count
+
+if TYPE_CHECKING:
+    from reader.run_file import RunFile
+
+# Each setting with MaxText's default, and what to do in place of another value.
+UNSUPPORTED: dict[str, tuple[object, str]] = {
+    "grain_train_mixture_config_path": ("", "Give grain_train_files a run file, or path,weight;path,weight"),
+    "enable_rampup_batch_size": (False, "It loses rows, and more at each resume. Give a run file a `batch` schedule"),
+    "colocated_python_data_input": (False, "Each host reads its own rows"),
+    "num_data_replicas_per_process": (1, "Each process has one reader"),
+    "use_multimodal": (False, "A dataset has only tokens"),
+    "use_audio": (False, "A dataset has only tokens"),
+    "training_objective": ("causal_lm", "The batches are for predicting the next token"),
+    "mmap_npy_split": ("", "Prepare the dataset with --holdout-fraction"),
+    "chat_template": ("", "Prepare the dataset with --chat-template"),
+    "chat_template_path": ("", "Prepare the dataset with --chat-template"),
+    "formatting_func_path": ("", "Prepare the dataset with --formatter"),
+    "dataset_processor_path": ("", "Prepare the dataset with --formatter"),
+    "default_prompt": ("", "Prepare the dataset with --prompt-template"),
+}
+
+
+def refuse_unsupported(config: Any) -> None:
+    for name, (default, remedy) in UNSUPPORTED.items():
+        if (value := getattr(config, name, None)) and value != default:
+            raise UsageError(f"The adapter cannot honour {name}={value}, so leave it out. {remedy}.")
+    if getattr(config, "elastic_enabled", False) and config.elastic_backup_kind == "snapshot":
+        raise UsageError("An elastic snapshot holds only MaxText's own iterator. Set elastic_backup_kind=checkpoint.")
+    logical_size = getattr(config, "logical_global_batch_size_to_load", None)
+    if logical_size and logical_size != config.global_batch_size_to_load:
+        raise UsageError("The adapter cannot pad an elastic batch. Leave elastic_global_batch_size_mode out.")
+
+
+def refuse_conflicts(config: Any, sources: list[Source]) -> None:
+    """Refuses a setting that says other than how the rows were prepared."""
+    for source in sources:
+        for conflict in (*_with_the_task(config, source), *_with_the_recipe(config, source)):
+            raise UsageError(f"{source.name} {conflict}")
+
+
+def refuse_another_order(config: Any, run: "RunFile") -> None:
+    """A run file takes the place of MaxText's defaults, but not of other values."""
+    theirs = {"num_epoch": (1, run.epochs), "enable_data_shuffling": (True, run.seed is not None)}
+    for name, values in (theirs | {"data_shuffle_seed": (0, run.seed)}).items():
+        if getattr(config, name) not in values:
+            raise UsageError(f"The run file has its own `seed` and `epochs`. Leave {name}={getattr(config, name)} out.")
+
+
+def _with_the_task(config: Any, source: Source) -> Iterator[str]:
+    layout = source.layout
+    has_pairs = bool(layout.row_kind.roles)
+    if not layout.row_kind.has_loss:
+        yield "holds prompts, with nothing to train. They are for the `rl` trainer."
+    if getattr(config, "use_dpo", has_pairs) != has_pairs:
+        yield "holds pairs. Start the `dpo` trainer." if has_pairs else "holds no pairs. Prepare it with --task dpo."
+    if layout.vocab_size > config.vocab_size:
+        yield f"has ids up to {layout.vocab_size - 1}, but vocab_size is {config.vocab_size}."
+    limit = getattr(getattr(config, "dpo", None), "max_prompt_length", None)
+    if has_pairs and limit not in (None, layout.length // 2, layout.prompt_length):
+        yield (
+            f"was not prepared for dpo.max_prompt_length={limit}. Leave that out, and its pairs are trained as they "
+            f"are stored. Or prepare it with --max-prompt-length {limit}."
+        )
+
+
+def _with_the_recipe(config: Any, source: Source) -> Iterator[str]:
+    manifest, kind = source.snapshot_on_disk().manifest, source.layout.row_kind
+    most_segments = 1 if not source.is_packed else manifest.row_setting("max_segments_per_seq") or source.layout.length
+    if most_segments > 1 and not getattr(config, "packing", True):
+        yield "has several examples in a row. Set packing=true, or prepare it with --packing none."
+    limit = getattr(config, "max_segments_per_seq", None) or -1
+    if 0 < limit < most_segments:
+        yield (
+            f"may have more examples in a row than max_segments_per_seq={limit}. Prepare it with "
+            f"--max-segments-per-seq {limit}, or raise that to {most_segments}."
+        )
+    if kind.holds_documents:
+        for name in ("add_bos", "add_eos"):
+            if manifest.identity[name] and not getattr(config, name, True):
+                flag = f"--no-{name.replace('_', '-')}"
+                yield f"was prepared with {name}. Leave {name}=false out, or prepare it with {flag}."
+        if manifest.counts[Count.TOKENS_CUT] and not getattr(config, "use_truncation", True):
+            yield "has truncated documents. Leave use_truncation=false out, or prepare it without --use-truncation."
+    if getattr(config, "grain_packing_type", "") == "concat_then_split" and manifest.row_setting("packing") != "concat":
+        yield "is not packed by concat_then_split. Leave grain_packing_type out, or prepare it with --packing concat."
+    trains_answers_only = manifest.row_setting("train_on") != "everything"
+    is_sft = kind.stores_loss_mask and getattr(config, "use_sft", False)
+    if is_sft and config.sft_train_on_completion_only != trains_answers_only:
+        yield (
+            f"was prepared to train {'only the answers' if trains_answers_only else 'every token'}. Set "
+            f"sft_train_on_completion_only={str(trains_answers_only).lower()}, or prepare it with another --train-on."
+        )

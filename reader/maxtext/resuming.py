@@ -1,0 +1,108 @@
+"""Puts the reader at the step that MaxText has restored, where the checkpoint has no reader's state.
+
+That is so with Tunix's trainers, emergency and multi-tier checkpoints, and `load_full_state_path`. A batch depends
+only on the step and on the run's history, so one small file beside the checkpoints is enough. It is written whenever a
+run starts or resumes.
+"""
+
+import json
+import re
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+
+from reader.maxtext.iterators import TrainingIterator
+from reader.state import parse_state
+from shard_format import UsageError, storage
+
+HISTORY_FILE = "tokenmill_reader.json"
+_CHECKPOINT = re.compile(r"(.*)/(\d+)(/items)?")
+
+
+class Start(NamedTuple):
+    """Where a run started or resumed. With Tunix's accumulation, a trainer's step takes several batches."""
+
+    trainer_step: int
+    reader_step: int
+    batches_a_step: int
+
+
+@dataclass(frozen=True)
+class RunHistory:
+    state: dict[str, Any]  # the reader's, at the last start
+    starts: tuple[Start, ...] = ()
+
+    @classmethod
+    def read(cls, folder: str) -> "RunHistory | None":
+        path = f"{folder}/{HISTORY_FILE}"
+        if not storage.exists(path):
+            return None
+        try:
+            state = dict(json.loads(storage.read(path)))
+            return cls(state, tuple(Start(*each) for each in state.get("starts", ())))
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"{path} is damaged: {error}. Put it back, or delete it.") from None
+
+    def write(self, folder: str) -> None:
+        if jax.process_index() == 0:
+            storage.write(f"{folder}/{HISTORY_FILE}", json.dumps(self.state | {"starts": self.starts}).encode())
+
+    def state_at(self, step: int, batches_a_step: int) -> dict[str, Any]:
+        """Before its first recorded start, a run is taken to have had the present accumulation."""
+        earlier = [start for start in self.starts if start.trainer_step <= step]
+        start = earlier[-1] if earlier else Start(0, 0, batches_a_step)
+        return self.state | {"step": start.reader_step + (step - start.trainer_step) * start.batches_a_step}
+
+
+def go_to_step(
+    iterator: TrainingIterator, step: int, folder: str | None, batches_a_step: int = 1, loaded_from: str = ""
+) -> None:
+    """Moves to a step of the run whose checkpoints are in this folder, and records how the run goes on from there.
+
+    `loaded_from` is MaxText's `load_full_state_path`.
+    """
+    folder = storage.locate(folder) if folder else None
+    history = RunHistory.read(folder) if folder and step else None
+    if step and not iterator.is_restored:
+        if theirs := _state_in_another_run(loaded_from, step):
+            _go_on_from(iterator, theirs, loaded_from)
+        elif history is None and iterator.has_default_window:
+            raise UsageError(
+                f"{folder}/{HISTORY_FILE} is missing, so the run's order is not known. Put it back, or give the window "
+                "that the run began with: `--window N`, or `--window none` if it had none."
+            )
+        else:
+            iterator.restore((history or RunHistory(iterator.batches.get_state())).state_at(step, batches_a_step))
+    if folder:
+        earlier = [start for start in history.starts if start.trainer_step < step] if history else []
+        starts = (*earlier, Start(step, iterator.batches.step, batches_a_step))
+        RunHistory(iterator.batches.get_state(), starts).write(folder)
+
+
+def _state_in_another_run(checkpoint: str, step: int) -> dict[str, Any] | None:
+    """Returns the reader's state at a checkpoint, if it is the one that was restored, and a tokenmill run saved it."""
+    found = _CHECKPOINT.fullmatch(storage.locate(checkpoint)) if checkpoint else None
+    if not found or int(found[2]) + 1 != step:  # a checkpoint is named after the last step that it has had
+        return None
+    for name in storage.listing(f"{found[1]}/{found[2]}/iter"):
+        with suppress(ValueError, UsageError):  # another pipeline's
+            state = dict(json.loads(storage.read(f"{found[1]}/{found[2]}/iter/{name}")))
+            parse_state(state)
+            return state
+    history = RunHistory.read(found[1])
+    return history.state_at(step, 1) if history else None
+
+
+def _go_on_from(iterator: TrainingIterator, state: dict[str, Any], checkpoint: str) -> None:
+    """A new run may take another run's model to other data, or to another order. Then it has read none of that."""
+    (theirs, _), (ours, _) = parse_state(state), parse_state(iterator.batches.get_state())
+    has_the_same_seed = (theirs.shuffle and theirs.shuffle.seed) == (ours.shuffle and ours.shuffle.seed)
+    if has_the_same_seed and theirs.phases[-1].cursors.keys() & ours.phases[-1].cursors.keys():
+        iterator.restore(state)
+    else:
+        warnings.warn(
+            f"{checkpoint} was trained on other data or with another seed. Reading starts at row 0.", stacklevel=2
+        )

@@ -1,0 +1,175 @@
+"""What a trainer iterates over: one run's microbatches, and the passes of an evaluation."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from reader.assembly import has_targets
+from reader.builder import GrainPipelineBuilder
+from reader.pytorch.dataset import TorchDataset
+from reader.pytorch.keys import ToTorch, check_names
+from reader.pytorch.ranks import World
+from reader.schedule import Schedule
+from reader.settings import Ending, Settings
+from reader.timeline import Timeline
+from shard_format import UsageError
+from shard_format.arithmetic import ceil_div
+
+STATE_FILE = "reader.json"  # in each checkpoint
+SOURCE = "source_label"  # the key under which an evaluation's batch names its source
+_DEFAULT_EPOCHS = 3  # of TrainingArguments
+
+Inputs = dict[str, Any]
+
+
+def settings_of(data: Any, world: World) -> Settings:
+    """Returns the settings of a dataset or a builder, with what every trainer needs of them."""
+    if not isinstance(data, TorchDataset | GrainPipelineBuilder):
+        raise UsageError(
+            f"This trainer takes a GrainPipelineBuilder, or what it builds after to_torch(), not {type(data).__name__}."
+        )
+    settings: Settings = data._settings
+    layout, given = settings.layout, settings.placement
+    check_names(layout)
+    if not layout.row_kind.has_loss:
+        raise UsageError(
+            f"{settings.first_source.name} holds prompts, with nothing to train. Export it for GRPOTrainer."
+        )
+    if isinstance(given, ToTorch) and (given.rank not in (None, world[0]) or given.world_size not in (None, world[1])):
+        raise UsageError(f"This process has rank {world[0]} of {world[1]} in the trainer. Give to_torch() neither.")
+    padding_free = has_targets(layout) and getattr(given, "padding_free", False)
+    return replace(
+        settings, placement=ToTorch(*world, padding_free, *world), shift=has_targets(layout), filled_size=None
+    )
+
+
+class Run:
+    """Gives each optimizer step one global batch, as microbatches. Each of a trainer's epochs goes on from the last."""
+
+    def __init__(self, data: Any, args: Any, world: World, checkpoint: str | None) -> None:
+        self.dataset = TorchDataset(_for_training(settings_of(data, world), args, world))
+        self._args = args
+        self._first_step = _trainer_step(checkpoint)
+        self._go_to_start(data, checkpoint)
+        self._steps_ahead = self.dataset.step - self._first_step  # of the trainer's count
+        self.steps, self.steps_an_epoch = self._lengths()
+        steps = islice(self.dataset.loader(**_loader_options(args)), max(0, self.steps - self._first_step))
+        self._microbatches = chain.from_iterable(steps)
+
+    def __iter__(self) -> Iterator[Inputs]:
+        return self._microbatches
+
+    def __len__(self) -> int:
+        return int(self.steps_an_epoch * self._args.gradient_accumulation_steps)
+
+    def save(self, checkpoint: str, trainer_step: int) -> None:
+        os.makedirs(checkpoint, exist_ok=True)
+        Path(checkpoint, STATE_FILE).write_text(json.dumps(self.dataset.state_dict(trainer_step + self._steps_ahead)))
+
+    def _go_to_start(self, data: Any, checkpoint: str | None) -> None:
+        if checkpoint and Path(checkpoint, STATE_FILE).exists():
+            try:
+                state = json.loads(Path(checkpoint, STATE_FILE).read_text())
+            except ValueError as error:
+                raise UsageError(f"{Path(checkpoint, STATE_FILE)} is damaged: {error}.") from None
+            self.dataset.load_state_dict(state)
+        elif isinstance(data, TorchDataset) and data._is_moved:
+            self.dataset.load_state_dict(data.state_dict(data._first_step))
+        elif checkpoint:  # another trainer's
+            self.dataset.load_state_dict(self.dataset.state_dict(self.dataset.step + self._first_step))
+
+    def _lengths(self) -> tuple[int, int]:
+        """Returns the steps of the whole run, and of one epoch."""
+        settings, args = self.dataset._settings, self._args
+        end = self.dataset._schedule.end(settings.ending)
+        if end is None:
+            if args.max_steps <= 0:
+                raise UsageError("The dataset repeats for ever. Give max_steps, or a number of epochs to repeat().")
+            one_epoch = Schedule.begin(replace(settings, epochs=1)).end(Ending.FILL_LAST)
+            return args.max_steps, args.max_steps if settings.is_mixture or not one_epoch else one_epoch
+        steps = end - self._steps_ahead
+        if steps < max(1, args.max_steps):
+            raise UsageError(
+                f"The dataset ends after {max(0, steps):,} steps, too few for this run. Give more epochs to repeat(), "
+                "a smaller batch, or a lower max_steps."
+            )
+        epochs = settings.epochs or 1
+        share = 1 if _has_own_epochs(settings) else args.num_train_epochs / epochs
+        return args.max_steps if args.max_steps > 0 else math.ceil(steps * share), ceil_div(steps, epochs)
+
+
+class Evaluation:
+    """Gives every row once, one source after another, so that all ranks make the same calls."""
+
+    def __init__(self, data: Any, args: Any, world: World) -> None:
+        settings = settings_of(data, world)
+        size = settings.batch_sizes.first or args.per_device_eval_batch_size * world[1]
+        self.settings = replace(
+            settings,
+            caps={},
+            shuffle=None,
+            epochs=1,
+            first_step=0,
+            microbatches=None,
+            batch_sizes=Timeline(ceil_div(size, world[1]) * world[1]),
+            ending=Ending.FILL_LAST,
+        )
+        self._args = args
+        self._passes = {
+            key: TorchDataset(replace(self.settings, sources={key: source}, weights=Timeline({key: 1.0})))
+            for key, source in settings.sources.items()
+        }
+        self.rows = sum(source.rows for source in settings.sources.values())
+
+    def __iter__(self) -> Iterator[Inputs]:
+        for key, dataset in self._passes.items():
+            for batch in dataset.loader(**_loader_options(self._args)):
+                yield batch | {SOURCE: self.settings.labels.get(key)}
+
+    def __len__(self) -> int:
+        return sum(map(len, self._passes.values()))
+
+
+def _for_training(settings: Settings, args: Any, world: World) -> Settings:
+    if not settings.batch_sizes.first:
+        raise UsageError("Call batch(size), or give the run file a `batch`: the rows of one step, over all processes.")
+    parts = args.gradient_accumulation_steps
+    if settings.microbatches not in (None, parts):
+        raise UsageError(f"gradient_accumulation_steps is {parts}, so leave microbatches={settings.microbatches} out.")
+    for size in settings.batch_sizes.values:
+        if size % (parts * world[1]):
+            raise UsageError(
+                f"batch({size}) gives the rows of one optimizer step, which do not divide among {world[1]} processes "
+                f"with gradient_accumulation_steps={parts}. Change one of them."
+            )
+    if not _has_own_epochs(settings):
+        settings = replace(settings, epochs=None if args.max_steps > 0 else math.ceil(args.num_train_epochs))
+    elif args.max_steps <= 0 and args.num_train_epochs not in (1, _DEFAULT_EPOCHS, settings.epochs):
+        raise UsageError(f"The dataset sets its own epochs, so leave num_train_epochs={args.num_train_epochs} out.")
+    return replace(settings, microbatches=parts)
+
+
+def _has_own_epochs(settings: Settings) -> bool:
+    return settings.is_repeated or settings.is_mixture
+
+
+def _trainer_step(checkpoint: str | None) -> int:
+    return int(json.loads(Path(checkpoint, "trainer_state.json").read_text())["global_step"]) if checkpoint else 0
+
+
+def _loader_options(args: Any) -> dict[str, Any]:
+    """With a generator of its own, a loader leaves the random numbers of dropout alone."""
+    return {
+        "num_workers": args.dataloader_num_workers,
+        "prefetch_factor": args.dataloader_prefetch_factor,
+        "multiprocessing_context": args.dataloader_multiprocessing_context,
+        "pin_memory": args.dataloader_pin_memory and args.device.type != "cpu",
+        "generator": torch.Generator(),
+    }

@@ -1,0 +1,83 @@
+"""TRL's `SFTTrainer` and `DPOTrainer`, on the reader's batches. They keep their own losses and metrics."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+import datasets
+import torch
+import trl
+
+from reader.pytorch.trainers.feeds import Inputs
+from reader.pytorch.trainers.means import Measured
+from reader.pytorch.trainers.trainer import Trainer
+from reader.settings import Settings
+from shard_format import UsageError
+
+_DEFAULT_MAX_LENGTH = 1024  # of TRL's configs
+
+
+class _TrlTrainer(Trainer):
+    def _stand_in_dataset(self) -> Any:
+        return datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
+
+    def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+        return dataset
+
+    def _reject_skip_prepare_without_labels(self, *_: Any) -> None:
+        """Every batch has its labels."""
+
+    def _check(self, settings: Settings) -> None:
+        super()._check(settings)
+        limit, length = self.args.max_length, settings.layout.length
+        if limit not in (None, _DEFAULT_MAX_LENGTH) and limit < length:
+            raise UsageError(
+                f"{settings.first_source.name} has rows of {length}, which are never cut. Leave max_length={limit} "
+                f"out, or prepare it with --max-target-length {limit}."
+            )
+
+    def _measure(self, compute_loss: Callable[..., Any], model: Any, inputs: Inputs) -> tuple[torch.Tensor, Measured]:
+        """TRL would gather each metric, needs as many pairs on every rank for that, and weights all batches alike."""
+        own: defaultdict[str, list[float]] = defaultdict(list)
+        alone = dict.fromkeys(("gather", "gather_for_metrics"), torch.atleast_1d)
+        with patch.object(self, "_metrics", {"train": own, "eval": own}), patch.multiple(self.accelerator, **alone):
+            loss, _ = super()._measure(compute_loss, model, inputs)
+        own.pop("num_tokens", None)
+        return loss, {name: (values[-1], self._weight(name, inputs)) for name, values in own.items()}
+
+    def _weight(self, metric: str, inputs: Inputs) -> int:
+        """Counts what a microbatch's metric is the mean of."""
+        return self._count(inputs)
+
+    def _training_means(self) -> dict[str, float]:
+        self._means.add({"num_tokens": (self._total_train_tokens * self.args.world_size, 1)})
+        return super()._training_means()
+
+
+class SFTTrainer(_TrlTrainer, trl.SFTTrainer):
+    """TRL's class, which takes text or chats as the reader's `Trainer` does."""
+
+
+class DPOTrainer(_TrlTrainer, trl.DPOTrainer):
+    """TRL's class, which takes pairs as the reader's `Trainer` takes chats. It trains no tool's result."""
+
+    _takes_pairs = True
+
+    def _count(self, inputs: Inputs) -> int:
+        return int(inputs["completion_mask"].any(dim=1).sum()) // 2
+
+    def _weight(self, metric: str, inputs: Inputs) -> int:
+        chosen, rejected = (int(side.sum()) for side in inputs["completion_mask"].chunk(2))
+        by_token = {"entropy": chosen + rejected, "mean_token_accuracy": chosen}
+        return (by_token | {"logits/chosen": chosen, "logits/rejected": rejected}).get(metric, self._count(inputs))
+
+    def _for_the_model(self, batch: Inputs) -> Inputs:
+        """Leaves out the empty rows, but for one if there is no other, and the padding that all the rest have."""
+        is_pair = batch["completion_mask"].chunk(2)[0].any(dim=1)
+        is_pair[0] |= ~is_pair.any()
+        width = max(2, int(batch["attention_mask"].sum(dim=1).max()))
+        by_sequence = ("input_ids", "attention_mask", "completion_mask")
+        kept = {key: batch[key][is_pair.repeat(2), :width] for key in by_sequence}
+        others = {key: value[is_pair] for key, value in batch.items() if key not in (*by_sequence, "labels")}
+        return super()._for_the_model(kept | others)
