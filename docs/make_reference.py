@@ -16,10 +16,11 @@ FOLDER = ROOT / "docs/reference"
 NOTICE = "<!-- `make docs` writes this page from the code. Edit the code, not the page. -->"
 PACKAGES = ("reader", "beam_jobs", "shard_format")
 BUILT_BY_USERS = ("GrainPipelineBuilder", "Recipe")
-OPAQUE = ("Job", "BatchDataset")  # users only pass them on
-ONLY_METHODS = {"Recipe": ("load",)}  # its others are for the stages
+OPAQUE = ("Job", "BatchDataset", "SFTTrainer", "DPOTrainer")  # users only pass them on, or know them as TRL's
+ONLY_METHODS = {"Recipe": ("load",), "Trainer": ("train", "reader")}  # their others are called by the program
 OTHER_NAMES = {
     "reader.pytorch.dataset": ["TorchDataset"],
+    "reader.pytorch.trainers": ["Trainer", "SFTTrainer", "DPOTrainer"],
     "reader.tracing": ["trace_state"],
     "reader.maxtext_adapter": ["install", "create_data_iterator"],
 }

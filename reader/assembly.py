@@ -167,14 +167,17 @@ def arrays_by_role(rows: Rows, layout: Layout, widths: dict[Role, int]) -> Batch
     batch: Batch = {}
     for number, (role, width) in enumerate(widths.items()):
         ids = np.full((len(lengths), width), layout.pad_id, np.int32)
-        mask, loss_mask = np.zeros((2, *ids.shape), np.int32)
+        has_loss_mask = layout.has_loss_mask and not role.is_prompt
+        mask = np.zeros_like(ids)
+        loss_mask = np.zeros_like(ids if has_loss_mask else ids[:0])
         for row, (stop, length) in enumerate(zip(stops[:, number].tolist(), lengths[:, number].tolist(), strict=True)):
             stored = row, slice(stop - length, stop)
             place = row, slice(width - length, width) if role.is_prompt else slice(length)
             ids[place] = tokens[stored]
             mask[place] = 1
-            loss_mask[place] = 1 if trained is None else trained[stored]
+            if has_loss_mask:
+                loss_mask[place] = 1 if trained is None else trained[stored]
         batch |= {f"{role.name}_ids": ids, f"{role.name}_mask": mask}
-        if layout.has_loss_mask and not role.is_prompt:
+        if has_loss_mask:
             batch[f"{role.name}_loss_mask"] = loss_mask
     return batch | {name: rows.values[name][:, :1].copy() for name in layout.kept_numbers}

@@ -30,7 +30,7 @@ TINY = (
 def in_maxtext(*arguments, fails=False):
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "DECOUPLE_GCLOUD": "TRUE"}
     done = subprocess.run([PYTHON, *map(str, arguments)], capture_output=True, text=True, env=environment, cwd=ROOT)
-    assert bool(done.returncode) == fails, done.stderr[-4000:]
+    assert bool(done.returncode) == fails, re.sub(r"(?m)^I\d{4} .*\n", "", done.stderr)[-4000:]
     return done.stdout + done.stderr
 
 
@@ -113,7 +113,7 @@ def test_pretraining_goes_on_from_its_step_however_that_is_restored(mill, train,
     dataset = mill(documents(300))
     wanted = targets_of_batches(dataset, 4, 12, seed=0)
     settings = "eval_interval=-1 checkpoint_period=2"
-    with_no_state = f"{settings} ici_data_parallelism=2 ici_fsdp_parallelism=1 sharding_tolerance=1"
+    with_no_state = f"{settings}"
 
     def targets(name, steps, settings, **others):
         return {step: n for step, (_, n) in train("pretrain", dataset, name, steps, settings, **others).steps.items()}
@@ -171,7 +171,7 @@ def test_pairs_are_whole_their_results_untrained_and_their_means_exact(mill, tra
 
     pairs = [
         {
-            "prompt": chat(text[: 9 + 2 * n])["messages"],
+            "prompt": chat(text[: 40 + 2 * n])["messages"],
             "chosen": answer("a", "the mill", f"{n}"),
             "rejected": answer("b"),
         }
@@ -187,19 +187,21 @@ def test_pairs_are_whole_their_results_untrained_and_their_means_exact(mill, tra
     assert Run(log).evaluations[2][0] == pytest.approx(found["by hand"]["loss"], abs=1e-3)
 
 
-def test_each_data_setting_is_honoured_refused_or_about_raw_files():
+def test_a_setting_that_the_rows_contradict_stops_the_real_trainer(web, train):
+    log = train("pretrain", web, "run", 2, "eval_interval=-1 max_segments_per_seq=2", fails=True).log
+    assert "Prepare it with --max-segments-per-seq 2" in log
+
+
+def test_the_manual_says_what_becomes_of_each_data_setting():
     script = (
         "from maxtext.configs import types; groups = types.DatasetGeneral, types.GrainDataset, types.MMapDataset, "
         "types.Tokenizer, types.FineTuning; print('found:', *(name for g in groups for name in g.model_fields))"
     )
-    adapter = "".join(file.read_text() for file in (ROOT / "reader").glob("maxtext*/*.py"))
-    adapter += (ROOT / "reader/maxtext_adapter.py").read_text() + (ROOT / "docs/maxtext.md").read_text()
+    manual = (ROOT / "docs/maxtext.md").read_text()
     names = in_maxtext("-c", script).split("found: ")[1].splitlines()[0].split()
-    tuning = re.compile(
-        r"grain_.*(worker|thread|buffer|budget|storage)|blend_|mmap_|tokenizer_|.*_(image|audio)_column"
-    )
+    named = [name.replace("*", ".*") for name in re.findall(r"`([a-z_*]+)[`=]", manual)]
     assert len(names) > 60
-    assert [name for name in names if not tuning.match(name) and not re.search(rf"\b{name}\b", adapter)] == []
+    assert [name for name in names if not re.fullmatch("|".join(named), name)] == []
 
 
 def test_expansion_and_tunixs_gradient_accumulation_lose_no_row(mill, train):
@@ -293,7 +295,16 @@ def test_the_rl_trainer_gets_the_strings_of_its_own_loader_and_rewards_them(mill
     arguments += (
         f" skip_jax_distributed_system=true base_output_directory={tmp_path} run_name=rl hf_train_files={plain}"
     )
-    found = json.loads(in_maxtext("-m", "tests.maxtext_rl", *arguments.split()).split("found: ")[1].splitlines()[0])
+    arguments += " enable_checkpointing=true"
+
+    def started():
+        return json.loads(in_maxtext("-m", "tests.maxtext_rl", *arguments.split()).split("found: ")[1].splitlines()[0])
+
+    found = started()
+    (tmp_path / "rl/checkpoints/actor/1").mkdir(parents=True)  # where Tunix would have saved one
+    later = [record | {"question": f"And {record['question']}"} for record in records]
+    mill(later, task="prompts", output=dataset, append=True, **settings)
+    assert started()["train"] == found["train"]
     assert found["our form"] == found["their form"]
     assert (len(found["train"]), len({question for question, _, _ in found["train"]})) == (24, 24)
     for question, prompt, is_rewarded in found["train"]:

@@ -70,13 +70,16 @@ def _text_or_chats(batch: Batch, settings: Settings, padding_free: bool) -> dict
     inputs, positions, targets, is_target = arrays
     starts = np.flatnonzero(starts_a_sequence)
 
-    labels = shift_labels = targets.astype(np.int64)
+    # One allocation, as in `assembly.py`. Several would go back to the system after each batch, and fault in anew.
+    input_ids, position_ids, labels, shift_labels = np.empty((4, *inputs.shape), np.int64)
+    input_ids[:], position_ids[:], shift_labels[:] = inputs, positions, targets
     np.putmask(shift_labels, is_target == 0, NO_LOSS)
-    if settings.shift:
-        labels = np.roll(shift_labels, 1)
-        others["shift_labels"] = shift_labels
+    offset = int(settings.shift)
+    labels.reshape(-1)[offset:] = shift_labels.reshape(-1)[: inputs.size - offset]
     labels.reshape(-1)[starts] = NO_LOSS
-    keyed = {"input_ids": inputs.astype(np.int64), "labels": labels, "position_ids": positions.astype(np.int64)}
+    keyed = {"input_ids": input_ids, "labels": labels, "position_ids": position_ids}
+    if settings.shift:
+        keyed["shift_labels"] = shift_labels
     if settings.is_packed or padding_free:  # otherwise they are needless, and a model that cannot pack refuses them
         keyed |= _boundaries(np.append(starts, inputs.size), inputs.shape)
     return keyed | {"use_cache": False} | others
@@ -84,28 +87,33 @@ def _text_or_chats(batch: Batch, settings: Settings, padding_free: bool) -> dict
 
 def _pairs(prompt_ids: Array, prompt_mask: Array, others: Batch, layout: Layout, padding_free: bool) -> dict[str, Any]:
     """Gives each prompt with its chosen answer, and then each with its rejected one. It takes those from `others`."""
-    count = len(prompt_ids)
-    input_ids = np.full((2 * count, layout.length), layout.pad_id, np.int64)
-    completion_mask = np.zeros_like(input_ids)
-    prompt_lengths = prompt_mask.sum(axis=1).tolist()
-    lengths = []
-    for first_row, side in ((0, "chosen"), (count, "rejected")):
-        ids, mask = others.pop(f"{side}_ids"), others.pop(f"{side}_mask")
-        trained = others.pop(f"{side}_loss_mask", mask)
-        for pair, (start, size) in enumerate(zip(prompt_lengths, mask.sum(axis=1).tolist(), strict=True)):
-            input_ids[first_row + pair, :start] = prompt_ids[pair, prompt_ids.shape[1] - start :]
-            input_ids[first_row + pair, start : start + size] = ids[pair, :size]
-            completion_mask[first_row + pair, start : start + size] = trained[pair, :size]
-            lengths.append(max(1, start + size))  # an empty row gets one pad token, so that it is still a sequence
-    is_token = np.arange(layout.length) < np.array(lengths)[:, None]
-    if padding_free:
-        input_ids, completion_mask = input_ids[is_token][None], completion_mask[is_token][None]
-        keyed = _boundaries(bounds_of(np.array(lengths)), input_ids.shape)
-        keyed["position_ids"] = places_in_runs(np.array(lengths))[None]
-    else:
-        keyed = {"attention_mask": is_token.astype(np.int64)}
+    width = prompt_ids.shape[1]
+    prompts = [ids[width - size :] for ids, size in zip(prompt_ids, _sizes(prompt_mask), strict=True)] * 2
+    answers = []
+    for side in ("chosen", "rejected"):
+        mask = others.pop(f"{side}_mask")
+        arrays = zip(others.pop(f"{side}_ids"), others.pop(f"{side}_loss_mask", mask), _sizes(mask), strict=True)
+        answers += [(ids[:size], trained[:size]) for ids, trained, size in arrays]
+    # An empty row gets one pad token, so that it is still a sequence.
+    lengths = np.array([max(1, len(prompt) + len(ids)) for prompt, (ids, _) in zip(prompts, answers, strict=True)])
+    edges = bounds_of(lengths) if padding_free else np.arange(len(lengths) + 1) * layout.length
+    input_ids, completion_mask = np.full(edges[-1], layout.pad_id, np.int64), np.zeros(edges[-1], np.int64)
+    for start, prompt, (ids, trained) in zip(edges.tolist(), prompts, answers, strict=False):
+        middle = start + len(prompt)
+        input_ids[start:middle] = prompt
+        input_ids[middle : middle + len(ids)] = ids
+        completion_mask[middle : middle + len(ids)] = trained
+    shape = (1, len(input_ids)) if padding_free else (len(lengths), layout.length)
     labels = np.where(completion_mask > 0, input_ids, NO_LOSS)
-    return {"input_ids": input_ids, "labels": labels, "completion_mask": completion_mask} | keyed | others
+    flat = {"input_ids": input_ids, "labels": labels, "completion_mask": completion_mask}
+    keyed = {key: values.reshape(shape) for key, values in flat.items()}
+    if padding_free:
+        return keyed | {"position_ids": places_in_runs(lengths)[None]} | _boundaries(edges, shape) | others
+    return keyed | {"attention_mask": (np.arange(layout.length) < lengths[:, None]).astype(np.int64)} | others
+
+
+def _sizes(mask: Array) -> list[int]:
+    return list(mask.sum(axis=1, dtype=np.int32).tolist())
 
 
 def _boundaries(edges: Array, shape: tuple[int, ...]) -> dict[str, Any]:
@@ -114,7 +122,7 @@ def _boundaries(edges: Array, shape: tuple[int, ...]) -> dict[str, Any]:
     FlashAttention goes by the lengths, and the kernels for convolutions by `seq_idx`. Other attention goes by
     `position_ids`, but only with no `attention_mask` and no cache, and most models make a cache unless told not to.
     """
-    lengths = np.diff(edges)
+    lengths = edges[1:] - edges[:-1]
     longest = int(lengths.max())
     keys = {key: edges.astype(np.int32) for key in ("cu_seq_lens_q", "cu_seq_lens_k")}
     numbers = np.arange(len(lengths), dtype=np.int32).repeat(lengths).reshape(shape)
