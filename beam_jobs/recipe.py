@@ -218,7 +218,7 @@ class Recipe(BaseModel):
     trust_content: Annotated[bool, _chat("Let special tokens spelled in messages become those tokens.")] = False
     system: Annotated[str | None, _chat("A system turn for each chat that has none.")] = None
     template_strings: Annotated[
-        bool, _chat("Put pairs of strings in the chat template, in a dataset that 0.2 made.", only_for=(Pairs,))
+        bool, _chat("Needed only to append to a dataset that 0.2 made with it.", only_for=(Pairs,))
     ] = False
     prompt_template: Annotated[str | None, _chat("Makes the prompt from columns: 'Solve: {question}'.")] = None
     completion_template: Annotated[

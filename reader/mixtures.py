@@ -16,6 +16,7 @@ from reader.sources import Source
 from reader.timeline import Timeline
 from shard_format import UsageError, storage
 from shard_format.manifest import HOLDOUT
+from shard_format.tally import Count
 from shard_format.tokenizer_files import CHAT_TEMPLATE
 
 Weights = Mapping[Any, float]  # by path
@@ -131,7 +132,8 @@ def _traits(source: Source) -> dict[str, object]:
         "batch arrays": {name: shape[1:] for name, shape in shapes.items() if not name.endswith("_loss_mask")},
         "types of token columns": {column.name: np.dtype(column.dtype).name for column in layout.extra_columns},
     }
-    if layout.row_kind.holds_documents and manifest.identity["add_eos"]:
+    ends_with_eos = manifest.counts[Count.EXAMPLES_WITHOUT_EOS] <= manifest.counts[Count.RECORDS_KEPT] / 2
+    if layout.row_kind.holds_documents and (manifest.identity["add_eos"] or ends_with_eos):  # token ids bring theirs
         traits["ids to end a document (prepare one again with the other's --eos-token)"] = manifest.tokenizer.eos_id
     if layout.row_kind.holds_documents and manifest.identity["add_bos"]:
         traits["ids to start a document (prepare both with one --tokenizer)"] = manifest.tokenizer.bos_id

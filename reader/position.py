@@ -71,6 +71,10 @@ class Position:
     def _moved(self) -> None:
         """Is called when the batches from here on are others than before."""
 
+    def _is_at_the_end(self) -> bool:
+        end = self._schedule.end(self._settings.ending)
+        return end is not None and self._step >= end
+
     def _lead_shape(self) -> tuple[int, ...]:
         return self._settings.lead_shape(self._schedule.phase_at(self._step).batch_size)
 

@@ -115,6 +115,11 @@ class Source:
         setting = self.stored.manifest.row_setting
         return bool(setting("packing") != "none" and setting("max_segments_per_seq") != 1)
 
+    @property
+    def trains_answers_only(self) -> bool:
+        """For chats."""
+        return bool(self.snapshot_on_disk().manifest.row_setting("train_on") != "everything")
+
     @cached_property
     def is_remote(self) -> bool:
         return self.stored is not None and not storage.is_local(self.stored.root)

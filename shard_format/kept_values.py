@@ -27,3 +27,7 @@ def by_name(layout: Layout, lines: Iterable[bytes]) -> list[dict[str, Any]]:
     names = [column.name for column in layout.kept_columns]
     own = slice(-1 if layout.keeps_messages else None)
     return [dict(zip(names, values[own], strict=True)) for values in decode_lines(lines)]
+
+
+def verdict_column(layout: Layout) -> str | None:
+    return next((name for name in layout.kept_numbers if name.casefold() in VERDICTS), None)

@@ -133,6 +133,23 @@ def test_another_runs_checkpoint_goes_on_in_its_data_and_starts_other_data(web, 
     assert same(next(resumed), take(other_data, 3)[2])
 
 
+def test_a_checkpoint_from_another_pipeline_never_ends_a_run_before_it_begins(web, tmp_path):
+    with pytest.raises(UsageError, match="step 5,000 is past the end.*load_parameters_path"):
+        resuming.go_to_step(iterators(web)[0], 5000, str(tmp_path / "a"), loaded_from=f"{tmp_path}/4999/items")
+    write_jsonl(tmp_path / "4999/iter/process_0-of-1.json", [{"next_index": 7}])
+    with pytest.warns(UserWarning, match="starts at row 0"):
+        resuming.go_to_step(
+            training := iterators(web)[0], 5000, str(tmp_path / "a"), loaded_from=f"{tmp_path}/4999/items"
+        )
+    assert same(next(training), next(iterators(web)[0]))
+
+
+def test_the_epochs_of_a_mixture_of_pairs_count_tunixs_accumulation(mill):
+    pairs = mill([{"prompt": text[:9], "chosen": "a", "rejected": "b"} for text in documents(40)], task="dpo")
+    with pytest.raises(UsageError, match="num_epoch=4"):
+        iterators(f"{pairs},1", use_dpo=True, steps=5, gradient_accumulation_steps=4, eval_interval=0)
+
+
 @pytest.mark.parametrize(
     ("settings", "recipe", "remedy"),
     [

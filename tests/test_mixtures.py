@@ -123,5 +123,6 @@ def test_texts_that_end_with_different_tokens_are_not_mixed(mill, web):
     chats = mill([chat("a", "b")], task="sft", eos_token="<|im_end|>")
     other = mill(documents(9, seed=5), eos_token="<|im_end|>")
     GrainPipelineBuilder.mix({web: 1, chats: 1})
-    with pytest.raises(UsageError, match="different ids to end a document.*--eos-token"):
-        GrainPipelineBuilder.mix({chats: 1, web: 1, other: 1})
+    for each in (other, mill(other, tokenizer=None)):
+        with pytest.raises(UsageError, match="different ids to end a document.*--eos-token"):
+            GrainPipelineBuilder.mix({chats: 1, web: 1, each: 1})

@@ -77,7 +77,7 @@ def test_pairs_that_teach_nothing_are_dropped_and_counted(mill):
     long = " mill" * 99
     answers = [(" mill", " stone"), (" mill", " mill"), ("", " mill"), (long, " mill"), (long + "!", long + ".")]
     records = [{"prompt": "the", "chosen": chosen, "rejected": rejected} for chosen, rejected in answers]
-    too_long = "the pair's question and longer answer do not fit a row"
+    too_long = "the pair is longer than a row, with no earlier turn left to lose"
     dropped = {"the two answers are the same": 1, "an answer is empty": 1}
     assert summary(mill(records, task="dpo"))["dropped"] == dropped | {too_long: 2}
     cut = summary(mill(records, task="dpo", overlong="truncate"))
@@ -119,7 +119,7 @@ def test_a_long_question_is_whole_or_its_pair_is_dropped(mill):
         previewed(CASES / "chats/dpo-cut/in.jsonl", max_target_length=n, **settings) for n in (300, 150)
     )
     assert all(turn["content"] in shown for turn in record["prompt"])
-    assert reason == "the pair's question and longer answer do not fit a row"
+    assert reason == "the pair is longer than a row, with no earlier turn left to lose"
 
 
 @needs_data

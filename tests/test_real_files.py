@@ -281,6 +281,9 @@ def test_labels_are_honoured_however_late_the_first_come(mill):
     assert trained_pairs(everything(mill(records, columns="ids"), shift=True)) == {(5, 6): 300, (6, 7): 300, (9, 10): 1}
     with pytest.raises(DataError, match="line 301: `labels` masks some tokens.*--no-loss-mask"):
         mill(records, columns="ids", bos_every_chunk=True)
+    with pytest.raises(DataError, match="`labels` masks some tokens"):
+        mill(mill(records, columns="ids"), bos_every_chunk=True)
+    assert mill(mill(records[:9], columns="ids", add_bos=True, add_eos=True), bos_every_chunk=True)
 
 
 def test_labels_that_are_shifted_are_rejected_and_ignoring_them_warns(mill):

@@ -31,7 +31,6 @@ class Chat:
     tools: list[dict[str, Any]] | None = None
     is_strings: bool = False  # a prompt and maybe a completion, so it can also be read with no template
     variables: dict[str, Any] = field(default_factory=dict)  # the record's own, for the template
-    is_judged: bool = False  # a kept label says whether its last answer is a good one
 
     @property
     def is_answered(self) -> bool:

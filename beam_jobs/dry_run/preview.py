@@ -7,6 +7,7 @@ from typing import Any
 
 from beam_jobs.block import Reject, Unit
 from beam_jobs.plan.append.exclusion import excluded_removals
+from beam_jobs.plan.append.existing import continuing
 from beam_jobs.plan.resolve import resolve
 from beam_jobs.recipe import Engine, Packing, Recipe
 from beam_jobs.snapshots.removals import Removals
@@ -17,6 +18,7 @@ from beam_jobs.stages import Stages
 from shard_format.attachments import DroppedRecord, Place, RecordId
 from shard_format.inputs import BlockLimits, Piece, origin_of
 from shard_format.segments import StoredSegment, segments_of_rows
+from shard_format.snapshot import Snapshot
 from shard_format.tally import Group, Tally
 
 
@@ -39,6 +41,8 @@ class Preview:
         self.usage = Tally()  # the remarks on the files and flags, and the counts of the records shown so far
         self._files = input_files(recipe, self.usage) if files is None else files
         job, self.tokenizer, benchmarks = resolve(recipe, self._files, self.usage)
+        if recipe.append:  # under the rules that the dataset keeps
+            job = continuing(job, Snapshot.newest(job.root))
         self.layout = job.layout
         removals = excluded_removals(job, self.tokenizer, self._files, Removals())
         self._stages = Stages.for_looking(job, engine, self.tokenizer, benchmarks, removals, packing=Packing.NONE)

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from beam_jobs.export.target import Counts, Part, Target, parts_of
-from beam_jobs.export.trl_columns import as_json, as_lists, trl_columns
+from beam_jobs.export.trl_columns import as_json, as_lists, has_tool_results, trl_columns
 from shard_format import UsageError, kept_values, storage
 from shard_format.attachments import Kind, Place, RecordId, chosen
 from shard_format.examples import Unpacked
-from shard_format.rows import TRAINED, Layout
+from shard_format.rows import Layout
 from shard_format.snapshot import Snapshot
 
 _LAST_FILE = "_SUCCESS"
@@ -26,13 +26,13 @@ class Parquet(Target):
 
     def write(self, part: Part, split: Snapshot, unpacked: Unpacked) -> int:
         layout = split.manifest.layout
-        if layout.row_kind.roles and not self.trains_tool_results and _has_tool_results(unpacked, layout):
+        if not self.trains_tool_results and has_tool_results(unpacked, split, part.shard):
             raise UsageError(
                 f"Some answers in {self.snapshot.root} hold tools' results, which TRL's DPO and KTO trainers would "
-                "train as the model's own words. The reader's DPOTrainer masks them. To export them all the same, as "
+                "train as the model's own words. The reader's trainers mask them. To export them all the same, as "
                 "for a reward model, give --train-tool-results."
             )
-        columns = trl_columns(unpacked, split)
+        columns = trl_columns(unpacked, split, part.shard)
         ids = split.ids(part.shard) if self._has_ids else None
         for name, values in _side_columns(unpacked, layout, ids):
             columns[f"kept_{name}" if name in columns else name] = values
@@ -71,11 +71,6 @@ class Parquet(Target):
 
 def _file_name(part: Part) -> str:
     return f"{part.split}-{part.numbered}.parquet"
-
-
-def _has_tool_results(pairs: Unpacked, layout: Layout) -> bool:
-    answers = pairs.chunks.segments["length"].reshape(-1, len(layout.row_kind.roles))[:, 1:]
-    return layout.has_loss_mask and bool(pairs.column(TRAINED).sum() < answers.sum())
 
 
 def _side_columns(unpacked: Unpacked, layout: Layout, ids: Mapping[Place, RecordId] | None) -> list[tuple[str, Any]]:

@@ -9,7 +9,8 @@ GRPOTrainer, its rewards  prompt, as messages; solution
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,14 @@ import pyarrow as pa
 from shard_format import kept_values
 from shard_format.arithmetic import Array, bounds_of
 from shard_format.examples import Unpacked
-from shard_format.kept_values import ANSWER, VERDICTS
+from shard_format.kept_values import ANSWER
 from shard_format.rows import NO_LOSS, TRAINED, Layout
 from shard_format.snapshot import Snapshot
 
 Columns = dict[str, Any]
 
 
-def trl_columns(unpacked: Unpacked, split: Snapshot) -> Columns:
+def trl_columns(unpacked: Unpacked, split: Snapshot, shard: int) -> Columns:
     layout = split.manifest.layout
     if layout.row_kind.roles:
         return _pairs(unpacked, split)
@@ -34,8 +35,37 @@ def trl_columns(unpacked: Unpacked, split: Snapshot) -> Columns:
     columns = _with_labels(unpacked, layout)
     if layout.row_kind.holds_documents:
         return columns | {"offset": pa.array(unpacked.chunks.segments["offset"].astype(np.int64))}
-    verdict = next((name for name in layout.kept_numbers if name.casefold() in VERDICTS), None)
-    return columns | _judged(columns, verdict, unpacked, split) if verdict else columns
+    verdict = _verdict_column(split)
+    return columns | _judged(columns, verdict, unpacked, split, shard) if verdict else columns
+
+
+def has_tool_results(unpacked: Unpacked, split: Snapshot, shard: int) -> bool:
+    """Returns whether an answer that goes to TRL as text has untrained tokens inside it."""
+    layout = split.manifest.layout
+    if layout.row_kind.roles:
+        answers = unpacked.chunks.segments["length"].reshape(-1, len(layout.row_kind.roles))[:, 1:]
+        return layout.has_loss_mask and bool(unpacked.column(TRAINED).sum() < answers.sum())
+    return bool(_verdict_column(split)) and any(
+        not mask[slice(*at)].all() for mask, at in _answers(unpacked, split, shard)
+    )
+
+
+def _verdict_column(split: Snapshot) -> str | None:
+    layout = split.manifest.layout
+    if not (layout.row_kind.stores_loss_mask and layout.row_kind.has_loss):
+        return None
+    if split.manifest.row_setting("train_on") == "everything":  # then no mask tells where the answer starts
+        return None
+    return kept_values.verdict_column(layout)
+
+
+def _answers(chats: Unpacked, split: Snapshot, shard: int) -> Iterator[tuple[Array, tuple[int, int]]]:
+    """Yields each chat's mask, and the span of the answer that has the verdict. 0.2 trained the earlier ones too."""
+    first_edge = 0 if split.lines_of_unit(shard)[0].algorithms >= 3 else -2
+    masks = chats.column(TRAINED)
+    for start, stop in pairwise(bounds_of(chats.chunks.segments["length"]).tolist()):
+        edges = np.flatnonzero(np.diff(masks[start:stop] > 0, prepend=False, append=False))
+        yield masks[start:stop], (int(edges[first_edge]), int(edges[-1]))
 
 
 def as_lists(values: Array, lengths: Array) -> Any:
@@ -60,12 +90,9 @@ def _with_labels(unpacked: Unpacked, layout: Layout) -> Columns:
     return {"input_ids": as_lists(ids, lengths), "labels": as_lists(labels, lengths)}
 
 
-def _judged(chats: Columns, verdict: str, unpacked: Unpacked, split: Snapshot) -> Columns:
-    """The completion is the last run of trained tokens, which is what the verdict is on."""
-    texts = []
-    for ids, labels in zip(chats["input_ids"].to_pylist(), chats["labels"].to_pylist(), strict=True):
-        start, stop = np.flatnonzero(np.diff(np.array(labels) != NO_LOSS, append=False))[-2:] + 1
-        texts.append(_prompt_and_answers(ids[:start], [ids[start:stop]], split))
+def _judged(chats: Columns, verdict: str, unpacked: Unpacked, split: Snapshot, shard: int) -> Columns:
+    spans = zip(chats["input_ids"].to_pylist(), _answers(unpacked, split, shard), strict=True)
+    texts = [_prompt_and_answers(ids[:start], [ids[start:stop]], split) for ids, (_, (start, stop)) in spans]
     columns = _text_columns(("prompt", "completion"), texts)
     if verdict != "label":
         kept = kept_values.by_name(split.manifest.layout, unpacked.kept)

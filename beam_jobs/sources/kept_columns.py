@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
+import msgspec
 import numpy as np
 import orjson
 
@@ -21,6 +22,7 @@ from shard_format.tally import Tally
 NUMBER, JSON = "number", "json"
 _LARGEST_NUMBER = float(np.finfo(np.float32).max)
 _MOST_BYTES_OF_A_DOCUMENT = 1 << 16  # each of its chunks stores them
+_ANY_JSON = msgspec.json.Encoder(enc_hook=str)  # orjson refuses a number past 64 bits, which a template takes
 TRUTH = {"true": True, "false": False}
 _WHOLE_NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]{0,17})")
 _NUMBER = re.compile(r"[+-]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?")  # 007 is a code
@@ -76,7 +78,7 @@ class Keeper:
             own[column.name] if column.name in own else _checked(column, kept_value(column.name, raw, formatted))
             for column in self.layout.kept_columns
         ]
-        messages = [own[MESSAGES]] if self.layout.keeps_messages else []
+        messages = [orjson.Fragment(_ANY_JSON.encode(own[MESSAGES]))] if self.layout.keeps_messages else []
         try:
             line = orjson.dumps(values + messages, default=_as_json, option=orjson.OPT_APPEND_NEWLINE)
         except TypeError as error:

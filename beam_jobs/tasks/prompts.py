@@ -11,7 +11,7 @@ from beam_jobs.chat.dialect import with_parsed_arguments
 from beam_jobs.chat.encoding import Tokenized
 from beam_jobs.chat.formatting import ChatFormatter, Formatted
 from beam_jobs.chat.layouts import read_chat
-from beam_jobs.chat.messages import LOSS_KEYS, Chat, Message
+from beam_jobs.chat.messages import REASONING, Chat, Message
 from beam_jobs.chat.offer import Offer
 from beam_jobs.recipe import Recipe
 from beam_jobs.sources.columns import Record
@@ -20,6 +20,8 @@ from beam_jobs.tasks.chats import ChatTask
 from shard_format.kept_values import ANSWER, MESSAGES, QUESTION
 from shard_format.reasons import Drop
 from shard_format.rows import KeptColumn
+
+_KEYS_OF_A_MESSAGE = ("role", "content", REASONING, "tool_calls", "tool_call_id", "name")  # any other is not stored
 
 
 class PromptsTask(ChatTask[Chat]):
@@ -73,4 +75,4 @@ def _prompt_of(chat: Chat) -> Chat:
 def _as_transformers_takes_it(message: Message) -> Message:
     with suppress(BadRecord):  # arguments that are not JSON stay text, which some templates take
         message = with_parsed_arguments(message)
-    return {key: value for key, value in message.items() if key not in LOSS_KEYS}
+    return {key: value for key, value in message.items() if key in _KEYS_OF_A_MESSAGE}

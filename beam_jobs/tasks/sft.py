@@ -11,11 +11,11 @@ from beam_jobs.chat.layouts import read_chat
 from beam_jobs.chat.messages import ASSISTANT, Chat, says_something
 from beam_jobs.chat.offer import Offer
 from beam_jobs.recipe import Overlong, Recipe, TrainOn
-from beam_jobs.sources.kept_columns import as_number, kept_names
+from beam_jobs.sources.kept_columns import kept_names
 from beam_jobs.tasks.chat_parts import Findings, Part
 from beam_jobs.tasks.chats import ChatTask
 from shard_format.arithmetic import Array
-from shard_format.kept_values import VERDICTS
+from shard_format.kept_values import VERDICTS, verdict_column
 from shard_format.reasons import Drop, LeftOut, Note
 
 
@@ -35,10 +35,8 @@ class Sft(ChatTask[Chat]):
 
     def read_example(self, offer: Offer) -> Chat:
         chat = read_chat(offer, self.shapes, needs_answer=True)
-        label = offer.first(VERDICTS)
+        label = None if self.shapes.columns else offer.first(VERDICTS)
         if label in self._kept:  # then the trainer is told which answers are bad
-            return replace(chat, is_judged=as_number(offer.peek(label)) in (0, 1))
-        if self.shapes.columns:
             return chat
         verdict = str(offer.peek(label)).lower() if label else None  # CSV has it as text
         if verdict == "false":
@@ -61,6 +59,8 @@ class Sft(ChatTask[Chat]):
             raise Dropped(Drop.NO_ANSWER)
         if not all(says_something(example.messages[number]) for number in answers):
             findings.notes.add(Note.EMPTY_ANSWER)
+        if self._is_judged and any(turn["role"] == ASSISTANT for turn in example.messages[: min(answers, default=0)]):
+            findings.notes.add(Note.ONLY_JUDGED_ANSWER)
         if self._settings.expand_turns:
             return [_up_to_turn(example, number, formatter, findings) for number in answers]
         return [findings.checked(formatter.format(example))]
@@ -68,6 +68,10 @@ class Sft(ChatTask[Chat]):
     def parts(self, example: Chat, tokenized: list[Tokenized], findings: Findings) -> list[Part]:
         """Returns a segment for each text that fits. The record is dropped only if none does."""
         trained_turns = set(self._trained_turns(example))
+        if self._is_judged and self._settings.overlong is Overlong.WHOLE_TURNS and len(trained_turns) > 1:
+            _, end = tokenized[-1].turns[max(trained_turns)][-1]
+            if end > self._settings.max_target_length:  # the verdict is not on a part of the answer
+                raise Dropped(Drop.CHAT_TOO_LONG)
         parts = []
         drops = []
         for text in tokenized:
@@ -84,9 +88,17 @@ class Sft(ChatTask[Chat]):
     def _trained_turns(self, chat: Chat) -> list[int]:
         """Returns the numbers of the assistant's messages that get a loss."""
         answers = [number for number, message in enumerate(chat.messages) if message["role"] == ASSISTANT]
-        if self._settings.train_on is TrainOn.LAST or (chat.is_judged and self._spec.rows_version >= 3):
+        if self._settings.train_on is TrainOn.LAST:
             answers = answers[-1:]
+        elif self._is_judged and answers:  # on all that follows the last question, tool calls too
+            asked = [number for number in range(answers[-1]) if chat.messages[number]["role"] == "user"]
+            answers = [number for number in answers if number > max(asked, default=-1)]
         return [number for number in answers if chat.messages[number].get("weight", 1)]
+
+    @property
+    def _is_judged(self) -> bool:
+        """Whether each chat keeps a verdict on its last answer."""
+        return verdict_column(self._spec.layout) is not None and self._spec.rows_version >= 3
 
     def _part(self, text: Tokenized, trained_turns: set[int], findings: Findings) -> Part:
         size = len(text.ids)

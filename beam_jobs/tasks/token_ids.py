@@ -78,13 +78,11 @@ class IdsExtractor:
             used.append(_ATTENTION_MASK)
         if self._has_loss_mask:
             beside[TRAINED] = self._loss_mask(record, ids, is_real, used)
-        elif _has_labels(record, self._extras):
-            labels = _labels(record)
-            if labels.shape == ids.shape and NO_LOSS in labels[is_real]:
-                if not self._may_ignore_labels:
-                    remedy = "Prepare a new dataset with no --bos-every-chunk, or with --no-loss-mask to train them"
-                    raise BadRecord(Rejection.LABELS_NEED_LOSS_MASK, remedy=remedy)
-                self._usage.tally.note(Note.LABELS_IGNORED)
+        elif self._masks_tokens(record, ids, is_real):
+            if not self._may_ignore_labels:
+                remedy = "Prepare a new dataset, which has one unless it has --bos-every-chunk, or give --no-loss-mask"
+                raise BadRecord(Rejection.LABELS_NEED_LOSS_MASK, remedy=remedy)
+            self._usage.tally.note(Note.LABELS_IGNORED)
         self._usage.note_record("token ids", tuple(used), tuple(record))
         example = {TOKENS: ids, **beside}
         if not is_real.all():
@@ -92,6 +90,12 @@ class IdsExtractor:
         if self._has_loss_mask and not example[TRAINED].any():
             raise Dropped(Drop.NO_ANSWER)
         return example, ids.tobytes(), sum(values.nbytes for values in beside.values())
+
+    def _masks_tokens(self, record: dict[str, Any], ids: Array, is_real: Array) -> bool:
+        if isinstance(stored := find(record, TRAINED), np.ndarray):  # from a dataset
+            return not stored[1:].all()
+        labels = _labels(record) if _has_labels(record, self._extras) else ids
+        return labels.shape == ids.shape and NO_LOSS in labels[is_real]
 
     def _loss_mask(self, record: dict[str, Any], ids: Array, is_real: Array, used: list[str]) -> Array:
         if isinstance(stored := find(record, TRAINED), np.ndarray):  # from a dataset

@@ -66,12 +66,18 @@ class Datasets:
         size = self._batch_size(
             config.global_batch_size_to_train_on // parts, config.global_batch_size_to_load // parts
         )
-        rows = self._checked_schedule(self._run.batch, size, parts) if self._run and self._run.batch else size.used
+        is_on_tunix = parts > 1 or getattr(config, "use_dpo", False) or getattr(config, "teacher_config", None)
+        batches_a_step = getattr(config, "gradient_accumulation_steps", 1) if is_on_tunix else 1
+        rows = (
+            self._checked_schedule(self._run.batch, size, batches_a_step)
+            if self._run and self._run.batch
+            else size.used
+        )
         has_an_end = self._run.has_an_end if self._run else not self._is_mixture
         if config.generate_padding_batch_train and has_an_end:
             return self._placed(builder.batch(rows, drop_remainder=False).pad_forever(), size)
         if self._is_mixture and not self._run:
-            self._check_epochs(builder.batch(rows), getattr(config, "steps", 0) * parts)
+            self._check_epochs(builder.batch(rows), getattr(config, "steps", 0) * batches_a_step)
         return self._placed(builder.batch(rows), size)
 
     def for_evaluation(self) -> BatchDataset:

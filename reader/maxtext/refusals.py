@@ -32,6 +32,8 @@ def refuse_unsupported(config: Any) -> None:
     for name, (default, remedy) in UNSUPPORTED.items():
         if (value := getattr(config, name, None)) and value != default:
             raise UsageError(f"The adapter cannot honour {name}={value}, so leave it out. {remedy}.")
+    if getattr(config, "eod_mask_loss", False) and not config.reset_attention_mask:
+        raise UsageError("With reset_attention_mask=false, every token is a target. Leave that or eod_mask_loss out.")
     if getattr(config, "elastic_enabled", False) and config.elastic_backup_kind == "snapshot":
         raise UsageError("An elastic snapshot holds only MaxText's own iterator. Set elastic_backup_kind=checkpoint.")
     logical_size = getattr(config, "logical_global_batch_size_to_load", None)
@@ -91,7 +93,7 @@ def _with_the_recipe(config: Any, source: Source) -> Iterator[str]:
             yield "has truncated documents. Leave use_truncation=false out, or prepare it without --use-truncation."
     if getattr(config, "grain_packing_type", "") == "concat_then_split" and manifest.row_setting("packing") != "concat":
         yield "is not packed by concat_then_split. Leave grain_packing_type out, or prepare it with --packing concat."
-    trains_answers_only = manifest.row_setting("train_on") != "everything"
+    trains_answers_only = source.trains_answers_only
     is_sft = kind.stores_loss_mask and getattr(config, "use_sft", False)
     if is_sft and config.sft_train_on_completion_only != trains_answers_only:
         yield (

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import jax
 
 from reader.maxtext.iterators import TrainingIterator
+from reader.schedule import Schedule
 from reader.state import parse_state
 from shard_format import UsageError, storage
 
@@ -67,42 +68,64 @@ def go_to_step(
     folder = storage.locate(folder) if folder else None
     history = RunHistory.read(folder) if folder and step else None
     if step and not iterator.is_restored:
-        if theirs := _state_in_another_run(loaded_from, step):
+        theirs = _state_in_another_run(loaded_from, step)
+        if theirs is not None:
             _go_on_from(iterator, theirs, loaded_from)
-        elif history is None and iterator.has_default_window:
-            raise UsageError(
-                f"{folder}/{HISTORY_FILE} is missing, so the run's order is not known. Put it back, or give the window "
-                "that the run began with: `--window N`, or `--window none` if it had none."
-            )
+        elif history:
+            iterator.restore(history.state_at(step, batches_a_step))
         else:
-            iterator.restore((history or RunHistory(iterator.batches.get_state())).state_at(step, batches_a_step))
+            _go_on_with_no_history(iterator, step, batches_a_step, f"{folder}/{HISTORY_FILE}")
     if folder:
         earlier = [start for start in history.starts if start.trainer_step < step] if history else []
         starts = (*earlier, Start(step, iterator.batches.step, batches_a_step))
         RunHistory(iterator.batches.get_state(), starts).write(folder)
 
 
+def _go_on_with_no_history(iterator: TrainingIterator, step: int, batches_a_step: int, path: str) -> None:
+    """Takes the run to have always had its present settings."""
+    if iterator.has_default_window:
+        raise UsageError(
+            f"{path} is missing, so the run's order is not known. Put it back, or give the window that the run began "
+            "with: `--window N`, or `--window none` if it had none."
+        )
+    iterator.restore(RunHistory(iterator.batches.get_state()).state_at(step, batches_a_step))
+    remedy = "If the model has not seen this data, load it with load_parameters_path, which starts at step 0."
+    if iterator.batches._is_at_the_end():
+        raise UsageError(
+            f"The restored step {step:,} is past the end of the data. {remedy} If it has, raise num_epoch."
+        )
+    warnings.warn(
+        f"There is no {path}, so reading goes on as if from step {step:,} of this data. {remedy}", stacklevel=2
+    )
+
+
 def _state_in_another_run(checkpoint: str, step: int) -> dict[str, Any] | None:
-    """Returns the reader's state at a checkpoint, if it is the one that was restored, and a tokenmill run saved it."""
+    """Returns the data's state at a checkpoint, if it is the one that was restored. Another pipeline's is empty."""
     found = _CHECKPOINT.fullmatch(storage.locate(checkpoint)) if checkpoint else None
     if not found or int(found[2]) + 1 != step:  # a checkpoint is named after the last step that it has had
         return None
-    for name in storage.listing(f"{found[1]}/{found[2]}/iter"):
-        with suppress(ValueError, UsageError):  # another pipeline's
-            state = dict(json.loads(storage.read(f"{found[1]}/{found[2]}/iter/{name}")))
-            parse_state(state)
-            return state
+    folder = f"{found[1]}/{found[2]}/iter"
+    if names := storage.listing(folder):
+        for name in names:
+            with suppress(ValueError, TypeError, UsageError):
+                state = dict(json.loads(storage.read(f"{folder}/{name}")))
+                parse_state(state)
+                return state
+        return {}
     history = RunHistory.read(found[1])
     return history.state_at(step, 1) if history else None
 
 
 def _go_on_from(iterator: TrainingIterator, state: dict[str, Any], checkpoint: str) -> None:
     """A new run may take another run's model to other data, or to another order. Then it has read none of that."""
-    (theirs, _), (ours, _) = parse_state(state), parse_state(iterator.batches.get_state())
-    has_the_same_seed = (theirs.shuffle and theirs.shuffle.seed) == (ours.shuffle and ours.shuffle.seed)
-    if has_the_same_seed and theirs.phases[-1].cursors.keys() & ours.phases[-1].cursors.keys():
+    if state and _is_the_same_order(parse_state(state)[0], parse_state(iterator.batches.get_state())[0]):
         iterator.restore(state)
     else:
         warnings.warn(
-            f"{checkpoint} was trained on other data or with another seed. Reading starts at row 0.", stacklevel=2
+            f"{checkpoint} was trained on other data, or in another order. Reading starts at row 0.", stacklevel=2
         )
+
+
+def _is_the_same_order(theirs: Schedule, ours: Schedule) -> bool:
+    has_the_same_seed = (theirs.shuffle and theirs.shuffle.seed) == (ours.shuffle and ours.shuffle.seed)
+    return has_the_same_seed and not theirs.phases[-1].cursors.keys().isdisjoint(ours.phases[-1].cursors)

@@ -20,6 +20,8 @@ from shard_format import UsageError, storage
 from shard_format.arithmetic import Array
 from shard_format.kept_values import ANSWER, QUESTION
 
+_DEFAULT_SEED = 42  # of rl.yml
+
 
 @dataclass(frozen=True)
 class Strings:
@@ -61,6 +63,8 @@ def prepare_datasets(config: Any, tokenizer: Any) -> tuple[Strings, Strings | No
     files = open_files(config.grain_train_files)
     builder = _checked(files.builder, config, tokenizer)
     if files.run:
+        if config.data_shuffle_seed not in (_DEFAULT_SEED, files.run.seed):
+            raise UsageError("The run file has its own `seed`. Leave data_shuffle_seed out.")
         builder = files.run.ordered(builder, files.run.window)
     else:
         builder = builder.shuffle(config.data_shuffle_seed).repeat(None if files.is_mixture else config.num_epoch)

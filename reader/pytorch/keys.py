@@ -35,6 +35,7 @@ class ToTorch(HostSlice):
     padding_free: bool
     rank: int | None = None  # these two as they were given: see `ranks.py`
     world_size: int | None = None
+    is_trimmed: bool = False  # for a trainer, which needs no fixed shapes: no empty rows, and a mask where one is safe
 
 
 def check_names(layout: Layout) -> None:
@@ -45,23 +46,27 @@ def check_names(layout: Layout) -> None:
 
 def with_transformers_keys(batch: Batch, settings: Settings) -> dict[str, Any]:
     """Takes a batch of any task. Its other arrays keep their names."""
-    layout, padding_free = settings.layout, cast(ToTorch, settings.placement).padding_free
+    layout, placement = settings.layout, cast(ToTorch, settings.placement)
+    if placement.is_trimmed:
+        is_kept = batch["inputs_segmentation" if "inputs" in batch else "prompt_mask"].max(axis=1) > 0
+        is_kept[0] |= not is_kept.any()  # no model takes an empty batch
+        batch = batch if is_kept.all() else {key: array[is_kept] for key, array in batch.items()}
     if "inputs" in batch:
-        return _text_or_chats(batch, settings, padding_free)
+        return _text_or_chats(batch, settings, placement)
     others = dict(batch)
     prompts = others.pop("prompt_ids"), others.pop("prompt_mask")
     if not layout.row_kind.roles:
         return {"input_ids": prompts[0].astype(np.int64), "attention_mask": prompts[1].astype(np.int64), **others}
-    return _pairs(*prompts, others, layout, padding_free)
+    return _pairs(*prompts, others, layout, placement.padding_free)
 
 
-def _text_or_chats(batch: Batch, settings: Settings, padding_free: bool) -> dict[str, Any]:
+def _text_or_chats(batch: Batch, settings: Settings, placement: ToTorch) -> dict[str, Any]:
     others = {key: array for key, array in batch.items() if key not in KEYS}
     numbers = batch["inputs_segmentation"]
     starts_a_sequence = np.ones(numbers.shape, bool)  # a row's padding is one too
     np.not_equal(numbers[:, 1:], numbers[:, :-1], out=starts_a_sequence[:, 1:])
     arrays = [batch[key] for key in ("inputs", "inputs_position", "targets", "targets_segmentation")]
-    if padding_free:
+    if placement.padding_free:
         is_token = numbers > 0
         is_token[0, 0] |= not is_token.any()  # no model takes an empty batch
         arrays = [array[is_token][None] for array in arrays]
@@ -80,8 +85,11 @@ def _text_or_chats(batch: Batch, settings: Settings, padding_free: bool) -> dict
     keyed = {"input_ids": input_ids, "labels": labels, "position_ids": position_ids}
     if settings.shift:
         keyed["shift_labels"] = shift_labels
-    if settings.is_packed or padding_free:  # otherwise they are needless, and a model that cannot pack refuses them
+    if settings.is_packed or placement.padding_free:  # else they are needless, and some models refuse them
         keyed |= _boundaries(np.append(starts, inputs.size), inputs.shape)
+    elif placement.is_trimmed:
+        keyed["attention_mask"] = (numbers > 0).astype(np.int64)
+        keyed["attention_mask"][:, 0] = 1  # even in an empty row
     return keyed | {"use_cache": False} | others
 
 

@@ -62,3 +62,9 @@ def test_lost_shards_are_rebuilt(name, dataset, cli):
         shard.unlink()
     assert cli("verify", dataset, "--repair")[0] == 0
     assert release.segments_in(dataset) == EXPECTED[name]["segments"]
+
+
+@pytest.mark.parametrize("name", ["pairs"])
+def test_a_preview_of_an_append_shows_the_datasets_own_rules(name, dataset, tmp_path, cli):
+    old, new = (cli("preview", *release.nightly(name, output)[1:])[1] for output in (dataset, tmp_path / "new"))
+    assert ("<|im_start|>" in old, "<|im_start|>" in new) == (False, True)

@@ -110,4 +110,5 @@ def test_the_example_trains_on_two_processes_and_finds_its_checkpoint(made, mode
     assert [status for status, _, _ in on_two_processes(*line)] == [0, 0]
     (checkpoint,) = tmp_path.glob("checkpoint-*")
     steps = GrainPipelineBuilder(made / "short-chats").batch(4).steps_per_epoch()
+    assert (checkpoint / "rng_state_1.pth").exists()  # of the second process
     assert json.loads((checkpoint / "reader.json").read_text())["step"] == steps > 1

@@ -2,6 +2,7 @@
 
 import json
 import signal
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +13,7 @@ torch = pytest.importorskip("torch", reason="`make test-torch` installs PyTorch"
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
+from reader.pytorch.trainers.refusals import refuse_another_parallelism  # noqa: E402
 from tests.pytorch.oracle import Oracle, records_in  # noqa: E402
 from tests.pytorch.runs import CONFIGS, RATE, WARM_UP, mixture, trainer_of, whole_run  # noqa: E402
 
@@ -119,6 +121,52 @@ def test_a_dataset_that_was_restored_by_hand_skips_nothing_twice(trainer, chats,
     assert losses(resumed) == losses(whole)
 
 
+def test_a_run_that_skipped_keeps_its_schedule_when_it_resumes(trainer, chats, tmp_path):
+    class Skip(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            whole.reader.skip(2 * (state.global_step == 2))
+
+    whole = trainer(chats.batch(2), callbacks=[Skip()], save_strategy="steps", save_steps=3)
+    with pytest.warns(UserWarning, match="after a skip or a move"):
+        whole.train()
+    (resumed := trainer(chats.batch(2))).train(tmp_path / "checkpoint-3")
+    assert losses(resumed) == losses(whole)
+
+
+@pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"])
+def test_label_smoothing_on_text_does_not_depend_on_the_accumulation(trainer, made, kind):
+    data, settings = GrainPipelineBuilder(made / "pretrain").batch(8), {"label_smoothing_factor": 0.1, "max_steps": 1}
+    one, four = (trainer(data, kind=kind, gradient_accumulation_steps=n, **settings).train() for n in (1, 4))
+    assert one.training_loss == pytest.approx(four.training_loss, rel=1e-6)
+
+
+def test_rows_that_fill_a_batch_do_not_reach_a_balancing_loss(trainer, chats):
+    config = transformers.AutoConfig.for_model("mixtral", **WITH_GROUPS, output_router_logits=True)
+    run = trainer(None, model=transformers.AutoModelForCausalLM.from_config(config))
+    assert len({run.evaluate(chats.held_out().batch(size))["eval_loss"] for size in (20, 64)}) == 1
+
+
+def test_trls_flag_for_answers_only_is_taken_where_the_masks_agree(trainer, chats):
+    run = trainer(chats.batch(4), kind="SFTTrainer", assistant_only_loss=True, max_steps=1)
+    assert run.train().training_loss == pytest.approx(trainer(chats.batch(4), max_steps=1).train().training_loss)
+
+
+def test_processes_that_the_trainer_does_not_know_of_are_refused(trainer, chats, monkeypatch):
+    arguments = trainer(None).args
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda *_: 0)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda *_: 2)
+    with pytest.raises(UsageError, match="2 processes.*use_cpu=True"):
+        refuse_another_parallelism(SimpleNamespace(args=arguments))
+
+
+def test_another_tokenizers_dataset_is_refused(trainer, chats):
+    run = trainer(None)
+    run.processing_class = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    with pytest.raises(UsageError, match="another tokenizer"):
+        run.evaluate(chats.held_out())
+
+
 def test_text_is_trained_on_the_token_after_each_chunk_with_no_shift(trainer, made, model_folder):
     builder = GrainPipelineBuilder(made / "pretrain").held_out()
     (batch,) = builder.batch(100, drop_remainder=False).shift().to_torch().build()
@@ -182,6 +230,7 @@ def test_a_trial_refuses_just_the_models_that_leak_and_the_remedy_works(trainer,
         (lambda chats: chats.batch(4).to_torch(1, 2).build(), {}, "rank 0 of 1"),
         (lambda chats: chats.batch(4), {"kind": "DPOTrainer"}, "Use Trainer or SFTTrainer"),
         (lambda chats: chats.batch(4), {"kind": "SFTTrainer", "max_length": 50}, "never cut"),
+        (lambda chats: chats.batch(4), {"kind": "SFTTrainer", "completion_only_loss": False}, "contradict"),
         (lambda chats: chats.batch(4), {"kind": "DPOTrainer", "precompute_ref_log_probs": True}, "leave precompute"),
         (lambda chats: [{"input_ids": [1]}], {}, "not list"),
     ],

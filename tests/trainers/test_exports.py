@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -14,6 +15,7 @@ from shard_format import storage
 from shard_format.snapshot import Snapshot
 from tests.fixtures import (
     CASES,
+    TEMPLATES,
     TOKENIZERS,
     chat,
     documents,
@@ -111,9 +113,36 @@ def test_pairs_with_tools_results_are_exported_only_on_request(mill, cli, tmp_pa
     assert "TOOLRESULT" in rows_of(tmp_path / "x")[6]["chosen"]
 
 
+@needs_assets
+def test_a_prompts_stored_messages_have_no_key_that_was_not_read(mill, cli, tmp_path):
+    call = {"type": "function", "function": {"name": "f", "arguments": f'{{"a": {10**30}}}'}}
+    turns = [{"role": "user", "content": "z", "mail": "a@b.example"}, {"role": "assistant", "tool_calls": [call]}]
+    dataset = mill(
+        [chat(*turns, "more")], task="prompts", chat_template=TEMPLATES / "qwen3.jinja", max_target_length=256
+    )
+    cli("export", dataset, "--to", "parquet", "--output", tmp_path)
+    asked, called, _ = json.loads(rows_of(tmp_path)[0]["prompt"])
+    assert (asked, called["tool_calls"][0]["function"]["arguments"]) == (
+        {"role": "user", "content": "z"},
+        {"a": 10**30},
+    )
+
+
+def test_a_verdict_covers_an_answers_tool_calls_whose_results_are_exported_only_on_request(mill, cli, tmp_path):
+    turns = ["hi", "hello", "why?", "wait", {"role": "tool", "content": "42"}, "so"]
+    records = [chat(*turns) | {"label": False}, chat(*turns[:-1], "mill " * 60) | {"label": True}]
+    dataset = mill(records, task="sft", keep_columns="label")
+    assert [re.findall("«(.*?)<", text) for text in masked_texts(dataset)] == [["wait", "so"]]
+    line = ("export", dataset, "--to", "parquet", "--output", tmp_path / "x")
+    assert "give --train-tool-results" in cli(*line)[2]
+    cli(*line, "--train-tool-results")
+    assert re.fullmatch(r"wait<.*42<.*so<\|im_end\|>", rows_of(tmp_path / "x")[0]["completion"], re.DOTALL)
+
+
 @pytest.mark.parametrize("name", ["label", "kto_tag"])
 def test_a_verdict_covers_only_the_last_answer(mill, cli, tmp_path, name):
     records = [chat("hi", "hello", "1+1?", "3") | {name: False}, chat("hi", "hello", "2+1?", "3") | {name: True}]
+    records = [{"label": "topic"} | record for record in records]
     dataset = mill(records, task="sft", keep_columns=name)
     assert [text.count("«") for text in masked_texts(dataset)] == [1, 1]
     cli("export", dataset, "--to", "parquet", "--output", tmp_path)

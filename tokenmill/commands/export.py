@@ -16,7 +16,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dataset", metavar="DIR", help="The dataset's folder.")
     parser.add_argument("--to", choices=["tfds", "megatron", "parquet"], required=True, help="The format.")
     parser.add_argument("--output", metavar="PATH", help="A folder, or for megatron a prefix. Default: DIR-FORMAT.")
-    help_text = "Export pairs although their answers hold tools' results, which TRL cannot mask."
+    help_text = "Export pairs or labelled chats although their answers hold tools' results, which TRL cannot mask."
     parser.add_argument("--train-tool-results", action="store_true", help=help_text)
     parser.add_argument("--snapshot", type=int, metavar="N", help="Default: the newest.")
     parser.add_argument("--workers", type=int, metavar="N", help="Default: 1, or the cores if the dataset is large.")

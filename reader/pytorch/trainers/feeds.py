@@ -3,7 +3,9 @@
 import json
 import math
 import os
+import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -45,9 +47,8 @@ def settings_of(data: Any, world: World) -> Settings:
     if isinstance(given, ToTorch) and (given.rank not in (None, world[0]) or given.world_size not in (None, world[1])):
         raise UsageError(f"This process has rank {world[0]} of {world[1]} in the trainer. Give to_torch() neither.")
     padding_free = has_targets(layout) and getattr(given, "padding_free", False)
-    return replace(
-        settings, placement=ToTorch(*world, padding_free, *world), shift=has_targets(layout), filled_size=None
-    )
+    placement = ToTorch(*world, padding_free, *world, is_trimmed=True)
+    return replace(settings, placement=placement, shift=has_targets(layout), filled_size=None)
 
 
 class Run:
@@ -57,9 +58,12 @@ class Run:
         self.dataset = TorchDataset(_for_training(settings_of(data, world), args, world))
         self._args = args
         self._first_step = _trainer_step(checkpoint)
-        self._go_to_start(data, checkpoint)
+        saved = self._go_to_start(data, checkpoint)
         self._steps_ahead = self.dataset.step - self._first_step  # of the trainer's count
-        self.steps, self.steps_an_epoch = self._lengths()
+        # A skip or a move changes where the data ends, but not the schedule of learning rates, even after a resume.
+        is_as_planned = saved.get("length_asked") == self._length_asked()
+        lengths: tuple[int, int] = saved["length"] if is_as_planned else self._lengths()
+        self.steps, self.steps_an_epoch = lengths
         steps = islice(self.dataset.loader(**_loader_options(args)), max(0, self.steps - self._first_step))
         self._microbatches = chain.from_iterable(steps)
 
@@ -70,31 +74,55 @@ class Run:
         return int(self.steps_an_epoch * self._args.gradient_accumulation_steps)
 
     def save(self, checkpoint: str, trainer_step: int) -> None:
+        state = self.dataset.state_dict(trainer_step + self._steps_ahead)
+        state |= {"length": [self.steps, self.steps_an_epoch], "length_asked": self._length_asked()}
         os.makedirs(checkpoint, exist_ok=True)
-        Path(checkpoint, STATE_FILE).write_text(json.dumps(self.dataset.state_dict(trainer_step + self._steps_ahead)))
+        Path(checkpoint, STATE_FILE).write_text(json.dumps(state))
 
-    def _go_to_start(self, data: Any, checkpoint: str | None) -> None:
+    def warn_of_another_end(self) -> None:
+        if self._end is None or self._args.max_steps > 0:
+            is_off = self._end is not None and self._end < self.steps
+        else:
+            is_off = self._lengths()[0] != self.steps
+        if is_off:
+            message = (
+                f"The run was planned for {self.steps:,} steps, and after a skip or a move its data has {self._end:,}."
+            )
+            warnings.warn(message, stacklevel=3)
+
+    @property
+    def _end(self) -> int | None:
+        """The trainer's step at which the data ends."""
+        end = self.dataset._schedule.end(self.dataset._settings.ending)
+        return None if end is None else end - self._steps_ahead
+
+    def _length_asked(self) -> list[Any]:
+        return [self._args.max_steps, self._args.num_train_epochs, self._end]
+
+    def _go_to_start(self, data: Any, checkpoint: str | None) -> dict[str, Any]:
+        """Returns what the checkpoint says of the run."""
         if checkpoint and Path(checkpoint, STATE_FILE).exists():
             try:
-                state = json.loads(Path(checkpoint, STATE_FILE).read_text())
-            except ValueError as error:
+                state = dict(json.loads(Path(checkpoint, STATE_FILE).read_text()))
+            except (ValueError, TypeError) as error:
                 raise UsageError(f"{Path(checkpoint, STATE_FILE)} is damaged: {error}.") from None
             self.dataset.load_state_dict(state)
-        elif isinstance(data, TorchDataset) and data._is_moved:
+            return state
+        if isinstance(data, TorchDataset) and data._is_moved:
             self.dataset.load_state_dict(data.state_dict(data._first_step))
         elif checkpoint:  # another trainer's
             self.dataset.load_state_dict(self.dataset.state_dict(self.dataset.step + self._first_step))
+        return {}
 
     def _lengths(self) -> tuple[int, int]:
         """Returns the steps of the whole run, and of one epoch."""
         settings, args = self.dataset._settings, self._args
-        end = self.dataset._schedule.end(settings.ending)
-        if end is None:
+        steps = self._end
+        if steps is None:
             if args.max_steps <= 0:
-                raise UsageError("The dataset repeats for ever. Give max_steps, or a number of epochs to repeat().")
+                raise UsageError("The dataset repeats for ever. Give max_steps, or epochs to repeat() or the run file.")
             one_epoch = Schedule.begin(replace(settings, epochs=1)).end(Ending.FILL_LAST)
             return args.max_steps, args.max_steps if settings.is_mixture or not one_epoch else one_epoch
-        steps = end - self._steps_ahead
         if steps < max(1, args.max_steps):
             raise UsageError(
                 f"The dataset ends after {max(0, steps):,} steps, too few for this run. Give more epochs to repeat(), "
@@ -152,7 +180,10 @@ def _for_training(settings: Settings, args: Any, world: World) -> Settings:
     if not _has_own_epochs(settings):
         settings = replace(settings, epochs=None if args.max_steps > 0 else math.ceil(args.num_train_epochs))
     elif args.max_steps <= 0 and args.num_train_epochs not in (1, _DEFAULT_EPOCHS, settings.epochs):
-        raise UsageError(f"The dataset sets its own epochs, so leave num_train_epochs={args.num_train_epochs} out.")
+        raise UsageError(
+            "A mixture, or a dataset after repeat(), has its own epochs. Give them to repeat() or the run file, or "
+            f"give max_steps, and leave num_train_epochs={args.num_train_epochs} out."
+        )
     return replace(settings, microbatches=parts)
 
 
@@ -160,7 +191,21 @@ def _has_own_epochs(settings: Settings) -> bool:
     return settings.is_repeated or settings.is_mixture
 
 
+def newest_whole_checkpoint(folder: str) -> str | None:
+    """Returns None if a kill has cut short the only ones."""
+    checkpoints = [each for each in Path(folder).glob("checkpoint-*") if each.name.rpartition("-")[2].isdigit()]
+    if not checkpoints:
+        raise UsageError(f"There is no checkpoint in {folder} to resume from.")
+    for checkpoint in sorted(checkpoints, key=lambda each: -int(each.name.rpartition("-")[2])):
+        with suppress(FileNotFoundError, ValueError):
+            _trainer_step(str(checkpoint))
+            return str(checkpoint)
+        warnings.warn(f"{checkpoint} was not written to its end, and is passed over.", stacklevel=3)
+    return None
+
+
 def _trainer_step(checkpoint: str | None) -> int:
+    """Reads the file that a trainer writes last."""
     return int(json.loads(Path(checkpoint, "trainer_state.json").read_text())["global_step"]) if checkpoint else 0
 
 

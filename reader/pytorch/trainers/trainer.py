@@ -6,10 +6,8 @@ depends on how a step is divided among processes and microbatches, and a microba
 
 import inspect
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any, ClassVar
 from unittest.mock import patch
 
@@ -20,15 +18,19 @@ from transformers.trainer_utils import unwrap_peft_model
 from reader.pytorch.dataset import TorchDataset
 from reader.pytorch.keys import MODEL_KEYS
 from reader.pytorch.ranks import World
-from reader.pytorch.trainers.feeds import SOURCE, Evaluation, Inputs, Run, settings_of
+from reader.pytorch.trainers.feeds import SOURCE, Evaluation, Inputs, Run, newest_whole_checkpoint, settings_of
 from reader.pytorch.trainers.leaks import refuse_if_it_leaks
 from reader.pytorch.trainers.means import Means, Measured
+from reader.pytorch.trainers.refusals import (
+    refuse_another_parallelism,
+    refuse_another_tokenizer,
+    refuse_unusable,
+    warn_of_unused,
+)
 from reader.settings import Settings
 from shard_format import UsageError
 from shard_format.arithmetic import ceil_div
 from shard_format.rows import NO_LOSS
-
-_DEFAULT_ROWS_ON_A_DEVICE = 8  # of TrainingArguments
 
 
 class Trainer(transformers.Trainer):
@@ -45,22 +47,14 @@ class Trainer(transformers.Trainer):
 
     loss_is_scaled_for_ga = True
     _takes_pairs: ClassVar[bool] = False
-    _UNUSABLE: ClassVar[tuple[str, ...]] = (
-        *("data_collator", "formatting_func"),
-        *("auto_find_batch_size", "batch_eval_metrics", "precompute_ref_log_probs"),
-    )
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
         given = inspect.signature(super().__init__).bind(*arguments, **named).arguments
-        for name in self._UNUSABLE:
-            if given.get(name) or getattr(given.get("args"), name, None):
-                raise UsageError(f"The reader gives whole batches, ready to train, so leave {name} out.")
+        refuse_unusable(given)
         data = given.pop("train_dataset", None)
         super().__init__(**given, train_dataset=self._stand_in_dataset())
-        if self.args.n_gpu > 1 or self.get_cp_size() * self.get_sp_size() > 1:
-            raise UsageError(
-                "A batch cannot be cut up again. Use one process for each GPU, and no sequence parallelism."
-            )
+        refuse_another_parallelism(self)
+        self._run: Run | None = None
         self.train_dataset = data
         self._means = Means()  # of training, since it was last logged
         self._to_log: dict[str, float] = {}
@@ -72,22 +66,26 @@ class Trainer(transformers.Trainer):
     @property
     def reader(self) -> TorchDataset:
         """The dataset that training reads, for `trace`, `skip` and `move_to_snapshot` in a callback."""
-        return self._run.dataset
+        return self.get_train_dataloader().dataset
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **named: Any) -> Any:
         """Trains. `resume_from_checkpoint=True` takes the newest checkpoint that was written to its end."""
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = _newest_whole_checkpoint(self.args.output_dir)
+            resume_from_checkpoint = newest_whole_checkpoint(self.args.output_dir)
         checkpoint = os.fspath(resume_from_checkpoint) if resume_from_checkpoint else None
         self._run = Run(self.train_dataset, self.args, self._world, checkpoint)
         if self.args.world_size > 1:
             self.reader.check_ranks()
         self._untried.append(self.reader._settings)
-        self._warn_of_another_batch_size()
+        warn_of_unused(self.args, self._rows_in_a_step // (self._world[1] * self.args.gradient_accumulation_steps))
         with patch.object(self.args, "ignore_data_skip", False):  # nothing is skipped, but the epochs count by this
-            return super().train(checkpoint, *arguments, **named)
+            output = super().train(checkpoint, *arguments, **named)
+        self._run.warn_of_another_end()
+        return output
 
     def get_train_dataloader(self) -> Run:
+        if self._run is None:
+            self._run = Run(self.train_dataset, self.args, self._world, None)
         return self._run
 
     def get_resumed_dataloader(self, dataloader: Run, num_batches: int) -> Run:
@@ -148,9 +146,10 @@ class Trainer(transformers.Trainer):
         if source:
             self._evaluated.add(measured, f"{source}_")
         if prediction_loss_only:
-            return None, None, None
+            return loss, None, None
         logits = self._logits(inputs)
-        return None, logits, inputs["labels"].to(logits.device)
+        outputs = logits, inputs["labels"].to(logits.device)
+        return loss, *self.accelerator.pad_across_processes(outputs, dim=0, pad_index=NO_LOSS)
 
     def _maybe_log_save_evaluate(self, *arguments: Any, **named: Any) -> None:
         if self.control.should_log and self.state.global_step > self._globalstep_last_logged:
@@ -161,7 +160,7 @@ class Trainer(transformers.Trainer):
         """The reader's state comes first, so that every whole checkpoint has one."""
         if self.args.should_save:
             step = self.state.global_step
-            self._run.save(os.path.join(self._get_output_dir(trial), f"checkpoint-{step}"), step)
+            self.get_train_dataloader().save(os.path.join(self._get_output_dir(trial), f"checkpoint-{step}"), step)
         super()._save_checkpoint(model, trial)
 
     def _stand_in_dataset(self) -> Any:
@@ -176,6 +175,9 @@ class Trainer(transformers.Trainer):
     def _for_the_model(self, batch: Inputs) -> Inputs:
         """Leaves out the user's columns, unless `remove_unused_columns` is off, and what the model cannot take."""
         usable = self._keys_of_the_model() | {"labels", "completion_mask"}
+        adapter = getattr(self.model, "active_peft_config", None)
+        if self.compute_loss_func or self.label_smoother or getattr(adapter, "is_prompt_learning", False):
+            usable.discard("shift_labels")  # these go by `labels`, so those are the targets to count
         is_wanted = not self.args.remove_unused_columns
         return {key: value for key, value in batch.items() if key in usable or (is_wanted and key not in MODEL_KEYS)}
 
@@ -219,20 +221,7 @@ class Trainer(transformers.Trainer):
         if bool(layout.row_kind.roles) != self._takes_pairs:
             remedy = "Use Trainer or SFTTrainer" if self._takes_pairs else "Use DPOTrainer"
             raise UsageError(f"{name} was prepared with --task {layout.task}. {remedy}.")
-        config = getattr(self.model, "config", None)
-        known = getattr(config.get_text_config(), "vocab_size", None) if config else None
-        if known and known < layout.vocab_size:
-            raise UsageError(
-                f"{name} has a vocabulary of {layout.vocab_size:,} tokens, and the model only {known:,}. Prepare it "
-                "with the model's tokenizer, or call the model's resize_token_embeddings()."
-            )
-
-    def _warn_of_another_batch_size(self) -> None:
-        asked = self.args.per_device_train_batch_size
-        own = self._rows_in_a_step // (self._world[1] * self.args.gradient_accumulation_steps)
-        if asked not in (own, _DEFAULT_ROWS_ON_A_DEVICE):
-            message = f"per_device_train_batch_size={asked} is not used: the reader's batch gives a device {own} rows."
-            warnings.warn(message, stacklevel=3)
+        refuse_another_tokenizer(settings.first_source, self.model, self.processing_class)
 
     @property
     def _rows_in_a_step(self) -> int:
@@ -247,15 +236,3 @@ class Trainer(transformers.Trainer):
 def _accumulation(args: Any, settings: Settings) -> int:
     given = int(args.gradient_accumulation_steps)
     return given if given > 1 else settings.microbatches or 1
-
-
-def _newest_whole_checkpoint(folder: str) -> str | None:
-    """Returns None if a kill has cut short the only ones. `trainer_state.json` is the last file that is written."""
-    checkpoints = [each for each in Path(folder).glob("checkpoint-*") if each.name.rpartition("-")[2].isdigit()]
-    if not checkpoints:
-        raise UsageError(f"There is no checkpoint in {folder} to resume from.")
-    for checkpoint in sorted(checkpoints, key=lambda each: -int(each.name.rpartition("-")[2])):
-        state = checkpoint / "trainer_state.json"
-        if state.exists() and state.read_text().endswith("\n}\n"):
-            return str(checkpoint)
-    return None

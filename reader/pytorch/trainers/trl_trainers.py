@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -58,6 +59,22 @@ class _TrlTrainer(Trainer):
 class SFTTrainer(_TrlTrainer, trl.SFTTrainer):
     """TRL's class, which takes text or chats as the reader's `Trainer` does."""
 
+    def __init__(self, model: Any, args: Any = None, *arguments: Any, **named: Any) -> None:
+        """With `assistant_only_loss`, TRL would look for messages, to make the masks that the rows have."""
+        self._asks_for_answers_only = getattr(args, "assistant_only_loss", False)
+        with patch.object(args, "assistant_only_loss", False) if self._asks_for_answers_only else nullcontext():
+            super().__init__(model, args, *arguments, **named)
+
+    def _check(self, settings: Settings) -> None:
+        super()._check(settings)
+        answers_only = self._asks_for_answers_only or self.args.completion_only_loss
+        for source in settings.sources.values():
+            if source.layout.row_kind.stores_loss_mask and answers_only not in (None, source.trains_answers_only):
+                raise UsageError(
+                    f"The masks of {source.name} contradict assistant_only_loss or completion_only_loss. Leave those "
+                    "out, or prepare it with another --train-on."
+                )
+
 
 class DPOTrainer(_TrlTrainer, trl.DPOTrainer):
     """TRL's class, which takes pairs as the reader's `Trainer` takes chats. It trains no tool's result."""
@@ -73,11 +90,7 @@ class DPOTrainer(_TrlTrainer, trl.DPOTrainer):
         return (by_token | {"logits/chosen": chosen, "logits/rejected": rejected}).get(metric, self._count(inputs))
 
     def _for_the_model(self, batch: Inputs) -> Inputs:
-        """Leaves out the empty rows, but for one if there is no other, and the padding that all the rest have."""
-        is_pair = batch["completion_mask"].chunk(2)[0].any(dim=1)
-        is_pair[0] |= ~is_pair.any()
+        """TRL makes its own labels. The padding that all the sequences have is left out."""
         width = max(2, int(batch["attention_mask"].sum(dim=1).max()))
-        by_sequence = ("input_ids", "attention_mask", "completion_mask")
-        kept = {key: batch[key][is_pair.repeat(2), :width] for key in by_sequence}
-        others = {key: value[is_pair] for key, value in batch.items() if key not in (*by_sequence, "labels")}
-        return super()._for_the_model(kept | others)
+        narrow = {key: batch[key][:, :width] for key in ("input_ids", "attention_mask", "completion_mask")}
+        return super()._for_the_model({key: value for key, value in batch.items() if key != "labels"} | narrow)

@@ -1,0 +1,68 @@
+"""A trainer's arguments that cannot be honoured with the reader's batches."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from reader.pytorch.ranks import process_group
+from reader.sources import Source
+from shard_format import UsageError
+from shard_format.tokenizer_models import HuggingFaceModel
+
+_UNUSABLE = (
+    "data_collator",
+    "formatting_func",
+    "auto_find_batch_size",
+    "batch_eval_metrics",
+    "precompute_ref_log_probs",
+)
+_TOKENS_COMPARED = 32
+
+
+def refuse_unusable(given: Mapping[str, Any]) -> None:
+    """Takes the constructor's arguments."""
+    for name in _UNUSABLE:
+        if given.get(name) or getattr(given.get("args"), name, None):
+            raise UsageError(f"The reader gives whole batches, ready to train, so leave {name} out.")
+
+
+def warn_of_unused(args: Any, rows_on_a_device: int) -> None:
+    harmless = {
+        "per_device_train_batch_size": (8, rows_on_a_device),  # each first value is the default
+        "data_seed": (None,),
+        "train_sampling_strategy": ("random",),
+    }
+    for name, values in harmless.items():
+        if getattr(args, name) not in values:
+            message = f"{name}={getattr(args, name)} is not used: the builder's batch() and shuffle() decide."
+            warnings.warn(message, stacklevel=3)
+
+
+def refuse_another_parallelism(trainer: Any) -> None:
+    _, processes = process_group() or (0, trainer.args.world_size)
+    if processes != trainer.args.world_size:
+        raise UsageError(
+            f"There are {processes} processes, but the trainer's arguments know of {trainer.args.world_size}, so each "
+            "would train a model of its own. On a CPU, give them use_cpu=True."
+        )
+    if trainer.args.n_gpu > 1 or trainer.get_cp_size() * trainer.get_sp_size() > 1:
+        raise UsageError("A batch cannot be cut up again. Use one process for each GPU, and no sequence parallelism.")
+
+
+def refuse_another_tokenizer(source: Source, model: Any, processing_class: Any) -> None:
+    size, config = source.layout.vocab_size, getattr(model, "config", None)
+    known = getattr(config.get_text_config(), "vocab_size", None) if config else None
+    if known and known < size:
+        raise UsageError(
+            f"{source.name} has a vocabulary of {size:,} tokens, and the model only {known:,}. Prepare it with the "
+            "model's tokenizer, or call the model's resize_token_embeddings()."
+        )
+    stored = source.stored
+    if not (stored and stored.manifest.tokenizer.kind == HuggingFaceModel.KIND and hasattr(processing_class, "decode")):
+        return
+    ids = np.linspace(size // 2, size - 1, _TOKENS_COMPARED, dtype=int).tolist()
+    agreeing = sum(stored.model.decode([each]).strip() == processing_class.decode([each]).strip() for each in ids)
+    if agreeing < 0.75 * len(ids):  # either may have added some at the end
+        raise UsageError(f"{source.name} is from another tokenizer than the trainer's. Prepare it with the model's.")
