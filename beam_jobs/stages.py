@@ -206,7 +206,7 @@ class Stages:
         rule = self.job.identity.get("holdout_rule", FIRST_RULE)
         unnoted = task.extractor(spec, Usage())
         holdout = self.job.recipe.select(Holdout, rule=rule, extract=unnoted, essence=task.essence)
-        keeper = self.job.recipe.select(Keeper, layout=spec.layout, own_values=task.own_values)
+        keeper = self.job.recipe.select(Keeper, layout=spec.layout, own_values=task.own_values, check=task.check_kept)
         return Extraction(
             task.extractor(spec, usage),
             holdout,

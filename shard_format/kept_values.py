@@ -30,4 +30,4 @@ def by_name(layout: Layout, lines: Iterable[bytes]) -> list[dict[str, Any]]:
 
 
 def verdict_column(layout: Layout) -> str | None:
-    return next((name for name in layout.kept_numbers if name.casefold() in VERDICTS), None)
+    return next((name for each in reversed(VERDICTS) for name in layout.kept_numbers if name.casefold() == each), None)

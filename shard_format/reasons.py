@@ -107,6 +107,7 @@ class Rejection(StrEnum):
     TOKEN_COLUMN_TYPE = "a token column does not fit its type"
 
     KEPT_NOT_A_NUMBER = "a kept column is not a finite number"
+    NOT_A_VERDICT = "a kept label on a chat with several answers is neither true nor false"
     KEPT_NOT_JSON = "a kept column cannot be stored as JSON"
 
     NOT_MESSAGES = "a column is not a list of messages"
@@ -167,7 +168,7 @@ class Note(StrEnum):
     UNTERMINATED = "the last answer has no end-of-turn token"
     ANSWER_CUT = "an answer was cut on the right"
     PROMPT_CUT = "the prompt was cut on the left"
-    ONLY_JUDGED_ANSWER = "a kept label judges the last answer, so no earlier one is trained; label:json is no verdict"
+    ONLY_JUDGED_ANSWER = "a kept label judges the last answer, so no earlier one is trained"
     EARLY_TURNS_CUT = "the prompt lost its earliest turns to fit"
     KEY_CHANGED = "the formatter changed the --holdout-key, whose earlier value decided; use a new column for it"
     NO_ID = "the --id-column is missing or null, so the record has no id"

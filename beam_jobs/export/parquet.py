@@ -28,9 +28,9 @@ class Parquet(Target):
         layout = split.manifest.layout
         if not self.trains_tool_results and has_tool_results(unpacked, split, part.shard):
             raise UsageError(
-                f"Some answers in {self.snapshot.root} hold tools' results, which TRL's DPO and KTO trainers would "
-                "train as the model's own words. The reader's trainers mask them. To export them all the same, as "
-                "for a reward model, give --train-tool-results."
+                f"Some answers in {self.snapshot.root} hold tools' results, or the headers of several turns. TRL's "
+                "DPO and KTO trainers would train those as the model's own words, which the reader's do not. To "
+                "export them all the same, as for a reward model, give --train-tool-results."
             )
         columns = trl_columns(unpacked, split, part.shard)
         ids = split.ids(part.shard) if self._has_ids else None

@@ -92,12 +92,12 @@ def _with_labels(unpacked: Unpacked, layout: Layout) -> Columns:
 
 def _judged(chats: Columns, verdict: str, unpacked: Unpacked, split: Snapshot, shard: int) -> Columns:
     spans = zip(chats["input_ids"].to_pylist(), _answers(unpacked, split, shard), strict=True)
-    texts = [_prompt_and_answers(ids[:start], [ids[start:stop]], split) for ids, (_, (start, stop)) in spans]
+    texts: list[Any] = [_prompt_and_answers(ids[:start], [ids[start:stop]], split) for ids, (_, (start, stop)) in spans]
+    verdicts = [float(values[verdict]) for values in kept_values.by_name(split.manifest.layout, unpacked.kept)]
+    # KTOTrainer would take -1 for true. With no text, it fails.
+    texts = [own if each in (0, 1) else [None, None] for own, each in zip(texts, verdicts, strict=True)]
     columns = _text_columns(("prompt", "completion"), texts)
-    if verdict != "label":
-        kept = kept_values.by_name(split.manifest.layout, unpacked.kept)
-        columns["label"] = pa.array([float(values[verdict]) for values in kept], pa.float64())
-    return columns
+    return columns if verdict == "label" else columns | {"label": pa.array(verdicts, pa.float64())}
 
 
 def _prompts(unpacked: Unpacked, split: Snapshot) -> Columns:

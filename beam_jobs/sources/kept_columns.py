@@ -67,6 +67,7 @@ def _spelled_number(text: str) -> float | None:
 class Keeper:
     layout: Layout
     own_values: OwnValues
+    check: Callable[[Any, Record], None]  # of an example with its values
     max_record_bytes: int
 
     def line(self, raw: Record, formatted: Record, example: Any, tally: Tally) -> bytes:
@@ -78,6 +79,9 @@ class Keeper:
             own[column.name] if column.name in own else _checked(column, kept_value(column.name, raw, formatted))
             for column in self.layout.kept_columns
         ]
+        self.check(
+            example, {column.name: value for column, value in zip(self.layout.kept_columns, values, strict=True)}
+        )
         messages = [orjson.Fragment(_ANY_JSON.encode(own[MESSAGES]))] if self.layout.keeps_messages else []
         try:
             line = orjson.dumps(values + messages, default=_as_json, option=orjson.OPT_APPEND_NEWLINE)

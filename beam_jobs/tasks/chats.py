@@ -138,6 +138,7 @@ class ChatTask(TaskDefinition, Generic[Example]):
             )
 
     def extractor(self, spec: RowSpec, usage: Usage) -> Extractor:
+        self._spec = spec
         return partial(self._extract, usage)
 
     def load_tokenizer(self, spec: RowSpec, saved: SavedTokenizer, engine: Engine) -> BlockTokenizer:

@@ -77,6 +77,9 @@ class TaskDefinition(ABC):
         """Returns what the task itself keeps of an example, beside --keep-columns."""
         return {}
 
+    def check_kept(self, example: Any, values: dict[str, Any]) -> None:  # noqa: B027
+        """Raises `BadRecord` if an example cannot be trained with these kept values."""
+
     def essence(self, example: Any, content: str | bytes) -> str | bytes:
         """Returns what the holdout hashes of an example: what is the same in any layout of its record."""
         return content

@@ -1,10 +1,11 @@
 """Supervised fine-tuning: a chat is one segment, with loss on what the assistant says."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from beam_jobs.bad_records import Dropped
+from beam_jobs.bad_records import BadRecord, Dropped
 from beam_jobs.chat.encoding import Tokenized
 from beam_jobs.chat.formatting import ChatFormatter, Formatted
 from beam_jobs.chat.layouts import read_chat
@@ -16,7 +17,7 @@ from beam_jobs.tasks.chat_parts import Findings, Part
 from beam_jobs.tasks.chats import ChatTask
 from shard_format.arithmetic import Array
 from shard_format.kept_values import VERDICTS, verdict_column
-from shard_format.reasons import Drop, LeftOut, Note
+from shard_format.reasons import Drop, LeftOut, Note, Rejection
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,12 @@ class Sft(ChatTask[Chat]):
             offer.take(*VERDICTS)
         return chat
 
+    def check_kept(self, example: Chat, values: dict[str, Any]) -> None:
+        name = verdict_column(self._spec.layout)
+        if name and values[name] not in (0, 1) and self._has_earlier_answers(example):
+            remedy = f"For KTO, make it 0 or 1. To train every answer, rename it in a formatter, or keep {name}:json"
+            raise BadRecord(Rejection.NOT_A_VERDICT, f"`{name}` is {values[name]}", remedy)
+
     def needs_template(self, example: Chat) -> bool:
         return not example.is_strings
 
@@ -59,7 +66,7 @@ class Sft(ChatTask[Chat]):
             raise Dropped(Drop.NO_ANSWER)
         if not all(says_something(example.messages[number]) for number in answers):
             findings.notes.add(Note.EMPTY_ANSWER)
-        if self._is_judged and any(turn["role"] == ASSISTANT for turn in example.messages[: min(answers, default=0)]):
+        if self._has_earlier_answers(example):
             findings.notes.add(Note.ONLY_JUDGED_ANSWER)
         if self._settings.expand_turns:
             return [_up_to_turn(example, number, formatter, findings) for number in answers]
@@ -98,7 +105,14 @@ class Sft(ChatTask[Chat]):
     @property
     def _is_judged(self) -> bool:
         """Whether each chat keeps a verdict on its last answer."""
-        return verdict_column(self._spec.layout) is not None and self._spec.rows_version >= 3
+        has_answers = self._settings.train_on is not TrainOn.EVERYTHING
+        return has_answers and verdict_column(self._spec.layout) is not None and self._spec.rows_version >= 3
+
+    def _has_earlier_answers(self, chat: Chat) -> bool:
+        """Returns whether a verdict takes the loss off some."""
+        if not self._is_judged or self._settings.train_on is TrainOn.LAST:
+            return False
+        return any(turn["role"] == ASSISTANT for turn in chat.messages[: min(self._trained_turns(chat), default=0)])
 
     def _part(self, text: Tokenized, trained_turns: set[int], findings: Findings) -> Part:
         size = len(text.ids)

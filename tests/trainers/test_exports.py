@@ -11,7 +11,7 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from beam_jobs.export.megatron import Megatron
-from shard_format import storage
+from shard_format import DataError, storage
 from shard_format.snapshot import Snapshot
 from tests.fixtures import (
     CASES,
@@ -137,6 +137,17 @@ def test_a_verdict_covers_an_answers_tool_calls_whose_results_are_exported_only_
     assert "give --train-tool-results" in cli(*line)[2]
     cli(*line, "--train-tool-results")
     assert re.fullmatch(r"wait<.*42<.*so<\|im_end\|>", rows_of(tmp_path / "x")[0]["completion"], re.DOTALL)
+
+
+def test_a_label_that_is_no_verdict_decides_no_mask_and_is_not_given_to_kto(mill, cli, tmp_path):
+    records, settings = [chat("hi", "hello", "why?", "so") | {"label": -1}], {"task": "sft"}
+    with pytest.raises(DataError, match="neither true nor false.*label:json"):
+        mill(records, keep_columns="label", **settings)
+    assert masked_texts(mill(records, keep_columns="label:json", **settings))[0].count("«") == 2
+    assert masked_texts(mill(records, keep_columns="label", train_on="everything", **settings))[0].count("«") == 1
+    dataset = mill([chat("a", "b") | {"label": -1}], keep_columns="label", **settings)
+    cli("export", dataset, "--to", "parquet", "--output", tmp_path)
+    assert [(row["label"], row["completion"]) for row in rows_of(tmp_path)] == [(-1, None)]
 
 
 @pytest.mark.parametrize("name", ["label", "kto_tag"])

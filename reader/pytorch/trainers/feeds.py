@@ -80,11 +80,9 @@ class Run:
         Path(checkpoint, STATE_FILE).write_text(json.dumps(state))
 
     def warn_of_another_end(self) -> None:
-        if self._end is None or self._args.max_steps > 0:
-            is_off = self._end is not None and self._end < self.steps
-        else:
-            is_off = self._lengths()[0] != self.steps
-        if is_off:
+        if self._end is None:
+            return
+        if self._end < self.steps or (self._args.max_steps <= 0 and self._lengths()[0] > self.steps):
             message = (
                 f"The run was planned for {self.steps:,} steps, and after a skip or a move its data has {self._end:,}."
             )

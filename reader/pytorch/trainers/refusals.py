@@ -9,13 +9,13 @@ import numpy as np
 from reader.pytorch.ranks import process_group
 from reader.sources import Source
 from shard_format import UsageError
-from shard_format.tokenizer_models import HuggingFaceModel
 
 _UNUSABLE = (
     "data_collator",
     "formatting_func",
     "auto_find_batch_size",
     "batch_eval_metrics",
+    "include_for_metrics",
     "precompute_ref_log_probs",
 )
 _TOKENS_COMPARED = 32
@@ -60,9 +60,15 @@ def refuse_another_tokenizer(source: Source, model: Any, processing_class: Any) 
             "model's tokenizer, or call the model's resize_token_embeddings()."
         )
     stored = source.stored
-    if not (stored and stored.manifest.tokenizer.kind == HuggingFaceModel.KIND and hasattr(processing_class, "decode")):
+    if not (stored and hasattr(processing_class, "decode")):
+        return
+    try:
+        decode = stored.model.decode
+    except ImportError:  # of SentencePiece, which training itself does not need
         return
     ids = np.linspace(size // 2, size - 1, _TOKENS_COMPARED, dtype=int).tolist()
-    agreeing = sum(stored.model.decode([each]).strip() == processing_class.decode([each]).strip() for each in ids)
+    agreeing = sum(decode([each]).strip() == processing_class.decode([each]).strip() for each in ids)
     if agreeing < 0.75 * len(ids):  # either may have added some at the end
-        raise UsageError(f"{source.name} is from another tokenizer than the trainer's. Prepare it with the model's.")
+        raise UsageError(
+            f"{source.name} is from another tokenizer than the trainer's. Give the job and the trainer the same one."
+        )
