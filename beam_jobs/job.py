@@ -14,6 +14,7 @@ from shard_format.stored_json import digest
 # generation headers, loss flags, labels and the other corrections to chats and files.
 # 3: a pair's prompt loses only whole turns; a chat with a kept verdict trains only its last answer.
 ROWS_VERSION = 3
+ROWS_OF_0_2 = 2  # the last that cut prompts on the left, ignored late labels, and trained every answer of a judged chat
 ALGORITHMS_VERSION = 1  # every fingerprint holds this. It never changes, so a correction leaves datasets appendable.
 HASHES_VERSION = 1  # of the hashes that sample, deduplicate and cut for FIM. A dataset that uses them holds it.
 MAIN = ""  # the split that is not held out

@@ -17,9 +17,7 @@ from shard_format import riegeli
 from shard_format.native_calls import native_call
 
 _READER_OPTIONS = "readahead_buffer_size:0,max_parallelism:0"  # for random access
-_FOOTER_GUESS = (
-    3 * riegeli.BLOCK + riegeli.MARKED_BYTES
-)  # bytes at the end of a file: enough for the footer of 6,000 chunks
+_FOOTER_GUESS = 3 * riegeli.BLOCK + riegeli.MARKED_BYTES  # at the end of a file: enough for a footer of 6,000 chunks
 _BYTES_A_REQUEST = 32 << 20
 
 ReadRange = Callable[[int, int], bytes]

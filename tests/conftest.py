@@ -1,23 +1,9 @@
 import os
 
-# Before any client is imported: Google's and AWS's look for a metadata server, so they are sent to a closed port.
+from tests.loopback import STAY_ON_LOOPBACK
+
 os.environ.update(
-    dict.fromkeys(("GCE_METADATA_ROOT", "GCE_METADATA_HOST", "GCE_METADATA_IP"), "127.0.0.1:9"),
-    NO_GCE_CHECK="true",
-    FSSPEC_GS='{"token":"anon"}',
-    FSSPEC_GCS='{"token":"anon"}',
-    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
-    STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
-    CLOUD_STORAGE_EMULATOR_ENDPOINT="http://127.0.0.1:9",
-    AWS_EC2_METADATA_DISABLED="true",
-    AWS_ACCESS_KEY_ID="test",
-    AWS_SECRET_ACCESS_KEY="test",
-    AWS_DEFAULT_REGION="us-east-1",
-    AWS_ENDPOINT_URL="http://127.0.0.1:9",
-    HF_HUB_DISABLE_TELEMETRY="1",
-    HF_UPDATE_DOWNLOAD_COUNTS="0",
-    JAX_PLATFORMS="cpu",
-    JAX_NUM_CPU_DEVICES="8",
+    STAY_ON_LOOPBACK, GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false", JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8"
 )
 
 import importlib

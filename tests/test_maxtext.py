@@ -187,9 +187,16 @@ def test_pairs_are_whole_their_results_untrained_and_their_means_exact(mill, tra
     assert Run(log).evaluations[2][0] == pytest.approx(found["by hand"]["loss"], abs=1e-3)
 
 
-def test_a_setting_that_the_rows_contradict_stops_the_real_trainer(web, train):
-    log = train("pretrain", web, "run", 2, "eval_interval=-1 max_segments_per_seq=2", fails=True).log
-    assert "Prepare it with --max-segments-per-seq 2" in log
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("max_segments_per_seq=2", "Prepare it with --max-segments-per-seq 2"),
+        ("packing=false", "Set packing=true, or prepare it with --packing none"),
+        ("grain_train_mixture_config_path=mix.json", "cannot honour grain_train_mixture_config_path"),
+    ],
+)
+def test_a_setting_that_cannot_be_honoured_stops_the_real_trainer(web, train, setting, message):
+    assert message in train("pretrain", web, "run", 2, f"eval_interval=-1 {setting}", fails=True).log
 
 
 def test_the_manual_says_what_becomes_of_each_data_setting():

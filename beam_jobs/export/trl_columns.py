@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from beam_jobs.job import ROWS_OF_0_2
 from shard_format import kept_values
 from shard_format.arithmetic import Array, bounds_of
 from shard_format.examples import Unpacked
@@ -61,7 +62,7 @@ def _verdict_column(split: Snapshot) -> str | None:
 
 def _answers(chats: Unpacked, split: Snapshot, shard: int) -> Iterator[tuple[Array, tuple[int, int]]]:
     """Yields each chat's mask, and the span of the answer that has the verdict. 0.2 trained the earlier ones too."""
-    first_edge = 0 if split.lines_of_unit(shard)[0].algorithms >= 3 else -2
+    first_edge = 0 if split.lines_of_unit(shard)[0].algorithms > ROWS_OF_0_2 else -2
     masks = chats.column(TRAINED)
     for start, stop in pairwise(bounds_of(chats.chunks.segments["length"]).tolist()):
         edges = np.flatnonzero(np.diff(masks[start:stop] > 0, prepend=False, append=False))

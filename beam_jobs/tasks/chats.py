@@ -32,7 +32,7 @@ from beam_jobs.tokenizer.audited import AuditedTokenizer
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import UsageError
 from shard_format.reasons import Drop, LeftOut, Note
-from shard_format.rows import Chunks, Layout
+from shard_format.rows import Chunks
 from shard_format.tally import Count, Group, Tally
 
 Example = TypeVar("Example")
@@ -144,7 +144,7 @@ class ChatTask(TaskDefinition, Generic[Example]):
     def load_tokenizer(self, spec: RowSpec, saved: SavedTokenizer, engine: Engine) -> BlockTokenizer:
         self._spec = spec
         self._encoders = self._load_encoders(spec, saved, engine)
-        return partial(self._tokenize, self._encoders, spec.layout)
+        return self._tokenize
 
     def tokenized_alone(self, example: Example) -> list[Tokenized]:
         """For `parts`, returns the tokens of a shorter form of its example. Nothing is counted."""
@@ -171,8 +171,9 @@ class ChatTask(TaskDefinition, Generic[Example]):
             ChatEncoder(tokenizer, markers, saved.info, spec.bos_id, spec.eos_id),
         )
 
-    def _tokenize(self, encoders: Encoders, layout: Layout, block: ExampleBlock) -> Chunks:
+    def _tokenize(self, block: ExampleBlock) -> Chunks:
         """Renders, encodes and masks a block's examples, a few million characters at a time."""
+        encoders, layout = self._encoders, self._spec.layout
         kept: list[tuple[int, Part]] = []
         lengths: list[int] = []
         notes: Counter[Note | LeftOut] = Counter()

@@ -12,6 +12,7 @@ from beam_jobs.chat.formatting import ChatFormatter, Formatted
 from beam_jobs.chat.messages import ASSISTANT, Chat, Message, says_something
 from beam_jobs.chat.offer import Offer
 from beam_jobs.chat.pairs import Pair, read_pair
+from beam_jobs.job import ROWS_OF_0_2
 from beam_jobs.recipe import Engine, Overlong, Recipe
 from beam_jobs.tasks.chat_parts import Findings, Part
 from beam_jobs.tasks.chats import ChatTask
@@ -97,7 +98,7 @@ class Dpo(ChatTask[Pair]):
             raise Dropped(Drop.NO_SHARED_PROMPT)
         if any(side.is_glued for side in tokenized):
             findings.notes.add(Note.GLUED)
-        if self._spec.rows_version < 3:
+        if self._spec.rows_version <= ROWS_OF_0_2:
             split = self._with_fitting_answers(whole, findings)
             prompt = self._cut_on_the_left(split.prompt, findings)
         else:

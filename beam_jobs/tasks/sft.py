@@ -11,6 +11,7 @@ from beam_jobs.chat.formatting import ChatFormatter, Formatted
 from beam_jobs.chat.layouts import read_chat
 from beam_jobs.chat.messages import ASSISTANT, Chat, says_something
 from beam_jobs.chat.offer import Offer
+from beam_jobs.job import ROWS_OF_0_2
 from beam_jobs.recipe import Overlong, Recipe, TrainOn
 from beam_jobs.sources.kept_columns import kept_names
 from beam_jobs.tasks.chat_parts import Findings, Part
@@ -106,7 +107,7 @@ class Sft(ChatTask[Chat]):
     def _is_judged(self) -> bool:
         """Whether each chat keeps a verdict on its last answer."""
         has_answers = self._settings.train_on is not TrainOn.EVERYTHING
-        return has_answers and verdict_column(self._spec.layout) is not None and self._spec.rows_version >= 3
+        return has_answers and verdict_column(self._spec.layout) is not None and self._spec.rows_version > ROWS_OF_0_2
 
     def _has_earlier_answers(self, chat: Chat) -> bool:
         """Returns whether a verdict takes the loss off some."""

@@ -7,23 +7,9 @@ from pathlib import Path
 
 import pytest
 
-# Before any client is imported: Google's and AWS's look for a metadata server, and TRL reports its use.
-os.environ.update(
-    dict.fromkeys(("GCE_METADATA_ROOT", "GCE_METADATA_HOST", "GCE_METADATA_IP"), "127.0.0.1:9"),
-    NO_GCE_CHECK="true",
-    FSSPEC_GS='{"token":"anon"}',
-    FSSPEC_GCS='{"token":"anon"}',
-    STORAGE_EMULATOR_HOST="http://127.0.0.1:9",
-    CLOUD_STORAGE_EMULATOR_ENDPOINT="http://127.0.0.1:9",
-    AWS_EC2_METADATA_DISABLED="true",
-    AWS_ACCESS_KEY_ID="test",
-    AWS_SECRET_ACCESS_KEY="test",
-    AWS_DEFAULT_REGION="us-east-1",
-    AWS_ENDPOINT_URL="http://127.0.0.1:9",
-    HF_HUB_DISABLE_TELEMETRY="1",
-    HF_UPDATE_DOWNLOAD_COUNTS="0",
-    GLOO_SOCKET_IFNAME="lo",
-)
+from tests.loopback import STAY_ON_LOOPBACK
+
+os.environ.update(STAY_ON_LOOPBACK, GLOO_SOCKET_IFNAME="lo")
 ROOT = Path(__file__).parent.parent.parent
 
 

@@ -105,7 +105,7 @@ def test_left_padded_prompts_give_what_each_gives_alone(model, tokenizer, made):
         assert (batch["question"][row], batch["answer"][row]) == (record["question"], record["answer"])
 
 
-def test_the_example_trains_on_two_processes_and_finds_its_checkpoint(made, model_folder, tmp_path):
+def test_the_example_trains_on_two_processes_and_saves_its_place(made, model_folder, tmp_path):
     line = [ROOT / "examples/finetune.py", made / "short-chats", model_folder, tmp_path]
     assert [status for status, _, _ in on_two_processes(*line)] == [0, 0]
     (checkpoint,) = tmp_path.glob("checkpoint-*")

@@ -146,10 +146,10 @@ class Trainer(transformers.Trainer):
         if source:
             self._evaluated.add(measured, f"{source}_")
         if prediction_loss_only:
-            return loss, None, None
+            return None, None, None  # `evaluation_loop` has the loss already
         logits = self._logits(inputs)
         outputs = logits, inputs["labels"].to(logits.device)
-        return loss, *self.accelerator.pad_across_processes(outputs, dim=0, pad_index=NO_LOSS)
+        return None, *self.accelerator.pad_across_processes(outputs, dim=0, pad_index=NO_LOSS)
 
     def _maybe_log_save_evaluate(self, *arguments: Any, **named: Any) -> None:
         if self.control.should_log and self.state.global_step > self._globalstep_last_logged:
