@@ -103,6 +103,15 @@ class Network:
 
 
 @contextmanager
+def worker_pool(network, python, log):
+    """Starts Beam's pool of workers, waits until it listens, and yields the flags that send work to it."""
+    port = 50000
+    line = [python, "-m", "apache_beam.runners.worker.worker_pool_main", f"--service_port={port}"]
+    with network.serving(port, *line, log=log, PATH=f"{python.parent}:{os.environ['PATH']}"):
+        yield ["--environment_type=EXTERNAL", f"--environment_config=localhost:{port}"]
+
+
+@contextmanager
 def private_network():
     """Yields a new `Network`, or skips the test where none can be made."""
     for program in ("unshare", "nsenter", "ip"):

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 import pytest
 
-from tests.clusters import TOKENMILL, private_network, wait_for, worker_python
+from tests.clusters import TOKENMILL, private_network, wait_for, worker_pool, worker_python
 from tests.curation.helpers import drops, numbered, prose
 from tests.fixtures import ROOT, chat, command, documents, write_jsonl
 from tests.flink import fetched_jars, job_server
@@ -229,10 +229,8 @@ def test_a_standalone_cluster_that_loses_a_worker_writes_the_same_shards(
 
         # Beam's own worker pool, as the manual has it. One slot is on one task manager.
         log = tmp_path / "pool.log"
-        line = [python, "-m", "apache_beam.runners.worker.worker_pool_main", "--service_port=50000"]
-        stack.enter_context(network.start(*line, log=log, PATH=f"{python.parent}:{os.environ['PATH']}"))
-        pool = ["--environment_type=EXTERNAL", "--environment_config=localhost:50000", "--parallelism=1"]
-        verified = network.run(*TOKENMILL, "verify", killed, *flags, *pool)
+        pool = stack.enter_context(worker_pool(network, python, log))
+        verified = network.run(*TOKENMILL, "verify", killed, *flags, *pool, "--parallelism=1")
         assert verified.returncode == 0, verified.stderr
         assert f"{len(shards(local))} shards" in verified.stdout
         assert "Starting worker with command" in log.read_text()

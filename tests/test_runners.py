@@ -1,11 +1,8 @@
 """The unchanged pipeline on distributed engines, with workers that have only the installed package."""
 
-import os
-from contextlib import ExitStack
-
 import pytest
 
-from tests.clusters import TOKENMILL, private_network, worker_python
+from tests.clusters import TOKENMILL, private_network, worker_pool, worker_python
 from tests.fixtures import ROOT, chat, documents, everything, same, write_jsonl
 
 pytestmark = pytest.mark.runners
@@ -25,22 +22,20 @@ def network():
 
 @pytest.fixture(params=["prism", "job service"])
 def engine(request, network, clean_python, tmp_path):
-    jobs, pool = 8099, 50000
+    port = 8099
     if request.param == "prism" and not PRISM.exists():
         pytest.skip("`make test-runners` builds Prism, which needs Go")
     lines = {
-        "prism": [PRISM, f"--job_port={jobs}", "--serve_http=false"],
-        "job service": [clean_python, "-m", "apache_beam.runners.portability.local_job_service_main", f"--port={jobs}"],
+        "prism": [PRISM, f"--job_port={port}", "--serve_http=false"],
+        "job service": [clean_python, "-m", "apache_beam.runners.portability.local_job_service_main", f"--port={port}"],
     }
-    workers = [clean_python, "-m", "apache_beam.runners.worker.worker_pool_main", f"--service_port={pool}"]
-    with ExitStack() as stack:
-        for port, line in ((jobs, lines[request.param]), (pool, workers)):
-            path = f"{clean_python.parent}:{os.environ['PATH']}"
-            stack.enter_context(network.serving(port, *line, log=tmp_path / f"{port}.log", PATH=path))
-        options = ["--runner=PortableRunner", f"--job_endpoint=localhost:{jobs}", "--direct_num_workers=2"]
-        yield [*options, "--environment_type=EXTERNAL", f"--environment_config=localhost:{pool}"]
+    with (
+        network.serving(port, *lines[request.param], log=tmp_path / "engine.log"),
+        worker_pool(network, clean_python, tmp_path / "pool.log") as pool,
+    ):
+        yield ["--runner=PortableRunner", f"--job_endpoint=localhost:{port}", "--direct_num_workers=2", *pool]
     if request.param == "job service":
-        assert (tmp_path / f"{pool}.log").read_text().count("Starting worker with command") >= 2
+        assert (tmp_path / "pool.log").read_text().count("Starting worker with command") >= 2
 
 
 def test_the_rows_are_the_local_runs_and_a_bad_record_is_reported(engine, network, mill, tokenizer, tmp_path):
