@@ -46,14 +46,26 @@ class Run:
 
 
 @pytest.fixture
-def train(tmp_path, tokenizer):
-    def run(trainer, dataset, name, steps, settings, start=("-m", "reader.maxtext_adapter"), fails=False):
+def command_line(tmp_path, tokenizer):
+    def make(trainer, dataset, name, steps, settings):
         data = f"grain_train_files={dataset} grain_eval_files={dataset}/holdout tokenizer_path={tokenizer}"
         own = f"base_output_directory={tmp_path} run_name={name} steps={steps}"
         merged = dict(setting.split("=", 1) for setting in f"{TINY} {data} {own} {settings}".split())
-        return Run(in_maxtext(*start, trainer, *(f"{k}={v}" for k, v in merged.items()), fails=fails))
+        return [trainer, *(f"{key}={value}" for key, value in merged.items())]
+
+    return make
+
+
+@pytest.fixture
+def train(command_line):
+    def run(*arguments, start=("-m", "reader.maxtext_adapter"), fails=False):
+        return Run(in_maxtext(*start, *command_line(*arguments), fails=fails))
 
     return run
+
+
+def found_in(log):
+    return json.loads(log.split("found: ")[1].splitlines()[0])
 
 
 def targets_in(batch):
@@ -113,7 +125,6 @@ def test_pretraining_goes_on_from_its_step_however_that_is_restored(mill, train,
     dataset = mill(documents(300))
     wanted = targets_of_batches(dataset, 4, 12, seed=0)
     settings = "eval_interval=-1 checkpoint_period=2"
-    with_no_state = f"{settings}"
 
     def targets(name, steps, settings, **others):
         return {step: n for step, (_, n) in train("pretrain", dataset, name, steps, settings, **others).steps.items()}
@@ -122,7 +133,7 @@ def test_pretraining_goes_on_from_its_step_however_that_is_restored(mill, train,
     for kind in ("enable_emergency_checkpoint", "enable_multi_tier_checkpointing"):
         (tmp_path / kind).mkdir()
     modes = {
-        kind: f"{with_no_state} {kind}=true local_checkpoint_directory={tmp_path / kind} local_checkpoint_period=1 "
+        kind: f"{settings} {kind}=true local_checkpoint_directory={tmp_path / kind} local_checkpoint_period=1 "
         "multi_tier_checkpointing_backup_interval_minutes=9"
         for kind in ("enable_emergency_checkpoint", "enable_multi_tier_checkpointing")
     }
@@ -182,21 +193,58 @@ def test_pairs_are_whole_their_results_untrained_and_their_means_exact(mill, tra
     assert len(held_out["prompt_ids"]) % 4 and held_out["prompt_mask"].sum(axis=1).max() > 32
     settings = f"override_model_config=true dpo.algo={algorithm} eval_interval=2 eval_steps=-1 dtype=float32"
     log = train("dpo", dataset, "run", 2, settings, start=("-m", "tests.maxtext_dpo")).log
-    found = json.loads(log.split("found: ")[1].splitlines()[0])
+    found = found_in(log)
     assert found["logged"] == pytest.approx(found["by hand"], rel=1e-3, abs=1e-5)
     assert Run(log).evaluations[2][0] == pytest.approx(found["by hand"]["loss"], abs=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("setting", "message"),
-    [
-        ("max_segments_per_seq=2", "Prepare it with --max-segments-per-seq 2"),
-        ("packing=false", "Set packing=true, or prepare it with --packing none"),
-        ("grain_train_mixture_config_path=mix.json", "cannot honour grain_train_mixture_config_path"),
-    ],
-)
-def test_a_setting_that_cannot_be_honoured_stops_the_real_trainer(web, train, setting, message):
-    assert message in train("pretrain", web, "run", 2, f"eval_interval=-1 {setting}", fails=True).log
+PADDED = "elastic_simulate_job_devices=3 elastic_global_batch_size_mode=constant_padded per_device_batch_size=1"
+REFUSED_IN_PRETRAINING = {
+    "dataset_type=hf hf_path=web": "Set dataset_type=grain",
+    "grain_train_mixture_config_path=mix.json": "cannot honour grain_train_mixture_config_path",
+    "enable_rampup_batch_size=true per_device_batch_size_start=1 per_device_batch_size_increment=1": "`batch` schedule",
+    "colocated_python_data_input=true enable_single_controller=true": "cannot honour colocated_python_data_input",
+    "num_data_replicas_per_process=2": "cannot honour num_data_replicas_per_process",
+    "use_multimodal=true": "cannot honour use_multimodal",
+    "mmap_npy_split=9,1": "--holdout-fraction",
+    "chat_template=text": "cannot honour chat_template=",
+    "chat_template_path=template.json": "cannot honour chat_template_path",
+    "default_prompt=text": "--prompt-template",
+    "eod_mask_loss=true reset_attention_mask=false": "Leave that or eod_mask_loss out",
+    f"{PADDED} grain_use_elastic_iterator=true packing=false": "cannot pad an elastic batch",
+    "max_target_length=128": "has rows of 64",
+    "vocab_size=128": "but vocab_size is 128",
+    "max_segments_per_seq=2": "Prepare it with --max-segments-per-seq 2",
+    "packing=false": "Set packing=true, or prepare it with --packing none",
+    "grain_packing_type=concat_then_split": "--packing concat",
+    "add_eos=false": "--no-add-eos",
+}
+
+
+def test_each_setting_that_cannot_be_honoured_stops_the_real_trainer(mill, web, command_line, tmp_path):
+    chats, pairs, prompts = mill(CHATS, task="sft"), mill(PAIRS, task="dpo"), mill(CHATS, task="prompts")
+    truncated, run_file = mill(documents(90), use_truncation=True), tmp_path / "run.yaml"
+    run_file.write_text(f"{{seed: 7, sources: {{a: {{path: {web}}}}}}}")
+    cases = {("pretrain", web, settings): message for settings, message in REFUSED_IN_PRETRAINING.items()} | {
+        ("pretrain", truncated, "use_truncation=false"): "has truncated documents",
+        ("pretrain", pairs, ""): "Start the `dpo` trainer",
+        ("pretrain", prompts, ""): "for the `rl` trainer",
+        ("pretrain", run_file, "data_shuffle_seed=3"): "Leave data_shuffle_seed=3 out",
+        ("pretrain", f"{web},1;{truncated},1", "steps=500"): "Set num_epoch=",
+        ("sft", chats, "formatting_func_path=module.function"): "cannot honour formatting_func_path",
+        ("sft", chats, "sft_train_on_completion_only=false"): "to train only the answers",
+        ("sft_native", chats, "sft_train_on_completion_only=false"): "to train only the answers",
+        ("dpo", chats, "override_model_config=true"): "holds no pairs",
+        ("dpo", pairs, "override_model_config=true dpo.max_prompt_length=40"): "--max-prompt-length 40",
+    }
+    lines = [
+        command_line(trainer, dataset, f"run-{n}", 2, f"eval_interval=-1 {settings}")
+        for n, (trainer, dataset, settings) in enumerate(cases)
+    ]
+    errors = found_in(in_maxtext("-m", "tests.maxtext_refusals", json.dumps(lines)))
+    found = zip(cases.items(), errors, strict=True)
+    others = [f"{case}: {error}" for (case, message), error in found if message not in error]
+    assert not others, "\n".join(others)
 
 
 def test_the_manual_says_what_becomes_of_each_data_setting():
@@ -305,7 +353,7 @@ def test_the_rl_trainer_gets_the_strings_of_its_own_loader_and_rewards_them(mill
     arguments += " enable_checkpointing=true"
 
     def started():
-        return json.loads(in_maxtext("-m", "tests.maxtext_rl", *arguments.split()).split("found: ")[1].splitlines()[0])
+        return found_in(in_maxtext("-m", "tests.maxtext_rl", *arguments.split()))
 
     found = started()
     (tmp_path / "rl/checkpoints/actor/1").mkdir(parents=True)  # where Tunix would have saved one
