@@ -71,6 +71,15 @@ class Schedule:
             return None
         return phase.step + ending.batches_in(phase.rows, phase.batch_size)
 
+    def step_leaving(self, rows: float, since: int) -> int:
+        """In a run that ends, returns the first step at which no more than so many rows are left."""
+        phases = self.phases[self.phases.index(self.phase_at(since)) :]
+        for phase, next_step in zip(phases, [*(phase.step for phase in phases[1:]), math.inf], strict=True):
+            step = phase.step + math.ceil(max(0, (phase.rows or 0) - rows) / phase.batch_size)
+            if step <= next_step:
+                break
+        return step
+
     def batch_rows(self, step: int, sources: Mapping[str, Source]) -> Iterator[Drawn]:
         """Yields each source in a step's global batch, with the rows that it gives."""
         phase = self.phase_at(step)

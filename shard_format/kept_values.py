@@ -8,7 +8,7 @@ import msgspec
 from shard_format.rows import Layout
 
 QUESTION, ANSWER = "question", "answer"  # what --keep-answers keeps of a prompt
-VERDICTS = ("label", "kto_tag")  # in data for KTO, whether the last answer is a good one
+VERDICTS = ("kto_tag", "label")  # in data for KTO, whether the last answer is a good one. The first decides.
 MESSAGES = ""  # no column's name: it stands for `[messages, tools]`, which ends a line if the layout keeps those
 
 _DECODER = msgspec.json.Decoder(list[Any])
@@ -30,4 +30,4 @@ def by_name(layout: Layout, lines: Iterable[bytes]) -> list[dict[str, Any]]:
 
 
 def verdict_column(layout: Layout) -> str | None:
-    return next((name for each in reversed(VERDICTS) for name in layout.kept_numbers if name.casefold() == each), None)
+    return next((name for each in VERDICTS for name in layout.kept_numbers if name.casefold() == each), None)

@@ -170,6 +170,7 @@ class Note(StrEnum):
     PROMPT_CUT = "the prompt was cut on the left"
     ONLY_JUDGED_ANSWER = "a kept label judges the last answer, so no earlier one is trained"
     EARLY_TURNS_CUT = "the prompt lost its earliest turns to fit"
+    NEEDS_ITS_RECORD = "the prompt depends on its record's variables or message keys, so an export gives it as text"
     KEY_CHANGED = "the formatter changed the --holdout-key, whose earlier value decided; use a new column for it"
     NO_ID = "the --id-column is missing or null, so the record has no id"
     NO_KEPT_VALUE = "a kept column or answer is missing or null"

@@ -1,6 +1,6 @@
 """Exports any task as Parquet, with one example a row, and the user's own columns beside TRL's."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -9,12 +9,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from beam_jobs.export.target import Counts, Part, Target, parts_of
-from beam_jobs.export.trl_columns import as_json, as_lists, has_tool_results, trl_columns
+from beam_jobs.export.trl_columns import (
+    as_json,
+    as_lists,
+    gives_messages,
+    has_tool_results,
+    judged_by,
+    reserved_names,
+    trl_columns,
+)
 from shard_format import UsageError, kept_values, storage
 from shard_format.attachments import Kind, Place, RecordId, chosen
 from shard_format.examples import Unpacked
 from shard_format.rows import Layout
 from shard_format.snapshot import Snapshot
+from shard_format.tally import Group
 
 _LAST_FILE = "_SUCCESS"
 _TOKENS_IN_A_ROW_GROUP = 1 << 22
@@ -32,10 +41,10 @@ class Parquet(Target):
                 "DPO and KTO trainers would train those as the model's own words, which the reader's do not. To "
                 "export them all the same, as for a reward model, give --train-tool-results."
             )
-        columns = trl_columns(unpacked, split, part.shard)
+        columns = trl_columns(unpacked, split, part.shard, as_messages=self._gives_messages)
         ids = split.ids(part.shard) if self._has_ids else None
         for name, values in _side_columns(unpacked, layout, ids):
-            columns[f"kept_{name}" if name in columns else name] = values
+            columns[f"kept_{name}" if name in columns or name in reserved_names(layout) else name] = values
         table = pa.table(columns)
         tokens = max(1, int(unpacked.chunks.segments["length"].sum()))
         path = f"{self.staging}/{_file_name(part)}"
@@ -52,15 +61,36 @@ class Parquet(Target):
 
     def advice(self) -> list[str]:
         manifest = self.snapshot.manifest
-        loading = f"datasets.load_dataset({self.output!r}) loads it."
-        if manifest.layout.row_kind.has_loss:
-            return [f"{loading} Give TRL max_length={manifest.layout.length}, or it may cut."]
-        if not manifest.layout.keeps_messages:
-            return [f"{loading} Its prompts are text: the dataset has no chat template, or tokenmill 0.2 made it."]
-        lines = [loading]
-        if manifest.recipe.get("chat_template") or manifest.row_setting("template_args"):
-            lines.append("TRL applies its own tokenizer's template to `prompt`: give it yours, and your variables.")
+        layout, verdict = manifest.layout, judged_by(self.snapshot)
+        lines = [f"datasets.load_dataset({self.output!r}) loads it."]
+        if layout.row_kind.has_loss:
+            lines[0] += f" Give TRL max_length={layout.length}, or it may cut."
+        else:
+            lines += self._advice_on_prompts()
+        if verdict:
+            lines.append(f"For KTOTrainer, every `{verdict}` must be 0 or 1: any other row has null for its texts.")
+        goes_as_text = verdict or layout.row_kind.roles or not layout.row_kind.has_loss
+        if goes_as_text and (spelled := manifest.counts.ranked(Group.AS_TEXT)):
+            lines.append(f"Some records spell {spelled[0][0]}. TRL tokenizes them again, and makes that a real token.")
         return lines
+
+    def _advice_on_prompts(self) -> Iterator[str]:
+        manifest = self.snapshot.manifest
+        if not manifest.layout.keeps_messages:
+            yield "Its prompts are text: the dataset has no chat template, or tokenmill 0.2 made it."
+        elif not self._gives_messages:
+            yield (
+                "`prompt` is text, as some depend on their record's chat_template_kwargs or message keys, which "
+                "GRPOTrainer would not pass to the template. The messages are in `prompt_messages`."
+            )
+        else:
+            yield "GRPOTrainer shows the model only the `tools` that you give it as functions, and not the column's."
+            if manifest.recipe.get("chat_template") or manifest.row_setting("template_args"):
+                yield "TRL applies its own tokenizer's template to `prompt`: give it yours, and your variables."
+
+    @cached_property
+    def _gives_messages(self) -> bool:
+        return gives_messages(self.snapshot)
 
     @cached_property
     def _has_ids(self) -> bool:

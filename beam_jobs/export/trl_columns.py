@@ -21,22 +21,40 @@ from shard_format import kept_values
 from shard_format.arithmetic import Array, bounds_of
 from shard_format.examples import Unpacked
 from shard_format.kept_values import ANSWER
+from shard_format.reasons import Note
 from shard_format.rows import NO_LOSS, TRAINED, Layout
 from shard_format.snapshot import Snapshot
+from shard_format.tally import Group
 
 Columns = dict[str, Any]
 
+# TRL tells a dataset's layout by these names, or passes them to the tokenizer.
+_READ_BY_TRL = frozenset(
+    ("messages", "completion", "chosen", "rejected", "tools", "chat_template_kwargs", "image", "images", "seq_lengths")
+)
 
-def trl_columns(unpacked: Unpacked, split: Snapshot, shard: int) -> Columns:
+
+def reserved_names(layout: Layout) -> frozenset[str]:
+    """Returns the names that no column of the user's may have. `KTOTrainer` gives a pair's answers a `label` each."""
+    return _READ_BY_TRL | {"label"} if layout.row_kind.roles else _READ_BY_TRL
+
+
+def gives_messages(snapshot: Snapshot) -> bool:
+    """Returns whether `prompt` can be messages, of which `GRPOTrainer` would make the stored prompts."""
+    needing_more = (split.manifest.counts[Group.NOTED.key(Note.NEEDS_ITS_RECORD)] for split in snapshot.splits())
+    return snapshot.manifest.layout.keeps_messages and not any(needing_more)
+
+
+def trl_columns(unpacked: Unpacked, split: Snapshot, shard: int, *, as_messages: bool) -> Columns:
     layout = split.manifest.layout
     if layout.row_kind.roles:
         return _pairs(unpacked, split)
     if not layout.row_kind.has_loss:
-        return _prompts(unpacked, split)
+        return _prompts(unpacked, split, as_messages)
     columns = _with_labels(unpacked, layout)
     if layout.row_kind.holds_documents:
         return columns | {"offset": pa.array(unpacked.chunks.segments["offset"].astype(np.int64))}
-    verdict = _verdict_column(split)
+    verdict = judged_by(split)
     return columns | _judged(columns, verdict, unpacked, split, shard) if verdict else columns
 
 
@@ -46,18 +64,24 @@ def has_tool_results(unpacked: Unpacked, split: Snapshot, shard: int) -> bool:
     if layout.row_kind.roles:
         answers = unpacked.chunks.segments["length"].reshape(-1, len(layout.row_kind.roles))[:, 1:]
         return layout.has_loss_mask and bool(unpacked.column(TRAINED).sum() < answers.sum())
-    return bool(_verdict_column(split)) and any(
-        not mask[slice(*at)].all() for mask, at in _answers(unpacked, split, shard)
-    )
+    if not (verdict := judged_by(split)):
+        return False
+    judged = zip(_verdicts(unpacked, layout, verdict), _answers(unpacked, split, shard), strict=True)
+    return any(each in (0, 1) and not mask[slice(*at)].all() for each, (mask, at) in judged)
 
 
-def _verdict_column(split: Snapshot) -> str | None:
+def judged_by(split: Snapshot) -> str | None:
+    """Returns the kept column with the verdicts, if the chats are also exported for `KTOTrainer`."""
     layout = split.manifest.layout
     if not (layout.row_kind.stores_loss_mask and layout.row_kind.has_loss):
         return None
     if split.manifest.row_setting("train_on") == "everything":  # then no mask tells where the answer starts
         return None
     return kept_values.verdict_column(layout)
+
+
+def _verdicts(chats: Unpacked, layout: Layout, name: str) -> list[float]:
+    return [float(values[name]) for values in kept_values.by_name(layout, chats.kept)]
 
 
 def _answers(chats: Unpacked, split: Snapshot, shard: int) -> Iterator[tuple[Array, tuple[int, int]]]:
@@ -94,14 +118,14 @@ def _with_labels(unpacked: Unpacked, layout: Layout) -> Columns:
 def _judged(chats: Columns, verdict: str, unpacked: Unpacked, split: Snapshot, shard: int) -> Columns:
     spans = zip(chats["input_ids"].to_pylist(), _answers(unpacked, split, shard), strict=True)
     texts: list[Any] = [_prompt_and_answers(ids[:start], [ids[start:stop]], split) for ids, (_, (start, stop)) in spans]
-    verdicts = [float(values[verdict]) for values in kept_values.by_name(split.manifest.layout, unpacked.kept)]
+    verdicts = _verdicts(unpacked, split.manifest.layout, verdict)
     # KTOTrainer would take -1 for true. With no text, it fails.
     texts = [own if each in (0, 1) else [None, None] for own, each in zip(texts, verdicts, strict=True)]
     columns = _text_columns(("prompt", "completion"), texts)
     return columns if verdict == "label" else columns | {"label": pa.array(verdicts, pa.float64())}
 
 
-def _prompts(unpacked: Unpacked, split: Snapshot) -> Columns:
+def _prompts(unpacked: Unpacked, split: Snapshot, as_messages: bool) -> Columns:
     layout, segments = split.manifest.layout, unpacked.chunks.segments
     ids = as_lists(unpacked.column().astype(np.int32), segments["length"])
     completions = np.concatenate([np.empty(0, np.int32), *unpacked.completions], dtype=np.int32, casting="unsafe")
@@ -114,7 +138,7 @@ def _prompts(unpacked: Unpacked, split: Snapshot) -> Columns:
     }
     if layout.keeps_messages:
         chats = [line[-1] for line in kept_values.decode_lines(unpacked.kept)]
-        columns["prompt"] = as_json(messages for messages, _ in chats)
+        columns["prompt" if as_messages else "prompt_messages"] = as_json(messages for messages, _ in chats)
         columns["tools"] = as_json(tools for _, tools in chats)
     names = [column.name for column in layout.kept_columns]
     if ANSWER in names and "solution" not in names:

@@ -18,7 +18,7 @@ from beam_jobs.sources.columns import Record
 from beam_jobs.tasks.chat_parts import Findings, Part
 from beam_jobs.tasks.chats import ChatTask
 from shard_format.kept_values import ANSWER, MESSAGES, QUESTION
-from shard_format.reasons import Drop
+from shard_format.reasons import Drop, Note
 from shard_format.rows import KeptColumn
 
 _KEYS_OF_A_MESSAGE = ("role", "content", REASONING, "tool_calls", "tool_call_id", "name")  # any other is not stored
@@ -49,6 +49,8 @@ class PromptsTask(ChatTask[Chat]):
         if not any(message["content"] for message in prompt.messages):
             raise Dropped(Drop.EMPTY_PROMPT)
         texts = [findings.checked(formatter.format(prompt, for_generation=True))]
+        if self._spec.layout.keeps_messages and _needs_its_record(prompt, texts[0], formatter):
+            findings.notes.add(Note.NEEDS_ITS_RECORD)
         if example.is_answered:
             texts.append(findings.checked(formatter.format(example)))
         return texts
@@ -75,4 +77,17 @@ def _prompt_of(chat: Chat) -> Chat:
 def _as_transformers_takes_it(message: Message) -> Message:
     with suppress(BadRecord):  # arguments that are not JSON stay text, which some templates take
         message = with_parsed_arguments(message)
+    return _as_stored(message)
+
+
+def _needs_its_record(prompt: Chat, text: Formatted, formatter: ChatFormatter) -> bool:
+    """Returns whether the stored messages and tools alone would give another text."""
+    stored = replace(prompt, messages=list(map(_as_stored, prompt.messages)), variables={})
+    try:
+        return stored != prompt and formatter.format(stored, for_generation=True).text != text.text
+    except BadRecord:
+        return True
+
+
+def _as_stored(message: Message) -> Message:
     return {key: value for key, value in message.items() if key in _KEYS_OF_A_MESSAGE}

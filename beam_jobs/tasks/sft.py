@@ -13,7 +13,7 @@ from beam_jobs.chat.messages import ASSISTANT, Chat, says_something
 from beam_jobs.chat.offer import Offer
 from beam_jobs.job import ROWS_OF_0_2
 from beam_jobs.recipe import Overlong, Recipe, TrainOn
-from beam_jobs.sources.kept_columns import kept_names
+from beam_jobs.sources.kept_columns import TRUTH, as_number, kept_names
 from beam_jobs.tasks.chat_parts import Findings, Part
 from beam_jobs.tasks.chats import ChatTask
 from shard_format.arithmetic import Array
@@ -33,18 +33,19 @@ class Sft(ChatTask[Chat]):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         self._settings = recipe.select(_Masking)
-        self._kept = {name.casefold() for name in kept_names(recipe.keep_columns)}
+        self._kept_verdicts = {name.casefold() for name in kept_names(recipe.keep_columns)} & set(VERDICTS)
 
     def read_example(self, offer: Offer) -> Chat:
         chat = read_chat(offer, self.shapes, needs_answer=True)
-        label = None if self.shapes.columns else offer.first(VERDICTS)
-        if label in self._kept:  # then the trainer is told which answers are bad
+        said = {name: TRUTH.get(str(offer.peek(name)).lower()) for name in VERDICTS}  # CSV has it as text
+        verdict = next((name for name in VERDICTS if said[name] is not None), None)
+        if verdict is None or self.shapes.columns:
             return chat
-        verdict = str(offer.peek(label)).lower() if label else None  # CSV has it as text
-        if verdict == "false":
+        if any(as_number(offer.peek(name)) == said[verdict] for name in self._kept_verdicts):
+            return chat  # the trainer is told which answers are bad
+        if not said[verdict]:
             raise Dropped(Drop.LABELLED_BAD)
-        if verdict == "true":
-            offer.take(*VERDICTS)
+        offer.take(verdict)
         return chat
 
     def check_kept(self, example: Chat, values: dict[str, Any]) -> None:
@@ -113,7 +114,8 @@ class Sft(ChatTask[Chat]):
         """Returns whether a verdict takes the loss off some."""
         if not self._is_judged or self._settings.train_on is TrainOn.LAST:
             return False
-        return any(turn["role"] == ASSISTANT for turn in chat.messages[: min(self._trained_turns(chat), default=0)])
+        earlier = chat.messages[: min(self._trained_turns(chat), default=0)]
+        return any(turn["role"] == ASSISTANT and turn.get("weight", 1) for turn in earlier)
 
     def _part(self, text: Tokenized, trained_turns: set[int], findings: Findings) -> Part:
         size = len(text.ids)

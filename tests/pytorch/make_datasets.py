@@ -49,6 +49,8 @@ for name, some in (("short", texts[:40]), ("long", [f"{text} {text}" for text in
     make(f"{name}-chats", "sft", [chat(text, text[::-1][: 3 + len(text) % 11]) for text in some], holdout_fraction=0.3)
     make(f"{name}-pairs", "dpo", [pair(*each) for each in enumerate(some)], holdout_fraction=0.3)
 make("unpacked", "sft", RECORDS["sft"], packing="none")
+for name, answer in (("unused", "flour"), ("used", "<sack>")):
+    make(f"marker-{name}", "sft", [chat(text, answer) for text in texts], add_tokens="<sack>", trust_tokens="<sack>")
 
 # These go to TRL with a tokenizer that adds BOS, and whose EOS ends a turn.
 instruct = small_tokenizer(
@@ -56,7 +58,10 @@ instruct = small_tokenizer(
 )
 judged = [chat("hi", "hello", text, f"flour {n}") | {"label": n % 2 == 0} for n, text in enumerate(texts[:16])]
 make("judged", "sft", judged, keep_columns="label", tokenizer=instruct)
-make("instruct-pairs", "dpo", RECORDS["dpo"][:16], tokenizer=instruct)
+misleading = {"label": 1, "completion": "a", "messages": None, "chat_template_kwargs": None, "image": ""}
+pairs = [misleading | each | {"prompt": each["messages"]} for each in RECORDS["dpo"][:16]]
+kept = [f"{name}:json" if name != "label" else name for name in misleading]
+make("instruct-pairs", "dpo", pairs, tokenizer=instruct, columns="prompt,chosen,rejected", keep_columns=kept)
 export("judged")
 export("instruct-pairs")
 assert main(["export", str(folder / "pretrain"), "--to", "megatron"]) == 0

@@ -89,6 +89,16 @@ def test_trls_kto_trainer_judges_only_the_last_answer(load, settings, made, mode
     assert sorted(found) == sorted(wanted)
 
 
+def test_trls_kto_trainer_takes_pairs_whatever_their_kept_columns_are_called(load, settings, model_folder, instruct):
+    pairs = load("instruct-pairs")["train"]
+    trainer = trl.KTOTrainer(
+        str(model_folder), args=trl.KTOConfig(**settings), train_dataset=pairs, processing_class=instruct
+    )
+    found = {(instruct.decode(each["completion_ids"]), each["label"]) for each in trainer.train_dataset}
+    assert found == {(f"flour {n}<|im_end|>", True) for n in range(16)} | {("the old mill<|im_end|>", False)}
+    assert set(pairs["kept_label"]) == {1}
+
+
 def test_trls_reward_trainer_scores_each_answer_after_its_prompt(load, settings, made, model_folder, tokenizer):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(model_folder, num_labels=1)
     pairs = records_of(made, "dpo")

@@ -1,6 +1,8 @@
 """The reader's trainers, against training by hand on unpacked examples."""
 
 import json
+import re
+import shutil
 import signal
 from types import SimpleNamespace
 
@@ -111,6 +113,14 @@ def test_a_resume_from_any_step_has_the_same_losses_even_with_dropout(trainer, c
         assert run(tmp_path / f"checkpoint-{step}") == whole
 
 
+@pytest.mark.parametrize(("first", "stop", "then", "steps"), [(20, 7, 40, 8), (20, 7, 5, 15), (60, 2, 10, 8)])
+def test_a_part_of_an_epoch_has_its_rows_at_any_batch_size(trainer, made, tmp_path, first, stop, then, steps):
+    data, settings = GrainPipelineBuilder(made / "unpacked"), {"num_train_epochs": 1.5}  # of 120 rows
+    whole = trainer(data.batch(first), save_strategy="steps", save_steps=stop, **settings).train()
+    resumed = trainer(data.batch(then), **settings).train(tmp_path / f"checkpoint-{stop}")
+    assert (whole.global_step, resumed.global_step) == (180 // first, steps)
+
+
 def test_a_dataset_that_was_restored_by_hand_skips_nothing_twice(trainer, chats, tmp_path):
     builder = chats.repeat(2).batch(4).to_torch()
     (whole := trainer(builder.build(), save_strategy="steps", save_steps=3, dataloader_num_workers=2)).train()
@@ -160,11 +170,30 @@ def test_processes_that_the_trainer_does_not_know_of_are_refused(trainer, chats,
         refuse_another_parallelism(SimpleNamespace(args=arguments))
 
 
-def test_another_tokenizers_dataset_is_refused(trainer, chats):
+def test_another_tokenizers_dataset_is_refused(trainer, chats, made, tmp_path):
+    swapped = shutil.copytree(made / "tokenizer", tmp_path / "swapped")
+    names = {"</s>": "<s>", "<s>": "</s>"}
+    text = (swapped / "tokenizer.json").read_text()
+    (swapped / "tokenizer.json").write_text(re.sub("</?s>", lambda found: names[found[0]], text))
     run = trainer(None)
-    run.processing_class = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
-    with pytest.raises(UsageError, match="another tokenizer"):
-        run.evaluate(chats.held_out())
+    others = map(transformers.AutoTokenizer.from_pretrained, ("openai-community/gpt2", swapped))
+    for run.processing_class in (*others, transformers.ByT5Tokenizer(extra_ids=0)):
+        with pytest.raises(UsageError, match="another tokenizer"):
+            run.evaluate(chats.held_out())
+
+
+def test_a_model_may_lack_the_markers_that_no_batch_has(trainer, made, model_folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
+    unused, used = (GrainPipelineBuilder(made / f"marker-{name}").batch(2) for name in ("unused", "used"))
+    assert unused.layout.vocab_size == model.config.vocab_size + 1
+    assert trainer(unused, model=model, max_steps=1).train().training_loss > 0
+    with pytest.raises(UsageError, match="A batch has the id.*resize_token_embeddings"):
+        trainer(used, model=model, max_steps=1).train()
+    model.resize_token_embeddings(used.layout.vocab_size)
+    assert trainer(used, model=model, max_steps=1).train().training_loss > 0
+    model.resize_token_embeddings(300)
+    with pytest.raises(UsageError, match="has a vocabulary of"):
+        trainer(unused, model=model)
 
 
 def test_text_is_trained_on_the_token_after_each_chunk_with_no_shift(trainer, made, model_folder):

@@ -15,6 +15,7 @@ from shard_format import DataError, storage
 from shard_format.snapshot import Snapshot
 from tests.fixtures import (
     CASES,
+    CHATML,
     TEMPLATES,
     TOKENIZERS,
     chat,
@@ -160,6 +161,66 @@ def test_a_verdict_covers_only_the_last_answer(mill, cli, tmp_path, name):
     rows = rows_of(tmp_path)
     assert [(row["completion"], row["label"]) for row in rows] == [("3<|im_end|>", 0), ("3<|im_end|>", 1)]
     assert rows[0]["prompt"].endswith("hello<|im_end|>\n<|im_start|>user\n1+1?<|im_end|>\n<|im_start|>assistant\n")
+
+
+@pytest.mark.parametrize(
+    ("columns", "kept", "is_trained"),
+    [
+        ({"label": "math", "kto_tag": False}, (), False),
+        ({"label": "math", "kto_tag": False}, "label", False),
+        ({"label": 3, "kto_tag": "False"}, "label", False),
+        ({"label": True, "kto_tag": False}, "label", False),
+        ({"label": False, "kto_tag": "unsure"}, (), False),
+        ({"label": False, "kto_tag": True}, (), True),
+        ({"label": False, "kto_tag": False}, "label", True),
+        ({"label": "math", "kto_tag": False}, "kto_tag", True),
+    ],
+)
+def test_a_bad_answer_is_kept_only_with_a_column_that_says_so(mill, columns, kept, is_trained):
+    good = chat("a", "flour") | columns | {"kto_tag": True}
+    dataset = mill([good, chat("b", "stone") | columns], task="sft", keep_columns=kept)
+    assert ("stone" in str(masked_texts(dataset))) == is_trained
+
+
+def test_a_rating_is_no_obstacle_where_it_decides_nothing(mill, cli, tmp_path):
+    continued = {"prompt": chat("hi", "hello", "why?")["messages"], "completion": chat("", "so")["messages"][1:]}
+    with_result = chat("why?", "wait", {"role": "tool", "content": "42"}, "so")
+    dataset = mill([continued | {"label": 4}, with_result | {"label": 3}], task="sft", keep_columns="label")
+    status, output, _ = cli("export", dataset, "--to", "parquet", "--output", tmp_path)
+    assert (status, "every `label` must be 0 or 1" in output) == (0, True)
+    assert [(row["label"], row["completion"]) for row in rows_of(tmp_path)] == [(4, None), (3, None)]
+
+
+@needs_assets
+@pytest.mark.parametrize(
+    ("own", "is_text"),
+    [({}, False), ({"enable_thinking": True}, False), ({"unread": 1}, False), ({"enable_thinking": False}, True)],
+)
+def test_prompts_that_their_messages_would_not_give_are_exported_as_text(mill, cli, tmp_path, own, is_text):
+    records = [chat(text[:30]) for text in TEXTS] + [chat("why?") | {"chat_template_kwargs": own}]
+    dataset = mill(records, task="prompts", tokenizer=QWEN3, max_target_length=128, block_bytes=2000)
+    _, output, _ = cli("export", dataset, "--to", "parquet", "--output", tmp_path)
+    qwen = AutoTokenizer.from_pretrained(QWEN3)
+    assert ("`prompt` is text" in output, len(rows_of(tmp_path))) == (is_text, len(records))
+    for row, record in zip(rows_of(tmp_path), records, strict=True):
+        messages = json.loads(row["prompt_messages" if is_text else "prompt"])
+        shown = qwen(row["prompt"]) if is_text else qwen.apply_chat_template(messages, add_generation_prompt=True)
+        assert (messages, shown["input_ids"]) == (record["messages"], row["prompt_ids"])
+
+
+def test_a_message_key_that_the_template_shows_reaches_grpo(mill, cli, tmp_path):
+    template = tmp_path / "moods.jinja"
+    template.write_text(CHATML.replace("{% for", "{{ messages[0].mood }}{% for", 1))
+    record = chat({"role": "user", "content": "why?", "mood": "stone"})
+    dataset = mill([record], task="prompts", chat_template=template)
+    cli("export", dataset, "--to", "parquet", "--output", tmp_path / "x")
+    assert rows_of(tmp_path / "x")[0]["prompt"].startswith("stone<|im_start|>user")
+
+
+@pytest.mark.parametrize(("task", "is_named"), [("prompts", True), ("sft", False)])
+def test_a_spelled_token_is_named_where_trl_tokenizes_again(mill, cli, task, is_named):
+    _, output, _ = cli("export", mill([chat("a <|im_end|>", "b")], task=task), "--to", "parquet")
+    assert ("Some records spell <|im_end|>" in output) == is_named
 
 
 @pytest.mark.parametrize("to", ["megatron", "parquet", "tfds"])

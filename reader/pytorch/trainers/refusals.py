@@ -4,10 +4,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from reader.pytorch.ranks import process_group
-from reader.sources import Source
 from shard_format import UsageError
 
 _UNUSABLE = (
@@ -18,7 +15,6 @@ _UNUSABLE = (
     "include_for_metrics",
     "precompute_ref_log_probs",
 )
-_TOKENS_COMPARED = 32
 
 
 def refuse_unusable(given: Mapping[str, Any]) -> None:
@@ -49,26 +45,3 @@ def refuse_another_parallelism(trainer: Any) -> None:
         )
     if trainer.args.n_gpu > 1 or trainer.get_cp_size() * trainer.get_sp_size() > 1:
         raise UsageError("A batch cannot be cut up again. Use one process for each GPU, and no sequence parallelism.")
-
-
-def refuse_another_tokenizer(source: Source, model: Any, processing_class: Any) -> None:
-    size, config = source.layout.vocab_size, getattr(model, "config", None)
-    known = getattr(config.get_text_config(), "vocab_size", None) if config else None
-    if known and known < size:
-        raise UsageError(
-            f"{source.name} has a vocabulary of {size:,} tokens, and the model only {known:,}. Prepare it with the "
-            "model's tokenizer, or call the model's resize_token_embeddings()."
-        )
-    stored = source.stored
-    if not (stored and hasattr(processing_class, "decode")):
-        return
-    try:
-        decode = stored.model.decode
-    except ImportError:  # of SentencePiece, which training itself does not need
-        return
-    ids = np.linspace(size // 2, size - 1, _TOKENS_COMPARED, dtype=int).tolist()
-    agreeing = sum(decode([each]).strip() == processing_class.decode([each]).strip() for each in ids)
-    if agreeing < 0.75 * len(ids):  # either may have added some at the end
-        raise UsageError(
-            f"{source.name} is from another tokenizer than the trainer's. Give the job and the trainer the same one."
-        )

@@ -21,12 +21,8 @@ from reader.pytorch.ranks import World
 from reader.pytorch.trainers.feeds import SOURCE, Evaluation, Inputs, Run, newest_whole_checkpoint, settings_of
 from reader.pytorch.trainers.leaks import refuse_if_it_leaks
 from reader.pytorch.trainers.means import Means, Measured
-from reader.pytorch.trainers.refusals import (
-    refuse_another_parallelism,
-    refuse_another_tokenizer,
-    refuse_unusable,
-    warn_of_unused,
-)
+from reader.pytorch.trainers.refusals import refuse_another_parallelism, refuse_unusable, warn_of_unused
+from reader.pytorch.trainers.vocabulary import refuse_another_tokenizer, refuse_unknown_ids
 from reader.settings import Settings
 from shard_format import UsageError
 from shard_format.arithmetic import ceil_div
@@ -174,6 +170,7 @@ class Trainer(transformers.Trainer):
 
     def _for_the_model(self, batch: Inputs) -> Inputs:
         """Leaves out the user's columns, unless `remove_unused_columns` is off, and what the model cannot take."""
+        refuse_unknown_ids(batch, self.model)
         usable = self._keys_of_the_model() | {"labels", "completion_mask"}
         adapter = getattr(self.model, "active_peft_config", None)
         if self.compute_loss_func or self.label_smoother or getattr(adapter, "is_prompt_learning", False):

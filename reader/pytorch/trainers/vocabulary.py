@@ -1,0 +1,53 @@
+"""Whether a dataset's ids mean to the model and the trainer's tokenizer what they meant to the job's."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from reader.sources import Source
+from shard_format import UsageError
+from shard_format.snapshot import Snapshot
+
+_TOKENS_COMPARED = 32
+_REMEDY = "Prepare the dataset with the model's tokenizer, or call the model's resize_token_embeddings()."
+
+
+def refuse_another_tokenizer(source: Source, model: Any, processing_class: Any) -> None:
+    """A tokenizer may end in markers that its model lacks, as Gemma 3 1B's does. Those matter only in a batch."""
+    size, known = source.layout.vocab_size, _vocab_size(model)
+    stored, markers = None, {}
+    with suppress(ImportError):  # of SentencePiece, which training itself does not need
+        if source.stored:
+            stored, markers = source.stored, source.stored.model.markers()
+    if known and any(each not in markers for each in range(known, size)):
+        raise UsageError(f"{source.name} has a vocabulary of {size:,} tokens, and the model only {known:,}. {_REMEDY}")
+    tokenizer = getattr(processing_class, "tokenizer", processing_class)
+    if stored and hasattr(tokenizer, "get_vocab") and not _agree(stored, markers, tokenizer):
+        raise UsageError(
+            f"{source.name} is from another tokenizer than the trainer's. Give the job and the trainer the same one."
+        )
+
+
+def refuse_unknown_ids(batch: Mapping[str, Any], model: Any) -> None:
+    """On a GPU, such an id would end in an assertion that names no cause."""
+    highest = max(int(batch[key].max()) for key in ("input_ids", "shift_labels") if key in batch)
+    if (known := _vocab_size(model)) and highest >= known:
+        raise UsageError(f"A batch has the id {highest:,}, and the model only {known:,} tokens. {_REMEDY}")
+
+
+def _vocab_size(model: Any) -> int | None:
+    config = getattr(model, "config", None)
+    return getattr(config.get_text_config(), "vocab_size", None) if config else None
+
+
+def _agree(stored: Snapshot, markers: dict[int, str], tokenizer: Any) -> bool:
+    """Compares BOS, EOS and a sample of the rest. Either side may have added tokens, or renamed reserved ones."""
+    info, theirs = stored.manifest.tokenizer, tokenizer.get_vocab()
+    if any(theirs.get(text, each) != each for each, text in markers.items() if each in (info.bos_id, info.eos_id)):
+        return False
+    sample = np.linspace(info.vocab_size // 2, info.vocab_size - 1, _TOKENS_COMPARED, dtype=int).tolist()
+    shared = set(sample).intersection(theirs.values())
+    agreeing = sum(stored.model.decode([each]).strip() == tokenizer.decode([each]).strip() for each in shared)
+    return bool(agreeing >= 0.75 * len(set(sample)))
