@@ -108,6 +108,7 @@ class Rejection(StrEnum):
 
     KEPT_NOT_A_NUMBER = "a kept column is not a finite number"
     NOT_A_VERDICT = "a kept label on a chat with several answers is neither true nor false"
+    VERDICTS_DIFFER = "the kept `label` contradicts `kto_tag`"
     KEPT_NOT_JSON = "a kept column cannot be stored as JSON"
 
     NOT_MESSAGES = "a column is not a list of messages"

@@ -355,6 +355,8 @@ def test_the_rl_trainer_gets_the_strings_of_its_own_loader_and_rewards_them(mill
     def started():
         return found_in(in_maxtext("-m", "tests.maxtext_rl", *arguments.split()))
 
+    refused = in_maxtext("-m", "tests.maxtext_rl", *arguments.split(), "dataset_processor_path=own.py", fails=True)
+    assert "cannot honour dataset_processor_path" in refused
     found = started()
     (tmp_path / "rl/checkpoints/actor/1").mkdir(parents=True)  # where Tunix would have saved one
     later = [record | {"question": f"And {record['question']}"} for record in records]

@@ -60,8 +60,7 @@ class Parquet(Target):
         return {name: f"{self.output}/{name}" for name in (*map(_file_name, filled), _LAST_FILE)}
 
     def advice(self) -> list[str]:
-        manifest = self.snapshot.manifest
-        layout, verdict = manifest.layout, judged_by(self.snapshot)
+        layout, verdict = self.snapshot.manifest.layout, judged_by(self.snapshot)
         lines = [f"datasets.load_dataset({self.output!r}) loads it."]
         if layout.row_kind.has_loss:
             lines[0] += f" Give TRL max_length={layout.length}, or it may cut."
@@ -70,8 +69,9 @@ class Parquet(Target):
         if verdict:
             lines.append(f"For KTOTrainer, every `{verdict}` must be 0 or 1: any other row has null for its texts.")
         goes_as_text = verdict or layout.row_kind.roles or not layout.row_kind.has_loss
-        if goes_as_text and (spelled := manifest.counts.ranked(Group.AS_TEXT)):
-            lines.append(f"Some records spell {spelled[0][0]}. TRL tokenizes them again, and makes that a real token.")
+        spelled = [token for split in self.snapshot.splits() for token in split.manifest.counts.group(Group.AS_TEXT)]
+        if goes_as_text and spelled:
+            lines.append(f"Some records spell {spelled[0]}. TRL tokenizes them again, and makes that a real token.")
         return lines
 
     def _advice_on_prompts(self) -> Iterator[str]:
@@ -81,7 +81,8 @@ class Parquet(Target):
         elif not self._gives_messages:
             yield (
                 "`prompt` is text, as some depend on their record's chat_template_kwargs or message keys, which "
-                "GRPOTrainer would not pass to the template. The messages are in `prompt_messages`."
+                "GRPOTrainer would not pass to the template. So reward functions get strings. TRL's own need messages: "
+                "for those, give GRPOConfig the chat_template_kwargs, and put `prompt_messages` in place of `prompt`."
             )
         else:
             yield "GRPOTrainer shows the model only the `tools` that you give it as functions, and not the column's."

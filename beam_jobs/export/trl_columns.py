@@ -28,13 +28,14 @@ from shard_format.tally import Group
 
 Columns = dict[str, Any]
 
-# TRL tells a dataset's layout by these names, or passes them to the tokenizer.
-_READ_BY_TRL = frozenset(
-    ("messages", "completion", "chosen", "rejected", "tools", "chat_template_kwargs", "image", "images", "seq_lengths")
-)
+# TRL tells a dataset's layout by these names, or passes them on as arguments. It is meant to find `margin`.
+_READ_BY_TRL = {
+    *("messages", "completion", "completions", "chosen", "rejected"),
+    *("tools", "chat_template_kwargs", "image", "images", "seq_lengths"),
+}
 
 
-def reserved_names(layout: Layout) -> frozenset[str]:
+def reserved_names(layout: Layout) -> set[str]:
     """Returns the names that no column of the user's may have. `KTOTrainer` gives a pair's answers a `label` each."""
     return _READ_BY_TRL | {"label"} if layout.row_kind.roles else _READ_BY_TRL
 

@@ -13,7 +13,7 @@ from beam_jobs.chat.messages import ASSISTANT, Chat, says_something
 from beam_jobs.chat.offer import Offer
 from beam_jobs.job import ROWS_OF_0_2
 from beam_jobs.recipe import Overlong, Recipe, TrainOn
-from beam_jobs.sources.kept_columns import TRUTH, as_number, kept_names
+from beam_jobs.sources.kept_columns import JSON, TRUTH, as_number, name_and_type
 from beam_jobs.tasks.chat_parts import Findings, Part
 from beam_jobs.tasks.chats import ChatTask
 from shard_format.arithmetic import Array
@@ -33,20 +33,29 @@ class Sft(ChatTask[Chat]):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         self._settings = recipe.select(_Masking)
-        self._kept_verdicts = {name.casefold() for name in kept_names(recipe.keep_columns)} & set(VERDICTS)
+        self._kept = {name.casefold(): kind for name, kind in map(name_and_type, recipe.keep_columns)}
+        self._trainers_verdict = next((name for name in VERDICTS if self._kept.get(name, JSON) != JSON), None)
 
     def read_example(self, offer: Offer) -> Chat:
         chat = read_chat(offer, self.shapes, needs_answer=True)
-        said = {name: TRUTH.get(str(offer.peek(name)).lower()) for name in VERDICTS}  # CSV has it as text
-        verdict = next((name for name in VERDICTS if said[name] is not None), None)
-        if verdict is None or self.shapes.columns:
-            return chat
-        if any(as_number(offer.peek(name)) == said[verdict] for name in self._kept_verdicts):
-            return chat  # the trainer is told which answers are bad
-        if not said[verdict]:
-            raise Dropped(Drop.LABELLED_BAD)
-        offer.take(verdict)
+        if not self.shapes.columns:
+            self._follow_verdict(offer)
         return chat
+
+    def _follow_verdict(self, offer: Offer) -> None:
+        """Drops a bad answer, unless a kept column tells the trainer that it is one."""
+        said = {name: verdict for name in VERDICTS if (verdict := _verdict_in(offer, name)) is not None}
+        if not said:
+            return
+        name, is_good = next(iter(said.items()))
+        told = as_number(offer.peek(self._trainers_verdict)) if self._trainers_verdict else None
+        if told == (not is_good):
+            raise BadRecord(Rejection.VERDICTS_DIFFER, remedy=f"Give --keep-columns {name} too, which then decides")
+        if told == is_good or name in self._kept:
+            return
+        if not is_good:
+            raise Dropped(Drop.LABELLED_BAD)
+        offer.take(name)
 
     def check_kept(self, example: Chat, values: dict[str, Any]) -> None:
         name = verdict_column(self._spec.layout)
@@ -155,6 +164,14 @@ class Sft(ChatTask[Chat]):
         if len(mask) <= self._settings.max_target_length:
             return Drop.NO_ANSWER
         return Drop.NO_TURN_FITS if mask[1 : self._settings.max_target_length].any() else Drop.PROMPT_FILLS_ROW
+
+
+def _verdict_in(offer: Offer, name: str) -> bool | None:
+    """CSV has a verdict as text. A `label` of 0 or 1 may be a class."""
+    value = offer.peek(name)
+    if name == "kto_tag" and (number := as_number(value)) in (0, 1):
+        return bool(number)
+    return TRUTH.get(str(value).lower())
 
 
 def _up_to_turn(chat: Chat, number: int, formatter: ChatFormatter, findings: Findings) -> Formatted:

@@ -51,6 +51,7 @@ for name, some in (("short", texts[:40]), ("long", [f"{text} {text}" for text in
 make("unpacked", "sft", RECORDS["sft"], packing="none")
 for name, answer in (("unused", "flour"), ("used", "<sack>")):
     make(f"marker-{name}", "sft", [chat(text, answer) for text in texts], add_tokens="<sack>", trust_tokens="<sack>")
+make("new-pad", "sft", RECORDS["sft"], tokenizer=small_tokenizer(folder / "padding", pad_token="[PAD]"))
 
 # These go to TRL with a tokenizer that adds BOS, and whose EOS ends a turn.
 instruct = small_tokenizer(

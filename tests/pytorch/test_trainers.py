@@ -113,7 +113,9 @@ def test_a_resume_from_any_step_has_the_same_losses_even_with_dropout(trainer, c
         assert run(tmp_path / f"checkpoint-{step}") == whole
 
 
-@pytest.mark.parametrize(("first", "stop", "then", "steps"), [(20, 7, 40, 8), (20, 7, 5, 15), (60, 2, 10, 8)])
+@pytest.mark.parametrize(
+    ("first", "stop", "then", "steps"), [(20, 7, 40, 8), (20, 7, 5, 15), (60, 2, 10, 8), (60, 1, 55, 4)]
+)
 def test_a_part_of_an_epoch_has_its_rows_at_any_batch_size(trainer, made, tmp_path, first, stop, then, steps):
     data, settings = GrainPipelineBuilder(made / "unpacked"), {"num_train_epochs": 1.5}  # of 120 rows
     whole = trainer(data.batch(first), save_strategy="steps", save_steps=stop, **settings).train()
@@ -189,6 +191,8 @@ def test_a_model_may_lack_the_markers_that_no_batch_has(trainer, made, model_fol
     assert trainer(unused, model=model, max_steps=1).train().training_loss > 0
     with pytest.raises(UsageError, match="A batch has the id.*resize_token_embeddings"):
         trainer(used, model=model, max_steps=1).train()
+    with pytest.raises(UsageError, match="has a vocabulary of"):
+        trainer(GrainPipelineBuilder(made / "new-pad").batch(2), model=model)
     model.resize_token_embeddings(used.layout.vocab_size)
     assert trainer(used, model=model, max_steps=1).train().training_loss > 0
     model.resize_token_embeddings(300)
@@ -253,6 +257,7 @@ def test_a_trial_refuses_just_the_models_that_leak_and_the_remedy_works(trainer,
     [
         (lambda chats: chats.repeat(None).batch(4), {}, "for ever. Give max_steps"),
         (lambda chats: chats.repeat(1).batch(4), {"max_steps": 99}, "ends after . steps"),
+        (lambda chats: chats.batch(2).start_at(2), {"num_train_epochs": 0.1}, "ends after 0 steps"),
         (lambda chats: chats.repeat(4).batch(4), {"num_train_epochs": 2}, "leave num_train_epochs=2 out"),
         (lambda chats: chats.batch(4), {"gradient_accumulation_steps": 3}, "do not divide"),
         (lambda chats: chats, {}, "Call batch"),

@@ -169,7 +169,7 @@ def test_a_verdict_covers_only_the_last_answer(mill, cli, tmp_path, name):
         ({"label": "math", "kto_tag": False}, (), False),
         ({"label": "math", "kto_tag": False}, "label", False),
         ({"label": 3, "kto_tag": "False"}, "label", False),
-        ({"label": True, "kto_tag": False}, "label", False),
+        ({"label": True, "kto_tag": 0}, (), False),
         ({"label": False, "kto_tag": "unsure"}, (), False),
         ({"label": False, "kto_tag": True}, (), True),
         ({"label": False, "kto_tag": False}, "label", True),
@@ -177,9 +177,25 @@ def test_a_verdict_covers_only_the_last_answer(mill, cli, tmp_path, name):
     ],
 )
 def test_a_bad_answer_is_kept_only_with_a_column_that_says_so(mill, columns, kept, is_trained):
-    good = chat("a", "flour") | columns | {"kto_tag": True}
+    good = chat("a", "flour") | {"label": columns["label"] or True, "kto_tag": True}
     dataset = mill([good, chat("b", "stone") | columns], task="sft", keep_columns=kept)
     assert ("stone" in str(masked_texts(dataset))) == is_trained
+
+
+@pytest.mark.parametrize(
+    ("label", "tag", "kept"), [(1, False, "label,kto_tag:json"), (0, True, "label"), (True, 0, "label")]
+)
+def test_a_kept_label_that_contradicts_kto_tag_is_refused_and_the_remedy_works(mill, cli, tmp_path, label, tag, kept):
+    records = [chat("a", "b") | {"label": label, "kto_tag": tag}]
+    with pytest.raises(DataError, match="contradicts `kto_tag`.*--keep-columns kto_tag"):
+        mill(records, task="sft", keep_columns=kept)
+    cli("export", mill(records, task="sft", keep_columns="label,kto_tag"), "--to", "parquet", "--output", tmp_path)
+    assert [(row["label"], row["kept_label"]) for row in rows_of(tmp_path)] == [(tag, label)]
+
+
+def test_with_columns_no_label_is_looked_for(mill):
+    record = chat("a", "stone") | {"Label": False, "LABEL": False}
+    assert "stone" in masked_texts(mill([record], task="sft", columns="messages"))[0]
 
 
 def test_a_rating_is_no_obstacle_where_it_decides_nothing(mill, cli, tmp_path):
@@ -219,7 +235,10 @@ def test_a_message_key_that_the_template_shows_reaches_grpo(mill, cli, tmp_path)
 
 @pytest.mark.parametrize(("task", "is_named"), [("prompts", True), ("sft", False)])
 def test_a_spelled_token_is_named_where_trl_tokenizes_again(mill, cli, task, is_named):
-    _, output, _ = cli("export", mill([chat("a <|im_end|>", "b")], task=task), "--to", "parquet")
+    records = [chat(text[:20], "b") for text in TEXTS] + [chat("why <|im_end|>", "b")]
+    dataset = mill(records, task=task, holdout_fraction=0.9)
+    assert "why <|im_end|>" not in str(texts(dataset))
+    _, output, _ = cli("export", dataset, "--to", "parquet")
     assert ("Some records spell <|im_end|>" in output) == is_named
 
 

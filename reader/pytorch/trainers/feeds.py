@@ -95,7 +95,8 @@ class Run:
         return None if end is None else end - self._steps_ahead
 
     def _length_asked(self) -> list[Any]:
-        return [self._args.max_steps, self._args.num_train_epochs, self._end]
+        sizes = self.dataset._settings.batch_sizes.values
+        return [self._args.max_steps, self._args.num_train_epochs, self._end, *sizes]
 
     def _go_to_start(self, data: Any, checkpoint: str | None) -> dict[str, Any]:
         """Returns what the checkpoint says of the run."""
@@ -115,26 +116,23 @@ class Run:
     def _lengths(self) -> tuple[int, int]:
         """Returns the steps of the whole run, and of one epoch."""
         settings, args = self.dataset._settings, self._args
-        steps, one_epoch = self._end, Schedule.begin(replace(settings, epochs=1))
-        if steps is None:
+        end, one_epoch = self._end, Schedule.begin(replace(settings, epochs=1))
+        if end is None:
             if args.max_steps <= 0:
                 raise UsageError("The dataset repeats for ever. Give max_steps, or epochs to repeat() or the run file.")
             in_an_epoch = None if settings.is_mixture else one_epoch.end(Ending.FILL_LAST)
             return args.max_steps, in_an_epoch or args.max_steps
-        if steps < max(1, args.max_steps):
-            raise UsageError(
-                f"The dataset ends after {max(0, steps):,} steps, too few for this run. Give more epochs to repeat(), "
-                "a smaller batch, or a lower max_steps."
-            )
-        epochs = settings.epochs or 1
-        in_an_epoch = ceil_div(steps, epochs)
-        if args.max_steps > 0:
-            return args.max_steps, in_an_epoch
+        steps, epochs = end, settings.epochs or 1
         if not _has_own_epochs(settings):  # a part of an epoch counts in rows, as steps may differ in size
             unread = round((epochs - args.num_train_epochs) * (one_epoch.phases[0].rows or 0), 6)
             last = self.dataset._schedule.step_leaving(unread, since=self._first_step + self._steps_ahead)
-            steps = min(steps, last - self._steps_ahead)
-        return steps, in_an_epoch
+            steps = min(end, last - self._steps_ahead)
+        if steps < max(1, args.max_steps):
+            raise UsageError(
+                f"The dataset ends after {max(0, steps):,} steps, too few for this run. Give it more epochs, a "
+                "smaller batch, or a lower max_steps."
+            )
+        return args.max_steps if args.max_steps > 0 else steps, ceil_div(end, epochs)
 
 
 class Evaluation:

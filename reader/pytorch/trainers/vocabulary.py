@@ -21,10 +21,13 @@ def refuse_another_tokenizer(source: Source, model: Any, processing_class: Any) 
     with suppress(ImportError):  # of SentencePiece, which training itself does not need
         if source.stored:
             stored, markers = source.stored, source.stored.model.markers()
-    if known and any(each not in markers for each in range(known, size)):
+    info = stored.manifest.tokenizer if stored else None
+    optional = markers.keys() - {info.pad_id, info.bos_id, info.eos_id} if info else set()
+    if known and not optional.issuperset(range(known, size)):
         raise UsageError(f"{source.name} has a vocabulary of {size:,} tokens, and the model only {known:,}. {_REMEDY}")
-    tokenizer = getattr(processing_class, "tokenizer", processing_class)
-    if stored and hasattr(tokenizer, "get_vocab") and not _agree(stored, markers, tokenizer):
+    candidates = processing_class, getattr(processing_class, "tokenizer", None)  # a processor holds one
+    tokenizer = next((each for each in candidates if hasattr(each, "get_vocab")), None)
+    if stored and tokenizer is not None and not _agree(stored, markers, tokenizer):
         raise UsageError(
             f"{source.name} is from another tokenizer than the trainer's. Give the job and the trainer the same one."
         )
@@ -47,7 +50,7 @@ def _agree(stored: Snapshot, markers: dict[int, str], tokenizer: Any) -> bool:
     info, theirs = stored.manifest.tokenizer, tokenizer.get_vocab()
     if any(theirs.get(text, each) != each for each, text in markers.items() if each in (info.bos_id, info.eos_id)):
         return False
-    sample = np.linspace(info.vocab_size // 2, info.vocab_size - 1, _TOKENS_COMPARED, dtype=int).tolist()
-    shared = set(sample).intersection(theirs.values())
+    sample = set(np.linspace(info.vocab_size // 2, info.vocab_size - 1, _TOKENS_COMPARED, dtype=int).tolist())
+    shared = sample.intersection(theirs.values())
     agreeing = sum(stored.model.decode([each]).strip() == tokenizer.decode([each]).strip() for each in shared)
-    return bool(agreeing >= 0.75 * len(set(sample)))
+    return bool(agreeing >= 0.75 * len(sample))
