@@ -9,18 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from beam_jobs.export.target import Counts, Part, Target, parts_of
-from beam_jobs.export.trl_columns import (
-    as_json,
-    as_lists,
-    gives_messages,
-    has_tool_results,
-    judged_by,
-    reserved_names,
-    trl_columns,
-)
+from beam_jobs.export.trl_columns import as_json, as_lists, has_tool_results, judged_by, reserved_names, trl_columns
 from shard_format import UsageError, kept_values, storage
 from shard_format.attachments import Kind, Place, RecordId, chosen
 from shard_format.examples import Unpacked
+from shard_format.reasons import Note
 from shard_format.rows import Layout
 from shard_format.snapshot import Snapshot
 from shard_format.tally import Group
@@ -91,7 +84,9 @@ class Parquet(Target):
 
     @cached_property
     def _gives_messages(self) -> bool:
-        return gives_messages(self.snapshot)
+        """Whether `GRPOTrainer` would make every stored prompt of its messages alone."""
+        key = Group.NOTED.key(Note.NEEDS_ITS_RECORD)
+        return not any(split.manifest.counts[key] for split in self.snapshot.splits())
 
     @cached_property
     def _has_ids(self) -> bool:

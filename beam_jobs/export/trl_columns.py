@@ -21,10 +21,8 @@ from shard_format import kept_values
 from shard_format.arithmetic import Array, bounds_of
 from shard_format.examples import Unpacked
 from shard_format.kept_values import ANSWER
-from shard_format.reasons import Note
 from shard_format.rows import NO_LOSS, TRAINED, Layout
 from shard_format.snapshot import Snapshot
-from shard_format.tally import Group
 
 Columns = dict[str, Any]
 
@@ -38,12 +36,6 @@ _READ_BY_TRL = {
 def reserved_names(layout: Layout) -> set[str]:
     """Returns the names that no column of the user's may have. `KTOTrainer` gives a pair's answers a `label` each."""
     return _READ_BY_TRL | {"label"} if layout.row_kind.roles else _READ_BY_TRL
-
-
-def gives_messages(snapshot: Snapshot) -> bool:
-    """Returns whether `prompt` can be messages, of which `GRPOTrainer` would make the stored prompts."""
-    needing_more = (split.manifest.counts[Group.NOTED.key(Note.NEEDS_ITS_RECORD)] for split in snapshot.splits())
-    return snapshot.manifest.layout.keeps_messages and not any(needing_more)
 
 
 def trl_columns(unpacked: Unpacked, split: Snapshot, shard: int, *, as_messages: bool) -> Columns:

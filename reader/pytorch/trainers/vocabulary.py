@@ -1,7 +1,6 @@
 """Whether a dataset's ids mean to the model and the trainer's tokenizer what they meant to the job's."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,17 +16,12 @@ _REMEDY = "Prepare the dataset with the model's tokenizer, or call the model's r
 def refuse_another_tokenizer(source: Source, model: Any, processing_class: Any) -> None:
     """A tokenizer may end in markers that its model lacks, as Gemma 3 1B's does. Those matter only in a batch."""
     size, known = source.layout.vocab_size, _vocab_size(model)
-    stored, markers = None, {}
-    with suppress(ImportError):  # of SentencePiece, which training itself does not need
-        if source.stored:
-            stored, markers = source.stored, source.stored.model.markers()
-    info = stored.manifest.tokenizer if stored else None
-    optional = markers.keys() - {info.pad_id, info.bos_id, info.eos_id} if info else set()
-    if known and not optional.issuperset(range(known, size)):
+    stored = _with_its_tokenizer(source)
+    if known and known < size and not (stored and _are_optional(range(known, size), stored)):
         raise UsageError(f"{source.name} has a vocabulary of {size:,} tokens, and the model only {known:,}. {_REMEDY}")
     candidates = processing_class, getattr(processing_class, "tokenizer", None)  # a processor holds one
     tokenizer = next((each for each in candidates if hasattr(each, "get_vocab")), None)
-    if stored and tokenizer is not None and not _agree(stored, markers, tokenizer):
+    if stored and tokenizer is not None and not _agree(stored, tokenizer):
         raise UsageError(
             f"{source.name} is from another tokenizer than the trainer's. Give the job and the trainer the same one."
         )
@@ -45,9 +39,22 @@ def _vocab_size(model: Any) -> int | None:
     return getattr(config.get_text_config(), "vocab_size", None) if config else None
 
 
-def _agree(stored: Snapshot, markers: dict[int, str], tokenizer: Any) -> bool:
+def _with_its_tokenizer(source: Source) -> Snapshot | None:
+    """Returns the stored dataset, if its tokenizer can be loaded."""
+    try:
+        return source.stored if source.stored and source.stored.model else None
+    except ImportError:  # of SentencePiece, which training itself does not need
+        return None
+
+
+def _are_optional(ids: range, stored: Snapshot) -> bool:
+    info = stored.manifest.tokenizer
+    return (stored.model.markers().keys() - {info.pad_id, info.bos_id, info.eos_id}).issuperset(ids)
+
+
+def _agree(stored: Snapshot, tokenizer: Any) -> bool:
     """Compares BOS, EOS and a sample of the rest. Either side may have added tokens, or renamed reserved ones."""
-    info, theirs = stored.manifest.tokenizer, tokenizer.get_vocab()
+    info, markers, theirs = stored.manifest.tokenizer, stored.model.markers(), tokenizer.get_vocab()
     if any(theirs.get(text, each) != each for each, text in markers.items() if each in (info.bos_id, info.eos_id)):
         return False
     sample = set(np.linspace(info.vocab_size // 2, info.vocab_size - 1, _TOKENS_COMPARED, dtype=int).tolist())
