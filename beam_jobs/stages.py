@@ -22,7 +22,7 @@ from beam_jobs.output.receipts import NewReceipt
 from beam_jobs.output.rejects import BadRecordBudget
 from beam_jobs.output.write import write_block, write_scan
 from beam_jobs.packing import pack
-from beam_jobs.recipe import Engine
+from beam_jobs.recipe_choices import Engine
 from beam_jobs.snapshots.past import Past
 from beam_jobs.snapshots.removals import JobRemovals, Removals
 from beam_jobs.snapshots.sides import load_moved_lots

@@ -10,7 +10,7 @@ from itertools import combinations
 from pathlib import Path
 
 from beam_jobs.curation.quality import QualityRules
-from beam_jobs.recipe import RuleSet
+from beam_jobs.recipe_choices import RuleSet
 from benchmarks import corpora
 from benchmarks.measuring import GPT2, Result, fresh, peer, prepare
 from shard_format.drop_lists import DropLists

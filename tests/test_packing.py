@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from beam_jobs.packing import PACKERS, pack
-from beam_jobs.recipe import Packing
+from beam_jobs.recipe_choices import Packing
 from shard_format.row_codec import decode_rows, encode_rows
 from shard_format.rows import NO_TOKEN, SEGMENT, Chunks, Column, Layout, token_column
 

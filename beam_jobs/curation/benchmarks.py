@@ -13,7 +13,8 @@ import xxhash
 
 from beam_jobs.bad_records import BadRecord
 from beam_jobs.curation.folding import letters_of
-from beam_jobs.recipe import Format, Recipe, TextUnit
+from beam_jobs.recipe import Recipe
+from beam_jobs.recipe_choices import Format, TextUnit
 from beam_jobs.recipe_fields import Input
 from beam_jobs.sources import catalogues, prepared
 from beam_jobs.sources.columns import find, missing

@@ -10,7 +10,7 @@ import numpy as np
 
 from beam_jobs.curation.characters import CHARACTERS_AT_ONCE
 from beam_jobs.curation.measures import Measures
-from beam_jobs.recipe import RuleSet
+from beam_jobs.recipe_choices import RuleSet
 from beam_jobs.tokenizer.reference import groups
 from shard_format import UsageError
 from shard_format.arithmetic import Array

@@ -9,7 +9,8 @@ from beam_jobs.block import Reject, Unit
 from beam_jobs.plan.append.exclusion import excluded_removals
 from beam_jobs.plan.append.existing import continuing
 from beam_jobs.plan.resolve import resolve
-from beam_jobs.recipe import Engine, Packing, Recipe
+from beam_jobs.recipe import Recipe
+from beam_jobs.recipe_choices import Engine, Packing
 from beam_jobs.snapshots.removals import Removals
 from beam_jobs.sources import prepared
 from beam_jobs.sources.formats import read_piece

@@ -8,7 +8,7 @@ import numpy as np
 
 from beam_jobs.maintain.findings import Findings, FormatterNotNamed, Shards
 from beam_jobs.maintain.row_rules import broken_rules
-from beam_jobs.recipe import Engine
+from beam_jobs.recipe_choices import Engine
 from shard_format import TokenmillError, storage
 from shard_format.array_records import open_extents
 from shard_format.errors import StorageError

@@ -11,7 +11,7 @@ from beam_jobs.block import ExampleBlock, Unit
 from beam_jobs.job import ROWS_VERSION
 from beam_jobs.maintain.findings import FormatterNotNamed
 from beam_jobs.plan.append.stored_sources import StoredSources, job_of
-from beam_jobs.recipe import Engine
+from beam_jobs.recipe_choices import Engine
 from beam_jobs.snapshots.access import changing
 from beam_jobs.snapshots.arrangements import arranged, arrangement_of
 from beam_jobs.snapshots.lookup import StoredBlock

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from beam_jobs.recipe import Format
+from beam_jobs.recipe_choices import Format
 from shard_format import UsageError, storage
 from shard_format.errors import StorageError
 from shard_format.storage_errors import status_of, translated

@@ -1,7 +1,7 @@
 """Text files, as a document a file, a line or a paragraph. CRLF is a newline, and so is CR in a file with no LF."""
 
 from beam_jobs.bad_records import BadRecord, too_large
-from beam_jobs.recipe import TextUnit
+from beam_jobs.recipe_choices import TextUnit
 from beam_jobs.sources import lines
 from beam_jobs.sources.reading import Range, Reading, Records
 from beam_jobs.sources.streams import open_text

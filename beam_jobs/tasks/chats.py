@@ -21,7 +21,8 @@ from beam_jobs.chat.messages import ASSISTANT, SETTING_ROLES, Chat, Message, sai
 from beam_jobs.chat.offer import Offer
 from beam_jobs.chat.shapes import Shapes
 from beam_jobs.curation.wording import Wording
-from beam_jobs.recipe import Engine, Recipe
+from beam_jobs.recipe import Recipe
+from beam_jobs.recipe_choices import Engine
 from beam_jobs.sources.blocks import Extractor
 from beam_jobs.sources.columns import Record, check_nesting
 from beam_jobs.sources.reading import Reading

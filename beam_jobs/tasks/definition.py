@@ -8,7 +8,8 @@ from typing import Any, ClassVar, Self
 from beam_jobs.block import ExampleBlock
 from beam_jobs.curation.wording import Wording
 from beam_jobs.job import ROWS_VERSION, WHOLE_PAIRS, Job
-from beam_jobs.recipe import Engine, Recipe
+from beam_jobs.recipe import Recipe
+from beam_jobs.recipe_choices import Engine
 from beam_jobs.sources.blocks import Extractor
 from beam_jobs.sources.reading import Reading
 from beam_jobs.sources.usage import Usage

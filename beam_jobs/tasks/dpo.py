@@ -13,7 +13,8 @@ from beam_jobs.chat.messages import ASSISTANT, Chat, Message, says_something
 from beam_jobs.chat.offer import Offer
 from beam_jobs.chat.pairs import Pair, read_pair
 from beam_jobs.job import ROWS_OF_0_2
-from beam_jobs.recipe import Engine, Overlong, Recipe
+from beam_jobs.recipe import Recipe
+from beam_jobs.recipe_choices import Engine, Overlong
 from beam_jobs.tasks.chat_parts import Findings, Part
 from beam_jobs.tasks.chats import ChatTask
 from beam_jobs.tasks.definition import BlockTokenizer, RowSpec

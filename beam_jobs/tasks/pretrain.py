@@ -11,7 +11,8 @@ from beam_jobs.bad_records import BadRecord
 from beam_jobs.block import ExampleBlock
 from beam_jobs.curation.wording import Wording
 from beam_jobs.job import ROWS_OF_0_2
-from beam_jobs.recipe import Engine, Recipe
+from beam_jobs.recipe import Recipe
+from beam_jobs.recipe_choices import Engine
 from beam_jobs.sources.blocks import Extractor
 from beam_jobs.sources.columns import as_text, find, require
 from beam_jobs.sources.reading import DEFAULT_TEXT_COLUMN, Reading

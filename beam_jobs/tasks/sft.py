@@ -12,7 +12,8 @@ from beam_jobs.chat.layouts import read_chat
 from beam_jobs.chat.messages import ASSISTANT, Chat, says_something
 from beam_jobs.chat.offer import Offer
 from beam_jobs.job import ROWS_OF_0_2
-from beam_jobs.recipe import Overlong, Recipe, TrainOn
+from beam_jobs.recipe import Recipe
+from beam_jobs.recipe_choices import Overlong, TrainOn
 from beam_jobs.sources.kept_columns import JSON, TRUTH, as_number, name_and_type
 from beam_jobs.tasks.chat_parts import Findings, Part
 from beam_jobs.tasks.chats import ChatTask

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from beam_jobs.bad_records import BadRecord
 from beam_jobs.block import ExampleBlock
-from beam_jobs.recipe import Engine
+from beam_jobs.recipe_choices import Engine
 from beam_jobs.tasks import fim
 from beam_jobs.tokenizer.audited import AuditedTokenizer
 from beam_jobs.tokenizer.saved import SavedTokenizer

@@ -8,7 +8,7 @@ import xxhash
 
 from beam_jobs.curation.dedup.sketches import BINS, band_keys, bands_and_rows, similarity, sketch
 from beam_jobs.curation.wording import Wording
-from beam_jobs.recipe import Dedup
+from beam_jobs.recipe_choices import Dedup
 from shard_format.arithmetic import Array
 from shard_format.attachments import Place
 

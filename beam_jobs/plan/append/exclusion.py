@@ -14,7 +14,7 @@ from beam_jobs.hashes import as_raw
 from beam_jobs.job import Job
 from beam_jobs.plan.append.removed_records import decoded, encoded, read_again, removed_records
 from beam_jobs.plan.append.stored_sources import StoredSources, job_of, keys_under
-from beam_jobs.recipe import Engine
+from beam_jobs.recipe_choices import Engine
 from beam_jobs.snapshots.lookup import Located, Lookup, by_block, texts_of
 from beam_jobs.snapshots.old_versions import keys_of_removed
 from beam_jobs.snapshots.removals import Removals

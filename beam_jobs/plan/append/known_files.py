@@ -13,7 +13,7 @@ import numpy as np
 
 from beam_jobs.plan.append.aliases import Alias, load_aliases, save_aliases
 from beam_jobs.plan.append.held_files import Held, SameSize, are_alike, held_files, whole_content
-from beam_jobs.recipe import LikelyDuplicates
+from beam_jobs.recipe_choices import LikelyDuplicates
 from beam_jobs.sources import prepared
 from beam_jobs.sources.versions import is_at_version
 from shard_format import UsageError, storage

@@ -13,7 +13,8 @@ from beam_jobs.bad_records import BadRecord
 from beam_jobs.block import ExampleBlock, Unit
 from beam_jobs.job import Identity, Job
 from beam_jobs.plan.append.aliases import Alias, load_aliases
-from beam_jobs.recipe import Engine, Recipe
+from beam_jobs.recipe import Recipe
+from beam_jobs.recipe_choices import Engine
 from beam_jobs.snapshots import record_tokens
 from beam_jobs.snapshots.removals import Removals
 from beam_jobs.snapshots.takedown import Evidence
