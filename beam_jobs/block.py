@@ -125,6 +125,7 @@ class ExampleBlock(Block):
     example_records: list[int] = field(default_factory=list)
     held_out: set[Place] = field(default_factory=set)  # these are still in the main split's block
     lots: dict[Place, int] = field(default_factory=dict)  # which decided that
+    essences: dict[Place, int] = field(default_factory=dict)  # those that are known so far: see `hashes.py`
     raw_hashes: dict[Place, tuple[int, ...]] = field(default_factory=dict)  # from before the formatter
     is_filtered: bool = False
 

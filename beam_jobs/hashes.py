@@ -1,4 +1,8 @@
-"""A hash of each example, stored beside its shard. A removal finds exact copies by these, and reads no other shard."""
+"""Two hashes of each example, stored beside its shard, so that its copies can be found with no other shard read.
+
+One is of its exact content, for removals. The other is its *essence*: a hash of what a model would be tested on, which
+is a document's text or a chat's opening question, whatever its case and spacing. That decides its side of the holdout.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,11 +15,34 @@ import xxhash
 from shard_format.arithmetic import Array
 from shard_format.attachments import Attachment, Kind, Place, load_array
 
+UNKNOWN = 0  # in the place of a hash that was not made
 _RAW = 0x9E3779B97F4A7C15
+_FEW = 4  # characters that are quicker to replace one by one
+_ASCII = bytes(range(128))
+_SPACES = bytes(each for each in _ASCII if chr(each).isspace())
+_LOWER_CASE = bytes(range(256)).lower()
 
 
 def hash_of(content: bytes) -> int:
     return int.from_bytes(xxhash.xxh3_128_digest(content)[:8], "little")
+
+
+def essence_of(text: str) -> int:
+    """Hashes it in lower case and with no white space. Bytes are quicker, where little but ASCII has to change."""
+    data = text.encode(errors="surrogatepass")
+    if not text.isascii():
+        beyond_ascii = data.translate(None, _ASCII).decode(errors="surrogatepass")
+        is_folded = _folded(beyond_ascii) == beyond_ascii
+        changing = [] if is_folded else [each for each in set(beyond_ascii) if _folded(each) != each]
+        if len(changing) > _FEW:
+            return xxhash.xxh3_64_intdigest(_folded(text).encode(errors="surrogatepass"))
+        for each in changing:
+            data = data.replace(each.encode(), _folded(each).encode())
+    return xxhash.xxh3_64_intdigest(data.translate(_LOWER_CASE, _SPACES))
+
+
+def _folded(text: str) -> str:
+    return "".join(text.casefold().split())
 
 
 def as_raw(value: int) -> int:
@@ -32,24 +59,33 @@ class Hashes:
 
     values: Array
     steps: Array  # from each example's piece and record to the next one's, which compress to almost nothing
+    essences: Array  # beside an example's own hash. Token ids have none unless the job decoded them.
 
     @classmethod
-    def of(cls, places: Sequence[Place], contents: Iterable[bytes], others: Iterable[tuple[Place, int]]) -> Self:
+    def of(
+        cls, places: Sequence[Place], contents: Iterable[bytes], essences: Array, others: Iterable[tuple[Place, int]]
+    ) -> Self:
         own = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, contents)), "<u8")[::2]
         more = ((*place, value) for place, value in others)
         lines = np.concatenate([_table(more, 3), np.column_stack([_table(places, 2), own])])
-        return cls(lines[:, 2], np.diff(lines[:, :2], axis=0, prepend=np.uint64(0)))
+        steps = np.diff(lines[:, :2], axis=0, prepend=np.uint64(0))
+        return cls(lines[:, 2], steps, np.pad(essences, (len(lines) - len(own), 0)))
 
     @classmethod
     def load(cls, root: str, attachment: Attachment) -> Self:
         stored = load_array(root, attachment)
         if attachment.kind == Kind.HASHES:
-            return cls(stored[:, 0], stored[:, 1:])
+            return cls(stored[:, 0], stored[:, 1:3], stored[:, 3:].sum(axis=1, dtype=np.uint64))
         places = np.column_stack([stored["piece"], stored["record"]]).astype("<u8")
-        return cls(stored["hash"][:, 0], np.diff(places, axis=0, prepend=np.uint64(0)))
+        return cls(stored["hash"][:, 0], np.diff(places, axis=0, prepend=np.uint64(0)), np.zeros(len(stored), "<u8"))
 
     def stored(self) -> Array:
-        return np.asfortranarray(np.column_stack([self.values, self.steps]))
+        return np.asfortranarray(np.column_stack([self.values, self.steps, self.essences]))
+
+    def essences_by_place(self) -> dict[Place, int]:
+        are_known = self.essences != UNKNOWN
+        places = map(tuple, self.steps.cumsum(axis=0)[are_known].tolist())
+        return dict(zip(places, self.essences[are_known].tolist(), strict=True))
 
     def among(self, hashes: Collection[int]) -> list[tuple[Place, int]]:
         """Returns each of these hashes that it has, after its example's place."""

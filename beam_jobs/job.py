@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NotRequired, Self, TypedDict
 
 from beam_jobs.recipe import Recipe
+from beam_jobs.recipe_choices import Packing
 from shard_format import storage, stored_json
 from shard_format.manifest import HOLDOUT, TokenizerInfo
 from shard_format.rows import Layout
@@ -12,18 +13,20 @@ from shard_format.stored_json import digest
 # Raise it when the same inputs and recipe would give other rows. Each line of the inputs table records it.
 # 2: risky characters go to the reference; Unigram ties; a re-chunked document names its first source;
 # generation headers, loss flags, labels and the other corrections to chats and files.
-# 3: a pair's prompt loses only whole turns; a chat with a kept verdict trains only its last answer.
+# 3: a pair's prompt loses only whole turns; a chat with a kept verdict trains only its last answer; a piece that is
+# rearranged for infilling fits a row.
 ROWS_VERSION = 3
 ROWS_OF_0_2 = 2  # the last that cut prompts on the left, ignored late labels, and trained every answer of a judged chat
 ALGORITHMS_VERSION = 1  # every fingerprint holds this. It never changes, so a correction leaves datasets appendable.
 HASHES_VERSION = 1  # of the hashes that sample, deduplicate and cut for FIM. A dataset that uses them holds it.
+SAMPLE_BY_ESSENCE = 2  # the version of those from which a document's text decides, and not its bytes or its tokens
 MAIN = ""  # the split that is not held out
 OUR_PACKAGES = ("beam_jobs", "reader", "shard_format", "tokenmill")
 
 # What the holdout hashes. A dataset keeps its rule.
 FIRST_RULE = 1  # the example as the formatter and the record's layout left it; a source dataset's holdout is left out
 SECOND_RULE = 2  # the record before the formatter, and a chat's words; a source dataset's holdout is kept
-NEWEST_RULE = 3  # as the second, whatever the case and spacing
+NEWEST_RULE = 3  # the example's essence; a formatter's edit of a --holdout-key counts
 
 # How pairs are stored, which a dataset keeps too. By the first rule, which no identity names, a prompt has half the
 # row unless the recipe says otherwise, and strings get the chat template only on request.
@@ -83,6 +86,7 @@ class Job:
     has_removals: bool = False  # whether it must leave out any record that was removed
     knows_old_versions: bool = False  # whether its workers must know what the replaced files held
     has_moved_lots: bool = False  # whether they must load those: see `snapshots/sides.py`
+    other_datasets: tuple[tuple[str, int], ...] = ()  # those of --dedup-against, each with its snapshot at launch
     rows_version: int = ROWS_VERSION  # an earlier one, to make a stored shard again
 
     @property
@@ -115,10 +119,24 @@ class Job:
         return (MAIN, HOLDOUT) if has_holdout else (MAIN,)
 
     @property
+    def packing(self) -> Packing:
+        """`concat` cuts anywhere, and would part the markers of infilling."""
+        is_unfit = self.recipe.packing is Packing.CONCAT and self.recipe.fim_rate and self.rows_version > ROWS_OF_0_2
+        return Packing.BEST_FIT if is_unfit else self.recipe.packing
+
+    @property
+    def holdout_rule(self) -> int:
+        return self.identity.get("holdout_rule", FIRST_RULE)
+
+    @property
+    def samples_by_essence(self) -> bool:
+        return self.identity.get("hashes") == SAMPLE_BY_ESSENCE
+
+    @property
     def may_move_lots(self) -> bool:
         """Whether a corrected record can be known for its old version, and yet have another lot of the holdout."""
         recipe = self.recipe
-        may_differ = recipe.id_column or recipe.formatter or self.identity.get("holdout_rule", FIRST_RULE) < NEWEST_RULE
+        may_differ = recipe.id_column or self.holdout_rule < NEWEST_RULE
         return bool(recipe.holdout_fraction and not recipe.holdout_key and may_differ)
 
     def folder(self, split: str) -> str:

@@ -106,6 +106,11 @@ class Recipe(RecipeSettings):
             yield "--expand-turns trains one turn an example, so --train-on must stay assistant."
         if self.dedup_threshold != Recipe.model_fields["dedup_threshold"].default and self.dedup is not Dedup.NEAR:
             yield "--dedup-threshold needs --dedup near."
+        if (
+            self.decontaminate_threshold != Recipe.model_fields["decontaminate_threshold"].default
+            and not self.decontaminate
+        ):
+            yield "--decontaminate-threshold needs --decontaminate."
         if self.fim_tokens and len(set(self.fim_tokens)) != 3:
             yield "--fim-tokens takes three different tokens: PREFIX,SUFFIX,MIDDLE."
         for each in (each for each in (*self.input, *self.decontaminate) if isinstance(each, Input)):

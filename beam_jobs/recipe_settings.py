@@ -127,9 +127,13 @@ class RecipeSettings(BaseModel):
     csv_backslashes: Annotated[bool, _source('Whether a quote in a cell is \\", as Spark writes it.')] = False
     records_key: Annotated[str | None, _source("The key under which a JSON object holds its list of records.")] = None
     token_dtype: Annotated[TokenDtype, _source("The ids' type in a token file with no header.")] = TokenDtype.UINT32
-    split: Annotated[str, _source("The split of a dataset, or of files by their names; or all.", in_identity=False)] = (
-        "train"
-    )
+    split: Annotated[
+        str,
+        _source(
+            "The split of a dataset, or of files by their names. all also trains records that are marked as test data.",
+            in_identity=False,
+        ),
+    ] = "train"
     dataset_config: Annotated[str | None, _source("The config of a Hugging Face dataset.", in_identity=False)] = None
     dataset_revision: Annotated[str | None, _source("The revision of a Hugging Face dataset.", in_identity=False)] = (
         None
@@ -163,11 +167,17 @@ class RecipeSettings(BaseModel):
             "Drop records that hold an item of the benchmark FILE[:COLUMN,...]. May be repeated.", in_identity=False
         ),
     ] = ()
+    decontaminate_threshold: Annotated[
+        float, Field(gt=0, le=1), _curation("The share of a long question or answer that a record must hold.")
+    ] = 0.3
     min_tokens: Annotated[int, Field(ge=0), _curation("Drop records with fewer tokens than this.")] = 0
     dedup: Annotated[Dedup | None, _curation("Keep only the first of equal or similar records, across appends.")] = None
     dedup_threshold: Annotated[
         float, Field(ge=0.5, le=1), _curation("The Jaccard similarity from which records are near duplicates.")
     ] = 0.8
+    dedup_against: Annotated[
+        Folders, _curation("Drop what this dataset has, trained or held out. May be repeated.", in_identity=False)
+    ] = ()
 
     formatter: Annotated[
         str | None, _formatter("Your own MODULE:FUNCTION, which edits, splits or drops each record.")

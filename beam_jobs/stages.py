@@ -1,23 +1,24 @@
 """The job's stages as plain functions, with no Beam. This is where each stage is handed its own settings."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
+from itertools import repeat
 from typing import Any, Self
 
 import numpy as np
 
 from beam_jobs.block import ChunkBlock, ExampleBlock, Origin, RowBlock, Unit
-from beam_jobs.curation.benchmarks import Benchmarks
-from beam_jobs.curation.contamination import Detector
+from beam_jobs.curation.decontamination.benchmarks import Benchmarks
+from beam_jobs.curation.decontamination.detector import Detector
 from beam_jobs.curation.dedup.signatures import Likeness
 from beam_jobs.curation.filters import Filters
 from beam_jobs.curation.quality import QualityRules
 from beam_jobs.curation.screening import Screen, columns_of, screen_for
 from beam_jobs.curation.wording import Wording
-from beam_jobs.hashes import Hashes
-from beam_jobs.job import FIRST_RULE, Job
+from beam_jobs.hashes import UNKNOWN, Hashes, essence_of
+from beam_jobs.job import Job
 from beam_jobs.output.receipts import NewReceipt
 from beam_jobs.output.rejects import BadRecordBudget
 from beam_jobs.output.write import write_block, write_scan
@@ -29,7 +30,8 @@ from beam_jobs.snapshots.sides import load_moved_lots
 from beam_jobs.sources.blocks import Extraction, Gatherer, Pieces
 from beam_jobs.sources.formatter import record_formatter
 from beam_jobs.sources.holdout import Holdout
-from beam_jobs.sources.kept_columns import Keeper
+from beam_jobs.sources.kept_columns import Keeper, values_hash
+from beam_jobs.sources.marked_records import is_a_mark, is_for_training
 from beam_jobs.sources.raw_hashes import RawHasher
 from beam_jobs.sources.unit_reader import UnitReader
 from beam_jobs.sources.usage import Usage
@@ -39,6 +41,7 @@ from beam_jobs.tasks.definition import BlockTokenizer, RowSpec
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format.arithmetic import Array
 from shard_format.attachments import Kind, Place, chosen, load_drops, load_places
+from shard_format.kept_values import QUESTION
 from shard_format.manifest import HOLDOUT
 from shard_format.row_codec import encode_rows
 from shard_format.rows import Chunks
@@ -47,7 +50,7 @@ from shard_format.stored_json import digest
 _GATHERING_SETTINGS = {
     *("task", "columns", "token_columns", "holdout_fraction", "holdout_key", "formatter", "formatter_args"),
     *("prompt_template", "completion_template", "reasoning_separator", "system", "keep_answers"),
-    *("id_column", "where", "sample_fraction", "quality", "quality_thresholds"),
+    *("id_column", "where", "sample_fraction", "quality", "quality_thresholds", "decontaminate_threshold"),
 }
 
 
@@ -57,6 +60,7 @@ def _gathering_digest(job: Job) -> str:
     if job.recipe.dedup:  # then it matters which records the later stages keep
         return job.fingerprint
     others = [job.identity.get(key) for key in ("holdout_rule", "benchmarks", "kept_columns", "keeps_messages")]
+    others += [job.samples_by_essence, job.recipe.split]
     return digest([{name: settings.get(name) for name in _GATHERING_SETTINGS}, *others])
 
 
@@ -134,11 +138,18 @@ class Stages:
         """The first pass of deduplication: saves the filters' verdicts, and the signatures of what would be kept."""
         verdicts = self._filters.verdicts(block)
         passed = self._kept_by_tokenizing(block.without(verdicts))
-        signatures = np.empty(0)
+        signatures: Array = np.empty(0)
         if passed.examples:
-            likeness = self.job.recipe.select(Likeness)
-            wordings = list(map(self._wording_of, passed.examples)) if likeness.needs_wording else []
+            likeness = Likeness.of(self.job)
+            wordings = list(map(self._wording_of, passed.examples)) if likeness.is_near else []
             signatures = likeness.sign(passed.places(), map(self.task.content, passed.examples), wordings)
+            if likeness.has_other_datasets:
+                signatures["essence"] = self._essences(passed, are_needed=True)
+            if self.job.layout.kept_columns:
+                ignored = [column.name for column in self.task.own_columns if column.name == QUESTION]
+                signatures["values"] = [
+                    values_hash(self.job.layout, passed.kept[at], ignored) for at in passed.places()
+                ]
         write_scan(block, self.job.root, verdicts, signatures)
 
     def split(self, block: ExampleBlock) -> Sequence[ExampleBlock]:
@@ -153,7 +164,7 @@ class Stages:
         others = [(place, value) for place in places for value in block.raw_hashes.get(place, ())]
         if self.job.may_move_lots:
             others += [(place, block.lots[place]) for place in places if place in block.lots]
-        hashes = Hashes.of(places, map(self.task.content, block.examples), others)
+        hashes = Hashes.of(places, map(self.task.content, block.examples), self._essences(block), others)
         return self._past.without_removed(block.copy(hashes=hashes))
 
     def _tokenized(self, block: ExampleBlock) -> ChunkBlock:
@@ -168,7 +179,7 @@ class Stages:
         if roles := self.job.layout.row_kind.roles:
             return self.in_rows(block, block.chunks, np.arange(0, len(block.chunks.segments) + 1, len(roles)))
         return self.in_rows(
-            block, *pack(block.chunks, recipe.packing, recipe.max_target_length, recipe.max_segments_per_seq)
+            block, *pack(block.chunks, self.job.packing, recipe.max_target_length, recipe.max_segments_per_seq)
         )
 
     def in_rows(self, block: ChunkBlock, chunks: Chunks, bounds: Array) -> RowBlock:
@@ -202,17 +213,37 @@ class Stages:
 
     def _extraction(self, usage: Usage, settings: str) -> Extraction:
         task = self._tasks.with_settings(settings)
-        spec = RowSpec.of(self.job)
-        rule = self.job.identity.get("holdout_rule", FIRST_RULE)
+        spec, recipe = RowSpec.of(self.job), self.job.recipe
         unnoted = task.extractor(spec, Usage())
-        holdout = self.job.recipe.select(Holdout, rule=rule, extract=unnoted, essence=task.essence)
-        keeper = self.job.recipe.select(Keeper, layout=spec.layout, own_values=task.own_values, check=task.check_kept)
+        holdout = recipe.select(
+            Holdout, rule=self.job.holdout_rule, extract=unnoted, second_rule_text=task.second_rule_text
+        )
+        keeper = recipe.select(Keeper, layout=spec.layout, own_values=task.own_values, check=task.check_kept)
         return Extraction(
             task.extractor(spec, usage),
             holdout,
+            self._essence_of,
             keeper if spec.layout.has_kept_values else None,
-            self.raw_hasher(settings) if self.job.recipe.formatter else None,
+            is_for_training(recipe.for_input(settings).split) and not any(map(is_a_mark, columns_of(recipe.where))),
+            self.raw_hasher(settings) if recipe.formatter else None,
         )
+
+    def _essence_of(self, example: Any) -> int:
+        return essence_of(self.task.tested_text(example, self._wording_of))
+
+    def _essences(self, block: ExampleBlock, *, are_needed: bool = False) -> Array:
+        """Decoding is slow, so a block of token ids is left without any unless they are needed or known."""
+        if self.job.reads_ids and not are_needed and not block.essences:
+            return np.full(len(block.examples), UNKNOWN, "<u8")
+        known = map(block.essences.get, block.places()) if block.essences else repeat(None)
+        return np.array(
+            [found or self._essence_of(each) for each, found in zip(block.examples, known, strict=False)], "<u8"
+        )
+
+    def _to_sample(self, block: ExampleBlock) -> Iterable[bytes]:
+        if self.job.samples_by_essence:
+            return (essence.tobytes() for essence in self._essences(block, are_needed=True))
+        return map(self.task.content, block.examples)
 
     def _kept_by_tokenizing(self, block: ExampleBlock) -> ExampleBlock:
         """Leaves out what a later stage will drop or reject: no record may be dropped as a duplicate of that."""
@@ -255,8 +286,9 @@ class Stages:
         rules = QualityRules(recipe.quality, recipe.quality_thresholds) if recipe.quality else None
         detector = None
         if recipe.decontaminate:
-            detector = Detector((self._benchmarks or Benchmarks.load(self.job.run_file("benchmarks"))).items)
-        return Filters(recipe.sample_fraction, rules, detector, self.task.content, self._wording_of)
+            benchmarks = self._benchmarks or Benchmarks.load(self.job.run_file("benchmarks"))
+            detector = Detector(benchmarks.items, recipe.decontaminate_threshold)
+        return Filters(recipe.sample_fraction, rules, detector, self._to_sample, self._wording_of)
 
     def load(self) -> None:
         """Loads the tokenizer and the filters now, and not with the first block."""

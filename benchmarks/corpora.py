@@ -112,20 +112,20 @@ def one_gzip_file() -> Path:
 
 
 def gsm8k() -> Path:
-    return _samples() / "chat/gsm8k_test.jsonl"
+    return samples() / "chat/gsm8k_test.jsonl"
 
 
 def c4() -> list[str]:
     """The distinct pages among the samples of C4."""
     patterns = ("c4_array_record/*", "c4_parquet/*", "c4_tfds/**/*.tfrecord*")
     recipe = Recipe(
-        input=[f"{_samples()}/text/{each}" for each in patterns], output=WORK, max_target_length=1, split="all"
+        input=[f"{samples()}/text/{each}" for each in patterns], output=WORK, max_target_length=1, split="all"
     )
     records = (record for file in input_files(recipe) for _, record in read_piece(file, task_for(recipe).reading))
     return list(dict.fromkeys(record["text"] for record in records))
 
 
-def _samples() -> Path:
+def samples() -> Path:
     if "TOKENMILL_TEST_DATA" not in os.environ:
         raise SystemExit("This benchmark needs the public samples: set TOKENMILL_TEST_DATA (see docs/contributing.md).")
     return Path(os.environ["TOKENMILL_TEST_DATA"])

@@ -67,6 +67,17 @@ class Match(msgspec.Struct, frozen=True):
         return self.piece, self.record
 
 
+class Elsewhere(NamedTuple):
+    """The record of another dataset that a duplicate was dropped for."""
+
+    dataset: str
+    file: str
+    record: int  # from 1
+    part: int
+    id: RecordId | None
+    similarity: float
+
+
 class Hit(NamedTuple):
     """A benchmark's item that a record holds."""
 
@@ -86,6 +97,7 @@ class DroppedRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     detail: str = ""
     match: Match | None = None
     hits: tuple[Hit, ...] = ()
+    elsewhere: Elsewhere | None = None
 
     @property
     def place(self) -> Place:

@@ -14,12 +14,14 @@ class Drop(StrEnum):
     BY_FORMATTER = "the formatter returned None"
     EMPTY_DOCUMENT = "the document is empty"
 
+    OTHER_SPLIT = "split: it is marked as test or validation data, which --split all would train"
     CONDITION = "where: the condition is not true"
     NOT_SAMPLED = "sample: outside --sample-fraction"
     CONTAMINATED = "contaminated: it holds a benchmark's item"
     TOO_FEW_TOKENS = "short: under --min-tokens"
     EXACT_DUPLICATE = "exact duplicate"
     NEAR_DUPLICATE = "near duplicate"
+    IN_OTHER_DATASET = "duplicate: a dataset of --dedup-against has it"
     READ_AGAIN = "duplicate: of a replaced file"  # a later unit accounts for it, so it is neither counted nor shown
     REMOVED = "removed: on request"
     REPLACED = "removed: its file was replaced"
@@ -48,6 +50,7 @@ class Stage(StrEnum):
     """What dropped a record, in the order in which they see it. Most reasons start with their stage's name."""
 
     WHERE = "where"
+    SPLIT = "split"
     FORMATTER = "formatter"
     SAMPLE = "sample"
     QUALITY = "quality"
@@ -172,7 +175,6 @@ class Note(StrEnum):
     ONLY_JUDGED_ANSWER = "a kept label judges the last answer, so no earlier one is trained"
     EARLY_TURNS_CUT = "the prompt lost its earliest turns to fit"
     NEEDS_ITS_RECORD = "the prompt depends on its record's variables or message keys, so an export gives it as text"
-    KEY_CHANGED = "the formatter changed the --holdout-key, whose earlier value decided; use a new column for it"
     NO_ID = "the --id-column is missing or null, so the record has no id"
     NO_KEPT_VALUE = "a kept column or answer is missing or null"
     EMPTY_ANSWER = "an empty answer is trained"

@@ -11,6 +11,7 @@ class Count(StrEnum):
 
     RECORDS_READ = "records_read"
     RECORDS_ADDED = "records_added"  # those among the read that a formatter gave beyond a record's first
+    RECORDS_FROM_A_HOLDOUT = "records_from_a_holdout"  # those among the read that an input dataset had held out
     RECORDS_KEPT = "records_kept"
     RECORDS_REMOVED = "records_removed"  # from their rows, after these were written. They are among the dropped too.
     SEGMENTS_REMOVED = "segments_removed"
@@ -53,7 +54,8 @@ class Group(StrEnum):
     OTHER_SPLIT = "other_split"  # files that were passed over
     SIDE_FILE = "side_file"  # files that were passed over
     BOOKKEEPING = "bookkeeping"  # files that were passed over
-    MIXED_SPLIT = "mixed_split"  # files that were read, although their names give another split
+    MIXED_SPLIT = "mixed_split"  # inputs that are named for evaluation, beside others that are not
+    UNCLEAR_SPLIT = "unclear_split"  # files whose names may give another split. They stop the job, and are not stored.
     SEVERAL_CONFIGS = "several_configs"  # of a dataset card that names no default, which were all read
     TEXT_AMONG_DATA = "text_among_data"  # files that were read as text beside files of records
     UNUSED_SETTING = "unused_setting"  # flags, and keys of --template-args
@@ -61,6 +63,7 @@ class Group(StrEnum):
     ADDED_TOKEN = "added_token"
     BENCHMARK = "benchmark"  # items, by the benchmark and the columns that were read
     SHORT_ITEM = "short_item"  # items that are too short to look for, by the benchmark
+    OTHER_DATASET = "other_dataset"  # records, by the dataset of --dedup-against
     MOSTLY_LOW_QUALITY = "mostly_low_quality"  # files
 
     def key(self, name: object) -> str:

@@ -6,8 +6,11 @@ os.environ.update(
     STAY_ON_LOOPBACK, GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false", JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8"
 )
 
+import functools
 import importlib
 import itertools
+import shutil
+import subprocess
 import sys
 
 import pytest
@@ -102,5 +105,27 @@ def cli(capsys):
         capsys.readouterr()
         status = main([str(argument) for argument in arguments])
         return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    """Runs a release's own command line, from the repository's history."""
+
+    @functools.cache
+    def code_of(commit):
+        archive = shutil.which("git") and subprocess.run(
+            ["git", "archive", commit], cwd=fixtures.ROOT, capture_output=True
+        )
+        if not archive or archive.returncode:
+            pytest.skip("needs git, and a clone with the releases in its history")
+        folder = tmp_path_factory.mktemp("release")
+        subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+        return folder
+
+    def run(commit, *arguments):
+        line, folder = [sys.executable, "-m", "tokenmill", *map(str, arguments)], code_of(commit)
+        subprocess.run(line, cwd=folder, env=os.environ | {"PYTHONPATH": str(folder)}, check=True)
 
     return run

@@ -1,14 +1,17 @@
 """Which side of the holdout a record falls on."""
 
-import hashlib
+import json
 import random
 
 import pytest
+import tokenizers
+import transformers
+import xxhash
 
-from beam_jobs.job import NEWEST_RULE
-from beam_jobs.sources.holdout import Holdout
+from beam_jobs.hashes import essence_of
 from shard_format import DataError, UsageError
-from tests.fixtures import chat, documents, segments, summary, texts, write_jsonl
+from tests.curation.helpers import prose, words
+from tests.fixtures import CASES, chat, documents, segments, summary, texts, write_jsonl
 
 DOCUMENTS = documents(150)
 
@@ -20,18 +23,56 @@ def held_out(dataset):
     return numbers
 
 
-def test_a_formatters_edits_move_no_record(mill, write_module):
-    write_module(
-        "edits.py",
-        "def loud(r): return {'text': r['text'].upper()}\n"
-        "def plain(r): return {'text': r['body']}\n"
-        "def titled(r): return {'text': 'Title: ' + r['body']}\n",
+def by_side(dataset):
+    return [{segment.record - 1 for segment in segments(split)} for split in (dataset, f"{dataset}/holdout")]
+
+
+def test_the_text_that_is_trained_decides_whatever_a_formatter_strips(mill, write_module):
+    write_module("edits.py", "def body(r): return {'text': r['page'].partition('|')[2].upper()}\n")
+    pages = [{"page": f"Seen {copy} times|{text}"} for copy in range(2) for text in DOCUMENTS]
+    plain = held_out(mill(DOCUMENTS, holdout_fraction=0.3))
+    assert held_out(mill(pages, holdout_fraction=0.3, formatter="edits:body")) == plain | {n + 150 for n in plain}
+
+
+def test_a_document_has_one_side_as_text_as_ids_and_in_a_dataset(mill, oracle):
+    expected = held_out(mill(DOCUMENTS, holdout_fraction=0.3))
+    assert held_out(mill([f"\n{text.replace(' ', '  ')}\r\n" for text in DOCUMENTS], holdout_fraction=0.3)) == expected
+    as_ids = [{"ids": [*oracle.encode(text), oracle.eos_token_id]} for text in DOCUMENTS]
+    assert held_out(mill(as_ids, columns="ids", holdout_fraction=0.3)) == expected
+    assert held_out(mill(mill(DOCUMENTS), holdout_fraction=0.3)) == expected
+
+
+@pytest.mark.parametrize(("name", "task"), [("in", "dpo"), ("sft", "sft"), ("prefixes", "sft"), ("sft", "prompts")])
+def test_no_held_out_opening_question_is_trained(mill, name, task):
+    source = CASES / f"curation/holdout-prompt/{name}.jsonl"
+    records = list(map(json.loads, source.read_text().splitlines()))
+    dataset = mill(source, task=task, holdout_fraction=0.1, max_target_length=512)
+    trained, held = (
+        {str((records[n].get("prompt") or records[n]["messages"])[0]) for n in own} for own in by_side(dataset)
     )
-    plain, edited = (held_out(mill(DOCUMENTS, holdout_fraction=0.3, formatter=name)) for name in (None, "edits:loud"))
-    assert plain == edited
-    records = [{"body": text} for text in DOCUMENTS]
-    plain, edited = (held_out(mill(records, holdout_fraction=0.3, formatter=f"edits:{n}")) for n in ("plain", "titled"))
-    assert plain == edited
+    assert held and trained and held.isdisjoint(trained)
+
+
+def test_a_question_has_one_side_in_every_task(mill):
+    questions = [f"Who is {word}?" for word in words(random.Random(0), 100)]
+    forms = [
+        ("sft", lambda ask: chat(ask.upper(), "Nobody.", "Are you sure?", "Yes.") | {"system": "Be brief."}),
+        ("prompts", chat),
+        ("dpo", lambda ask: {"prompt": ask, "chosen": "A miller.", "rejected": "No."}),
+        ("dpo", lambda ask: {"chosen": f"{ask} It is a miller.", "rejected": f"{ask} It is not known."}),
+    ]
+    settings = {"holdout_fraction": 0.3, "max_target_length": 256}
+    first, *others = (held_out(mill(list(map(form, questions)), task=task, **settings)) for task, form in forms)
+    assert others == [first] * 3
+
+
+@pytest.mark.parametrize("greeting", ["Hi", "Hello there!", "你好"])
+def test_after_a_greeting_more_of_the_chat_decides(mill, greeting):
+    settings = {"task": "sft", "holdout_fraction": 0.3, "max_target_length": 256}
+    answered_twice = [chat(greeting, "Yes?", f"Double {n}.", answer) for answer in "ab" for n in range(100)]
+    numbers = held_out(mill(answered_twice, **settings))
+    assert {n + 100 for n in numbers if n <= 100} == {n for n in numbers if n > 100}
+    assert held_out(mill([chat(greeting, text) for text in documents(100, longest=9)], **settings))
 
 
 def test_a_chat_falls_on_one_side_in_every_layout(mill):
@@ -122,15 +163,53 @@ def test_copies_that_differ_only_in_ids_and_addresses_stay_together_under_a_form
     assert set(texts(dataset)).isdisjoint(texts(f"{dataset}/holdout"))
 
 
-def test_a_side_that_was_decided_by_too_little_gets_a_warning(mill, write_module):
-    chats = [chat("Classify this.", "yes") | {"system": f"Review {n}."} for n in range(200)]
-    assert "where about 20 were asked for" in summary(mill(chats, task="sft", holdout_fraction=0.1))["warnings"][0]
-    dataset = mill(chats, task="sft", holdout_fraction=0.1, holdout_key="system")
-    assert not any("held out" in warning for warning in summary(dataset)["warnings"])
-    write_module("sites.py", "def host(r): return r | {'site': r['site'][:1]}\n")
-    records = [{"text": text, "site": f"{n % 9}/{n}"} for n, text in enumerate(DOCUMENTS)]
+def test_a_share_that_is_far_off_stops_the_job_and_its_remedy_works(mill, tmp_path):
+    chats = [chat("Classify this review.", "yes") | {"system": f"Review {n}."} for n in range(200)]
+    settings = {"task": "sft", "holdout_fraction": 0.1, "output": tmp_path / "out"}
+    with pytest.raises(DataError, match="about 20 were asked for: many records open with the same"):
+        mill(chats, **settings)
+    assert not (tmp_path / "out/manifest.json").exists()
+    assert not any("held out" in each for each in summary(mill(chats, holdout_key="system", **settings))["warnings"])
+    by_few = mill(chats, task="sft", holdout_fraction=0.3, holdout_key="messages", output=tmp_path / "keyed")
+    assert "where about 60 were asked for" in summary(by_few)["warnings"][0]
+
+
+def test_an_append_that_puts_the_share_far_off_adds_nothing(mill, tmp_path):
+    settings = {"holdout_fraction": 0.2, "output": tmp_path / "out", "append": True}
+    dataset = mill(DOCUMENTS, **settings)
+    with pytest.raises(DataError, match="(?s)copies of a few.*leave the new files out"):
+        mill(["Page not found"] * 2000, **settings)
+    assert summary(dataset)["snapshot"] == 1
+    assert summary(mill(["Page not found"] * 50, **settings))["snapshot"] == 2
+
+
+def test_a_key_that_a_formatter_edits_counts_as_edited(mill, write_module):
+    write_module("sites.py", "def host(r): return r | {'site': r['site'].partition('/')[0]}\n")
+    records = [{"text": text, "site": f"{n % 30}/{n}"} for n, text in enumerate(DOCUMENTS)]
     dataset = mill(records, holdout_fraction=0.3, holdout_key="site", formatter="sites:host")
-    assert "the formatter changed the --holdout-key" in summary(dataset)["warnings"][0]
+    trained, held = ({n % 30 for n in own} for own in by_side(dataset))
+    assert held and held.isdisjoint(trained)
+
+
+def test_curating_a_dataset_keeps_its_holdout_and_warns_of_nothing(mill):
+    source = mill([*map(prose, range(60)), *(f"Too short, {n}." for n in range(20))], holdout_fraction=0.5)
+    curated = mill(source, tokenizer=None, quality="gopher", holdout_fraction=0.1)
+    assert summary(curated)["warnings"] == []
+    assert {text for text in texts(f"{source}/holdout") if "short" not in text} <= set(texts(f"{curated}/holdout"))
+
+
+@pytest.mark.parametrize("is_normalised", [False, True])
+def test_a_sample_takes_the_same_documents_from_raw_files_and_from_their_dataset(
+    mill, tokenizer, tmp_path, is_normalised
+):
+    if is_normalised:  # then its tokens do not give the text back
+        loaded = transformers.AutoTokenizer.from_pretrained(tokenizer)
+        loaded.backend_tokenizer.normalizer = tokenizers.normalizers.NFKD()
+        loaded.save_pretrained(tokenizer := tmp_path / "tokenizer")
+    docs = [f"Café {text}" for text in DOCUMENTS]
+    from_raw = texts(mill(docs, tokenizer=tokenizer, sample_fraction=0.4))
+    assert 40 < len(from_raw) < 80
+    assert texts(mill(mill(docs, tokenizer=tokenizer), tokenizer=None, sample_fraction=0.4)) == from_raw
 
 
 def test_a_rechunked_copy_keeps_a_holdout_that_was_empty_at_first(mill, tmp_path):
@@ -141,9 +220,10 @@ def test_a_rechunked_copy_keeps_a_holdout_that_was_empty_at_first(mill, tmp_path
     assert texts(f"{copy}/holdout") == texts(f"{source}/holdout")
 
 
-def test_the_newest_rule_hashes_a_text_without_its_case_and_spacing():
-    rng, holdout = random.Random(0), Holdout(0.5, None, None, NEWEST_RULE, None, lambda _, content: content)
+def test_an_essence_is_the_hash_of_a_text_without_its_case_and_spacing():
+    rng = random.Random(0)
     for _ in range(2000):
-        text = "".join(rng.choices("aZ \t\x1f\xa0\u3000’éÉßİ中\ud800", k=rng.randrange(6)))
-        plain = "".join(text.casefold().split()).encode(errors="surrogatepass")
-        assert holdout.after_formatting({}, None, text) == int(hashlib.sha256(plain).hexdigest()[:16], 16)
+        text = "".join(rng.choices("aZ \t\x1f\xa0\u3000’éÉßİΣЖ中\ud800", k=rng.randrange(16)))
+        assert essence_of(text) == xxhash.xxh3_64_intdigest(
+            "".join(text.casefold().split()).encode(errors="surrogatepass")
+        )

@@ -76,18 +76,17 @@ def test_a_split_is_chosen_by_the_usual_names(look, tmp_path, names):
         look(tmp_path, split="other")
 
 
-def test_mixed_splits_that_are_read_get_a_warning(look, tmp_path):
+def test_a_test_file_is_read_only_on_request(look, tmp_path):
     tree(tmp_path, "a.jsonl", "test.jsonl")
-    for source in (tmp_path, [tmp_path / "a.jsonl", tmp_path / "test.jsonl"]):
-        assert "named for evaluation were read too" in look(source)[1]
-    assert look(tmp_path, split="train")[0] == ["a.jsonl"]
+    assert look(tmp_path)[0] == look(tmp_path, split="train")[0] == ["a.jsonl"]
+    assert "named for evaluation were read too" in look([tmp_path / "a.jsonl", tmp_path / "test.jsonl"])[1]
     assert "warning" not in look(tmp_path, split="all")[1] + look(tmp_path / "test.jsonl")[1]
 
 
 @pytest.mark.parametrize(
     "names",
     [
-        ["cooking.jsonl", "dev-ops.jsonl", "dog-training.jsonl"],
+        ["contest.jsonl", "cooking.jsonl", "dog-training.jsonl"],
         ["dev-corpus/train.jsonl", "wiki/train.jsonl"],
         ["changes.txt", "license_plates.txt", "notice.txt"],
         ["a.md", "b.md", "c.jsonl"],

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from shard_format.holdout_share import HoldoutShare
 from shard_format.manifest import Manifest
 from shard_format.reasons import Drop, LeftOut, Note, Stage
 from shard_format.tally import Count, Group, Tally
@@ -11,7 +12,6 @@ _LARGE_SHARE = 0.05
 _WARNED_EVEN_ONCE = {
     *LeftOut,
     Drop.TOOL_CALL_LEFT_OUT,
-    Note.KEY_CHANGED,
     Note.EMPTY_ANSWER,
     Note.GLUED,
     Note.NO_ID,
@@ -30,7 +30,7 @@ def warnings_for(manifest: Manifest) -> Iterator[str]:
     tally = manifest.counts
     tokens = max(1, manifest.tokens)
     yield from warnings_for_records(manifest.usage, holds_documents=manifest.layout.row_kind.holds_documents)
-    yield from _about_the_holdout(manifest, tally[Count.RECORDS_KEPT] + tally[Count.RECORDS_REMOVED] + tally.held_out)
+    yield from _about_the_holdout(manifest)
 
     if repeated := tally[Count.FILES_REPEATED]:
         yield f"{repeated:,} input files are copies of others in the same run, so their records are there twice."
@@ -68,17 +68,13 @@ def _about_quality(usage: Tally) -> Iterator[str]:
         yield f"The quality rules dropped {by_stage[Stage.QUALITY]:,} of {judged:,} records. {FOR_ENGLISH}"
 
 
-def _about_the_holdout(manifest: Manifest, records: int) -> Iterator[str]:
-    """Warns of a share that chance cannot explain: then many records have one hash, and went to one side together."""
-    if manifest.holdout is None or not (fraction := manifest.row_setting("holdout_fraction")):
-        return
-    expected = fraction * records
-    held_out = manifest.holdout.counts[Count.RECORDS_READ]
-    if abs(held_out - expected) > max(expected / 2, 4 * expected**0.5):
-        yield (
-            f"{held_out:,} records are held out, where about {expected:,.0f} were asked for. Many records are alike "
-            "in what decides their side: name a column that differs with --holdout-key."
-        )
+def _about_the_holdout(manifest: Manifest) -> Iterator[str]:
+    """Without a key, only a dataset that keeps an earlier rule gets this far."""
+    fraction = manifest.row_setting("holdout_fraction")
+    if manifest.holdout and fraction and not manifest.counts[Count.RECORDS_FROM_A_HOLDOUT]:
+        share = HoldoutShare.of(fraction, manifest.counts, manifest.holdout.counts)
+        if share.is_far_off:
+            yield f"{share}, as many records are alike in what decides their side. See --holdout-key."
 
 
 def _about_records(tally: Tally, records: int) -> Iterator[str]:

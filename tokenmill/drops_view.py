@@ -52,6 +52,8 @@ def evidence(shown: Shown) -> Iterator[str]:
     yield from hits(shown.listed.drop)
     if kept := shown.listed.kept:
         yield f"kept: {record_name(*kept.source)}"
+    if other := shown.listed.drop.elsewhere:
+        yield f"kept in {other.dataset}: {record_name(other.file, other.record, other.part, other.id)}"
     if shown.difference is not None:
         yield f"difference: {shown.difference or 'none in their words'}"
     if shown.problem:
@@ -112,6 +114,8 @@ def as_json(shown: Shown) -> dict[str, Any]:
     fields |= {"detail": drop.detail, "excerpt": excerpt_of(shown.text or "")}
     if kept and drop.match:
         fields["match"] = kept.source._asdict() | {"similarity": drop.match.similarity}
+    if drop.elsewhere:
+        fields["match"] = drop.elsewhere._asdict()
     if drop.hits:
         fields["items"] = [{"benchmark": hit.benchmark, "file": hit.file, "record": hit.record} for hit in drop.hits]
     read = {"text": shown.text, "difference": shown.difference, "not_read": shown.problem}

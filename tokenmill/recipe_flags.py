@@ -8,7 +8,7 @@ from typing import Any
 
 from beam_jobs.recipe import Recipe, field_info, flag
 
-_REPEATED = {"input": "PATTERN", "decontaminate": "FILE[:COLUMN,...]", "exclude_removed": "DIR"}
+_REPEATED = {"input": "PATTERN", "decontaminate": "FILE[:COLUMN,...]", "exclude_removed": "DIR", "dedup_against": "DIR"}
 _VALUE_NAMES = {
     "output": "DIR",
     "tokenizer": "NAME",

@@ -34,7 +34,7 @@ class CharacterTable:
         self._values = np.full(sys.maxunicode + 1, self._unknown, dtype)
 
     def of(self, codes: Array) -> Array:
-        values: Array = self._values.take(codes)
+        values: Array = self._values.take(codes, mode="clip")
         if values.max(initial=0) < self._unknown:
             return values
         for code in np.unique(codes[values == self._unknown]).tolist():
@@ -52,8 +52,10 @@ def code_points(texts: Sequence[str]) -> tuple[Array, Array]:
 def stretch_hashes(values: Array, starts: Array, stops: Array) -> Array:
     """Returns a hash of each `values[start:stop]`, from the running sums of one polynomial. No start may be 0."""
     powers, inverse_powers = _powers(1 << len(values).bit_length())
-    sums = np.cumsum(values * powers[: len(values)])
-    return mixed((sums[stops - 1] - sums[starts - 1]) * inverse_powers[starts])
+    sums = values.astype(np.uint64)
+    sums *= powers[: len(values)]
+    np.cumsum(sums, out=sums)
+    return mixed((sums.take(stops - 1) - sums.take(starts - 1)) * inverse_powers.take(starts))
 
 
 def gram_hashes(hashes: Array, size: int) -> Array:

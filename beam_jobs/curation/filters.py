@@ -1,13 +1,13 @@
 """The filters that need nothing but a block: the sample, the quality rules and the benchmarks, in that order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from beam_jobs.block import ExampleBlock
 from beam_jobs.curation.chance import SAMPLE_SEED, share_by_hash
-from beam_jobs.curation.contamination import Detector
+from beam_jobs.curation.decontamination.detector import Detector
 from beam_jobs.curation.quality import QualityRules
 from beam_jobs.curation.wording import Wording
 from shard_format.attachments import DroppedRecord
@@ -19,7 +19,7 @@ class Filters:
     sample_fraction: float
     rules: QualityRules | None
     detector: Detector | None
-    content_of: Callable[[Any], bytes]
+    to_sample: Callable[[ExampleBlock], Iterable[bytes]]  # what the sample hashes of each example
     wording_of: Callable[[Any], Wording]
 
     def verdicts(self, block: ExampleBlock) -> list[DroppedRecord]:
@@ -28,8 +28,8 @@ class Filters:
         numbers = range(len(block.examples))
         drops = {}
         if self.sample_fraction < 1:
-            for number in numbers:
-                if share_by_hash(self.content_of(block.examples[number]), SAMPLE_SEED) >= self.sample_fraction:
+            for number, content in enumerate(self.to_sample(block)):
+                if share_by_hash(content, SAMPLE_SEED) >= self.sample_fraction:
                     drops[number] = DroppedRecord(*block.place_of(number), Drop.NOT_SAMPLED.value)
         if self.rules:
             left = [number for number in numbers if number not in drops]

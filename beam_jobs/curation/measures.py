@@ -15,8 +15,8 @@ _STOP_WORDS = "the be to of and that have with"
 _SENTENCE_ENDS = tuple(".!?。！？؟।‼⁇⁈⁉")
 _BULLET_LINE = re.compile(r"\n[ \t]*+[-•]")
 _ELLIPSIS_AT_LINE_END = re.compile(r"(?:\.\.\.|…)[^\S\n]*$", re.MULTILINE)
-_BETWEEN_PARAGRAPHS = re.compile(r"\n\n+")
-_BETWEEN_LINES = re.compile(r"\n\n*")
+_BETWEEN_PARAGRAPHS = re.compile(r"\n\s*\n")
+_BETWEEN_LINES = re.compile(r"\n(?:\s*\n)?")  # a line of white space is blank
 _SHORT_LINE = 30
 
 

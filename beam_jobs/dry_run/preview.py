@@ -16,6 +16,7 @@ from beam_jobs.sources import prepared
 from beam_jobs.sources.formats import read_piece
 from beam_jobs.sources.listing import input_files
 from beam_jobs.stages import Stages
+from shard_format import storage
 from shard_format.attachments import DroppedRecord, Place, RecordId
 from shard_format.inputs import BlockLimits, Piece, origin_of
 from shard_format.segments import StoredSegment, segments_of_rows
@@ -41,9 +42,9 @@ class Preview:
     def __init__(self, recipe: Recipe, files: list[Piece] | None = None, engine: Engine = Engine.REFERENCE) -> None:
         self.usage = Tally()  # the remarks on the files and flags, and the counts of the records shown so far
         self._files = input_files(recipe, self.usage) if files is None else files
-        job, self.tokenizer, benchmarks = resolve(recipe, self._files, self.usage)
-        if recipe.append:  # under the rules that the dataset keeps
-            job = continuing(job, Snapshot.newest(job.root))
+        existing = Snapshot.newest(storage.locate(recipe.output)) if recipe.append else None
+        job, self.tokenizer, benchmarks = resolve(recipe, self._files, self.usage, existing=existing)
+        job = continuing(job, existing)  # under the rules that the dataset keeps
         self.layout = job.layout
         removals = excluded_removals(job, self.tokenizer, self._files, Removals())
         self._stages = Stages.for_looking(job, engine, self.tokenizer, benchmarks, removals, packing=Packing.NONE)
@@ -65,7 +66,7 @@ class Preview:
         unit = Unit("preview", (file,), BlockLimits(block_bytes=sys.maxsize))
         (gathered,) = stages.gather(unit, [[(position, record)]])
         filtered = stages.filter(gathered)
-        block = stages.pack(stages.tokenize(filtered))  # its side of the holdout changes no token
+        block = stages.pack(stages.tokenize(filtered))
         self.usage.update(block.tally)
         return PreviewedRecord(
             *_origin(file, position),

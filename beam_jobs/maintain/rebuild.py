@@ -4,6 +4,7 @@ import sys
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
+from itertools import islice, takewhile
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from beam_jobs.snapshots.arrangements import arranged, arrangement_of
 from beam_jobs.snapshots.lookup import StoredBlock
 from beam_jobs.snapshots.removals import Removals
 from beam_jobs.snapshots.sides import lots_in
+from beam_jobs.sources.file_choice import ALL_SPLITS
+from beam_jobs.sources.file_names import TRAIN
 from beam_jobs.stages import Stages
 from shard_format import DataError, DatasetError, stored_json
 from shard_format.arithmetic import Array
@@ -64,7 +67,7 @@ class Rebuilder:
         only = (
             load_places(self._main.root, self._in_main(stored, Kind.REVIVED, 0)) if lines[0].is_second_reading else None
         )
-        for block in self._reading(stages, lines[0].limits).read(unit, only=only):
+        for block in self._reading(stages, stored).read(unit, only=only):
             if block.number == stored.number:
                 return self._rows_of(stages, block, stored)
         raise DataError(f"{unit.pieces[0].path} now ends before this shard's records")
@@ -83,9 +86,14 @@ class Rebuilder:
                 raise DataError(f"it is from {version} version of the algorithms, and only that release can rebuild it")
             raise DataError("it came out with another checksum: use the library versions that first made it")
 
-    def _reading(self, stages: Stages, limits: BlockLimits) -> Stages:
-        """The limits that cut a unit are those of the run that added it, which need not be the last run's."""
-        return Stages(stages.job.with_settings(**stored_json.to_plain(limits)))
+    def _reading(self, stages: Stages, stored: StoredBlock) -> Stages:
+        """A unit's limits and --split are those of the run that added it, which need not be the last run's."""
+        first = stored.main.inputs[stored.first_line]
+        lines = takewhile(lambda line: line.unit == first.unit, islice(stored.main.inputs, stored.first_line, None))
+        is_alone = bool(stored.main.manifest.split)  # a holdout that has been moved from the list of its drops
+        left_some_out = any(Stage.SPLIT in dict(line.dropped) for line in lines)
+        split = stages.job.recipe.split if is_alone else TRAIN if left_some_out else ALL_SPLITS
+        return Stages(stages.job.with_settings(split=split, **stored_json.to_plain(first.limits)))
 
     def _rows_of(self, stages: Stages, block: ExampleBlock, stored: StoredBlock) -> list[bytes]:
         """Records that were removed later are packed with the others, and only then taken out of their rows."""
@@ -115,10 +123,10 @@ class Rebuilder:
         opened = {piece % PARTS for piece, _ in only}
         pieces = (self._sources.located(line) if number in opened else line.piece for number, line in enumerate(lines))
         unit = Unit(lines[0].unit, tuple(pieces), BlockLimits(sys.maxsize))
-        (block,) = self._reading(stages, lines[0].limits).read(unit, only=only)
-        tokenized = stages.tokenize(block)
+        (block,) = self._reading(stages, stored).read(unit, only=only)
+        tokenized = stages.tokenize(replace(block, split=stored.split.manifest.split, held_out=set()))
         staying = arrangement[np.array([place in only for place in places], bool)]
-        packed = arranged(tokenized.chunks, staying, row_count, stages.job.recipe.packing)
+        packed = arranged(tokenized.chunks, staying, row_count, stages.job.packing)
         return stages.encode(stages.in_rows(tokenized, *packed))
 
     def _arrangement(self, shard: int) -> Array:

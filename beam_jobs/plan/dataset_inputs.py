@@ -13,7 +13,7 @@ from shard_format.manifest import load_manifest
 
 
 def from_datasets(
-    recipe: Recipe, files: list[Piece], choice: TokenizerChoice, fetcher: Fetcher
+    recipe: Recipe, files: list[Piece], choice: TokenizerChoice, fetcher: Fetcher, *, is_new: bool
 ) -> tuple[Sample, SavedTokenizer]:
     """Takes the tokenizer and the columns from inputs that are tokenmill datasets, if they all agree."""
     shards = [file for file in files if file.format == prepared.FORMAT]
@@ -27,6 +27,12 @@ def from_datasets(
     for name in filter(partial(getattr, recipe), () if choice.tokenizer else ("add_tokens", "eos_token")):
         raise UsageError(f"The dataset {roots[0]} is tokenized already, so {flag(name)} cannot apply.")
     manifests = [load_manifest(root) for root in roots]
+    for root, manifest in zip(roots, manifests, strict=True):
+        if is_new and manifest.row_setting("fim_rate"):
+            raise UsageError(
+                f"{root} was rearranged with --fim-rate, and new rows or a new holdout would part its markers. "
+                "Prepare it again from its own inputs."
+            )
     info = SavedTokenizer.fetch(choice, fetcher).info if choice.tokenizer else manifests[0].tokenizer
     extra_columns = manifests[0].layout.extra_columns
     if any(each.tokenizer != info or each.layout.extra_columns != extra_columns for each in manifests):

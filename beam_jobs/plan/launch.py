@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from beam_jobs.curation.benchmarks import Benchmarks
+from beam_jobs.curation.decontamination.benchmarks import Benchmarks
 from beam_jobs.job import Job
 from beam_jobs.plan.append.exclusion import excluded_removals
 from beam_jobs.plan.append.existing import continuing
@@ -79,10 +79,11 @@ class CheckedJob:
 
 def check(recipe: Recipe, files: list[Piece], remarks: Tally, fetcher: Fetcher = Fetcher()) -> CheckedJob:
     """Checks a recipe against its files, its tokenizer and what the output holds. Writes nothing."""
-    job, tokenizer, benchmarks = resolve(recipe, files, remarks, fetcher)
-    if storage.is_local(job.root) and storage.is_file(job.root):
-        raise UsageError(f"--output {job.root} is a file. Give a folder.")
-    existing = Snapshot.newest(job.root)
+    root = storage.locate(recipe.output)
+    if storage.is_local(root) and storage.is_file(root):
+        raise UsageError(f"--output {root} is a file. Give a folder.")
+    existing = Snapshot.newest(root)
+    job, tokenizer, benchmarks = resolve(recipe, files, remarks, fetcher, existing)
     job = continuing(job, existing)
     pending = pending_files(job, existing, files)
     own = Removals.of(existing)

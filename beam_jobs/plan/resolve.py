@@ -5,13 +5,14 @@ import uuid
 from dataclasses import replace
 from typing import NamedTuple
 
-from beam_jobs.curation.benchmarks import Benchmarks
+from beam_jobs.curation.decontamination.benchmarks import Benchmarks
 from beam_jobs.curation.quality import QualityRules
 from beam_jobs.job import (
     ALGORITHMS_VERSION,
     FIRST_RULE,
     HASHES_VERSION,
     NEWEST_RULE,
+    SAMPLE_BY_ESSENCE,
     SECOND_RULE,
     WHOLE_PAIRS,
     Identity,
@@ -21,14 +22,17 @@ from beam_jobs.job import (
 from beam_jobs.plan.dataset_inputs import from_datasets
 from beam_jobs.plan.formatter_identity import dependencies, own_module, source_digest, watching_files
 from beam_jobs.plan.kept_types import check_kept_names
+from beam_jobs.plan.other_datasets import open_others, with_implied_dedup
 from beam_jobs.plan.preflight import check_side_columns, first_sample, kept_columns
 from beam_jobs.plan.unused_settings import unused_settings
 from beam_jobs.recipe import Recipe, flag
-from beam_jobs.recipe_choices import TOKEN_FILES
+from beam_jobs.recipe_choices import ARCHIVES, TOKEN_FILES
 from beam_jobs.recipe_fields import Input
 from beam_jobs.sources import catalogues, prepared
+from beam_jobs.sources.file_choice import chosen_as_by_0_2, refuse_unclear_splits
 from beam_jobs.sources.formatter import RecordFormatter, record_formatter
 from beam_jobs.sources.kept_columns import JSON, NUMBER
+from beam_jobs.sources.marked_records import is_for_training
 from beam_jobs.sources.reading import DEFAULT_TEXT_COLUMN
 from beam_jobs.tasks import TASKS, Tasks
 from beam_jobs.tasks.definition import RowSpec, Sample
@@ -38,6 +42,7 @@ from shard_format import UsageError, storage
 from shard_format.inputs import Piece
 from shard_format.manifest import TokenizerInfo, load_manifest
 from shard_format.rows import LOSS_MASK, Layout, token_column
+from shard_format.snapshot import Snapshot
 from shard_format.stored_json import digest
 from shard_format.tally import Group, Tally
 from shard_format.tokenizer_files import CHAT_TEMPLATE
@@ -49,12 +54,18 @@ class Resolution(NamedTuple):
     benchmarks: Benchmarks | None
 
 
-def resolve(recipe: Recipe, files: list[Piece], remarks: Tally, fetcher: Fetcher = Fetcher()) -> Resolution:
+def resolve(
+    recipe: Recipe, files: list[Piece], remarks: Tally, fetcher: Fetcher = Fetcher(), existing: Snapshot | None = None
+) -> Resolution:
     """Inspects the first records, loads the tokenizer and the benchmarks, and returns the job. Writes nothing.
 
-    `remarks` are the listing's. The job gets them, with those on the tokenizer and the settings.
+    `remarks` are the listing's. The job gets them, with those on the tokenizer and the settings. What an
+    `existing` dataset has been made with is not refused.
     """
     started = time.time()
+    files = _with_clear_splits(files, remarks, existing)
+    others = open_others(recipe, remarks)
+    recipe = with_implied_dedup(recipe, others, existing)
     choice = recipe.select(TokenizerChoice, uses_templates=TASKS[recipe.task].uses_templates)
     early_tokenizer = _for_token_files(recipe, files, choice, fetcher)
     tasks = Tasks(recipe, early_tokenizer.info if early_tokenizer else None)
@@ -63,7 +74,7 @@ def resolve(recipe: Recipe, files: list[Piece], remarks: Tally, fetcher: Fetcher
     QualityRules(recipe.quality, recipe.quality_thresholds)  # refuses an unknown threshold
     benchmarks = Benchmarks.read(recipe, remarks) if recipe.decontaminate else None
     if any(file.format == prepared.FORMAT for file in files):
-        sample, tokenizer = from_datasets(recipe, files, choice, fetcher)
+        sample, tokenizer = from_datasets(recipe, files, choice, fetcher, is_new=existing is None)
     else:
         check_side_columns(recipe, tasks, files, format_record)
         sample = first_sample(tasks, files, format_record, recipe.where)
@@ -82,12 +93,13 @@ def resolve(recipe: Recipe, files: list[Piece], remarks: Tally, fetcher: Fetcher
     if layout.kept_columns:
         check_kept_names(layout)
         identity["kept_columns"] = [f"{each.name}:{NUMBER if each.is_number else JSON}" for each in layout.kept_columns]
-    if rule := _holdout_rule(recipe, files, sample.reads_ids):
+    if rule := _holdout_rule(recipe, files):
         identity["holdout_rule"] = rule
     if benchmarks:
         identity["benchmarks"] = benchmarks.digest
     if recipe.dedup or recipe.sample_fraction < 1 or recipe.fim_rate:
-        identity["hashes"] = HASHES_VERSION
+        samples_documents = recipe.sample_fraction < 1 and layout.row_kind.holds_documents
+        identity["hashes"] = SAMPLE_BY_ESSENCE if samples_documents else HASHES_VERSION
     job = Job(
         recipe=_with_absolute_paths(recipe),
         tokenizer=tokenizer.info,
@@ -95,6 +107,7 @@ def resolve(recipe: Recipe, files: list[Piece], remarks: Tally, fetcher: Fetcher
         identity=identity,
         run_id=uuid.uuid4().hex[:12],
         started=started,
+        other_datasets=tuple((other.root, other.manifest.snapshot) for other in others),
     )
     task.check(RowSpec.of(job), tokenizer, sample, remarks)
     for name in unused_settings(recipe, files, tokenizer.info):
@@ -102,7 +115,18 @@ def resolve(recipe: Recipe, files: list[Piece], remarks: Tally, fetcher: Fetcher
     for token in tokenizer.new_tokens:
         remarks.mark(Group.ADDED_TOKEN, token)
     job = replace(job, remarks=remarks.bounded().stored())
-    return Resolution(_with_formatter_dependencies(job), tokenizer, benchmarks)
+    job = _with_formatter_dependencies(job)
+    if others or not is_for_training(recipe.split):  # they change the first pass, or the drops
+        job = replace(job, unit_salt=digest([job.unit_salt, recipe.split, bool(others)]))
+    return Resolution(job, tokenizer, benchmarks)
+
+
+def _with_clear_splits(files: list[Piece], remarks: Tally, existing: Snapshot | None) -> list[Piece]:
+    """Refuses files that may be for evaluation. Returns the files so that none that the dataset has is refused."""
+    has_doubts = remarks.group(Group.UNCLEAR_SPLIT) or any(file.format in ARCHIVES for file in files)
+    held = {line.piece.path for line in existing.read_inputs()} if existing and has_doubts else set()
+    refuse_unclear_splits(remarks, held)
+    return [chosen_as_by_0_2(file) if file.path in held else file for file in files] if held else files
 
 
 def _for_token_files(
@@ -174,13 +198,13 @@ def _identity(recipe: Recipe, info: TokenizerInfo, resolved: Resolved, layout: L
     )
 
 
-def _holdout_rule(recipe: Recipe, files: list[Piece], reads_ids: bool) -> int | None:
+def _holdout_rule(recipe: Recipe, files: list[Piece]) -> int | None:
     """Returns the rule that a new dataset stores: the earliest that gives the same rows, or None for the first."""
     rule = recipe.holdout_rule or NEWEST_RULE
     hashes_content = recipe.holdout_fraction > 0 and not recipe.holdout_key
     if rule == FIRST_RULE:
         return None
-    if rule == NEWEST_RULE and hashes_content and (recipe.formatter or not reads_ids):
+    if rule == NEWEST_RULE and (hashes_content or (recipe.holdout_key and recipe.formatter)):
         return NEWEST_RULE
     layout_or_edits_matter = bool(recipe.formatter) or not recipe.task.row_kind.holds_documents
     sources = {prepared.root_of(file) for file in files if file.format == prepared.FORMAT and not file.split}
@@ -211,6 +235,7 @@ def _with_absolute_paths(recipe: Recipe) -> Recipe:
         "input": tuple(map(_located, recipe.input)),
         "output": storage.locate(recipe.output),
         "exclude_removed": tuple(map(storage.locate, recipe.exclude_removed)),
+        "dedup_against": tuple(map(storage.locate, recipe.dedup_against)),
         "data_dir": storage.locate(recipe.data_dir) if recipe.data_dir else None,
     }
     return recipe.model_copy(update=paths)

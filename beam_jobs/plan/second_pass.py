@@ -13,6 +13,7 @@ from beam_jobs.curation.dedup.sheets import Sheet, all_sheets
 from beam_jobs.curation.dedup.signatures import Likeness
 from beam_jobs.job import MAIN, Job
 from beam_jobs.output.receipts import FinishedBlocks
+from beam_jobs.plan.other_datasets import other_sheets
 from beam_jobs.plan.work import UnitsToCommit, first_pass_folders
 from shard_format import DataError, attachments
 from shard_format.arithmetic import ceil_div
@@ -37,9 +38,8 @@ class FirstPass:
                 raise DataError(f"The signatures of {unit.pieces[0].path} are missing. Run the same command again.")
             units.append((unit, [each for receipt in receipts for each in receipt.attachments]))
         new = (each for _, found in units for each in chosen(found, Kind.SIGNATURES))
-        return cls(
-            units, all_sheets(Snapshot.open(job.root, planned.base) if planned.base else None, new, job.replaced)
-        )
+        base = Snapshot.open(job.root, planned.base) if planned.base else None
+        return cls(units, all_sheets(other_sheets(job), base, new, job.replaced))
 
     def partitions(self, likeness: Likeness) -> int:
         """How many ways to split the keys, so that a worker holds few at once. The result does not depend on it."""
@@ -55,14 +55,15 @@ class FirstPass:
 
         The new key hashes the verdicts, so no block that was written under other ones is ever reused.
         """
-        chooser = Chooser(self.sheets, job.recipe.select(Likeness))
+        likeness = Likeness.of(job)
+        chooser = Chooser(self.sheets, likeness)
         new_sheets = iter(self.sheets[self.first_new_sheet :])
         for unit, found in self.units:
             duplicates = []
             for _ in chosen(found, Kind.SIGNATURES):
                 sheet = next(new_sheets)
                 own_pairs = load_array(job.root, pairs[sheet.number]) if sheet.number in pairs else np.empty(0, PAIR)
-                if drops := chooser.duplicates(sheet, sheet.load(job.root), own_pairs):
+                if drops := chooser.duplicates(sheet, sheet.load(job.root, likeness), own_pairs):
                     block = sheet.signatures.block
                     duplicates.append(attachments.save(job.root, unit.key, block, Kind.VERDICTS, drops))
             first_pass = (*found, *duplicates)

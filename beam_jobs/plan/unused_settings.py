@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 
 from beam_jobs.recipe import Recipe
-from beam_jobs.recipe_choices import ARCHIVES, Format
+from beam_jobs.recipe_choices import ARCHIVES, Format, Packing
 from shard_format.inputs import Piece
 from shard_format.manifest import TokenizerInfo
 from shard_format.tokenizer_files import CHAT_TEMPLATE
@@ -31,7 +31,8 @@ def unused_settings(recipe: Recipe, files: list[Piece], tokenizer: TokenizerInfo
         "data_dir": any(path.startswith("tfds:") for path in paths),
         "tokenizer_revision": tokenizer.kind == HuggingFaceModel.KIND,
         "tiktoken_encoding": tokenizer.kind == TiktokenModel.KIND,
-        **dict.fromkeys(("packing", "max_segments_per_seq"), is_packed),
+        "packing": is_packed and not (recipe.fim_rate and recipe.packing is Packing.CONCAT),
+        "max_segments_per_seq": is_packed,
         **dict.fromkeys(("add_bos", "add_eos"), not is_always_templated),
     }
     given = set(recipe.model_dump(exclude_defaults=True))

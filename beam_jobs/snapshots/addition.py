@@ -1,7 +1,7 @@
 """Adds up a run's receipts into what it adds to one split of a dataset."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
 import numpy as np
@@ -33,15 +33,14 @@ class Addition:
         self._contents: set[int] = set()
         self._judged = self._low_quality = 0  # of that file's records
 
-    def add_unit(self, unit: Unit, receipts: list[Receipt]) -> None:
-        """Adds a unit's pieces, shards, counts and rejects. Units must come in the order of the plan."""
+    def add_unit(self, unit: Unit, receipts: list[Receipt]) -> list[Consumed]:
+        """Adds a unit's pieces, shards, counts and rejects, and returns its lines. Units come in the plan's order."""
         lines = self._lines(unit, receipts)
         if unit.revival and self.tables.base:
             lines = list(_as_second_reading(lines, unit.revival, self.tables.base))
         else:
             for line in lines:
                 self._count_if_repeated(line.piece, line.content)
-                self._note_if_mostly_low_quality(line)
         self.tables.add_unit(lines, [(each.block, each.shard) for each in receipts if each.shard])
         for receipt in receipts:
             self.tally.update(_without_the_files_counts(receipt.tally) if unit.revival else receipt.tally)
@@ -51,6 +50,7 @@ class Addition:
                 self.rejects.append(
                     self._budget.place(reject, lines[reject.piece].piece, lines[reject.piece].first_record)
                 )
+        return lines
 
     def check(self, *, must_have_rows: bool) -> None:
         """Raises if any record is not accounted for, or if nothing was kept."""
@@ -100,11 +100,12 @@ class Addition:
             )
         return lines
 
-    def _note_if_mostly_low_quality(self, line: Consumed) -> None:
+    def note_if_mostly_low_quality(self, in_each_split: Sequence[Consumed]) -> None:
         """At a file's last piece, notes the file if the quality rules dropped most of the records that they saw."""
-        dropped = dict(line.dropped)
-        self._low_quality += dropped.get(Stage.QUALITY, 0)
-        self._judged += line.records_kept + sum(dropped.get(stage, 0) for stage in Stage.QUALITY.and_later())
+        for line in in_each_split:
+            dropped = dict(line.dropped)
+            self._low_quality += dropped.get(Stage.QUALITY, 0)
+            self._judged += line.records_kept + sum(dropped.get(stage, 0) for stage in Stage.QUALITY.and_later())
         if line.piece.hashed_bytes[1] < line.piece.size:
             return
         if self._low_quality >= _FEWEST_TO_WARN_OF and self._low_quality > self._judged / 2:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from beam_jobs.block import Unit
-from beam_jobs.job import MAIN, Job
+from beam_jobs.job import MAIN, NEWEST_RULE, Job
 from beam_jobs.output.receipts import FinishedBlocks
 from beam_jobs.output.rejects import BadRecordBudget
 from beam_jobs.snapshots.access import changing
@@ -19,11 +19,13 @@ from beam_jobs.snapshots.sides import load_moved_lots, moved_lots
 from beam_jobs.snapshots.tables import NextTables
 from shard_format import DataError, storage
 from shard_format.errors import MissingFile
+from shard_format.holdout_share import HoldoutShare
 from shard_format.manifest import HOLDOUT, Manifest, Operation
 from shard_format.reasons import Drop
 from shard_format.shards import index_digest
 from shard_format.snapshot import Snapshot
 from shard_format.stored_json import digest
+from shard_format.tally import Count, Tally
 
 NotYetIn = Callable[[Job, Snapshot, list[Unit]], list[Unit]]
 
@@ -76,21 +78,49 @@ def _next_snapshot(job: Job, base: Snapshot | None, units: Iterable[Unit], budge
     bases = {MAIN: base, HOLDOUT: base.held_out() if base else None}
     added = {split: Addition(NextTables(job.root, split, bases[split]), budget) for split in job.splits}
     for unit, finished in FinishedBlocks(job.folders).of(units):
+        lines = []
         for split, addition in added.items():
             receipts = finished.whole(split)
             if receipts is None:
                 raise DataError(f"A shard of {unit.pieces[0].path} is missing. Run the same command again to redo it.")
-            addition.add_unit(unit, receipts)
+            lines.append(addition.add_unit(unit, receipts))
+        if not unit.revival:
+            for in_each_split in zip(*lines, strict=True):
+                added[MAIN].note_if_mostly_low_quality(in_each_split)
 
     rejects = [reject for addition in added.values() for reject in addition.rejects]
     if len(rejects) > budget.limit:
         raise budget.exceeded(rejects[0])
+    _check_holdout_share(job, base, added)
     for split, addition in added.items():
         addition.check(must_have_rows=split == MAIN and base is None)
         _check_tokenizer_is_there(job, split)
 
     manifests = {split: _next_manifest(job, split, bases[split], addition) for split, addition in added.items()}
     return replace(manifests[MAIN], holdout=manifests.get(HOLDOUT))
+
+
+def _check_holdout_share(job: Job, base: Snapshot | None, added: dict[str, Addition]) -> None:
+    """Refuses records that put the share far off. A key is the user's own choice, and an earlier rule cannot change."""
+    recipe = job.recipe
+    if not recipe.holdout_fraction or recipe.holdout_key or job.holdout_rule < NEWEST_RULE:
+        return
+    new = [added[MAIN].tally, added[HOLDOUT].tally]
+    whole = [Tally(own + split.manifest.counts) for own, split in zip(new, base.splits(), strict=True)] if base else new
+    share = HoldoutShare.of(recipe.holdout_fraction, *whole)
+    if whole[0][Count.RECORDS_FROM_A_HOLDOUT] or not share.is_far_off:
+        return
+    if HoldoutShare.of(recipe.holdout_fraction, *new).is_far_off:
+        if job.layout.row_kind.holds_documents:
+            why = "many documents are copies of a few, and copies stay on one side. Give --dedup near, or"
+        else:
+            why = (
+                "many records open with the same few questions, and a question stays on one side. If it may be on both,"
+            )
+        raise DataError(
+            f"{share}: {why} name the column that tells the records apart with --holdout-key. Nothing was committed.",
+            *(["Those settings need a new --output. To go on with this one, leave the new files out."] if base else []),
+        )
 
 
 def _check_tokenizer_is_there(job: Job, split: str) -> None:

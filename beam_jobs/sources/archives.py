@@ -11,8 +11,9 @@ from typing import IO, Any
 from beam_jobs.bad_records import BadRecord
 from beam_jobs.recipe_choices import ARCHIVES, TOKEN_FILES, Format
 from beam_jobs.sources.content import ShareHash, remarks_of
-from beam_jobs.sources.file_choice import FileChoice
+from beam_jobs.sources.file_choice import FileChoice, refuse_unclear_splits
 from beam_jobs.sources.file_names import format_of
+from beam_jobs.sources.marked_records import is_named_for_evaluation
 from beam_jobs.sources.reading import Reading, Records
 from beam_jobs.sources.streams import Member, open_bytes
 from shard_format import DataError
@@ -64,8 +65,11 @@ def _records(
     top = names[0].partition("/")[0] + "/" if names else ""
     if not all(name.startswith(top) for name in names):  # most archives have one folder around all else
         top = ""
-    choice = FileChoice(f"{piece.path}/{top}".rstrip("/"), given_format, split, remarks)
+    choice = FileChoice(
+        f"{piece.path}/{top}".rstrip("/"), given_format, split, remarks, is_named_for_evaluation(piece.path)
+    )
     chosen = set(choice.choose([name.removeprefix(top) for name in names]))
+    refuse_unclear_splits(remarks)
     for name, entry in files:
         if name.removeprefix(top) not in chosen:
             continue

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from beam_jobs.bad_records import BadRecord, bad_encoding, too_large
+from beam_jobs.sources.marked_records import columns_with_marks
 from beam_jobs.sources.reading import Range, Reading, Records, even_ranges
 from beam_jobs.sources.streams import open_bytes, open_stored
 from shard_format import DataError
@@ -30,7 +31,7 @@ def parquet_ranges(piece: Piece, reading: Reading, target: int) -> list[Range]:
 def read_parquet(piece: Piece, reading: Reading) -> Records:
     with open_stored(piece) as file:
         table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
-        columns = _columns_to_read(table.schema_arrow.names, reading)
+        columns = _columns_to_read(table.schema_arrow, reading)
         unread = [name for name in table.schema_arrow.names if name not in columns]
         position = sum(table.metadata.row_group(number).num_rows for number in range(piece.start))
         stop = table.num_row_groups if piece.stop is None else piece.stop
@@ -60,7 +61,7 @@ def read_arrow(piece: Piece, reading: Reading) -> Records:
         else:
             table = pa.ipc.open_stream(file)
             batches = table
-        columns = _columns_to_read(table.schema.names, reading)
+        columns = _columns_to_read(table.schema, reading)
         slices = (
             batch.select(columns).slice(start, _BATCH_ROWS)
             for batch in batches
@@ -69,12 +70,14 @@ def read_arrow(piece: Piece, reading: Reading) -> Records:
         yield from _records(slices, 0, [name for name in table.schema.names if name not in columns])
 
 
-def _columns_to_read(names: list[str], reading: Reading) -> list[str]:
+def _columns_to_read(schema: Any, reading: Reading) -> list[str]:
     """Returns the wanted columns. If one is absent, all are read, so that the error can say which there are."""
+    names: list[str] = schema.names
     found = reading.wanted(names)
     outermost = {column.partition(".")[0] for column in reading.wanted_columns}
     if reading.reads_only_wanted and len(found) >= len(outermost):
         optional = {column.partition(".")[0].casefold() for column in reading.optional_columns}
+        found += columns_with_marks({each.name: getattr(each.type, "names", ()) for each in schema})
         return [name for name in names if name in found or name.casefold() in optional]
     return names
 

@@ -12,11 +12,12 @@ from beam_jobs.sources.columns import record_id
 from beam_jobs.sources.formatter import RecordFormatter
 from beam_jobs.sources.holdout import Holdout
 from beam_jobs.sources.kept_columns import Keeper
+from beam_jobs.sources.marked_records import is_for_evaluation, is_named_for_evaluation
 from beam_jobs.sources.raw_hashes import RawHasher
 from beam_jobs.sources.usage import Usage
 from shard_format.attachments import DroppedRecord, Place, RecordId, valid_text
 from shard_format.manifest import HOLDOUT
-from shard_format.reasons import Note
+from shard_format.reasons import Drop, Note
 from shard_format.rows import PARTS
 from shard_format.tally import Count, Group
 
@@ -33,7 +34,9 @@ class Extraction(NamedTuple):
 
     extract: Extractor
     holdout: Holdout
+    essence_of: Callable[[Any], int]
     keeper: Keeper | None
+    wants_only_training: bool  # whether a record that is marked for evaluation is dropped
     raw_hasher: RawHasher | None  # if a formatter may then change the record
 
 
@@ -49,8 +52,7 @@ class _Source(NamedTuple):
 
     id: RecordId | None = None
     is_from_a_holdout: bool = False
-    lot: int | None = None  # None leaves it to the formatted record
-    key: str | bytes | None = None  # its --holdout-key, if a formatter could change that
+    lot: int | None = None
     raw_hashes: tuple[int, ...] = ()
 
 
@@ -75,11 +77,14 @@ class Gatherer:
             piece = unit.pieces[number]
             extraction = self.extraction_for(piece.settings)
             is_from_a_holdout = self.has_holdout and piece.split == HOLDOUT
+            minds_marks = extraction.wants_only_training and not is_named_for_evaluation(piece.path)
             last_position = position = -1
             part = 0
             for position, record in records:
                 if record is None:  # a blank line
                     continue
+                if minds_marks and is_for_evaluation(record):
+                    record = Excluded(record, Dropped(Drop.OTHER_SPLIT))
                 if current.size >= full_size:
                     yield current.close(self.usage, is_last=False)
                     current = _OpenBlock(origin, unit, current.block.number + 1)
@@ -131,8 +136,7 @@ class Gatherer:
         its_id = self._id_of(record)
         if not how.raw_hasher:
             return _PLAIN if its_id is None and not is_from_a_holdout else _Source(its_id, is_from_a_holdout)
-        lot = how.holdout.before_formatting(record) if how.holdout.holdout_fraction else None
-        return _Source(its_id, is_from_a_holdout, lot, how.holdout.key_of(record), how.raw_hasher(record))
+        return _Source(its_id, is_from_a_holdout, how.holdout.before_formatting(record), how.raw_hasher(record))
 
     def _add_example(
         self, block: ExampleBlock, place: Place, record: Any, result: Any, source: _Source, how: Extraction
@@ -141,15 +145,20 @@ class Gatherer:
         example, content, other_bytes = how.extract(result)
         if len(content) > self.max_record_bytes:
             raise too_large(self.max_record_bytes)
-        if source.key is not None and how.holdout.key_of(result) not in (None, source.key):
-            block.tally.note(Note.KEY_CHANGED)
+        if type(result) is prepared.StoredDocument and result.essence and not how.raw_hasher:
+            block.essences[place] = result.essence
         is_held_out = source.is_from_a_holdout
         if how.holdout.holdout_fraction and not is_held_out:
-            lot = how.holdout.after_formatting(result, example, content) if source.lot is None else source.lot
+            if how.holdout.is_by_essence:
+                lot = block.essences[place] = block.essences.get(place) or how.essence_of(example)
+            else:
+                lot = how.holdout.lot_of(result, example, content, source.lot)
             is_held_out, block.lots[place] = how.holdout.holds(lot), lot
         if how.keeper:
             block.kept[place] = how.keeper.line(record, result, example, block.tally)
             other_bytes += len(block.kept[place])
+        if source.is_from_a_holdout:
+            block.tally[Count.RECORDS_FROM_A_HOLDOUT] += 1
         if is_held_out:
             block.held_out.add(place)
         if source.raw_hashes:

@@ -1,16 +1,38 @@
 """Chooses the data among the files of a folder, a glob or an archive, and notes each that it passes over."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import json
+from collections.abc import Callable, Container
+from dataclasses import dataclass, replace
 
 from beam_jobs.recipe_choices import ARCHIVES, Format
 from beam_jobs.sources import file_names
-from beam_jobs.sources.file_names import format_of, is_of_split, split_name, split_of
+from beam_jobs.sources.file_names import HELD_OUT, TRAIN, format_of, is_of_split, split_name, split_of
 from shard_format import UsageError
+from shard_format.inputs import Piece
 from shard_format.tally import Group, Tally
 
 ALL_SPLITS = "all"
-_TRAIN = "train"
+SPLIT_OF_0_2 = "as 0.2 chose"  # among an archive's members, to read its records again under the same numbers
+
+
+def chosen_as_by_0_2(piece: Piece) -> Piece:
+    """Returns an archive with the members that 0.2 read of it, and any other file as it is."""
+    if piece.format not in ARCHIVES:
+        return piece
+    return replace(piece, settings=json.dumps({"split": SPLIT_OF_0_2} | json.loads(piece.settings or "{}")))
+
+
+def refuse_unclear_splits(remarks: Tally, known: Container[str] = ()) -> None:
+    """Raises if a file may be for evaluation, unless the dataset is known to have such a file already."""
+    unclear = sorted(remarks.group(Group.UNCLEAR_SPLIT))
+    if unclear and not any(path in known for path in unclear):
+        more = f" and {len(unclear) - 3:,} more" if len(unclear) > 3 else ""
+        raise UsageError(
+            f"These files are named like test or validation data: {', '.join(unclear[:3])}{more}. "
+            f"Give --split {TRAIN} to leave them out, or --split {ALL_SPLITS} to train on every file."
+        )
+    for path in unclear:
+        del remarks[Group.UNCLEAR_SPLIT.key(path)]
 
 
 @dataclass(frozen=True)
@@ -19,6 +41,7 @@ class FileChoice:
     format: Format | None
     split: str | None  # None unless the user gave one
     remarks: Tally
+    is_asked_for: bool = False  # whether the pattern or the archive is itself named for evaluation
 
     def choose(self, names: list[str]) -> list[str]:
         """Returns the data files of the wanted split."""
@@ -67,26 +90,30 @@ class FileChoice:
         is_the_splits_folder = self.split and is_of_split(self.folder.rpartition("/")[2], self.split)
         if self.split == ALL_SPLITS or not names or (is_the_splits_folder and not any(map(split_of, names))):
             return names
-        if self.split not in (None, _TRAIN):
+        if self.split not in (None, TRAIN, SPLIT_OF_0_2):
             return self._some(self.without(names, self._is_of_another_split, Group.OTHER_SPLIT), names)
         named = {name: found for name in names if (found := split_name(name))}
-        others = {name for name, found in named.items() if found.split != _TRAIN}
-        if self.split:
+        if self.split == SPLIT_OF_0_2:
+            named = {name: found for name, found in named.items() if found.split != HELD_OUT}
+        others = {name for name, found in named.items() if found.split != TRAIN}
+        if self.split == TRAIN:
             return self._some(self.without(names, others.__contains__, Group.OTHER_SPLIT), names)
-        # With no --split, a file is passed over only if it is named as a training file is: `dev-ops` may be a subject.
-        titles = {found.other_words for found in named.values() if found.split == _TRAIN}
-        if titles and len(named) >= len(names) / 2:
-            siblings = {name for name in others if named[name].other_words in {*titles, ()}}
-            names = self.without(names, siblings.__contains__, Group.OTHER_SPLIT)
-            others -= siblings
-        if len({named[name].split if name in others else _TRAIN for name in names}) > 1:
-            self._note(sorted(others), Group.MIXED_SPLIT)
-        return names
+        titles = {found.other_words for found in named.values() if found.split == TRAIN}
+        is_by_splits = bool(titles) and len(named) >= len(names) / 2
+        sure = {name for name in others if named[name].other_words in {*titles, ()}}
+        if self.split == SPLIT_OF_0_2 or sum(map(file_names.is_of_a_project, names)) > len(names) / 2:
+            return self.without(names, sure.__contains__, Group.OTHER_SPLIT) if is_by_splits else names
+        if len(others) == len(names):  # there is nothing else to read
+            if len({found.split for found in named.values()}) > 1 or not self.is_asked_for:
+                self._note(names, Group.UNCLEAR_SPLIT)
+            return names
+        self._note(sorted(others - sure), Group.UNCLEAR_SPLIT)  # `dev-ops` may be a subject
+        return self.without(names, sure.__contains__, Group.OTHER_SPLIT)
 
     def _is_of_another_split(self, name: str) -> bool:
         """An archive that is named for no split may hold them all."""
         may_hold_all = format_of(name, self.format) in ARCHIVES and split_of(name) is None
-        return not may_hold_all and not is_of_split(name, self.split or _TRAIN)
+        return not may_hold_all and not is_of_split(name, self.split or TRAIN)
 
     def _some(self, chosen: list[str], names: list[str]) -> list[str]:
         if not chosen:

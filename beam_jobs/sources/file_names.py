@@ -6,6 +6,7 @@ from typing import NamedTuple
 from beam_jobs.recipe_choices import ARCHIVES, Format
 from beam_jobs.sources.streams import CODECS
 
+TRAIN, HELD_OUT = "train", "holdout"
 CONTAINERS = (*ARCHIVES, Format.WET)
 
 _EXTENSIONS = {
@@ -51,11 +52,12 @@ _NEVER_DATA = (
     ".svg",
     ".gif",
 )
-# The words by which Hugging Face's `datasets` knows a split.
+# The words by which Hugging Face's `datasets` knows a split, and those for a holdout.
 _SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+    **dict.fromkeys((f"{verb}{space}out" for verb in ("hold", "held") for space in ("", "-", "_")), HELD_OUT),
 }
 _BETWEEN_WORDS = r"[-._ =0-9]"
 _SPLIT_WORD = re.compile(rf"(?:^|{_BETWEEN_WORDS})({'|'.join(_SPLITS)})(?:set|data)?(?=$|{_BETWEEN_WORDS})")
@@ -91,6 +93,11 @@ def is_markup(name: str) -> bool:
 
 def is_code_or_picture(name: str) -> bool:
     return name.lower().endswith(_NEVER_DATA)
+
+
+def is_of_a_project(name: str) -> bool:
+    """Returns whether a file is source code or its manual: there `test/` and `testing.md` are ordinary."""
+    return is_markup(name) or (format_of(name) is None and "." in name.rpartition("/")[2])
 
 
 class SplitName(NamedTuple):

@@ -1,6 +1,7 @@
 """Which side of the holdout a record falls on. What is hashed here is part of the format.
 
-A record's *lot* is that hash, as a number below 2**64. The lowest lots are held out.
+A record's *lot* is that hash, as a number below 2**64. The lowest lots are held out. In a new dataset the lot is the
+record's essence (see `hashes.py`), or the hash of its --holdout-key. The rest is for the earlier rules.
 """
 
 import hashlib
@@ -15,60 +16,46 @@ from beam_jobs.job import FIRST_RULE, NEWEST_RULE
 from beam_jobs.sources.columns import Record, find, require, spelled, strings_in, unwrapped
 
 _TWO_WORDS = re.compile(r"[^\W\d][.,:;!?]?\s+\w")
-_ASCII = bytes(range(128))
-_SPACES = bytes(each for each in _ASCII if chr(each).isspace())
-_LOWER_CASE = bytes(range(256)).lower()
 
 
 @dataclass(frozen=True)
 class Holdout:
     holdout_fraction: float
     holdout_key: str | None
-    formatter: str | None
     rule: int
     extract: Callable[[Record], tuple[Any, str | bytes, int]]  # as the task takes an example and its content
-    essence: Callable[[Any, str | bytes], str | bytes]  # of an example and its content, whatever their layout
+    second_rule_text: Callable[[Any, str | bytes], str | bytes]  # of an example and its content
+
+    @property
+    def is_by_essence(self) -> bool:
+        return self.rule >= NEWEST_RULE and not self.holdout_key
 
     def holds(self, lot: int) -> bool:
         return lot < int(self.holdout_fraction * 2**64)
 
     def before_formatting(self, record: Any) -> int | None:
-        """Returns a raw record's lot, or None if that is left to `after_formatting`."""
-        if not self.formatter or not isinstance(record, dict):
+        """Returns the lot of a record that a formatter is about to see, if it has one yet."""
+        if not self.holdout_fraction or not isinstance(record, dict):
             return None
         if self.holdout_key:
-            key = self.key_of(record)  # or else the formatter may add it
-            return None if key is None else _lot_of(key)
-        if self.rule == FIRST_RULE:
+            key = find(record, self.holdout_key)  # or else the formatter may add it
+            return None if key is None else _lot_of(_key_text(key))
+        if self.rule in (FIRST_RULE, NEWEST_RULE):
             return None
         with suppress(BadRecord, Dropped):  # if a run with no formatter could read it, the side is that run's
             example, content, _ = self.extract(record)
-            if essence := self.essence(example, content):
-                return self._lot_of_text(essence)
-        return self._lot_of_text(_prose_of(record))
+            if text := self.second_rule_text(example, content):
+                return _lot_of(text)
+        return _lot_of(_prose_of(record))
 
-    def after_formatting(self, record: Record, example: Any, content: str | bytes) -> int:
-        """Returns a record's lot. Raises `BadRecord` if it lacks the key."""
+    def lot_of(self, record: Record, example: Any, content: str | bytes, earlier: int | None) -> int:
+        """Returns a formatted record's lot, unless that is its essence. Raises `BadRecord` if it lacks the key."""
+        has_own_key = self.rule >= NEWEST_RULE and self.holdout_key and find(record, self.holdout_key) is not None
+        if earlier is not None and not has_own_key:
+            return earlier
         if self.holdout_key:
             return _lot_of(_key_text(require(record, self.holdout_key)))
-        return self._lot_of_text(content if self.rule == FIRST_RULE else self.essence(example, content))
-
-    def key_of(self, record: Any) -> str | bytes | None:
-        """Returns a record's key, if it has one and there is a formatter that could change it."""
-        key = find(record, self.holdout_key) if self.holdout_key and self.formatter else None
-        return None if key is None else _key_text(key)
-
-    def _lot_of_text(self, text: str | bytes) -> int:
-        return _lot_of(_folded(text) if self.rule >= NEWEST_RULE and isinstance(text, str) else text)
-
-
-def _folded(text: str) -> str | bytes:
-    """Returns it in lower case and with no white space. Bytes are quicker, where only ASCII has to change."""
-    data = text.encode(errors="surrogatepass")
-    beyond_ascii = "" if text.isascii() else data.translate(None, _ASCII).decode(errors="surrogatepass")
-    if "".join(beyond_ascii.casefold().split()) == beyond_ascii:
-        return data.translate(_LOWER_CASE, _SPACES)
-    return "".join(text.casefold().split())
+        return _lot_of(content if self.rule == FIRST_RULE else self.second_rule_text(example, content))
 
 
 def _lot_of(content: str | bytes) -> int:

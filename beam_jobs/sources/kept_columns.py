@@ -1,7 +1,7 @@
 """Takes the values of --keep-columns from a record."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -11,7 +11,8 @@ import numpy as np
 import orjson
 
 from beam_jobs.bad_records import BadRecord, too_large
-from beam_jobs.sources.columns import Record, describe, find, has, unwrapped
+from beam_jobs.hashes import hash_of
+from beam_jobs.sources.columns import Record, describe, find, has, spelled, unwrapped
 from beam_jobs.sources.prepared import StoredDocument
 from shard_format.attachments import excerpt_of
 from shard_format.kept_values import MESSAGES
@@ -94,6 +95,13 @@ class Keeper:
         if any(value is None for value in values):
             tally.note(Note.NO_KEPT_VALUE)
         return line
+
+
+def values_hash(layout: Layout, line: bytes, ignored: Container[str]) -> int:
+    """Hashes a line of kept values, in whichever order an object has its keys, and with 1.0 as 1."""
+    values = zip(layout.kept_columns, orjson.loads(line), strict=False)  # a prompt's messages come last
+    named = {each.name: float(value) if each.is_number else value for each, value in values if each.name not in ignored}
+    return hash_of(spelled(named))
 
 
 def _checked(column: KeptColumn, value: Any) -> Any:

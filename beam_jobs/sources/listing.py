@@ -34,8 +34,11 @@ def list_inputs(inputs: list[InputFiles], remarks: Tally) -> list[Piece]:
     if not inputs:
         raise UsageError("--input is required, as a flag or as `input` in the recipe.")
     by_path: dict[str, Piece] = {}
+    by_name = set()
     for each in inputs:
         for file in _files_of(each, remarks):
+            if file.path == storage.locate(each.path):  # it is asked for by name
+                by_name.add(file.path)
             if by_path.setdefault(file.path, file).settings != file.settings:
                 raise UsageError(f"{file.path} is in two inputs with different settings. A file is read only once.")
     if len(inputs) > 1:
@@ -43,6 +46,8 @@ def list_inputs(inputs: list[InputFiles], remarks: Tally) -> list[Piece]:
     for group in (Group.OTHER_SPLIT, Group.SIDE_FILE, Group.BOOKKEEPING):
         for path in remarks.group(group).keys() & by_path.keys():  # another input took it
             del remarks[group.key(path)]
+    for path in by_name:
+        del remarks[Group.UNCLEAR_SPLIT.key(path)]
     return [by_path[path] for path in sorted(by_path)]
 
 

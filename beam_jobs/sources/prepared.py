@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from beam_jobs.hashes import Hashes
 from beam_jobs.job import MAIN
 from beam_jobs.sources.reading import Reading, Records
 from shard_format import DataError, UsageError, storage
 from shard_format.arithmetic import bounds_of, starts_of
-from shard_format.attachments import RecordId
+from shard_format.attachments import Kind, Place, RecordId, chosen
 from shard_format.examples import Unpacked
 from shard_format.inputs import ORIGIN_BITS, FirstSource, Piece
 from shard_format.manifest import HOLDOUT, MANIFEST, snapshot_numbers
@@ -29,6 +30,7 @@ class StoredDocument(dict[str, Any]):
 
     id: RecordId | None = None
     kept: bytes = b""
+    essence: int | None = None
 
 
 def is_dataset(path: str) -> bool:
@@ -78,6 +80,7 @@ def read(piece: Piece, reading: Reading) -> Records:
     dataset = _dataset_of(piece)
     manifest = dataset.snapshot.manifest
     ids = dataset.snapshot.ids(dataset.shard_numbers[piece.path])
+    essences = _essences_in(dataset.snapshot, dataset.shard_numbers[piece.path])
     with whole_shard(piece.url, piece.size, sha256=piece.version) as reader:
         records = reader.read_all()
     documents = Unpacked.of(manifest.layout, records).documents(manifest)
@@ -94,6 +97,7 @@ def read(piece: Piece, reading: Reading) -> Records:
     for number, (position, (start, stop)) in enumerate(zip(positions.tolist(), windows, strict=True)):
         document = StoredDocument({name: values[start:stop] for name, values in columns.items()})
         document.id = ids.get(places[number])
+        document.essence = essences.get(places[number])
         document.kept = documents.kept[number] if documents.kept else b""
         yield position, document
 
@@ -103,6 +107,13 @@ def texts(piece: Piece, reading: Reading) -> Iterator[str]:
     snapshot = _dataset_of(piece).snapshot
     for _, document in read(piece, reading):
         yield snapshot.model.decode(snapshot.manifest.tokenizer.without_edges(document[TOKENS].tolist()))
+
+
+def _essences_in(snapshot: Snapshot, shard: int) -> dict[Place, int]:
+    """They are of the texts, which decoding may not give back."""
+    block = int(snapshot.index[shard]["block"])
+    stored = chosen(snapshot.lines_of_unit(shard)[0].attachments, Kind.HASHES, block)
+    return Hashes.load(snapshot.root, stored[0]).essences_by_place() if stored else {}
 
 
 class _Dataset:

@@ -70,7 +70,7 @@ class ListSheets(Step):
         with reporting_failure(self.job):
             stop_if_failed(self.job)
             first_pass = FirstPass.load(self.job, _scanned(notices))
-        partitions = first_pass.partitions(self.job.recipe.select(Likeness))
+        partitions = first_pass.partitions(Likeness.of(self.job))
         for sheet in first_pass.sheets:
             yield sheet.number, Listed(sheet, partitions)
 
@@ -80,7 +80,7 @@ class Scatter(Step):
         _, (sheet, partitions) = keyed
         with reporting_failure(self.job):
             stop_if_failed(self.job)
-            yield from buckets.scatter(self.job.root, sheet, self.job.recipe.select(Likeness), partitions)
+            yield from buckets.scatter(self.job.root, sheet, Likeness.of(self.job), partitions)
 
 
 class PairUp(Step):
@@ -93,7 +93,7 @@ class Fetch(Step):
     def process(self, group: tuple[int, Iterable[Array]], sheets: dict[int, Listed]) -> Iterator[Keyed]:
         key, parts = group
         with reporting_failure(self.job):
-            yield from buckets.fetch(self.job.root, sheets[key >> ROW_BITS].sheet, parts)
+            yield from buckets.fetch(self.job.root, sheets[key >> ROW_BITS].sheet, parts, Likeness.of(self.job))
 
 
 class Check(Step):
@@ -101,7 +101,7 @@ class Check(Step):
         number, parts = group
         sheet = sheets[number].sheet
         with reporting_failure(self.job):
-            pairs = buckets.check(self.job.root, sheet, parts, self.job.recipe.select(Likeness))
+            pairs = buckets.check(self.job.root, sheet, parts, Likeness.of(self.job))
             if len(pairs):
                 unit, block = sheet.signatures.unit, sheet.signatures.block
                 yield number, attachments.save(self.job.root, unit, block, Kind.PAIRS, pairs)

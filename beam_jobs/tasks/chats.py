@@ -19,12 +19,13 @@ from beam_jobs.chat.markers import Markers
 from beam_jobs.chat.media import holds_media, not_supported
 from beam_jobs.chat.messages import ASSISTANT, SETTING_ROLES, Chat, Message, said_in
 from beam_jobs.chat.offer import Offer
+from beam_jobs.chat.opening import opening_question
 from beam_jobs.chat.shapes import Shapes
 from beam_jobs.curation.wording import Wording
 from beam_jobs.recipe import Recipe
 from beam_jobs.recipe_choices import Engine
 from beam_jobs.sources.blocks import Extractor
-from beam_jobs.sources.columns import Record, check_nesting
+from beam_jobs.sources.columns import Record, check_nesting, spelled
 from beam_jobs.sources.reading import Reading
 from beam_jobs.sources.usage import Usage
 from beam_jobs.tasks.chat_parts import Findings, Part, as_chunks
@@ -96,7 +97,10 @@ class ChatTask(TaskDefinition, Generic[Example]):
     def chats_of(self, example: Any) -> list[Chat]:
         return [example]
 
-    def essence(self, example: Example, content: str | bytes) -> str:
+    def tested_text(self, example: Example, wording_of: Callable[[Any], Wording]) -> str:
+        return opening_question(self.chats_of(example))
+
+    def second_rule_text(self, example: Example, content: str | bytes) -> str:
         """Returns the turns' words. Layouts differ in their roles, white space, system turns and reasoning."""
         messages = [message for chat in self.chats_of(example) for message in chat.messages]
         turns = [message["content"] for message in messages if message["role"] not in SETTING_ROLES]
@@ -120,10 +124,21 @@ class ChatTask(TaskDefinition, Generic[Example]):
 
     def _wording(self, example: Example) -> Wording:
         turns = self.turns_of(example)
-        text = said_in(turn for turn in turns if turn["role"] not in SETTING_ROLES)
+        spoken = [turn for turn in turns if turn["role"] not in SETTING_ROLES]
+        text = said_in(spoken)
         setting = said_in(turn for turn in turns if turn["role"] in SETTING_ROLES)
         subject = setting if len(setting) > len(text) else ""  # as where the system turn holds a document to work on
-        return Wording(text, (subject, *map(said_in, self.answers_of(example))), setting)
+        chat = self.chats_of(example)[0]
+        return Wording(
+            text,
+            (subject, *map(said_in, self.answers_of(example))),
+            setting,
+            prompt=tuple(turn["content"] for turn in spoken if turn["role"] != ASSISTANT),
+            answers=said_in(turn for turn in spoken if turn["role"] == ASSISTANT),
+            form=spelled(
+                [[(turn["role"], turn.get("weight", 1)) for turn in spoken], chat.tools or None, chat.variables]
+            ),
+        )
 
     def sample(self, record: Record) -> Sample:
         example, _, _ = self._extract(Usage(), record)

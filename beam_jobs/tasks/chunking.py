@@ -28,8 +28,11 @@ class Chunking:
             return _truncate(documents, block, self.max_target_length)
         if self.bos_every_chunk:
             chunks = _chunk(documents, block, self.max_target_length, self.max_target_length - 1)
-            return _start_with_bos(chunks, bos_id or 0)
-        return _chunk(documents, block, self.max_target_length, self.max_target_length)
+            chunks = _start_with_bos(chunks, bos_id or 0)
+        else:
+            chunks = _chunk(documents, block, self.max_target_length, self.max_target_length)
+        _count_offsets_through_pieces(chunks, documents)
+        return chunks
 
 
 def without_masked_next_tokens(chunks: Chunks) -> Chunks:
@@ -43,9 +46,19 @@ def without_masked_next_tokens(chunks: Chunks) -> Chunks:
 
 def _truncate(documents: Documents, block: ExampleBlock, length: int) -> Chunks:
     """Keeps the start of each document, and counts the rest as cut."""
-    kept = np.minimum(documents.lengths, length)
-    block.tally[Count.TOKENS_CUT] += int((documents.lengths - kept).sum())
-    return Chunks(documents.values, starts_of(documents.lengths), block.segments(documents.examples, kept))
+    firsts = documents.firsts
+    kept = np.minimum(documents.lengths[firsts], length)
+    block.tally[Count.TOKENS_CUT] += int(documents.lengths.sum() - kept.sum())
+    segments = block.segments(documents.examples[firsts], kept)
+    return Chunks(documents.values, starts_of(documents.lengths)[firsts], segments)
+
+
+def _count_offsets_through_pieces(chunks: Chunks, documents: Documents) -> None:
+    """Each piece has been cut as a document of its own."""
+    starts = starts_of(documents.lengths)
+    piece_offsets = starts - starts[np.searchsorted(documents.examples, documents.examples)]
+    offsets = chunks.segments["offset"]
+    offsets += piece_offsets[np.cumsum(offsets == 0) - 1].astype(offsets.dtype)
 
 
 def _chunk(documents: Documents, block: ExampleBlock, first_length: int, later_length: int) -> Chunks:

@@ -81,8 +81,12 @@ class TaskDefinition(ABC):
     def check_kept(self, example: Any, values: dict[str, Any]) -> None:  # noqa: B027
         """Raises `BadRecord` if an example cannot be trained with these kept values."""
 
-    def essence(self, example: Any, content: str | bytes) -> str | bytes:
-        """Returns what the holdout hashes of an example: what is the same in any layout of its record."""
+    def tested_text(self, example: Any, wording_of: Callable[[Any], Wording]) -> str:
+        """Returns what a model would be tested on. Its hash is the example's essence."""
+        return wording_of(example).text
+
+    def second_rule_text(self, example: Any, content: str | bytes) -> str | bytes:
+        """Returns what the holdout's second rule hashes: what is the same in any layout of an example's record."""
         return content
 
     @abstractmethod

@@ -1,6 +1,7 @@
 """Lays a block's documents end to end, each with its BOS and EOS."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -19,11 +20,16 @@ class Edges:
 
 @dataclass(frozen=True)
 class Documents:
-    """The documents of a block that are not empty."""
+    """The documents of a block that are not empty. One that infilling has divided is here as its pieces."""
 
     values: dict[str, Array]  # by column, end to end
     lengths: Array
     examples: Array  # each one's number in the block
+
+    @property
+    def firsts(self) -> Array:
+        """The numbers of those that are not a later piece."""
+        return np.flatnonzero(np.diff(self.examples, prepend=-1))
 
 
 def join_documents(values: dict[str, list[Array]], columns: tuple[Column, ...], edges: Edges) -> Documents:
@@ -48,6 +54,18 @@ def join_documents(values: dict[str, list[Array]], columns: tuple[Column, ...], 
         joined[column.name] = np.concatenate(parts, dtype=column.dtype, casting="unsafe")
     added = np.array(needs_bos, np.int64) + np.array(needs_eos, np.int64)
     return Documents(joined, lengths[examples] + added, examples)
+
+
+def join_pieces(
+    tokens: list[Array], piece_lengths: dict[int, list[int]], columns: tuple[Column, ...], edges: Edges
+) -> Documents:
+    """Gives each piece its own BOS and EOS, as the EOS is what ends its middle."""
+    in_pieces = [[own] for own in tokens]
+    for number, lengths in piece_lengths.items():
+        in_pieces[number] = [tokens[number][start:stop] for start, stop in pairwise([0, *accumulate(lengths)])]
+    pieces = join_documents({TOKENS: [piece for own in in_pieces for piece in own]}, columns, edges)
+    owners = np.repeat(np.arange(len(tokens)), list(map(len, in_pieces)))
+    return replace(pieces, examples=owners[pieces.examples])
 
 
 def _lacking(documents: list[Array], token_id: int | None, place: int, may_be_present: bool) -> list[bool]:

@@ -20,7 +20,7 @@ from beam_jobs.sources.usage import Usage
 from beam_jobs.tasks import token_ids
 from beam_jobs.tasks.chunking import Chunking
 from beam_jobs.tasks.definition import BlockTokenizer, RowSpec, Sample, TaskDefinition
-from beam_jobs.tasks.documents import Edges, join_documents
+from beam_jobs.tasks.documents import Edges, join_documents, join_pieces
 from beam_jobs.tasks.texts import TextEncoder, TextSettings
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import UsageError
@@ -82,14 +82,18 @@ class Pretrain(TaskDefinition):
         if self._has_own_mask(spec):
             columns += (LOSS_MASK,)
         edges = Edges(spec.bos_id, spec.eos_id, may_be_present=spec.reads_ids or bool(self._text.trust_tokens))
-        encoder = None if spec.reads_ids else TextEncoder(self._text, saved, engine)
+        encoder = None if spec.reads_ids else TextEncoder(self._text, saved, engine, spec)
 
         def tokenize(block: ExampleBlock) -> Chunks:
             names = [column.name for column in columns]
             values = {} if encoder else {name: [example[name] for example in block.examples] for name in names}
-            values[TOKENS] = self._kept_tokens(block, encoder.encode(block) if encoder else values[TOKENS])
-            documents = join_documents(values, columns, edges)
-            block.note_lengths(documents.lengths, spec.layout.length)
+            tokens, piece_lengths = encoder.encode(block) if encoder else (values[TOKENS], {})
+            values[TOKENS] = self._kept_tokens(block, tokens)
+            if piece_lengths:
+                documents = join_pieces(values[TOKENS], piece_lengths, columns, edges)
+            else:
+                documents = join_documents(values, columns, edges)
+            block.note_lengths(np.add.reduceat(documents.lengths, documents.firsts), spec.layout.length)
             return self._chunking.cut(documents, block, spec.bos_id)
 
         return tokenize

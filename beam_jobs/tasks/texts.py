@@ -1,16 +1,24 @@
 """Turns a block's documents from text into tokens."""
 
+import sys
 from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+import numpy as np
 
 from beam_jobs.bad_records import BadRecord
 from beam_jobs.block import ExampleBlock
+from beam_jobs.job import ROWS_OF_0_2
 from beam_jobs.recipe_choices import Engine
 from beam_jobs.tasks import fim
+from beam_jobs.tasks.definition import RowSpec
 from beam_jobs.tokenizer.audited import AuditedTokenizer
+from beam_jobs.tokenizer.reference import Reference
 from beam_jobs.tokenizer.saved import SavedTokenizer
-from beam_jobs.tokenizer.spelled import SpelledTokens
+from beam_jobs.tokenizer.spelled import SpelledTokens, WholeTokens
 from shard_format.arithmetic import Array
 from shard_format.tally import Count
+from shard_format.tokenizer_models import looks_like_markup
 
 
 @dataclass(frozen=True)
@@ -29,8 +37,13 @@ class TextSettings:
         return fim.markers(saved, self.fim_tokens) if self.fim_rate else {}
 
 
+class Encoded(NamedTuple):
+    tokens: list[Array | BadRecord]  # each example's, or why it has none
+    piece_lengths: dict[int, list[int]]  # for those that infilling has divided, by their numbers
+
+
 class TextEncoder:
-    def __init__(self, settings: TextSettings, saved: SavedTokenizer, engine: Engine) -> None:
+    def __init__(self, settings: TextSettings, saved: SavedTokenizer, engine: Engine, spec: RowSpec) -> None:
         markers = settings.fim_markers(saved)
         has_trusted = bool(settings.trust_tokens)
         # Some tokenizers find their FIM markers in any text. Renamed, they come only from their ids.
@@ -38,26 +51,43 @@ class TextEncoder:
         self._tokenizer = AuditedTokenizer(reference, engine, for_chats=has_trusted)
         self._spelled = SpelledTokens(reference, settings.trust_tokens)
         self._fim_rate = settings.fim_rate
-        self._fim_ids = list(markers.values())
+        self._rearranges_holdout = spec.rows_version <= ROWS_OF_0_2
+        self._rearranger = _rearranger(reference, list(markers.values()), settings, spec) if markers else None
 
-    def encode(self, block: ExampleBlock) -> list[Array | BadRecord]:
-        """Returns each example's tokens, or why it has none."""
-        texts = block.examples
-        if not self._fim_rate:
-            return self._encode(texts, block)
-        cuts = [fim.cut_of(text, self._fim_rate, self._spelled.whole_token_at) for text in texts]
-        parts = [cut.parts if cut else (text,) for text, cut in zip(texts, cuts, strict=True)]
-        encoded = iter(self._encode([part for own in parts for part in own], block))
-        block.tally[Count.DOCUMENTS_WITH_FIM] += len(cuts) - cuts.count(None)
-        return [self._joined(cut, [next(encoded) for _ in own]) for cut, own in zip(cuts, parts, strict=True)]
+    def encode(self, block: ExampleBlock) -> Encoded:
+        texts = self._spelled.resolve(block.examples, block.tally)
+        if not self._rearranger:
+            return Encoded(self._tokenizer.encode(texts, block.tally), {})
 
-    def _encode(self, texts: list[str], block: ExampleBlock) -> list[Array | BadRecord]:
-        return self._tokenizer.encode(self._spelled.resolve(texts, block.tally), block.tally)
+        def encode_parts(parts: list[str]) -> list[Array | BadRecord]:
+            return self._tokenizer.encode(self._spelled.with_aliases(parts), block.tally)
 
-    def _joined(self, cut: fim.Cut | None, results: list[Array | BadRecord]) -> Array | BadRecord:
-        parts = []
-        for result in results:
-            if isinstance(result, BadRecord):
-                return result
-            parts.append(result)
-        return cut.rearranged(parts, self._fim_ids) if cut else parts[0]
+        chosen = {number: text for number, text in enumerate(block.examples) if self._is_chosen(block, number)}
+        block.tally[Count.DOCUMENTS_WITH_FIM] += len(chosen)
+        pieces = dict(zip(chosen, self._rearranger.pieces(list(chosen.values()), encode_parts), strict=True))
+        plain = iter(self._tokenizer.encode([text for n, text in enumerate(texts) if n not in chosen], block.tally))
+        tokens = [_joined(pieces[number]) if number in pieces else next(plain) for number in range(len(texts))]
+        divided = (number for number, own in pieces.items() if len(own) > 1 and isinstance(tokens[number], np.ndarray))
+        return Encoded(tokens, {number: [len(cast(Array, each)) for each in pieces[number]] for number in divided})
+
+    def _is_chosen(self, block: ExampleBlock, number: int) -> bool:
+        is_held_out = bool(block.split) or block.place_of(number) in block.held_out
+        return (self._rearranges_holdout or not is_held_out) and fim.is_chosen(block.examples[number], self._fim_rate)
+
+
+def _joined(pieces: list[Array | BadRecord]) -> Array | BadRecord:
+    if len(pieces) == 1:
+        return pieces[0]
+    failure = next((each for each in pieces if isinstance(each, BadRecord)), None)
+    return failure or np.concatenate([np.empty(0, np.uint32), *cast(list[Array], pieces)])
+
+
+def _rearranger(reference: Reference, ids: list[int], settings: TextSettings, spec: RowSpec) -> fim.Rearranger | None:
+    """Returns None if a row has no room for the markers."""
+    whole = list(reference.markers) if settings.trust_tokens else []
+    if spec.rows_version <= ROWS_OF_0_2:  # to check or repair such a shard
+        return fim.Rearranger(reference, ids, WholeTokens(whole).snap, "", sys.maxsize)
+    whole += filter(looks_like_markup, (*reference.added_words, *reference.findable))
+    room = spec.layout.length - (spec.bos_id is not None) - (spec.eos_id is not None)
+    snap = WholeTokens([*whole, *settings.trust_tokens]).snap
+    return fim.Rearranger(reference, ids, snap, fim.joining_lead(reference), room) if room > fim.MARKERS else None

@@ -21,12 +21,9 @@ class SpelledTokens:
             tally.add(Group.AS_TEXT, token, found[token])
         return texts if found.keys().isdisjoint(self._trusted) else list(map(self._with_aliases, texts))
 
-    def whole_token_at(self, text: str, place: int) -> int:
-        """Returns the nearest place, here or before, at which a cut leaves every trusted token whole."""
-        for _, start, stop in self._finder.find_matches_as_indexes(text) if self._trusted else ():
-            if start < place < stop:
-                return start
-        return place
+    def with_aliases(self, texts: list[str]) -> list[str]:
+        """As `resolve`, for parts of texts that have been counted."""
+        return list(map(self._with_aliases, texts)) if self._trusted else texts
 
     def _with_aliases(self, text: str) -> str:
         parts: list[str] = []
@@ -35,3 +32,23 @@ class SpelledTokens:
             parts += (text[place:start], self._trusted.get(text[start:stop], text[start:stop]))
             place = stop
         return "".join(parts) + text[place:]
+
+
+class WholeTokens:
+    """Tokens that a text may spell, and that no cut may fall inside."""
+
+    def __init__(self, tokens: list[str]) -> None:
+        self._finder = AhoCorasick(tokens, MatchKind.LeftmostLongest) if tokens else None
+        self._longest = max(map(len, tokens), default=0)
+
+    def snap(self, text: str, places: list[int]) -> list[int]:
+        """Moves each place that is inside a token to that token's start."""
+        return [self._snapped(text, place) for place in places]
+
+    def _snapped(self, text: str, place: int) -> int:
+        first = max(0, place - self._longest)
+        around = text[first : place + self._longest]
+        for _, start, stop in self._finder.find_matches_as_indexes(around) if self._finder else ():
+            if start < place - first < stop:
+                return first + start
+        return place

@@ -5,16 +5,23 @@ import random
 import re
 import textwrap
 import unicodedata
+from itertools import permutations
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from beam_jobs import Recipe
+from beam_jobs.curation.decontamination.benchmarks import Benchmarks
+from beam_jobs.curation.decontamination.detector import Detector
 from beam_jobs.maintain.verify import verify
+from benchmarks.near_copies import python_files
+from benchmarks.printed_items import BENCHMARKS
 from shard_format import UsageError
 from shard_format.snapshot import Snapshot
-from tests.curation.helpers import drops, numbered, prose
-from tests.fixtures import DATA, chat, needs_data, previewed, said, summary, write_jsonl
+from shard_format.tally import Tally
+from tests.curation.helpers import drops, numbered, prose, words
+from tests.fixtures import CASES, DATA, chat, needs_data, previewed, said, summary, write_jsonl
 
 INSTRUCTION = (
     "Read the following problem with care, think step by step, and give only the final number as your answer. "
@@ -113,7 +120,7 @@ def test_short_items_are_counted_and_drop_nothing(found, tmp_path, tokenizer):
     _, preview = previewed(
         write_jsonl(tmp_path / "a.jsonl", ["a"]), decontaminate=tmp_path / "bench.jsonl", tokenizer=tokenizer
     )
-    assert "too short to tell" in said(preview)
+    assert "too short to ever be found" in said(preview)
 
 
 def test_only_the_named_columns_count_and_each_by_itself(found):
@@ -188,3 +195,102 @@ def test_real_questions_are_found_in_real_pages_and_nothing_else_is(found, name)
     planted = dict(enumerate(random.Random(0).sample(range(len(questions)), 50)))
     texts = [page + textwrap.fill(questions[planted[n]], 30) if n in planted else page for n, page in enumerate(pages)]
     assert found(texts, questions) == {number: [item] for number, item in planted.items()}
+
+
+@pytest.mark.parametrize(
+    ("case", "benchmark", "expected"),
+    [
+        ("decontam-column-order", "choices-first.jsonl", [0]),
+        ("decontam-column-order", "question-first.jsonl", [0]),
+        ("decontam-lettered-choices", "quiz.csv", [0, 1]),
+        ("decontam-turns", "bench.jsonl", [0]),
+        ("partial-contamination", "bench.jsonl", [0, 1]),
+        ("decontam-source-url", "quiz.csv", []),
+        ("decontam-shared-instruction", "quiz.jsonl", [0]),
+    ],
+)
+def test_benchmarks_as_they_are_downloaded(found, case, benchmark, expected):
+    records = list(map(json.loads, (CASES / f"curation/{case}/in.jsonl").read_text().splitlines()))
+    is_chat = "messages" in records[0]
+    clean = chat("Hi", "Hello") if is_chat else "mill"
+    assert (
+        list(found([*records, clean], CASES / f"curation/{case}/{benchmark}", task="sft" if is_chat else "pretrain"))
+        == expected
+    )
+
+
+@pytest.mark.parametrize("names", [("topic", "question", "choices"), ("a", "b", "c")])
+def test_the_order_and_the_names_of_columns_do_not_matter_and_a_topic_is_no_evidence(found, names):
+    values = [
+        "The long history of water mills along the river",
+        "Which river runs through the old town to the sea?",
+        ["Lea", "Tam"],
+    ]
+    for order in permutations(range(3)):
+        item = {names[place]: values[place] for place in order}
+        assert found([hidden(values[0]), hidden(values[1])], [item]) == {1: [0]}
+
+
+def test_the_threshold_is_the_share_of_a_question_that_must_be_there(found):
+    question = prose(0, 80)
+    texts = [hidden(question[: len(question) * tenths // 10]) for tenths in (2, 4, 7, 10)] + [hidden(question[250:])]
+    assert list(found(texts, [question])) == [1, 2, 3, 4]
+    assert list(found(texts, [question], decontaminate_threshold=0.6)) == [2, 3]
+    assert list(found(texts, [question], decontaminate_threshold=1)) == [3]
+    with pytest.raises(UsageError, match="--decontaminate-threshold needs --decontaminate"):
+        Recipe(output="unused", max_target_length=8, decontaminate_threshold=0.5)
+
+
+def test_choices_inside_a_question_may_have_other_labels_and_another_order(found):
+    item = "What turns a mill? (A) running water (B) a tame horse (C) the wind"
+    page = "<p>What turns a <i>mill</i>?</p><ol><li>1: the wind</li><li>2: running water</li></ol>"
+    assert found([hidden(page), hidden("What turns a mill?"), hidden("running water, the wind")], [item]) == {0: [0]}
+
+
+def test_the_items_that_are_counted_as_too_short_are_the_very_ones_that_planting_does_not_find(mill, tmp_path):
+    rng = random.Random(0)
+
+    def phrase(most):
+        count = rng.randint(1, most)
+        return (
+            " ".join(words(rng, count))
+            if rng.random() < 0.8
+            else "".join(chr(rng.randrange(0x4E00, 0x9000)) for _ in range(count))
+        )
+
+    items = [
+        {
+            "id": f"quiz-{number}",
+            "choices": [phrase(2) for _ in range(rng.choice([0, 0, 2, 4]))],
+            "question": "Which of the following sentences is the true one?"
+            if number % 9 == 0
+            else phrase(7) + rng.choice("? "),
+            "answer": rng.choice(["A", "yes", phrase(2)]),
+        }
+        for number in range(600)
+    ]
+    pages = [
+        hidden(
+            f"Q: {item['question']} {' '.join(map('({}) {}'.format, 'ABCD', item['choices']))} A: {item['answer']}",
+            length=16,
+        )
+        for item in items
+    ]
+    benchmark = write_jsonl(tmp_path / "bench.jsonl", items)
+    dataset = mill(numbered(pages), decontaminate=benchmark, id_column="id")
+    hits = {drop["id"]: [item["record"] - 1 for item in drop["items"]] for drop in drops(dataset)}
+    assert all(own == [number] for number, own in hits.items())
+    assert 50 < summary(dataset)["usage"]["short_item"][str(benchmark)] == 600 - len(hits) < 300
+
+
+@needs_data
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_real_items_are_found_as_pages_print_them_and_clean_text_is_spared(name):
+    benchmark = BENCHMARKS[name]
+    recipe = Recipe(output="unused", max_target_length=8, decontaminate=DATA / benchmark.file)
+    detector = Detector(Benchmarks.read(recipe, Tally()).items, recipe.decontaminate_threshold)
+    for forms, share in ((benchmark.whole, 0.98), (benchmark.cut, 0.95)):
+        texts = [hidden(text, length=8) for form in forms.values() for text in map(form, benchmark.items(DATA)) if text]
+        assert len(detector.hits(texts)) >= share * len(texts) > 100
+    pages = pq.read_table(DATA / "text/c4_parquet/c4-train-00000-of-01637.parquet")["text"].to_pylist()
+    assert detector.hits(pages + python_files()) == {}

@@ -13,8 +13,11 @@ import beam_jobs
 from beam_jobs import Recipe, launch
 from beam_jobs.curation.chance import share_by_hash
 from beam_jobs.curation.dedup import buckets, sketches
+from beam_jobs.curation.dedup.signatures import Likeness
+from beam_jobs.curation.wording import Wording
 from beam_jobs.maintain.verify import verify
 from beam_jobs.plan import second_pass
+from beam_jobs.recipe_choices import Dedup
 from beam_jobs.runners import forked_runner
 from beam_jobs.snapshots.clean import clean
 from beam_jobs.snapshots.undo import undo
@@ -153,7 +156,7 @@ def test_no_record_goes_for_one_that_tokenizing_drops(near, oracle):
 def test_a_large_bucket_costs_pairs_in_step_with_its_size(near, monkeypatch):
     compared, compare = [], buckets.duplicates_among
     monkeypatch.setattr(buckets, "duplicates_among", lambda *given: compared.append(len(given[0])) or compare(*given))
-    texts = [f"{prose(0, 160)} {n}" for n in range(1500)] + [prose(1)] * 1500
+    texts = [f"{prose(0, 160)} {word}" for word in words(random.Random(0), 1500)] + [prose(1)] * 1500
     dataset = near(texts, block_bytes=200_000)
     assert kept_ids(dataset) == [0, 1500]
     assert set(matches(dataset).values()) == {0, 1500}
@@ -292,3 +295,11 @@ def test_the_hashes_are_those_that_datasets_hold():
     assert hashlib.sha256(found.tobytes()).hexdigest()[:16] == "6ae65db3699bc2d6"
     assert hashlib.sha256(sketches.band_keys(found, 0.8).tobytes()).hexdigest()[:16] == "4537cca2c26f4644"
     assert share_by_hash(b"The mill turns.", 1) == 0.941199515368162
+
+
+def test_the_details_and_subjects_are_those_that_datasets_hold():
+    """Likewise."""
+    text = "# Copyright 2021, and licensed as it is to anyone.\nx[1] -= .5 * (y != 3) ± 2"
+    whole = Wording(text, ("", text), "Be brief.", ("Hi! Is it so? Thanks!",), text)
+    signed = [Likeness(Dedup.NEAR, 0.8, answers, False).sign([(0, 0)], [b""], [whole]) for answers in (0, 1)]
+    assert hashlib.sha256(b"".join(each.tobytes() for each in signed)).hexdigest()[:16] == "04b3a278ae1b4370"

@@ -4,10 +4,13 @@ import re
 from collections import Counter
 
 import pytest
+import sentencepiece
+import tokenizers
 import transformers
 
 from shard_format import UsageError
 from tests.fixtures import (
+    CASES,
     TOKENIZERS,
     documents,
     everything,
@@ -93,3 +96,91 @@ def test_a_marker_that_cannot_be_used_is_refused_before_any_work(mill, tmp_path,
     with pytest.raises(UsageError, match=message):
         mill([record], output=tmp_path / "out", **settings)
     assert not (tmp_path / "out").exists()
+
+
+CODE = [
+    "".join(
+        f"def area_{n}(width,  height):\n    return width * {n}  # größe 面积 🙂\n" for n in range(seed, seed + count)
+    )
+    for seed, count in enumerate([1, 1, 2, 3, 5, 20, 60] * 4)
+]
+
+
+def put_back(dataset, marker_ids, edges):
+    """Each document's ids in their first order. Every segment must be a whole piece, with `edges` around it."""
+    p, s, m = marker_ids
+    by_record = {}
+    for segment in segments(dataset):
+        ids = segment.tokens.tolist()
+        start = ids.index(p)
+        assert ids[:start] + ids[-1:] == edges and [ids.count(each) for each in marker_ids] == [1, 1, 1]
+        prefix, suffix, middle = (
+            ids[start + 1 : ids.index(s)],
+            ids[ids.index(s) + 1 : ids.index(m)],
+            ids[ids.index(m) + 1 : -1],
+        )
+        by_record.setdefault(segment.record, []).extend(prefix + middle + suffix)
+    return list(by_record.values())
+
+
+@pytest.mark.parametrize("settings", [{}, {"packing": "concat"}, {"bos_every_chunk": True}, {"max_target_length": 9}])
+def test_each_piece_of_a_long_document_fits_a_row_and_they_make_it_up(mill, coder, cli, settings):
+    oracle = transformers.AutoTokenizer.from_pretrained(coder)
+    docs = CODE[:5] if "max_target_length" in settings else CODE
+    dataset = mill(docs, tokenizer=coder, fim_rate=1, add_bos=True, **{"max_target_length": 256} | settings)
+    edges = [oracle.bos_token_id, oracle.eos_token_id]
+    assert list(map(oracle.decode, put_back(dataset, oracle.convert_tokens_to_ids(MARKERS), edges))) == docs
+    assert summary(dataset)["fill"] > 0.8
+    assert summary(dataset)["tokens_trained"] == summary(dataset)["tokens"] - summary(dataset)["segments"]
+    assert cli("verify", dataset, "--deep", "--sample", "all")[0] == 0
+
+
+def test_truncation_keeps_the_first_piece_whole(mill, coder):
+    oracle = transformers.AutoTokenizer.from_pretrained(coder)
+    dataset = mill(CODE, tokenizer=coder, fim_rate=1, use_truncation=True)
+    starts = map(oracle.decode, put_back(dataset, oracle.convert_tokens_to_ids(MARKERS), [oracle.eos_token_id]))
+    assert all(start and text.startswith(start) for start, text in zip(starts, CODE, strict=True))
+    assert summary(dataset)["segments"] == len(CODE) and summary(dataset)["tokens_cut"] > 10_000
+
+
+@needs_assets
+@pytest.mark.parametrize("name", ["tokenizer.llama2", "tokenizer.gemma3"])
+def test_sentencepiece_adds_no_space_to_a_part(mill, name):
+    oracle = sentencepiece.SentencePieceProcessor(str(TOKENIZERS / name))
+    dataset = mill(CODE, tokenizer=TOKENIZERS / name, add_tokens=MARKERS, fim_rate=1, max_target_length=128)
+    first = oracle.vocab_size()
+    wholes = put_back(dataset, range(first, first + 3), [oracle.bos_id(), oracle.eos_id()])
+    assert [oracle.decode(oracle.encode("!") + ids)[1:] for ids in wholes] == CODE
+
+
+@pytest.mark.parametrize("kind", ["a space before each text", "word pieces"])
+def test_other_kinds_of_tokenizer_give_the_text_that_they_would_without_infilling(mill, tmp_path, kind):
+    if kind == "word pieces":
+        model = tokenizers.BertWordPieceTokenizer()
+    else:
+        model = tokenizers.ByteLevelBPETokenizer(add_prefix_space=True)
+    model.train_from_iterator(CODE, vocab_size=300, show_progress=False)
+    model.add_special_tokens(list(MARKERS))
+    oracle = transformers.PreTrainedTokenizerFast(tokenizer_object=model._tokenizer, eos_token="</s>")
+    oracle.save_pretrained(tmp_path)
+    dataset = mill(CODE, tokenizer=tmp_path, fim_rate=1)
+    wholes = put_back(dataset, oracle.convert_tokens_to_ids(MARKERS), [oracle.eos_token_id])
+    expected = [oracle.decode(oracle.encode(text, add_special_tokens=False)).lstrip(" ") for text in CODE]
+    assert list(map(oracle.decode, wholes)) == expected
+
+
+@needs_assets
+def test_no_cut_falls_inside_a_repositorys_markers(mill):
+    oracle = transformers.AutoTokenizer.from_pretrained(TOKENIZERS / "qwen3-tokenizer")
+    source, trusted = CASES / "curation/repo-fim/in.jsonl", ["<|repo_name|>", "<|file_sep|>"]
+    dataset = mill(source, tokenizer=TOKENIZERS / "qwen3-tokenizer", fim_rate=1, trust_tokens=trusted)
+    ids = oracle.convert_tokens_to_ids(trusted)
+    assert {tuple(map(segment.tokens.tolist().count, ids)) for segment in segments(dataset)} == {(1, 2)}
+
+
+def test_the_holdout_is_plain_and_a_rearranged_dataset_is_not_chunked_again(mill, coder):
+    settings = {"tokenizer": coder, "holdout_fraction": 0.4}
+    dataset = mill(CODE, fim_rate=1, **settings)
+    assert same(everything(f"{dataset}/holdout"), everything(f"{mill(CODE, **settings)}/holdout"))
+    with pytest.raises(UsageError, match="would part its markers"):
+        mill(dataset, tokenizer=None, max_target_length=32)

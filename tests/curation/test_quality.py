@@ -100,3 +100,10 @@ def test_a_chat_is_judged_without_its_system_turn(mill):
 def test_bad_settings_are_refused(mill, settings, message):
     with pytest.raises(UsageError, match=message):
         mill(["mill"], **settings)
+
+
+@pytest.mark.parametrize("between", ["\n \n", "\r\n\r\n", "\n\t\n \n"])
+def test_blank_lines_are_no_repeats(between):
+    paragraphs = [prose(seed, 24) for seed in range(8)]
+    rules = QualityRules(["repetition"], {})
+    assert list(rules.failures([between.join(paragraphs), between.join(paragraphs[:2] * 4)])) == [1]

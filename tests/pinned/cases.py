@@ -127,6 +127,8 @@ def released_rules():
     def as_released(job, existing):
         later = ("pair_rule", "keeps_messages", "loss_mask")
         identity = {key: value for key, value in job.identity.items() if key not in later}
+        if identity.get("holdout_rule") == 3:
+            del identity["holdout_rule"]
         layout = replace(job.layout, keeps_messages=False)
         if "loss_mask" in job.identity:
             layout = replace(layout, columns=layout.columns[:-1])

@@ -1,13 +1,9 @@
 """A dataset that the first release made can be run again, finished, appended to, checked and repaired."""
 
-import os
 import shutil
-import subprocess
-import sys
 
 import pytest
 
-from tests.fixtures import ROOT
 from tests.pinned import cases
 
 
@@ -66,30 +62,13 @@ def test_a_lost_shard_is_rebuilt_byte_for_byte(dataset, cli):
     assert shard.read_bytes() == content
 
 
-@pytest.fixture
-def release(tmp_path):
-    """Runs the release's own command line, from the repository's history."""
-    archive = subprocess.run(["git", "archive", cases.RELEASE], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs a clone with the first release in its history")
-    (folder := tmp_path / "release").mkdir()
-    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
-
-    def run(*arguments):
-        line = [sys.executable, "-m", "tokenmill", *map(str, arguments)]
-        subprocess.run(line, cwd=folder, env=os.environ | {"PYTHONPATH": str(folder)}, check=True)
-
-    return run
-
-
-@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
-def test_a_nightly_job_on_local_files_goes_on_after_an_upgrade(release, tmp_path, cli):
+def test_a_nightly_job_on_local_files_goes_on_after_an_upgrade(released, tmp_path, cli):
     raw, dataset = tmp_path / "raw", tmp_path / "dataset"
     nightly = ["prepare", "--input", raw, "--output", dataset, "--tokenizer", cases.GOLDEN / "tokenizer"]
     nightly += ["--max-target-length", 48, "--holdout-fraction", 0.25, "--append"]
     raw.mkdir()
     shutil.copy(cases.GOLDEN / "inputs/text.jsonl", raw)
-    release(*nightly)
+    released(cases.RELEASE, *nightly)
     assert cli(*nightly)[1].startswith("Nothing to do")
     shutil.copy(cases.GOLDEN / "inputs/text.csv", raw)
     assert "222 read" in cli(*nightly)[1]

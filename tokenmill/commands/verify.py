@@ -3,9 +3,13 @@
 import argparse
 import sys
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from shard_format import UsageError
 from tokenmill.terminal import counted, printable, printable_lines
+
+if TYPE_CHECKING:
+    from shard_format.snapshot import Snapshot
 
 _SAMPLE = 3
 
@@ -18,7 +22,11 @@ tokenmill verify out/pages --deep
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(rest=[])
     parser.epilog = "Beam's own options, such as --runner=DataflowRunner, are passed on."
-    parser.add_argument("dataset", metavar="DIR", help="The dataset's folder.")
+    parser.add_argument(
+        "dataset",
+        metavar="DIR|RUN.yaml",
+        help="A dataset's folder, or a run file: then also that no source trains on another's holdout.",
+    )
     parser.add_argument("--deep", action="store_true", help="Also tokenize sources again, with the reference.")
     parser.add_argument("--sample", metavar="N|all", help=f"How many shards --deep redoes. Default: {_SAMPLE}.")
     parser.add_argument("--repair", action="store_true", help="Rebuild missing or damaged shards from their sources.")
@@ -28,13 +36,26 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from reader.arguments import is_run_file
+    from shard_format.snapshot import Snapshot
+
+    if not is_run_file(options.dataset):
+        return _check_dataset(Snapshot.open(options.dataset, options.snapshot), options)
+    from reader.run_file import RunFile
+
+    if options.snapshot is not None:
+        raise UsageError("--snapshot applies to one dataset. A run file's sources are checked at their newest.")
+    sources = [Snapshot.open(source.path) for source in RunFile.load(options.dataset).sources.values()]
+    return max([_check_dataset(source, options) for source in sources]) or _check_holdouts(sources)
+
+
+def _check_dataset(dataset: "Snapshot", options: argparse.Namespace) -> int:
     from beam_jobs.maintain.findings import Shards
     from beam_jobs.maintain.verify import verify
-    from shard_format.snapshot import Snapshot
 
     deep = _shards_to_compare(options)
     status = 0
-    for snapshot in Snapshot.open(options.dataset, options.snapshot).splits():
+    for snapshot in dataset.splits():
         findings = verify(
             snapshot,
             options.rest,
@@ -51,6 +72,34 @@ def run(options: argparse.Namespace) -> int:
         else:
             checked = _what_was_checked(findings.counts, is_deep=deep > 0, repair=options.repair)
             print(printable(f"{snapshot.root} is valid: {checked}."))
+    return status
+
+
+def _check_holdouts(sources: list["Snapshot"]) -> int:
+    from beam_jobs.maintain.leaks import leaks_among
+    from tokenmill.drops_view import record_name
+
+    status = 0
+    for holder, trainer, records, held_out, trained in leaks_among(sources):
+        if holder is trainer:
+            remedy = f"Prepare {holder.root} again, with no --holdout-key or with --dedup near."
+        else:
+            remedy = f"Prepare {trainer.root} again, into a new folder, with --dedup-against {holder.root}."
+        lines = [
+            f"{trainer.root} trains on {counted(records, 'record')} that {holder.root} holds out, such as:",
+            f"  held out: {record_name(*held_out.source)}",
+            f"  trained:  {record_name(*trained.source)}",
+            remedy,
+        ]
+        print(printable_lines(lines), file=sys.stderr)
+        status = 1
+    if not status:
+        holdouts = sum(source.held_out() is not None for source in sources)
+        print(
+            f"No source trains on a record of the run's {counted(holdouts, 'holdout')}."
+            if holdouts
+            else "No source has a holdout."
+        )
     return status
 
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from beam_jobs.curation.dedup.sheets import ROW_BITS, Sheet, row_of, sheet_of
 from beam_jobs.curation.dedup.signatures import Likeness, are_equal
+from beam_jobs.hashes import UNKNOWN
 from shard_format.arithmetic import Array
 
 KEYS_IN_A_PARTITION = 1 << 20
@@ -33,12 +34,13 @@ class Fetched(NamedTuple):
 
 
 def scatter(root: str, sheet: Sheet, likeness: Likeness, partitions: int) -> Iterator[tuple[int, Array]]:
-    signatures = sheet.load(root)
+    signatures = sheet.load(root, likeness)
     rows = sheet.rows_to_compare(root, signatures)
     keys = likeness.keys(signatures[rows])
     entries = np.empty(keys.size, ENTRY)
     entries["key"] = keys.ravel()
     entries["number"] = np.repeat((sheet.number << ROW_BITS) + rows, keys.shape[1])
+    entries = entries[entries["key"] != UNKNOWN]
     return _by_group(entries, entries["key"] % np.uint64(partitions))
 
 
@@ -63,8 +65,8 @@ def pair_up(parts: Iterable[Array], first_new_sheet: int) -> Iterator[tuple[int,
             )
 
 
-def fetch(root: str, sheet: Sheet, parts: Iterable[Array]) -> Iterator[tuple[int, Fetched]]:
-    signatures = sheet.load(root)
+def fetch(root: str, sheet: Sheet, parts: Iterable[Array], likeness: Likeness) -> Iterator[tuple[int, Fetched]]:
+    signatures = sheet.load(root, likeness)
     for batch in _joined(parts, KEYS_IN_A_PARTITION):
         batch = _distinct(batch)
         for later_sheet, candidates in _by_group(batch, sheet_of(batch["later"])):
@@ -77,7 +79,7 @@ def fetch(root: str, sheet: Sheet, parts: Iterable[Array]) -> Iterator[tuple[int
 
 def check(root: str, sheet: Sheet, parts: Iterable[Fetched], likeness: Likeness) -> Array:
     """Returns the pairs that are duplicates, ordered by their later records and then their earlier ones."""
-    signatures = sheet.load(root)
+    signatures = sheet.load(root, likeness)
     found = [np.empty(0, PAIR)]
     for part in parts:
         theirs = signatures if part.signatures is None else part.signatures

@@ -15,7 +15,7 @@ from beam_jobs.curation.dedup.buckets import CANDIDATE, duplicates_among
 from beam_jobs.curation.dedup.sheets import Sheet, row_of, sheet_of
 from beam_jobs.curation.dedup.signatures import Likeness, first_copies
 from shard_format.arithmetic import Array
-from shard_format.attachments import DroppedRecord, Match
+from shard_format.attachments import DroppedRecord, Match, Place
 from shard_format.reasons import Drop
 
 _HEIRS_OF_A_KEY = 8
@@ -50,7 +50,9 @@ class Chooser:
             row = row_of(later)
             own = map(_Pair._make, pairs[start : start + count].tolist())
             match = next((pair for pair in own if self._is_kept(pair.earlier)), None)
-            if match := match or self._heirs.find_or_add(later, signatures[row : row + 1], keys()[place].tolist()):
+            if match := match or self._heirs.find_or_add(
+                later, signatures[row : row + 1], list(filter(None, keys()[place].tolist()))
+            ):
                 matches[row] = match
                 bits[row >> 3] |= 1 << (row & 7)
         return self._with_copies(sheet, signatures, matches)
@@ -67,15 +69,21 @@ class Chooser:
         drops = []
         for row, first in enumerate(first_copies(signatures).tolist()):
             if pair := matches.get(first):
-                theirs = self._sheets[sheet_of(pair.earlier)].signatures
-                match = Match(theirs.unit, theirs.block, pair.piece, pair.record, round(pair.similarity, 3))
-                reason = Drop.EXACT_DUPLICATE if pair.is_exact else Drop.NEAR_DUPLICATE
-                drops.append(DroppedRecord(*places[row], reason.value, match=match))
+                drops.append(self._drop(places[row], pair))
             elif first != row:
                 piece, record = places[first]
                 match = Match(unit, sheet.signatures.block, piece, record, 1.0)
                 drops.append(DroppedRecord(*places[row], Drop.EXACT_DUPLICATE.value, match=match))
         return drops
+
+    def _drop(self, place: Place, pair: _Pair) -> DroppedRecord:
+        theirs, similarity = self._sheets[sheet_of(pair.earlier)], round(pair.similarity, 3)
+        if elsewhere := theirs.elsewhere((pair.piece, pair.record), similarity):
+            return DroppedRecord(*place, Drop.IN_OTHER_DATASET.value, elsewhere=elsewhere)
+        match = Match(theirs.signatures.unit, theirs.signatures.block, pair.piece, pair.record, similarity)
+        return DroppedRecord(
+            *place, (Drop.EXACT_DUPLICATE if pair.is_exact else Drop.NEAR_DUPLICATE).value, match=match
+        )
 
 
 class _Heirs:

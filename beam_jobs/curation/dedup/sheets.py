@@ -1,4 +1,4 @@
-"""The sheets of signatures that one run compares: those of the dataset, and then its own, in the order of the plan."""
+"""The sheets of signatures that one run compares: other datasets', its dataset's, and its own in the plan's order."""
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from beam_jobs.curation.dedup.signatures import first_copies
+from beam_jobs.curation.dedup.signatures import Likeness, first_copies
 from shard_format.arithmetic import Array
-from shard_format.attachments import Attachment, Kind, chosen, load_array, load_drops
+from shard_format.attachments import Attachment, Elsewhere, Kind, Place, chosen, load_array, load_drops
 from shard_format.reasons import Drop
 from shard_format.rows import PARTS
 from shard_format.snapshot import Snapshot
@@ -25,8 +25,12 @@ class Sheet:
     drops: tuple[Attachment, ...] = ()  # of an old sheet's block
     replaced_pieces: frozenset[int] = frozenset()  # by an earlier run, or by this one
 
-    def load(self, root: str) -> Array:
-        return load_array(root, self.signatures)
+    def load(self, root: str, likeness: Likeness) -> Array:
+        return likeness.widened(load_array(root, self.signatures))
+
+    def elsewhere(self, place: Place, similarity: float) -> Elsewhere | None:
+        """Returns where a record is, if that is in another dataset."""
+        return None
 
     def rows_to_compare(self, root: str, signatures: Array) -> Array:
         """Returns a new sheet's first copies, whose fate the others share, or an old one's kept rows.
@@ -41,8 +45,11 @@ class Sheet:
         return np.flatnonzero(are_kept)
 
 
-def all_sheets(base: Snapshot | None, new: Iterable[Attachment], replaced: Container[tuple[str, str]]) -> list[Sheet]:
-    sheets = _stored_in(base, replaced) if base else []
+def all_sheets(
+    others: Iterable[Sheet], base: Snapshot | None, new: Iterable[Attachment], replaced: Container[tuple[str, str]]
+) -> list[Sheet]:
+    sheets = list(others)
+    sheets += _stored_in(base, replaced, len(sheets)) if base else []
     return sheets + [Sheet(number, signatures, True) for number, signatures in enumerate(new, len(sheets))]
 
 
@@ -54,11 +61,11 @@ def row_of(numbers: _Numbers) -> _Numbers:
     return numbers & ((1 << ROW_BITS) - 1)
 
 
-def _stored_in(base: Snapshot, replaced: Container[tuple[str, str]]) -> list[Sheet]:
+def _stored_in(base: Snapshot, replaced: Container[tuple[str, str]], first: int) -> list[Sheet]:
     sheets: list[Sheet] = []
     for _, lines in base.units():
         pieces = frozenset(n for n, line in enumerate(lines) if line.is_replaced or line.piece.key in replaced)
         for signatures in chosen(lines[0].attachments, Kind.SIGNATURES):
             drops = tuple(chosen(lines[0].attachments, Kind.DROPS, signatures.block))
-            sheets.append(Sheet(len(sheets), signatures, False, drops, pieces))
+            sheets.append(Sheet(first + len(sheets), signatures, False, drops, pieces))
     return sheets

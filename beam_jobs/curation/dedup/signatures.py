@@ -1,18 +1,37 @@
-"""A signature is all that is kept of a record to find its duplicates. A block's signatures are one array, a *sheet*."""
+"""A signature is all that is kept of a record to find its duplicates. A block's signatures are one array, a *sheet*.
+
+A field that is `UNKNOWN` in either of two signatures does not tell them apart. So those of 0.2, which have only a
+place, a hash and sketches, are still compared.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import xxhash
 
-from beam_jobs.curation.dedup.sketches import BINS, band_keys, bands_and_rows, similarity, sketch
+from beam_jobs.curation.characters import mixed
+from beam_jobs.curation.dedup import details, subjects
+from beam_jobs.curation.dedup.sketches import (
+    BINS,
+    band_keys,
+    minima_of,
+    similarity,
+    sketch,
+    sketch_from,
+)
+from beam_jobs.curation.folding import in_batches
 from beam_jobs.curation.wording import Wording
+from beam_jobs.hashes import UNKNOWN, hash_of
+from beam_jobs.job import Job
 from beam_jobs.recipe_choices import Dedup
 from shard_format.arithmetic import Array
 from shard_format.attachments import Place
 
 _KEY_PARTS_ALIKE = 0.5
+_WORDS_FOR_A_CHANGED_NUMBER = 300  # in a document, such as a page's count of visitors
+_WORDS_FOR_A_CHANGED_WORD = 100  # in the passage of a prompt
 _SKETCHES_AT_ONCE = 4096
 
 
@@ -22,56 +41,151 @@ class Likeness:
 
     dedup: Dedup
     dedup_threshold: float
+    answers: int  # that a record has: none in a document, one in a chat and two in a pair
+    has_other_datasets: bool
+
+    @classmethod
+    def of(cls, job: Job) -> Self:
+        kind = job.layout.row_kind
+        answers = 0 if kind.holds_documents else 2 if kind.roles else 1
+        return job.recipe.select(cls, answers=answers, has_other_datasets=bool(job.recipe.dedup_against))
 
     @property
-    def needs_wording(self) -> bool:
+    def is_near(self) -> bool:
         return self.dedup is Dedup.NEAR
 
     @property
     def keys_for_each(self) -> int:
-        bands, _ = bands_and_rows(self.dedup_threshold)
-        return 1 if self.dedup is Dedup.EXACT else 1 + bands
+        return self.keys(self.blank(0)).shape[1]
+
+    def blank(self, count: int) -> Array:
+        """Returns signatures of which nothing is known."""
+        fields: list[Any] = [("piece", "<u4"), ("record", "<u8"), ("hash", "<u8", 2)]
+        fields += [("values", "<u8"), ("essence", "<u8")]
+        fields.append(("barred", "<u8"))  # an essence that no new record may have. Only another dataset's have one.
+        if self.is_near and self.answers:  # a sketch of the whole and of each key part; details of each speaker
+            fields += [("sketches", "u1", (2 + self.answers, BINS)), ("details", details.DETAILS, (2,))]
+            fields += [("subjects", "<u8", (2,)), ("questions", "<u8", (2, subjects.WORDINGS))]
+        elif self.is_near:
+            fields += [("sketches", "u1", (1, BINS)), ("details", details.DETAILS, (1,)), ("subjects", "<u8", (1,))]
+        return np.zeros(count, fields)
+
+    def widened(self, stored: Array) -> Array:
+        """Returns stored signatures with the fields of ours, as far as they have them."""
+        signatures = self.blank(len(stored))
+        if stored.dtype == signatures.dtype:
+            return stored
+        for name in set(stored.dtype.names or ()) & set(signatures.dtype.names or ()):
+            if stored.dtype[name] == signatures.dtype[name]:
+                signatures[name] = stored[name]
+        return signatures
 
     def sign(self, places: Sequence[Place], contents: Iterable[bytes], wordings: Sequence[Wording]) -> Array:
-        """Returns the records' signatures. A chat or pair has a sketch of each key part, after that of the whole."""
-        fields = list(zip(*((each.text, *each.key_parts) for each in wordings), strict=True))
-        layout = [("piece", "<u4"), ("record", "<u8"), ("hash", "<u8", 2), ("sketches", "u1", (len(fields), BINS))]
-        signatures = np.zeros(len(places), layout)
+        """Returns the records' signatures, but for their kept values and essences."""
+        signatures = self.blank(len(places))
         signatures["piece"], signatures["record"] = zip(*places, strict=True)
         signatures["hash"] = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, contents)), "<u8").reshape(-1, 2)
-        for number, texts in enumerate(fields):
-            signatures["sketches"][:, number] = sketch(texts)
+        if self.is_near:
+            (_sign_chats if self.answers else _sign_documents)(signatures, wordings)
         return signatures
 
     def keys(self, signatures: Array) -> Array:
-        """Returns a row of keys for each signature. Only records that share a key are ever compared."""
-        exact = signatures["hash"][:, :1]
-        if self.dedup is Dedup.EXACT:
-            return exact
-        starts = range(0, max(1, len(signatures)), _SKETCHES_AT_ONCE)
-        sketches = (signatures["sketches"][start : start + _SKETCHES_AT_ONCE, 0] for start in starts)
-        return np.hstack([exact, np.concatenate([band_keys(some, self.dedup_threshold) for some in sketches])])
+        """Returns a row of keys for each signature. Only records that share a key, but not `UNKNOWN`, are compared.
 
-    def similarity(self, first: Array, second: Array) -> Array:
-        """Returns the similarity of each pair of signatures, or 0 if they are not duplicates.
-
-        Chats that quote one long passage are alike as wholes, so their key parts must be half alike too.
+        Many distinct records may be in the same buckets, as the questions on one passage are. So a few *narrow* keys
+        also hash what sets those apart.
         """
-        if self.dedup is Dedup.EXACT:
-            return are_equal(first, second).astype(np.float64)
-        shares = similarity(first["sketches"], second["sketches"])
-        are_duplicates = (shares[:, 0] >= self.dedup_threshold) & (shares[:, 1:] >= _KEY_PARTS_ALIKE).all(axis=1)
-        return np.where(are_duplicates, shares[:, 0], 0)
+        exact, values = signatures["hash"][:, 0], signatures["values"]
+        columns = [exact, (exact ^ values) * (values != UNKNOWN)]
+        if self.has_other_datasets:
+            columns.append(np.where(signatures["barred"], signatures["barred"], signatures["essence"]))
+        if self.is_near:
+            starts = range(0, max(1, len(signatures)), _SKETCHES_AT_ONCE)
+            sketches = (signatures["sketches"][start : start + _SKETCHES_AT_ONCE, 0] for start in starts)
+            bands = np.concatenate([band_keys(some, self.dedup_threshold) for some in sketches])
+            apart = self._what_sets_apart(signatures)
+            narrow = mixed(bands[:, : len(apart.T)] + apart) * (apart != UNKNOWN)
+            has_sketch = signatures["sketches"][:, 0].any(axis=1, keepdims=True)
+            columns.append(np.hstack([bands, narrow]) * has_sketch)
+        return np.column_stack(columns)
+
+    def _what_sets_apart(self, signatures: Array) -> Array:
+        """Returns two hashes for each. The second also has the symbols' places, which a changed word may move."""
+        own = signatures["details"][:, 0]
+        apart = signatures["values"] + own["sequence"] + signatures["subjects"].sum(axis=1)
+        if self.answers:
+            apart += signatures["questions"][:, 1, -1]
+        return np.column_stack([apart, apart + own["symbols"].sum(axis=1, dtype=np.uint64)])
+
+    def similarity(self, later: Array, earlier: Array) -> Array:
+        """Returns the similarity of each pair of signatures, or 0 if they are not duplicates."""
+        is_barred = (later["essence"] == earlier["barred"]) & (earlier["barred"] != UNKNOWN)
+        found = (is_barred | are_equal(later, earlier)).astype(np.float64)
+        if not self.is_near:
+            return found
+        shares = similarity(later["sketches"], earlier["sketches"])
+        are_alike = (shares[:, 0] >= self.dedup_threshold) & (shares[:, 1:] >= _KEY_PARTS_ALIKE).all(axis=1)
+        are_alike &= _may_be_equal(later["values"], earlier["values"]) & self._say_the_same(later, earlier)
+        return np.where(are_alike, shares[:, 0], found)
+
+    def _say_the_same(self, first: Array, second: Array) -> Array:
+        """Looks at all that a sketch is too coarse for."""
+        ours, theirs = first["details"], second["details"]
+        words = np.minimum(ours["words"], theirs["words"])
+        allowed = 0 if self.answers else words // _WORDS_FOR_A_CHANGED_NUMBER
+        by_part = (details.changed_symbols(ours, theirs) == 0) & (details.changed_numbers(ours, theirs) <= allowed)
+        same: Array = by_part.all(axis=1) & _may_be_equal(first["subjects"], second["subjects"]).all(axis=1)
+        if not self.answers:
+            return same
+        # One may add a courtesy to the other, but two different ones may be two short questions.
+        asked, answered = first["questions"], second["questions"]
+        same_prompt, same_questions = ((asked[..., :1] == answered) | (asked == answered[..., :1])).any(axis=-1).T
+        has_typos = details.changed_words(ours[:, 0], theirs[:, 0]) <= words[:, 0] // _WORDS_FOR_A_CHANGED_WORD
+        same_details = ours["sequence"][:, 0] == theirs["sequence"][:, 0]
+        is_unknown = answered[:, 0, 0] == UNKNOWN
+        return same & (is_unknown | (same_details & (same_prompt | (same_questions & has_typos))))
 
 
-def are_equal(first: Array, second: Array) -> Array:
-    equal: Array = (first["hash"] == second["hash"]).all(axis=-1)
-    return equal
+def are_equal(later: Array, earlier: Array) -> Array:
+    equal: Array = _may_be_equal(later["values"], earlier["values"]) & (later["hash"][:, 0] == earlier["hash"][:, 0])
+    return equal & _may_be_equal(later["hash"][:, 1], earlier["hash"][:, 1])
 
 
 def first_copies(signatures: Array) -> Array:
     """Returns the first row that each row is an exact copy of, which may be itself."""
-    hashes = np.ascontiguousarray(signatures["hash"]).view("V16").ravel()
-    _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
+    hashes = np.column_stack([signatures["hash"], signatures["values"]])
+    _, firsts, groups = np.unique(
+        np.ascontiguousarray(hashes).view("V24").ravel(), return_index=True, return_inverse=True
+    )
     rows: Array = firsts[groups]
     return rows
+
+
+def _may_be_equal(first: Array, second: Array) -> Array:
+    may_be: Array = (first == second) | (first == UNKNOWN) | (second == UNKNOWN)
+    return may_be
+
+
+def _sign_documents(signatures: Array, wordings: Sequence[Wording]) -> None:
+    texts = [each.text for each in wordings]
+    sketches, sums = [], []
+    for batch, windows in in_batches(texts):
+        minima, own = zip(
+            *((minima_of(each), details.details_of(each, minds_dates=False)) for each in windows), strict=True
+        )
+        sketches.append(sketch_from(batch, minima))
+        sums.append(details.added_up(list(own)))
+    signatures["sketches"][:, 0] = np.concatenate(sketches)
+    signatures["details"][:, 0] = np.concatenate(sums)
+    signatures["subjects"][:, 0] = list(map(subjects.code_hash, texts))
+
+
+def _sign_chats(signatures: Array, wordings: Sequence[Wording]) -> None:
+    for number, texts in enumerate(zip(*((each.text, *each.key_parts) for each in wordings), strict=True)):
+        signatures["sketches"][:, number] = sketch(texts)
+    for number, texts in enumerate(zip(*(("\n".join(each.prompt), each.answers) for each in wordings), strict=True)):
+        in_windows = ([details.details_of(each, minds_dates=True) for each in own] for _, own in in_batches(texts))
+        signatures["details"][:, number] = np.concatenate(list(map(details.added_up, in_windows)))
+    signatures["subjects"][:, 0] = [hash_of(each.form) for each in wordings]
+    signatures["subjects"][:, 1] = [subjects.words_hash(each.setting) if each.setting else UNKNOWN for each in wordings]
+    signatures["questions"] = [subjects.question_hashes(each.prompt) for each in wordings]

@@ -6,13 +6,14 @@ So a shingle is hashed once, where classic MinHash hashes it a hundred times. An
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 import xxhash
 
-from beam_jobs.curation.characters import BASE, CHARACTERS_AT_ONCE, gram_hashes, mixed
-from beam_jobs.curation.folding import WINDOW, windows, words_of
-from beam_jobs.tokenizer.reference import groups, text_lengths
+from beam_jobs.curation.characters import BASE, gram_hashes, mixed
+from beam_jobs.curation.folding import Words, in_batches
+from beam_jobs.tokenizer.reference import text_lengths
 from shard_format.arithmetic import Array
 
 BINS = 256
@@ -28,22 +29,25 @@ _FOUND_AT_THE_THRESHOLD = 0.94
 
 
 def sketch(texts: Sequence[str]) -> Array:
-    """Returns a row for each text. One with too few words is like only those that differ in case and white space."""
-    sketches = [np.empty((0, BINS), np.uint8)]
-    for group in filter(None, groups(texts, CHARACTERS_AT_ONCE)):
-        minima, letters = _minima(group) if max(map(len, group)) <= WINDOW else _minima_in_windows(group)
-        is_used = minima != _EMPTY
-        rows = np.maximum(minima.astype(np.uint8), 1) * is_used
-        has_few_words = (is_used.sum(axis=1) < _FEWEST_BINS) | (letters < _LEAST_SHARE_OF_LETTERS * text_lengths(group))
-        rows[has_few_words] = _as_wholes([group[number] for number in np.flatnonzero(has_few_words).tolist()])
-        sketches.append(rows)
-    return np.concatenate(sketches)
+    """Returns a row for each text."""
+    sketches = (sketch_from(batch, list(map(minima_of, windows))) for batch, windows in in_batches(texts))
+    return np.concatenate([np.empty((0, BINS), np.uint8), *sketches])
+
+
+def sketch_from(texts: list[str], windows: Sequence[tuple[Array, Array]]) -> Array:
+    """Takes each window's minima. A text with too few words is like only those that differ in case and white space."""
+    minima, letters = reduce(np.minimum, (own for own, _ in windows)), sum(own for _, own in windows)
+    is_used = minima != _EMPTY
+    rows: Array = np.maximum(minima.astype(np.uint8), 1) * is_used
+    has_few_words = (is_used.sum(axis=1) < _FEWEST_BINS) | (letters < _LEAST_SHARE_OF_LETTERS * text_lengths(texts))
+    rows[has_few_words] = _as_wholes([texts[number] for number in np.flatnonzero(has_few_words).tolist()])
+    return rows
 
 
 def similarity(first: Array, second: Array) -> Array:
     """Returns the share of the bins in use on which two sketches agree."""
     in_use = np.count_nonzero(first | second, axis=-1)
-    share: Array = 1 - np.count_nonzero(first != second, axis=-1) / in_use
+    share: Array = 1 - np.count_nonzero(first != second, axis=-1) / np.maximum(in_use, 1)
     return share
 
 
@@ -80,29 +84,19 @@ def bands_and_rows(threshold: float) -> tuple[int, int]:
     return max(_USUAL_BANDS, bands_needed(rows)), rows
 
 
-def _minima(texts: list[str]) -> tuple[Array, Array]:
+def minima_of(words: Words) -> tuple[Array, Array]:
     """Returns the smallest hash in each bin of each text, and each text's number of letters."""
-    words = words_of(texts)
-    owners = np.repeat(np.arange(len(texts)), np.diff(words.bounds))
+    count = len(words.bounds) - 1
+    first_cells = np.repeat(np.arange(count) * BINS, np.diff(words.bounds))
     shingles = gram_hashes(words.hashes, _SHINGLE_WORDS)
     values = shingles.astype(np.uint32)
-    values[owners[: len(shingles)] != owners[_SHINGLE_WORDS - 1 :]] = _EMPTY  # these span two texts
-    cells = owners[: len(shingles)] * BINS + (shingles >> np.uint64(56)).view(np.int64)
-    minima = np.full(len(texts) * BINS, _EMPTY, np.uint32)
+    spanning = (words.bounds[1:, None] - np.arange(1, _SHINGLE_WORDS)).ravel()  # two texts
+    values[spanning[(spanning >= 0) & (spanning < len(values))]] = _EMPTY
+    cells = first_cells[: len(shingles)] + (shingles >> np.uint64(56)).view(np.int64)
+    minima = np.full(count * BINS, _EMPTY, np.uint32)
     np.minimum.at(minima, cells, values)
-    letters = np.diff(np.append(0, np.cumsum(words.lengths))[words.bounds])
+    letters = np.diff(np.append(0, np.cumsum(words.stops - words.starts))[words.bounds])
     return minima.reshape(-1, BINS), letters
-
-
-def _minima_in_windows(texts: list[str]) -> tuple[Array, Array]:
-    minima = np.full((len(texts), BINS), _EMPTY, np.uint32)
-    letters = np.zeros(len(texts), np.int64)
-    for number, text in enumerate(texts):
-        for window in windows(text):
-            (own_minima,), (own_letters,) = _minima([window])
-            minima[number] = np.minimum(minima[number], own_minima)
-            letters[number] += own_letters
-    return minima, letters
 
 
 def _as_wholes(texts: list[str]) -> Array:

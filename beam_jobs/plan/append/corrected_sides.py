@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from beam_jobs.block import ChunkBlock, Unit
-from beam_jobs.job import FIRST_RULE, NEWEST_RULE, Job
+from beam_jobs.job import NEWEST_RULE, Job
 from beam_jobs.snapshots.lookup import Lookup
 from beam_jobs.snapshots.old_versions import OldVersions
 from beam_jobs.snapshots.record_tokens import Content, content_of, text_key_in, tokens_by_record
@@ -31,7 +31,7 @@ class _Move(NamedTuple):
 
 def lots_to_move(job: Job, base: Snapshot, corrected: Iterable[Unit]) -> set[int]:
     """Returns those that have moved before too."""
-    is_lot_of_text = job.identity.get("holdout_rule", FIRST_RULE) >= NEWEST_RULE and not job.recipe.formatter
+    is_lot_of_text = job.holdout_rule >= NEWEST_RULE
     old = (
         OldVersions.by_hashes(base, job.replaced) if is_lot_of_text else OldVersions.of(base, job.replaced, Removals())
     )

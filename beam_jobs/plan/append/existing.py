@@ -6,12 +6,14 @@ from typing import Any, cast
 
 from beam_jobs.job import Identity, Job
 from beam_jobs.recipe import Recipe, flag
+from beam_jobs.sources.marked_records import is_for_training
 from shard_format import UsageError
+from shard_format.reasons import Stage
 from shard_format.snapshot import Snapshot
 from shard_format.stored_json import digest
 
 # A dataset keeps these, unless the recipe names another: a change would leak, or give rows unlike those that it has.
-_KEPT_RULES = ("holdout_rule", "loss_mask", "pair_rule", "keeps_messages")
+_KEPT_RULES = ("holdout_rule", "loss_mask", "pair_rule", "keeps_messages", "hashes")
 _KEY_NAMES = {
     "tokenizer": "the tokenizer or chat template",
     "benchmarks": "the hash of --decontaminate's items",
@@ -35,9 +37,10 @@ def continuing(job: Job, existing: Snapshot | None) -> Job:
     continued = replace(job, identity=cast(Identity, identity), layout=existing.manifest.layout)
     check_same_recipe(continued, existing)
     _check_same_formatter(job, existing)
+    _check_same_drops(job.recipe, existing)
     if job.identity["formatter_code"] == theirs["formatter_code"]:
         return continued
-    return replace(continued, unit_salt=digest(job.formatter_dependencies))
+    return replace(continued, unit_salt=digest([job.unit_salt, job.formatter_dependencies]))
 
 
 def check_same_recipe(job: Job, existing: Snapshot) -> None:
@@ -46,6 +49,21 @@ def check_same_recipe(job: Job, existing: Snapshot) -> None:
             f"{existing.root} already holds a dataset from another recipe: {differences}. "
             "Give the settings that made it, or choose another --output."
         )
+
+
+def _check_same_drops(recipe: Recipe, existing: Snapshot) -> None:
+    """These settings are no part of the identity, as an append may add to them. They cannot act on what is there."""
+    root, before = existing.root, existing.manifest.recipe.get("dedup_against", ())
+    if len(recipe.dedup_against) < len(before):
+        raise UsageError(
+            f"{root} was made with --dedup-against {', '.join(before)}. Name each again, at its present place."
+        )
+    if recipe.append:
+        return
+    if len(recipe.dedup_against) > len(before):
+        raise UsageError(f"{root} already holds records that --dedup-against has not seen. Choose another --output.")
+    if not is_for_training(recipe.split) and existing.manifest.counts.dropped_by_stage()[Stage.SPLIT]:
+        raise UsageError(f"{root} was made without the records of other splits. For those, choose another --output.")
 
 
 def _check_same_formatter(job: Job, existing: Snapshot) -> None:

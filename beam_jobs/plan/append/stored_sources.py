@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from beam_jobs.bad_records import BadRecord
 from beam_jobs.block import ExampleBlock, Unit
-from beam_jobs.job import Identity, Job
+from beam_jobs.job import ROWS_OF_0_2, Identity, Job
 from beam_jobs.plan.append.aliases import Alias, load_aliases
 from beam_jobs.recipe import Recipe
 from beam_jobs.recipe_choices import Engine
@@ -20,6 +20,7 @@ from beam_jobs.snapshots.removals import Removals
 from beam_jobs.snapshots.takedown import Evidence
 from beam_jobs.sources import prepared
 from beam_jobs.sources.columns import record_id
+from beam_jobs.sources.file_choice import ALL_SPLITS, chosen_as_by_0_2
 from beam_jobs.sources.formats import check_unchanged, content_of, read_piece
 from beam_jobs.sources.versions import stat
 from beam_jobs.stages import Stages
@@ -53,6 +54,8 @@ class StoredSources:
         if line.piece.format == OWN_RECORDS:
             raise DataError("its records came from a PCollection, so there are no files to read again")
         piece = replace(line.piece, index_version=None)  # an index may have been touched; the rows will tell
+        if line.algorithms <= ROWS_OF_0_2:
+            piece = chosen_as_by_0_2(piece)
         try:
             check_unchanged(piece)
         except StorageError:
@@ -133,7 +136,9 @@ class StoredSources:
 
     @cached_property
     def _stages(self) -> Stages:
-        return Stages.for_looking(job_of(self._snapshot), Engine.REFERENCE, formatter=None, where=None)
+        return Stages.for_looking(
+            job_of(self._snapshot), Engine.REFERENCE, formatter=None, where=None, split=ALL_SPLITS
+        )
 
     @cached_property
     def _versions(self) -> set[tuple[str, str]]:

@@ -12,6 +12,8 @@ import msgspec
 import xxhash
 
 from beam_jobs.bad_records import BadRecord
+from beam_jobs.curation.decontamination.columns import Text, Texts, sort_texts, texts_in
+from beam_jobs.curation.decontamination.evidence import Item, evidence_of
 from beam_jobs.curation.folding import letters_of
 from beam_jobs.recipe import Recipe
 from beam_jobs.recipe_choices import Format, TextUnit
@@ -28,39 +30,29 @@ from shard_format.attachments import Hit, valid_text
 from shard_format.inputs import Piece
 from shard_format.tally import Group, Tally
 
-FEWEST_LETTERS = 32  # about seven words. Fewer would be found by chance.
-FEW_LETTERS = 64  # a passage with fewer of its own must be there unchanged
 _MOST_LETTERS = 32 << 20  # each worker's index takes about 50 bytes for each while it is built
+_FEWEST_HASHED = 32
 _SPLITS_TO_TRY = ("test", "validation")
 _WITH_COLUMNS = re.compile(r"(?!(?:hf|tfds):[^:]*$)(?P<path>.+):(?P<columns>(?![\d.]+$)[^:/]+)")
-
-
-class Item(msgspec.Struct, array_like=True):
-    """A test item. Each of its passages, such as the question or the answer, is looked for by itself."""
-
-    hit: Hit
-    passages: list[bytes]  # as `letters_of` gives them
+_NO_COLUMNS_NAME = re.compile(r".*[?？。]|(\S+\s+){4}.*|[^\x00-\u2fff]{6}.*", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Benchmarks:
     items: list[Item]
+    digest: str = ""  # of their content, whatever the files are called and in whichever order they were given
 
     @classmethod
     def read(cls, recipe: Recipe, remarks: Tally) -> Self:
         """Raises `UsageError` for a benchmark that is missing, unreadable, too large or with nothing to look for."""
+        reader = _Reader(recipe.output, remarks)
         items = []
-        letters = 0
         for benchmark in map(_with_settings, recipe.decontaminate):
             try:
-                for item in _items_of(benchmark, recipe.output, remarks):
-                    items.append(item)
-                    letters += sum(map(len, item.passages))
-                    if letters > _MOST_LETTERS:
-                        raise UsageError(f"The benchmarks have over {_MOST_LETTERS:,} letters. Name fewer columns.")
+                items += reader.items_of(benchmark)
             except (UsageError, DataError) as error:
                 raise UsageError(*f"--decontaminate {benchmark.path}: {error}".split("\n")) from None
-        return cls(items)
+        return cls(items, xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(sorted(filter(None, reader.hashed)))))
 
     @classmethod
     def load(cls, path: str) -> Self:
@@ -69,10 +61,48 @@ class Benchmarks:
     def save(self, path: str) -> None:
         storage.write(path, bytes(cramjam.zstd.compress(msgspec.msgpack.encode(self.items), level=1)))
 
-    @property
-    def digest(self) -> str:
-        """A hash of what is looked for, whatever the files are called and in whichever order they were given."""
-        return xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(sorted(item.passages for item in self.items)))
+
+class _Reader:
+    def __init__(self, output: str, remarks: Tally) -> None:
+        self.hashed: list[list[bytes]] = []
+        self._output = output
+        self._remarks = remarks
+        self._letters = 0
+
+    def items_of(self, benchmark: Input) -> list[Item]:
+        """Returns those that can be found, and counts the others."""
+        settings = {"text_unit": TextUnit.LINE} | benchmark.settings
+        recipe = Recipe(input=benchmark.path, output=self._output, max_target_length=2, **settings)
+        reading = recipe.select(Reading, wanted_columns=recipe.columns, reads_only_wanted=False)
+        name = valid_text(benchmark.path)
+        found: list[tuple[Hit, Texts]] = []
+        with_text: dict[str, None] = {}
+        first_record = None
+        for file in _files_of(recipe, self._remarks):
+            hits, texts = [], []
+            for number, record in _records_of(file, reading):
+                first_record = first_record or record
+                hits.append(Hit(name, valid_text(file.path), number))
+                texts.append(self._texts_of({column: find(record, column) for column in recipe.columns} or record))
+            in_order, columns = sort_texts(texts, are_all_wanted=bool(recipe.columns))
+            found += zip(hits, in_order, strict=True)
+            with_text |= dict.fromkeys(columns)
+        for column in (column for column in recipe.columns if column not in with_text):
+            raise UsageError(f"{missing(f'no text in `{column}`', first_record or {}).cause}.")
+        items = [item for item in evidence_of(found) if item.can_be_found]
+        if not items:
+            raise UsageError("No item has enough text of its own, so there is nothing to look for.")
+        self._remarks.add(Group.BENCHMARK, f"{name} ({', '.join(column[:40] for column in with_text)})", len(items))
+        self._remarks.add(Group.SHORT_ITEM, name, len(found) - len(items))
+        return items
+
+    def _texts_of(self, record: dict[str, Any]) -> list[Text]:
+        letters = _as_hashed(record)
+        self.hashed.append(letters)
+        self._letters += sum(map(len, letters))
+        if self._letters > _MOST_LETTERS:
+            raise UsageError(f"The benchmarks have over {_MOST_LETTERS:,} letters. Name fewer columns.")
+        return list(texts_in(record))
 
 
 def _with_settings(given: str | Input) -> Input:
@@ -83,33 +113,6 @@ def _with_settings(given: str | Input) -> Input:
     if parts is None or (storage.is_local(given) and storage.exists(given)):
         return Input(path=given)
     return Input(**parts.groupdict())
-
-
-def _items_of(benchmark: Input, output: str, remarks: Tally) -> Iterator[Item]:
-    settings = {"text_unit": TextUnit.LINE} | benchmark.settings
-    recipe = Recipe(input=benchmark.path, output=output, max_target_length=2, **settings)
-    name = valid_text(benchmark.path)
-    reading = recipe.select(Reading, wanted_columns=recipe.columns, reads_only_wanted=False)
-    with_text: dict[str, None] = {}
-    first_record = None
-    found = 0
-    for file in _files_of(recipe, remarks):
-        for number, record in _records_of(file, reading):
-            first_record = first_record or record
-            texts = {column: list(_texts_in(find(record, column))) for column in recipe.columns or record}
-            with_text |= {column: None for column in texts if texts[column]}
-            flat = [text for own in texts.values() for text in own]
-            if passages := _passages(flat):
-                found += 1
-                yield Item(Hit(name, valid_text(file.path), number), passages)
-            else:
-                remarks.add(Group.SHORT_ITEM, name)
-    for column in recipe.columns:
-        if column not in with_text:
-            raise UsageError(f"{missing(f'no text in `{column}`', first_record or {}).cause}.")
-    if not found:
-        raise UsageError(f"It has no item with {FEWEST_LETTERS} letters of text, so there is nothing to look for.")
-    remarks.add(Group.BENCHMARK, f"{name} ({', '.join(str(column)[:40] for column in with_text)})", found)
 
 
 def _files_of(recipe: Recipe, remarks: Tally) -> list[Piece]:
@@ -147,7 +150,7 @@ def _records_of(file: Piece, reading: Reading) -> Iterator[tuple[int, dict[str, 
     for position, record in read_piece(file, reading):
         if isinstance(record, BadRecord):
             raise UsageError(f"{file.path}, record {position + 1}: {record.cause}. {record.remedy}.")
-        if is_first and isinstance(record, dict) and max(map(len, letters_of(list(record)))) >= FEWEST_LETTERS:
+        if is_first and isinstance(record, dict) and any(map(_is_no_name, record)):
             # The file has no header row, so its first item was taken for one.
             yield position, {name: name for name in record}
         if record is not None:
@@ -155,8 +158,23 @@ def _records_of(file: Piece, reading: Reading) -> Iterator[tuple[int, dict[str, 
             yield position + 1, record if isinstance(record, dict) else {reading.text_column: record}
 
 
-def _texts_in(value: Any) -> Iterator[str]:
-    """Yields each string, however it is nested. A list of strings, such as a question's choices, is one text."""
+def _is_no_name(cell: str) -> bool:
+    return bool(_NO_COLUMNS_NAME.fullmatch(cell)) or len(letters_of([cell])[0]) >= _FEWEST_HASHED
+
+
+def _as_hashed(record: dict[str, Any]) -> list[bytes]:
+    """Returns an item as the digest takes it, which is part of the format: its texts' letters, after any labels."""
+    texts = list(_joined_texts(record))
+    letters = letters_of(texts)
+    is_a_label = [text.isascii() and " " not in text and len(text) < 2 * _FEWEST_HASHED for text in texts]
+    own = list(filter(None, letters[is_a_label.index(False) if False in is_a_label else 0 :]))
+    is_header = all(name == value for name, value in record.items())
+    size = max(map(len, own), default=0) if is_header else sum(map(len, own))
+    return own if size >= _FEWEST_HASHED else []
+
+
+def _joined_texts(value: Any) -> Iterator[str]:
+    """Yields each string, however it is nested. A list of strings is one text."""
     if isinstance(value, bytes):
         yield value.decode(errors="replace")
     elif isinstance(value, str):
@@ -165,13 +183,4 @@ def _texts_in(value: Any) -> Iterator[str]:
         yield " ".join(value)
     elif isinstance(value, list | dict):
         for each in value.values() if isinstance(value, dict) else value:
-            yield from _texts_in(each)
-
-
-def _passages(texts: list[str]) -> list[bytes]:
-    """Returns the texts' letters, without any leading labels such as an id, or nothing if they are too few."""
-    letters = letters_of(texts)
-    is_a_label = [text.isascii() and " " not in text and len(text) < FEW_LETTERS for text in texts]
-    first = is_a_label.index(False) if False in is_a_label else 0
-    passages = list(filter(None, letters[first:]))
-    return passages if sum(map(len, passages)) >= FEWEST_LETTERS else []
+            yield from _joined_texts(each)

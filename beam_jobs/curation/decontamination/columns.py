@@ -1,0 +1,95 @@
+"""Tells a benchmark's questions from its other texts, by the columns' names or else by what they hold."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from beam_jobs.curation.decontamination.markup import without_markup
+
+_QUESTION = re.compile(
+    r"(.*[_ ])?(q|questions?|query|prompts?|problem|instructions?|inputs?|turns|stem|goal|ctx|sentence\d?|premise"
+    r"|hypothesis|claim)([_ ](text|stem|content|statement|body))?|text"
+)
+_ABOUT_THE_ITEM = re.compile(
+    r"(.*[_ -])?(id|uid|idx|index|url|link|source|topic|subtopic|subject|category|categories|domain|type|level"
+    r"|difficulty|split|lang|language|licen[cs]e|title|tag|author|date|meta|metadata)s?"
+)
+_UNDER_ANOTHER_NAME = ("text", "content", "value")  # as in `question.text`
+_SPEAKERS = ("role", "from")
+_ADDRESS = re.compile(r"\b(?:https?://|www\.)\S+")
+_CHOICE_LABEL = re.compile(r"(?:^|\s)\(?[A-Ja-j1-9][.)）．]\s")
+_EXAMPLES = re.compile(r"\n[ \t]*+(?:>>>|(?:for )?examples?\b)", re.IGNORECASE)
+QUESTION_MARKS = ("?", "？")
+
+
+class Text(NamedTuple):
+    column: tuple[str, ...]  # a nested one has several names
+    text: str
+
+
+class Texts(NamedTuple):
+    """One item's."""
+
+    questions: list[str]
+    others: list[str]  # its choices, answers and passages
+
+
+def texts_in(value: Any, column: tuple[str, ...] = ()) -> Iterator[Text]:
+    """Yields each string, however it is nested. What the user says in a chat is a question."""
+    if isinstance(value, str | bytes):
+        text = value if isinstance(value, str) else value.decode(errors="replace")
+        yield Text(column, text)
+    elif isinstance(value, list):
+        for each in value:
+            yield from texts_in(each, column)
+    elif isinstance(value, dict):
+        if column and (speaker := next((value[key] for key in _SPEAKERS if key in value), None)):
+            column = (*column, "question" if speaker in ("user", "human") else "answer")
+            value = {key: each for key, each in value.items() if key not in _SPEAKERS}
+        for key, each in value.items():
+            yield from texts_in(each, (*column, str(key)))
+
+
+def sort_texts(items: list[list[Text]], *, are_all_wanted: bool) -> tuple[list[Texts], list[str]]:
+    """Takes the items of one file. Returns their texts, and the columns that those are from."""
+    by_column = defaultdict(list)
+    for column, text in (each for item in items for each in item):
+        by_column[column].append(_ADDRESS.sub(" ", text).strip())
+    about = {column for column in by_column if any(_ABOUT_THE_ITEM.fullmatch(name.lower()) for name in column)}
+    questions = {column for column in by_column.keys() - about if _QUESTION.fullmatch(_own_name(column))}
+    if are_all_wanted or not questions:  # `source` may be what is to be translated
+        about = set()
+    if not questions and by_column:
+        questions = {max(sorted(by_column), key=lambda column: _likeness_to_questions(by_column[column]))}
+    found = []
+    for item in items:
+        texts = Texts([], [])
+        for column, text in item:
+            if column not in about:
+                plain = _ADDRESS.sub(" ", without_markup(text))
+                own = _parts_of_question(plain) if column in questions else Texts([], [plain])
+                texts.questions.extend(own.questions)
+                texts.others.extend(own.others)
+        found.append(texts)
+    return found, list(dict.fromkeys(column[0] for column in by_column if column not in about))
+
+
+def _own_name(column: tuple[str, ...]) -> str:
+    names = [name.strip().lower() for name in column]
+    return names[-2] if len(names) > 1 and names[-1] in _UNDER_ANOTHER_NAME else names[-1]
+
+
+def _likeness_to_questions(texts: list[str]) -> tuple[bool, float]:
+    """Questions often ask, and are longer than their choices. An id has no space."""
+    asking = sum(any(mark in text for mark in QUESTION_MARKS) for text in texts)
+    lengths = (len(text) for text in texts if " " in text or not text.isascii())
+    return asking > len(texts) / 4, sum(lengths) / len(texts)
+
+
+def _parts_of_question(question: str) -> Texts:
+    """Pages leave out a task's examples, and print `(A) wind (B) water` with other labels."""
+    if examples := _EXAMPLES.search(question):
+        return Texts([question, question[: examples.start()]], [])
+    first, *choices = _CHOICE_LABEL.split(question)
+    return Texts([first], [*choices, question]) if len(choices) >= 2 and first.strip() else Texts([question], [])

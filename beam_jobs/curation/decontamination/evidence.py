@@ -1,0 +1,159 @@
+"""Decides what shows that a record holds a test item. Texts are compared by their letters and digits alone.
+
+A long question or answer is a *passage*, and is evidence by itself. A short question counts only with the item's other
+texts next to it. What many items share, such as an instruction, is never evidence by itself.
+"""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import islice, takewhile
+from typing import NamedTuple
+
+import msgspec
+
+from beam_jobs.curation.decontamination.columns import QUESTION_MARKS, Texts
+from beam_jobs.curation.folding import letters_of
+from shard_format.attachments import Hit
+
+QUESTION_LETTERS = 32  # about seven words. Fewer would be found by chance.
+START_LETTERS = 48  # for the start of a passage
+PASSAGE_LETTERS = 64  # for any other text
+_ANSWERED_LETTERS = 24  # for a question with its answer or choices
+_ANCHOR_LETTERS = 8
+
+_LABEL = re.compile(r"^\s*[^\W\d]+(?: \w+)?[:：](?!\w)|\n[^\W\d]+[:：]\s*$")  # `Question:` and `Answer:`
+_AFTER_A_SENTENCE = re.compile(r"(?<=[.?!:])\s|\n|(?<=[。？！：])")
+
+
+class ShortQuestion(msgspec.Struct, array_like=True):
+    letters: bytes
+    neighbours: list[bytes]  # the item's other texts
+    needed: int  # letters of those
+    is_asked: bool  # a question mark ends it, so its answer may stand further off
+    anchors: list[bytes]  # one of these is in any text that holds it
+
+
+class Item(msgspec.Struct, array_like=True):
+    hit: Hit
+    questions: list[bytes]  # passages, of which the item's own part is enough
+    passages: list[bytes]
+    short_questions: list[ShortQuestion]
+
+    @property
+    def can_be_found(self) -> bool:
+        return bool(self.questions or self.passages or self.short_questions)
+
+
+class _Field(NamedTuple):
+    """One text of an item."""
+
+    is_question: bool
+    sentences: tuple[bytes, ...]
+    are_asked: tuple[bool, ...]
+    is_prose: bool  # and not an id or a path
+
+    @property
+    def letters(self) -> bytes:
+        return b"".join(self.sentences)
+
+
+def evidence_of(items: list[tuple[Hit, Texts]]) -> list[Item]:
+    """Takes all the items of one benchmark."""
+    fields = list(_fields_of([texts for _, texts in items]))
+    shared = _Shared(fields)
+    return [_item(hit, own, shared) for (hit, _), own in zip(items, fields, strict=True)]
+
+
+class _Shared:
+    """Counts in distinct items, as a benchmark may list one twice."""
+
+    def __init__(self, items: list[list[_Field]]) -> None:
+        distinct = {frozenset(fields) for fields in items}
+        self._many = min(10, max(2, math.ceil(len(distinct) / 5)))
+        self._sentences = Counter(
+            each for fields in distinct for each in {s for field in fields for s in field.sentences}
+        )
+        self._texts = Counter(each for fields in distinct for each in {field.letters for field in fields})
+        self._askers: dict[bytes, set[int]] = defaultdict(set)
+        for fields in distinct:
+            asked = hash(frozenset(field.letters for field in fields if field.is_question))
+            for field in fields:
+                self._askers[field.letters].add(asked)
+
+    def is_boilerplate(self, sentence: bytes) -> bool:
+        return self._sentences[sentence] >= self._many
+
+    def is_common(self, letters: bytes) -> bool:
+        return self._texts[letters] >= self._many
+
+    def has_one_question(self, letters: bytes) -> bool:
+        return len(self._askers[letters]) == 1
+
+
+def _item(hit: Hit, fields: list[_Field], shared: _Shared) -> Item:
+    item = Item(hit, [], [], [])
+    for field in fields:
+        lead, core, tail, is_asked = _without_boilerplate(field, shared)
+        is_its_own = field.is_prose and shared.has_one_question(field.letters) and not shared.is_common(field.letters)
+        if not field.is_question:
+            if is_its_own and len(core) >= PASSAGE_LETTERS:
+                item.passages.append(core)
+        elif is_its_own and len(core) >= (START_LETTERS if tail and not is_asked else QUESTION_LETTERS):
+            item.questions.append(core)
+        else:
+            others = [lead, tail, *(other.letters for other in fields if other is not field)]
+            item.short_questions += _short_question(core, is_asked, others, shared, field.letters)
+    return item
+
+
+def _without_boilerplate(field: _Field, shared: _Shared) -> tuple[bytes, bytes, bytes, bool]:
+    """Returns the shared sentences before a text's own, its own, those after, and whether its own ask anything."""
+    sentences = field.sentences
+    start = len(list(takewhile(shared.is_boilerplate, sentences)))
+    stop = len(sentences) - len(list(takewhile(shared.is_boilerplate, reversed(sentences))))
+    if start >= stop:
+        start, stop = 0, len(sentences)
+    lead, core, tail = map(b"".join, (sentences[:start], sentences[start:stop], sentences[stop:]))
+    return lead, core, tail, field.are_asked[stop - 1]
+
+
+def _short_question(
+    core: bytes, is_asked: bool, others: list[bytes], shared: _Shared, whole: bytes
+) -> list[ShortQuestion]:
+    """Returns it if its neighbours have enough letters. A single letter is only the label of a choice."""
+    neighbours = sorted({each for each in others if len(each) > 1}, key=lambda each: (-len(each), each))
+    is_shared = shared.is_common(whole) or len(core) >= QUESTION_LETTERS
+    if is_shared:  # then it counts for nothing, and neither does an answer that many have
+        neighbours = [each for each in neighbours if not shared.is_common(each)]
+    own = 0 if is_shared else len(core)
+    total = own + sum(map(len, neighbours))
+    needed = min(total, _ANSWERED_LETTERS if is_asked else QUESTION_LETTERS) - own
+    if own >= _ANCHOR_LETTERS:
+        anchors = [core]
+    else:
+        anchors = [each for each in neighbours if len(each) >= _ANCHOR_LETTERS and not shared.is_common(each)]
+    if total < _ANSWERED_LETTERS or not neighbours or not anchors:
+        return []
+    return [ShortQuestion(core, neighbours, max(1, needed), is_asked, anchors)]
+
+
+def _fields_of(items: list[Texts]) -> Iterator[list[_Field]]:
+    def sentences_in(text: str) -> list[str]:
+        return _AFTER_A_SENTENCE.split(_LABEL.sub("", text))
+
+    split = [
+        [(is_question, sentences_in(text)) for is_question, own in ((True, asked), (False, others)) for text in own]
+        for asked, others in items
+    ]
+    letters = iter(letters_of([sentence for fields in split for _, own in fields for sentence in own]))
+    for fields in split:
+        found = []
+        for is_question, own in fields:
+            pairs = zip(islice(letters, len(own)), own, strict=True)
+            if filled := [(each, text.rstrip().endswith(QUESTION_MARKS)) for each, text in pairs if each]:
+                is_prose = len(filled) > 1 or any(" " in text.strip() or not text.isascii() for text in own)
+                sentences, are_asked = zip(*filled, strict=True)
+                found.append(_Field(is_question, sentences, are_asked, is_prose))
+        yield list(dict.fromkeys(found))

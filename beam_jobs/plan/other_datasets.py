@@ -1,0 +1,135 @@
+"""--dedup-against: other datasets' records come before a run's own, as sheets of signatures that nothing can drop.
+
+A dataset gives its stored signatures, if it has any, and a sheet of each block's essences. Those *bar* any new record
+with the text of one of its documents, or with the opening question of a chat that it holds out.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from beam_jobs.curation.dedup.sheets import Sheet
+from beam_jobs.curation.dedup.signatures import Likeness
+from beam_jobs.hashes import UNKNOWN
+from beam_jobs.job import Job
+from beam_jobs.recipe import Recipe
+from beam_jobs.recipe_choices import Dedup
+from beam_jobs.snapshots.essences import essences_of, is_of_0_2
+from beam_jobs.snapshots.lookup import Lookup, StoredBlock
+from shard_format import DatasetError, UsageError, storage
+from shard_format.arithmetic import Array
+from shard_format.attachments import Attachment, Elsewhere, Kind, Place, load_array
+from shard_format.drop_lists import InputRecord
+from shard_format.snapshot import Snapshot
+from shard_format.tally import Count, Group, Tally
+
+
+def open_others(recipe: Recipe, remarks: Tally) -> list[Snapshot]:
+    """Returns the newest snapshot of each, or raises `UsageError` for one that cannot be compared."""
+    others = []
+    for path in recipe.dedup_against:
+        try:
+            other = Snapshot.open(path)
+        except DatasetError as error:
+            raise UsageError(f"--dedup-against: {error}") from None
+        if other.main_root == storage.locate(recipe.output):
+            raise UsageError(f"--dedup-against {path} is the output itself. --dedup compares an append with that.")
+        layout, mode = other.manifest.layout, other.manifest.row_setting("dedup")
+        if layout.row_kind.holds_documents != recipe.task.row_kind.holds_documents:
+            raise UsageError(
+                f"--dedup-against {path}: a {layout.task} dataset has nothing to compare with --task {recipe.task}."
+            )
+        if not layout.row_kind.holds_documents and not mode and any(map(is_of_0_2, Lookup(other).blocks())):
+            raise UsageError(
+                f"--dedup-against {path}: it has no signatures, as it is from an earlier release. Prepare it again."
+            )
+        are_near = mode == Dedup.NEAR and recipe.dedup is not Dedup.EXACT
+        records = sum(split.manifest.counts[Count.RECORDS_KEPT] for split in other.splits())
+        remarks.add(Group.OTHER_DATASET, f"{other.root} ({'near' if are_near else 'only exact'} copies)", records)
+        others.append(other)
+    return others
+
+
+def with_implied_dedup(recipe: Recipe, others: list[Snapshot], existing: Snapshot | None) -> Recipe:
+    """Without --dedup, a job deduplicates as its dataset does, or else as closely as any of the others was."""
+    if recipe.dedup or not others:
+        return recipe
+    modes = [each.manifest.row_setting("dedup") for each in ([existing] if existing else others)]
+    return recipe.model_copy(update={"dedup": Dedup.NEAR if Dedup.NEAR in modes else Dedup.EXACT})
+
+
+def other_sheets(job: Job) -> Iterator["OtherSheet"]:
+    number = 0
+    for root, snapshot in job.other_datasets:
+        for block in Lookup(_opened(root, snapshot)).blocks():
+            is_held_out = bool(block.split.manifest.split)
+            where = (root, snapshot, is_held_out, block.first_line, block.number)
+            stored = [] if is_held_out or block.signatures is None else [block.signatures]
+            if block.shard is not None:
+                to_decode = Attachment(Kind.HASHES, block.number, "", 0, block.split.shard(block.shard).rows)
+                stored.append(next(iter(block.attached(Kind.HASHES)), to_decode))
+            for attachment in stored:
+                yield OtherSheet(number, attachment, is_new=False, where=where)
+                number += 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class OtherSheet(Sheet):
+    """It has only the records that the dataset has kept."""
+
+    where: tuple[str, int, bool, int, int]  # a snapshot, whether in its holdout, a unit's first line and a block
+
+    def load(self, root: str, likeness: Likeness) -> Array:
+        if self.signatures.kind == Kind.HASHES:
+            return _from_hashes(self._block, likeness)
+        signatures = likeness.widened(load_array(self._block.main.root, self.signatures))
+        gone = {drop.place for block in self._in_each_split() for drop in block.drops()}
+        kept: Array = signatures[
+            np.array([place not in gone for place in signatures[["piece", "record"]].tolist()], bool)
+        ]
+        kept["essence"] = UNKNOWN
+        return kept
+
+    def rows_to_compare(self, root: str, signatures: Array) -> Array:
+        return np.arange(len(signatures))
+
+    def elsewhere(self, place: Place, similarity: float) -> Elsewhere:
+        block = self._block
+        source = InputRecord.at(block.split, block.first_line, place, _ids(self).get(place)).source
+        return Elsewhere(block.main.root, *source, similarity)
+
+    @property
+    def _block(self) -> StoredBlock:
+        root, snapshot, is_in_holdout, first_line, number = self.where
+        main = _opened(root, snapshot)
+        return StoredBlock(main, main.splits()[is_in_holdout], first_line, number)
+
+    def _in_each_split(self) -> list[StoredBlock]:
+        return [self._block._replace(split=split) for split in self._block.main.splits()]
+
+
+def _from_hashes(block: StoredBlock, likeness: Likeness) -> Array:
+    """Exact hashes stand in for signatures that the dataset lacks, or that are of records which it only holds out."""
+    essences = essences_of(block)
+    signatures = likeness.blank(len(essences))
+    if not essences:
+        return signatures
+    signatures["piece"], signatures["record"] = zip(*essences, strict=True)
+    if block.main.manifest.layout.row_kind.holds_documents or block.split.manifest.split:
+        signatures["barred"] = list(essences.values())
+    elif block.signatures is None and block.hashes:
+        exact = block.load_hashes(block.hashes).at(essences)
+        signatures["hash"][:, 0] = [exact[place] for place in essences]
+    return signatures
+
+
+@lru_cache(maxsize=64)
+def _ids(sheet: OtherSheet) -> dict[Place, str | int]:
+    return {place: its_id for block in sheet._in_each_split() for place, its_id in block.ids().items()}
+
+
+@lru_cache(maxsize=16)
+def _opened(root: str, snapshot: int) -> Snapshot:
+    return Snapshot.open(root, snapshot)

@@ -1,0 +1,63 @@
+"""Records that say of themselves that they are for evaluation, as `"split": "test"` does."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+from beam_jobs.sources.columns import unwrapped
+from beam_jobs.sources.file_names import TRAIN, SplitName, split_name
+
+_MARKS = ("split", "data_split", "dataset_split", "partition", "subset", "set")
+_HOLDERS = ("meta", "metadata", "extra_info")  # of a nested mark
+
+
+def is_for_training(split: str) -> bool:
+    """Takes a --split, such as `train_sft` or `train[:10%]`."""
+    return split.startswith(TRAIN)
+
+
+def is_for_evaluation(record: Any) -> bool:
+    if not isinstance(record, dict):
+        return False
+    marks, holders = _columns_among(tuple(record))
+    for name in marks:
+        if _names_evaluation(name, record[name]):
+            return True
+    return bool(holders) and any(is_for_evaluation(record[name]) for name in holders)
+
+
+def is_a_mark(column: str) -> bool:
+    """Takes a column's name, which may be nested."""
+    return bool(_columns_among((column.rpartition(".")[2],))[0])
+
+
+def columns_with_marks(nested_names: dict[str, Iterable[str]]) -> list[str]:
+    """Returns those of a table's columns that are marks or hold one, given the names inside each."""
+    marks, holders = _columns_among(tuple(nested_names))
+    return [*marks, *(name for name in holders if any(map(is_a_mark, nested_names[name])))]
+
+
+def is_named_for_evaluation(path: str) -> bool:
+    """Such a file is read only on request, and then its records are wanted too."""
+    folder, name = ["", *path.split("/")][-2:]
+    by_folder = split_name(folder)
+    found = split_name(name) or (by_folder if by_folder and not by_folder.other_words else None)
+    return found is not None and found.split != TRAIN
+
+
+@lru_cache(maxsize=4096)
+def _columns_among(keys: tuple[Any, ...]) -> tuple[list[str], list[str]]:
+    plain = {key: str(key).strip().casefold() for key in keys}
+    return [key for key in keys if plain[key] in _MARKS], [key for key in keys if plain[key] in _HOLDERS]
+
+
+def _names_evaluation(column: str, value: Any) -> bool:
+    """`test_sft` is a split. In a column that may hold a subject, only the bare word counts."""
+    value = unwrapped(value)
+    found = _split_name(value) if isinstance(value, str | bytes) else None
+    return found is not None and found.split != TRAIN and ("split" in column.casefold() or not found.other_words)
+
+
+@lru_cache(maxsize=256)
+def _split_name(value: str | bytes) -> SplitName | None:
+    return split_name((value if isinstance(value, str) else value.decode(errors="replace")).strip())
