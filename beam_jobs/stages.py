@@ -31,7 +31,7 @@ from beam_jobs.sources.blocks import Extraction, Gatherer, Pieces
 from beam_jobs.sources.formatter import record_formatter
 from beam_jobs.sources.holdout import Holdout
 from beam_jobs.sources.kept_columns import Keeper, values_hash
-from beam_jobs.sources.marked_records import is_a_mark, is_for_training
+from beam_jobs.sources.marked_records import is_for_training
 from beam_jobs.sources.raw_hashes import RawHasher
 from beam_jobs.sources.unit_reader import UnitReader
 from beam_jobs.sources.usage import Usage
@@ -224,7 +224,8 @@ class Stages:
             holdout,
             self._essence_of,
             keeper if spec.layout.has_kept_values else None,
-            is_for_training(recipe.for_input(settings).split) and not any(map(is_a_mark, columns_of(recipe.where))),
+            is_for_training(recipe.for_input(settings).split),
+            {name.casefold() for name in columns_of(recipe.where)},
             self.raw_hasher(settings) if recipe.formatter else None,
         )
 

@@ -70,6 +70,7 @@ PROSE = Kind(
         "typos": _with_typos,
         "a header and a footer": lambda text, _: f"Posted 2021-03-04 (News)\n{text}\nShare this - 12 comments",
         "typography": lambda text, _: textwrap.fill(text.replace("'", "’").replace(" - ", " – ").upper(), 60),
+        "Markdown": lambda text, rng: "> " + _replaced(text, _WORD, "**{}** [1]".format, rng).replace("\n", "\n> "),
         "its end cut off": lambda text, _: text[: len(text) * 24 // 25],
     },
     {
@@ -95,6 +96,7 @@ CHATS = Kind(  # each is a list of turns
         "a last line": _in_turn(-1, lambda text, _: f"{text} I hope that helps." if len(text.split()) > 80 else text),
     },
     {
+        "another word in the question": _in_turn(0, lambda text, rng: _replaced(text, _WORD, lambda _: "quietly", rng)),
         "another question": _in_turn(0, lambda text, _: f"{text} Is any of that disputed?"),
         "another number in the question": _in_turn(0, _with_another_number),
         "another number in the answer": _in_turn(-1, _with_another_number),

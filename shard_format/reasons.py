@@ -14,7 +14,7 @@ class Drop(StrEnum):
     BY_FORMATTER = "the formatter returned None"
     EMPTY_DOCUMENT = "the document is empty"
 
-    OTHER_SPLIT = "split: it is marked as test or validation data, which --split all would train"
+    OTHER_SPLIT = "split: it is marked as test or validation data, which a new dataset with --split all would train"
     CONDITION = "where: the condition is not true"
     NOT_SAMPLED = "sample: outside --sample-fraction"
     CONTAMINATED = "contaminated: it holds a benchmark's item"

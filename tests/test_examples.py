@@ -93,7 +93,9 @@ def test_the_example_recipes_run_on_public_samples(cli, tmp_path, recipe, flags,
 @needs_assets
 @pytest.mark.parametrize(("folder", "task", "records"), [("chat", "sft", 2277), ("preference", "dpo", 344)])
 def test_every_public_chat_and_pair_is_kept(mill, folder, task, records):
-    dataset = mill(DATA / folder, task=task, tokenizer=TOKENIZERS / "qwen3-tokenizer", max_target_length=16384)
+    dataset = mill(
+        DATA / folder, task=task, tokenizer=TOKENIZERS / "qwen3-tokenizer", max_target_length=16384, split="all"
+    )
     assert summary(dataset)["records_kept"] == summary(dataset)["records_read"] == records
 
 

@@ -54,16 +54,25 @@ def test_no_held_out_opening_question_is_trained(mill, name, task):
 
 
 def test_a_question_has_one_side_in_every_task(mill):
-    questions = [f"Who is {word}?" for word in words(random.Random(0), 100)]
+    questions = [f"Define {word}." for word in words(random.Random(0), 100)]
     forms = [
         ("sft", lambda ask: chat(ask.upper(), "Nobody.", "Are you sure?", "Yes.") | {"system": "Be brief."}),
         ("prompts", chat),
+        ("sft", lambda ask: chat("Good morning!", "Hello.", ask, "Nobody.")),
+        (
+            "dpo",
+            lambda ask: {
+                "prompt": f"\n\nHuman: {ask}\n\nAssistant: Who?\n\nHuman: Well?",
+                "chosen": "A",
+                "rejected": "B",
+            },
+        ),
         ("dpo", lambda ask: {"prompt": ask, "chosen": "A miller.", "rejected": "No."}),
         ("dpo", lambda ask: {"chosen": f"{ask} It is a miller.", "rejected": f"{ask} It is not known."}),
     ]
     settings = {"holdout_fraction": 0.3, "max_target_length": 256}
     first, *others = (held_out(mill(list(map(form, questions)), task=task, **settings)) for task, form in forms)
-    assert others == [first] * 3
+    assert others == [first] * 5
 
 
 @pytest.mark.parametrize("greeting", ["Hi", "Hello there!", "你好"])

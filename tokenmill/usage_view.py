@@ -20,7 +20,7 @@ _RECORD_LINES = {
     Group.UNREAD_CALL_KEY: ("not read", "tool call keys "),
     Group.UNUSED_VARIABLE: ("not read", "template variables "),
     Group.AS_TEXT: ("as text", "special tokens "),
-    Group.OTHER_DATASET: ("compared", "with the records of "),
+    Group.OTHER_DATASET: ("against", "what new records must not repeat: "),
     Group.BENCHMARK: ("searched", "for the items of "),
     Group.SHORT_ITEM: ("too short", "to ever be found: items of "),
 }
@@ -94,8 +94,8 @@ def usage_warnings(usage: Tally, *, holds_documents: bool) -> Iterator[str]:
         yield f"All the dataset's configs were read: {', '.join(configs)}. --dataset-config chooses one."
     if files := usage.group(Group.MIXED_SPLIT):
         yield (
-            f"Files that are named for evaluation were read too, as --input names them: {_some_files(files)}. "
-            "If they belong, give --split all."
+            f"Files that are named for evaluation were read too: {_some_files(files)}. "
+            "Leave them out of --input. If they belong, give --split all."
         )
 
 

@@ -6,37 +6,46 @@ from itertools import groupby
 
 from beam_jobs.chat.messages import ASSISTANT, SETTING_ROLES, Chat, said_in
 
-_TELLING_WORDS = 3
 _TELLING_LETTERS = 12
-_DIGIT = re.compile(r"\d")
+_TELLING = re.compile(r"[\d?？]")
 _LETTER = re.compile(r"[^\W\d]")
 _SYLLABLE = re.compile("[\u3040-\u9fff\uac00-\ud7a3]")  # each says as much as three letters
+_GREETING = re.compile(r"\W*(?:hi|hello|hey|good|thanks|ok)(?:\W+\w+){1,2}\W*", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"(?<=[.?!\n。？！])")
+_USER_IN_A_TRANSCRIPT = re.compile(r"(?:\A\s*|\n)(?:#+ )?(?:Human|User|USER): ")
+_ASSISTANT_IN_A_TRANSCRIPT = re.compile(r"\s(?:#+ )?(?:Assistant|ASSISTANT):")
 
 
 def opening_question(chats: list[Chat]) -> str:
-    """Takes a chat, or a pair's two. After a greeting it adds later questions, the system turn or the first answer.
+    """Takes a chat, or a pair's two. It skips greetings. If that is all, it adds the system turn or an answer.
 
     Answers come last, so that a prompt stays together with all its answers, and a chat with its continuations.
     """
     messages = chats[0].messages
     spoken = [message for message in messages if message["role"] not in SETTING_ROLES]
     runs = groupby(spoken, key=lambda message: message["role"])
-    questions = [said_in(run) for role, run in runs if role == "user"]
+    turns = (said_in(run) for role, run in runs if role == "user")
+    questions = [question for turn in turns for question in _in_transcript(turn) or [turn]]
     if not questions and len(chats) > 1:  # two whole texts, which start with their prompt
         shared = os.path.commonprefix([said_in(chat.messages) for chat in chats])  # noqa: RUF071
-        questions = _SENTENCE_END.split(shared)
-    opening = ""
-    for question in questions:
-        opening += f" {question}"
-        if _tells_records_apart(opening):
-            return opening
+        questions = _in_transcript(shared) or _SENTENCE_END.split(shared)
+    if question := next(filter(_tells_records_apart, questions), None):
+        return question
     setting = said_in(message for message in messages if message["role"] in SETTING_ROLES)
-    return opening + (setting or said_in([message for message in spoken if message["role"] == ASSISTANT][:1]))
+    return "".join(questions) + (setting or said_in([each for each in spoken if each["role"] == ASSISTANT][:1]))
+
+
+def _in_transcript(text: str) -> list[str]:
+    """Returns the user's turns of a string such as `Human: ... Assistant: ...`, or none of any other."""
+    if not _USER_IN_A_TRANSCRIPT.match(text):
+        return []
+    return [_ASSISTANT_IN_A_TRANSCRIPT.split(turn, 1)[0] for turn in _USER_IN_A_TRANSCRIPT.split(text)[1:]]
 
 
 def _tells_records_apart(text: str) -> bool:
-    """`Who is Ada?`, `7*8?` and `Define entropy` do. `Hi there!` does not."""
-    if len(text.split(maxsplit=_TELLING_WORDS)) >= _TELLING_WORDS or _DIGIT.search(text):
+    """`Why?`, `7*8` and `Define DNA` do. `Hi there!` and `Continue` do not."""
+    if _TELLING.search(text):
         return True
+    if len(text.split(maxsplit=1)) > 1:
+        return not _GREETING.fullmatch(text)
     return len(_LETTER.findall(text)) + 2 * len(_SYLLABLE.findall(text)) >= _TELLING_LETTERS

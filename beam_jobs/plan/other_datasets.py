@@ -45,7 +45,11 @@ def open_others(recipe: Recipe, remarks: Tally) -> list[Snapshot]:
             raise UsageError(
                 f"--dedup-against {path}: it has no signatures, as it is from an earlier release. Prepare it again."
             )
-        are_near = mode == Dedup.NEAR and recipe.dedup is not Dedup.EXACT
+        are_near = (
+            mode == Dedup.NEAR
+            and recipe.dedup is not Dedup.EXACT
+            and bool(layout.row_kind.roles) == bool(recipe.task.row_kind.roles)
+        )
         records = sum(split.manifest.counts[Count.RECORDS_KEPT] for split in other.splits())
         remarks.add(Group.OTHER_DATASET, f"{other.root} ({'near' if are_near else 'only exact'} copies)", records)
         others.append(other)
@@ -56,15 +60,17 @@ def with_implied_dedup(recipe: Recipe, others: list[Snapshot], existing: Snapsho
     """Without --dedup, a job deduplicates as its dataset does, or else as closely as any of the others was."""
     if recipe.dedup or not others:
         return recipe
+    if existing and not existing.manifest.row_setting("dedup"):
+        raise UsageError(f"{existing.root} was made with no deduplication, so --dedup-against needs another --output.")
     modes = [each.manifest.row_setting("dedup") for each in ([existing] if existing else others)]
     return recipe.model_copy(update={"dedup": Dedup.NEAR if Dedup.NEAR in modes else Dedup.EXACT})
 
 
 def other_sheets(job: Job) -> Iterator["OtherSheet"]:
     number = 0
-    for root, snapshot in job.other_datasets:
+    for root, snapshot in job.other_datasets.values():
         for block in Lookup(_opened(root, snapshot)).blocks():
-            is_held_out = bool(block.split.manifest.split)
+            is_held_out = block.split is not block.main
             where = (root, snapshot, is_held_out, block.first_line, block.number)
             stored = [] if is_held_out or block.signatures is None else [block.signatures]
             if block.shard is not None:

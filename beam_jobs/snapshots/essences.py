@@ -1,11 +1,15 @@
 """The essences of a dataset's kept records (see `hashes.py`), by which other datasets are compared with it."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from beam_jobs.hashes import essence_of
 from beam_jobs.job import ROWS_OF_0_2
 from beam_jobs.snapshots.lookup import StoredBlock
+from beam_jobs.tasks import fim
 from shard_format.attachments import Kind, Place
+from shard_format.snapshot import Snapshot
 
 
 def is_of_0_2(block: StoredBlock) -> bool:
@@ -27,10 +31,18 @@ def essences_of(block: StoredBlock) -> dict[Place, int]:
 
 
 def _decoded_essences(block: StoredBlock) -> dict[Place, int]:
-    snapshot = block.main
-    added = 1 if snapshot.manifest.row_setting("bos_every_chunk") else 0  # a later chunk's BOS
+    snapshot, manifest = block.main, block.main.manifest
+    added = 1 if manifest.row_setting("bos_every_chunk") else 0  # a later chunk's BOS
     essences = {}
     for place, (first, *others) in block.records():
-        ids = np.concatenate([first, *(each[added:] for each in others)]).tolist()
-        essences[place] = essence_of(snapshot.model.decode(snapshot.manifest.tokenizer.without_edges(ids)))
+        ids = manifest.tokenizer.without_edges(np.concatenate([first, *(each[added:] for each in others)]).tolist())
+        if manifest.row_setting("fim_rate"):  # of 0.2, whose documents are each one piece
+            ids = fim.in_first_order(ids, _fim_markers(snapshot))
+        essences[place] = essence_of(snapshot.model.decode(ids))
     return essences
+
+
+@lru_cache(maxsize=4)
+def _fim_markers(snapshot: Snapshot) -> list[int]:
+    ids = {text: token_id for token_id, text in snapshot.model.markers().items()}
+    return list(fim.markers(ids, snapshot.manifest.row_setting("fim_tokens") or ()).values())

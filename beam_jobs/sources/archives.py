@@ -13,7 +13,6 @@ from beam_jobs.recipe_choices import ARCHIVES, TOKEN_FILES, Format
 from beam_jobs.sources.content import ShareHash, remarks_of
 from beam_jobs.sources.file_choice import FileChoice, refuse_unclear_splits
 from beam_jobs.sources.file_names import format_of
-from beam_jobs.sources.marked_records import is_named_for_evaluation
 from beam_jobs.sources.reading import Reading, Records
 from beam_jobs.sources.streams import Member, open_bytes
 from shard_format import DataError
@@ -65,9 +64,7 @@ def _records(
     top = names[0].partition("/")[0] + "/" if names else ""
     if not all(name.startswith(top) for name in names):  # most archives have one folder around all else
         top = ""
-    choice = FileChoice(
-        f"{piece.path}/{top}".rstrip("/"), given_format, split, remarks, is_named_for_evaluation(piece.path)
-    )
+    choice = FileChoice(f"{piece.path}/{top}".rstrip("/"), given_format, split, remarks)
     chosen = set(choice.choose([name.removeprefix(top) for name in names]))
     refuse_unclear_splits(remarks)
     for name, entry in files:

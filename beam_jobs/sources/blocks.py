@@ -9,10 +9,11 @@ from beam_jobs.block import Block, ExampleBlock, Origin, Unit
 from beam_jobs.job import MAIN
 from beam_jobs.sources import prepared
 from beam_jobs.sources.columns import record_id
+from beam_jobs.sources.file_names import split_of
 from beam_jobs.sources.formatter import RecordFormatter
 from beam_jobs.sources.holdout import Holdout
 from beam_jobs.sources.kept_columns import Keeper
-from beam_jobs.sources.marked_records import is_for_evaluation, is_named_for_evaluation
+from beam_jobs.sources.marked_records import is_for_evaluation
 from beam_jobs.sources.raw_hashes import RawHasher
 from beam_jobs.sources.usage import Usage
 from shard_format.attachments import DroppedRecord, Place, RecordId, valid_text
@@ -37,6 +38,7 @@ class Extraction(NamedTuple):
     essence_of: Callable[[Any], int]
     keeper: Keeper | None
     wants_only_training: bool  # whether a record that is marked for evaluation is dropped
+    tested_columns: Container[str]  # by --where, in lower case
     raw_hasher: RawHasher | None  # if a formatter may then change the record
 
 
@@ -77,13 +79,13 @@ class Gatherer:
             piece = unit.pieces[number]
             extraction = self.extraction_for(piece.settings)
             is_from_a_holdout = self.has_holdout and piece.split == HOLDOUT
-            minds_marks = extraction.wants_only_training and not is_named_for_evaluation(piece.path)
+            named_split = split_of(piece.path.rpartition("/")[2])
             last_position = position = -1
             part = 0
             for position, record in records:
                 if record is None:  # a blank line
                     continue
-                if minds_marks and is_for_evaluation(record):
+                if extraction.wants_only_training and is_for_evaluation(record, extraction.tested_columns, named_split):
                     record = Excluded(record, Dropped(Drop.OTHER_SPLIT))
                 if current.size >= full_size:
                     yield current.close(self.usage, is_last=False)

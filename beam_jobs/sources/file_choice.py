@@ -1,7 +1,8 @@
 """Chooses the data among the files of a folder, a glob or an archive, and notes each that it passes over."""
 
 import json
-from collections.abc import Callable, Container
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from beam_jobs.recipe_choices import ARCHIVES, Format
@@ -12,6 +13,7 @@ from shard_format.inputs import Piece
 from shard_format.tally import Group, Tally
 
 ALL_SPLITS = "all"
+_NUMBER = re.compile(r"[-_.]?\d+")
 SPLIT_OF_0_2 = "as 0.2 chose"  # among an archive's members, to read its records again under the same numbers
 
 
@@ -22,13 +24,14 @@ def chosen_as_by_0_2(piece: Piece) -> Piece:
     return replace(piece, settings=json.dumps({"split": SPLIT_OF_0_2} | json.loads(piece.settings or "{}")))
 
 
-def refuse_unclear_splits(remarks: Tally, known: Container[str] = ()) -> None:
-    """Raises if a file may be for evaluation, unless the dataset is known to have such a file already."""
+def refuse_unclear_splits(remarks: Tally, held: Iterable[str] = ()) -> None:
+    """Raises if a file may be for evaluation, unless the dataset holds one of that name, but for its numbers."""
     unclear = sorted(remarks.group(Group.UNCLEAR_SPLIT))
-    if unclear and not any(path in known for path in unclear):
-        more = f" and {len(unclear) - 3:,} more" if len(unclear) > 3 else ""
+    named_alike = {_NUMBER.sub("", path) for path in held}
+    if refused := [path for path in unclear if _NUMBER.sub("", path) not in named_alike]:
+        more = f" and {len(refused) - 3:,} more" if len(refused) > 3 else ""
         raise UsageError(
-            f"These files are named like test or validation data: {', '.join(unclear[:3])}{more}. "
+            f"These files are named like test or validation data: {', '.join(refused[:3])}{more}. "
             f"Give --split {TRAIN} to leave them out, or --split {ALL_SPLITS} to train on every file."
         )
     for path in unclear:
@@ -41,7 +44,6 @@ class FileChoice:
     format: Format | None
     split: str | None  # None unless the user gave one
     remarks: Tally
-    is_asked_for: bool = False  # whether the pattern or the archive is itself named for evaluation
 
     def choose(self, names: list[str]) -> list[str]:
         """Returns the data files of the wanted split."""
@@ -101,10 +103,17 @@ class FileChoice:
         titles = {found.other_words for found in named.values() if found.split == TRAIN}
         is_by_splits = bool(titles) and len(named) >= len(names) / 2
         sure = {name for name in others if named[name].other_words in {*titles, ()}}
-        if self.split == SPLIT_OF_0_2 or sum(map(file_names.is_of_a_project, names)) > len(names) / 2:
+        if self.split == SPLIT_OF_0_2:
             return self.without(names, sure.__contains__, Group.OTHER_SPLIT) if is_by_splits else names
-        if len(others) == len(names):  # there is nothing else to read
-            if len({found.split for found in named.values()}) > 1 or not self.is_asked_for:
+        # In source code and its manual, `test/` and `testing.md` are ordinary.
+        is_a_project = sum(map(file_names.is_source_code, names)) > len(names) / 2
+        ordinary = {
+            name for name in others if is_a_project or file_names.is_source_code(name) or file_names.is_markup(name)
+        }
+        sure -= set() if is_by_splits else ordinary
+        others -= ordinary - sure
+        if len(others) == len(names):  # with nothing else to read, one split is what was asked for
+            if len({found.split for found in named.values()}) > 1:
                 self._note(names, Group.UNCLEAR_SPLIT)
             return names
         self._note(sorted(others - sure), Group.UNCLEAR_SPLIT)  # `dev-ops` may be a subject
@@ -119,7 +128,10 @@ class FileChoice:
         if not chosen:
             found = ", ".join(sorted({split for split in map(split_of, names) if split}))
             if not found:
-                raise UsageError(f"These are plain files in {self.folder}, whose names have no --split. Leave it out.")
+                raise UsageError(
+                    f"These are plain files in {self.folder}, whose names have no --split. Leave it out. "
+                    "To choose records by a column, give --where."
+                )
             raise UsageError(
                 f"No file of {self.folder} is named for the split `{self.split}`. The splits in their names are: "
                 f"{found}. Give another --split, or --split {ALL_SPLITS}."

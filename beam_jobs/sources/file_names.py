@@ -37,6 +37,9 @@ _ABOUT_THE_DATA = (
 )
 _IN_CAPITALS, _IN_ANY_CASE = re.compile(_ABOUT_THE_DATA), re.compile(_ABOUT_THE_DATA, re.IGNORECASE)
 _MARKUP = (".md", ".rst")
+_SOURCE_CODE = re.compile(
+    r"pyi?|ipynb|[jt]sx?|java|kt|scala|[ch](pp|xx)?|cc|cu|cs|go|rs|rb|php|swift|sh|lua|jl|sql|html|css|vue"
+)
 _NEVER_DATA = (
     ".py",
     ".sh",
@@ -95,9 +98,8 @@ def is_code_or_picture(name: str) -> bool:
     return name.lower().endswith(_NEVER_DATA)
 
 
-def is_of_a_project(name: str) -> bool:
-    """Returns whether a file is source code or its manual: there `test/` and `testing.md` are ordinary."""
-    return is_markup(name) or (format_of(name) is None and "." in name.rpartition("/")[2])
+def is_source_code(name: str) -> bool:
+    return _SOURCE_CODE.fullmatch(name.rpartition(".")[2]) is not None
 
 
 class SplitName(NamedTuple):

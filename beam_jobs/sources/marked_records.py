@@ -1,6 +1,6 @@
 """Records that say of themselves that they are for evaluation, as `"split": "test"` does."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -16,33 +16,23 @@ def is_for_training(split: str) -> bool:
     return split.startswith(TRAIN)
 
 
-def is_for_evaluation(record: Any) -> bool:
+def is_for_evaluation(record: Any, tested: Container[str], wanted: str | None, prefix: str = "") -> bool:
+    """A column that --where has `tested` is left to the user. The `wanted` split is that of the file's name."""
     if not isinstance(record, dict):
         return False
     marks, holders = _columns_among(tuple(record))
     for name in marks:
-        if _names_evaluation(name, record[name]):
+        if _split_in(name, record[name]) not in (None, TRAIN, wanted) and f"{prefix}{name}".casefold() not in tested:
             return True
-    return bool(holders) and any(is_for_evaluation(record[name]) for name in holders)
-
-
-def is_a_mark(column: str) -> bool:
-    """Takes a column's name, which may be nested."""
-    return bool(_columns_among((column.rpartition(".")[2],))[0])
+    return bool(holders) and any(
+        is_for_evaluation(record[name], tested, wanted, f"{prefix}{name}.") for name in holders
+    )
 
 
 def columns_with_marks(nested_names: dict[str, Iterable[str]]) -> list[str]:
     """Returns those of a table's columns that are marks or hold one, given the names inside each."""
     marks, holders = _columns_among(tuple(nested_names))
-    return [*marks, *(name for name in holders if any(map(is_a_mark, nested_names[name])))]
-
-
-def is_named_for_evaluation(path: str) -> bool:
-    """Such a file is read only on request, and then its records are wanted too."""
-    folder, name = ["", *path.split("/")][-2:]
-    by_folder = split_name(folder)
-    found = split_name(name) or (by_folder if by_folder and not by_folder.other_words else None)
-    return found is not None and found.split != TRAIN
+    return [*marks, *(name for name in holders if _columns_among(tuple(nested_names[name]))[0])]
 
 
 @lru_cache(maxsize=4096)
@@ -51,11 +41,11 @@ def _columns_among(keys: tuple[Any, ...]) -> tuple[list[str], list[str]]:
     return [key for key in keys if plain[key] in _MARKS], [key for key in keys if plain[key] in _HOLDERS]
 
 
-def _names_evaluation(column: str, value: Any) -> bool:
+def _split_in(column: str, value: Any) -> str | None:
     """`test_sft` is a split. In a column that may hold a subject, only the bare word counts."""
     value = unwrapped(value)
     found = _split_name(value) if isinstance(value, str | bytes) else None
-    return found is not None and found.split != TRAIN and ("split" in column.casefold() or not found.other_words)
+    return found.split if found and ("split" in column.casefold() or not found.other_words) else None
 
 
 @lru_cache(maxsize=256)

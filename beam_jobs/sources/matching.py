@@ -11,7 +11,6 @@ from beam_jobs.recipe_choices import ARCHIVES
 from beam_jobs.sources import catalogues, dataset_card, lake_tables
 from beam_jobs.sources.file_choice import ALL_SPLITS, FileChoice
 from beam_jobs.sources.file_names import format_of
-from beam_jobs.sources.marked_records import is_named_for_evaluation
 from beam_jobs.sources.versions import Stat, remote_stat, stat
 from shard_format import UsageError, storage
 from shard_format.tally import Group, Tally
@@ -44,19 +43,17 @@ def matching_files(pattern: str, inputs: InputFiles, remarks: Tally) -> Iterable
     base = pattern if is_folder else _folder_above_wildcards(pattern)
     if storage.is_local(pattern):
         matches = [pattern] if is_folder else glob.glob(pattern, recursive=True)
-        paths = _data_among((path for match in matches for path in _walk(match)), base, pattern, inputs, remarks)
+        paths = _data_among((path for match in matches for path in _walk(match)), base, inputs, remarks)
         return ((path, stat(path)) for path in paths)
     listed = _remote_files(pattern, is_folder)
-    return ((path, remote_stat(path, listed.pop(path))) for path in _data_among(listed, base, pattern, inputs, remarks))
+    return ((path, remote_stat(path, listed.pop(path))) for path in _data_among(listed, base, inputs, remarks))
 
 
-def _data_among(paths: Iterable[str], base: str, pattern: str, inputs: InputFiles, remarks: Tally) -> Iterator[str]:
+def _data_among(paths: Iterable[str], base: str, inputs: InputFiles, remarks: Tally) -> Iterator[str]:
     """Yields the files of the wanted split, by a dataset card if there is one and otherwise by their names."""
     inside_output = storage.locate(inputs.output) + "/"
     names = [path.removeprefix(f"{base}/") for path in paths if not path.startswith(inside_output)]
-    choice = FileChoice(
-        base, inputs.format, inputs.given_split, remarks, is_named_for_evaluation(re.sub(r"[*?]", " ", pattern))
-    )
+    choice = FileChoice(base, inputs.format, inputs.given_split, remarks)
     split = None if inputs.split == ALL_SPLITS else inputs.split
     has_card = dataset_card.CARD in names
     by_card = None

@@ -3,7 +3,7 @@
 A document that is longer than a row is first divided into *pieces* that each fit one, and each is rearranged by itself.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -13,7 +13,6 @@ from beam_jobs.bad_records import BadRecord
 from beam_jobs.curation.chance import FIM_SEEDS, share_by_hash
 from beam_jobs.curation.characters import CharacterTable
 from beam_jobs.tokenizer.reference import Reference
-from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import UsageError
 from shard_format.arithmetic import Array
 
@@ -33,10 +32,9 @@ def is_chosen(text: str, rate: float) -> bool:
     return bool(text) and share_by_hash(text.encode(), FIM_SEEDS[0]) < rate
 
 
-def markers(saved: SavedTokenizer, given: tuple[str, ...]) -> dict[str, int]:
+def markers(ids: Mapping[str, int], given: Sequence[str]) -> dict[str, int]:
     """Returns the ids of P, S and M by their spellings, or raises `UsageError` if the tokenizer lacks one."""
-    ids = saved.marker_ids()
-    options = [given] if given else [tuple(map(spelling.format, _ROLES)) for spelling in _SPELLINGS]
+    options = [tuple(given)] if given else [tuple(map(spelling.format, _ROLES)) for spelling in _SPELLINGS]
     for option in options:
         if all(marker in ids for marker in option):
             return {marker: ids[marker] for marker in option}
@@ -45,6 +43,15 @@ def markers(saved: SavedTokenizer, given: tuple[str, ...]) -> dict[str, int]:
         f"--fim-rate needs three special tokens, and the tokenizer lacks {lacking}. "
         f"Name its own with --fim-tokens PREFIX,SUFFIX,MIDDLE, or give --add-tokens '{lacking}'."
     )
+
+
+def in_first_order(ids: list[int], marker_ids: Iterable[int]) -> list[int]:
+    """Undoes the rearranging of one piece, with no BOS or EOS. Any other ids stay as they are."""
+    _, s, m = marker_ids
+    if s not in ids or m not in ids:
+        return ids
+    suffix, middle = ids.index(s), ids.index(m)
+    return ids[1:suffix] + ids[middle + 1 :] + ids[suffix + 1 : middle]
 
 
 def joining_lead(reference: Reference) -> str | None:

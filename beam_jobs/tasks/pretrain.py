@@ -68,7 +68,7 @@ class Pretrain(TaskDefinition):
     def check(self, spec: RowSpec, saved: SavedTokenizer, sample: Sample, remarks: Tally) -> None:
         if spec.reads_ids and self._text.fim_rate:
             raise UsageError("--fim-rate cuts text between its characters, and these inputs are token ids.")
-        self._text.check(saved)
+        self._text.check(saved, spec)
 
     def extractor(self, spec: RowSpec, usage: Usage) -> Extractor:
         if spec.reads_ids:

@@ -16,6 +16,7 @@ from beam_jobs.tokenizer.audited import AuditedTokenizer
 from beam_jobs.tokenizer.reference import Reference
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from beam_jobs.tokenizer.spelled import SpelledTokens, WholeTokens
+from shard_format import UsageError
 from shard_format.arithmetic import Array
 from shard_format.tally import Count
 from shard_format.tokenizer_models import looks_like_markup
@@ -27,14 +28,16 @@ class TextSettings:
     fim_rate: float
     fim_tokens: tuple[str, ...]
 
-    def check(self, saved: SavedTokenizer) -> None:
-        """Raises `UsageError` if the tokenizer lacks a token that these name."""
+    def check(self, saved: SavedTokenizer, spec: RowSpec) -> None:
+        """Raises `UsageError` if the tokenizer lacks a token that these name, or a row lacks room for them."""
+        if self.fim_rate and _room(spec) <= fim.MARKERS:
+            raise UsageError(f"--max-target-length {spec.layout.length} leaves no room for the markers of --fim-rate.")
         if self.trust_tokens:
             saved.reference(for_chats=False).trusted(self.trust_tokens)
         self.fim_markers(saved)
 
     def fim_markers(self, saved: SavedTokenizer) -> dict[str, int]:
-        return fim.markers(saved, self.fim_tokens) if self.fim_rate else {}
+        return fim.markers(saved.marker_ids(), self.fim_tokens) if self.fim_rate else {}
 
 
 class Encoded(NamedTuple):
@@ -82,12 +85,14 @@ def _joined(pieces: list[Array | BadRecord]) -> Array | BadRecord:
     return failure or np.concatenate([np.empty(0, np.uint32), *cast(list[Array], pieces)])
 
 
-def _rearranger(reference: Reference, ids: list[int], settings: TextSettings, spec: RowSpec) -> fim.Rearranger | None:
-    """Returns None if a row has no room for the markers."""
+def _room(spec: RowSpec) -> int:
+    return spec.layout.length - (spec.bos_id is not None) - (spec.eos_id is not None)
+
+
+def _rearranger(reference: Reference, ids: list[int], settings: TextSettings, spec: RowSpec) -> fim.Rearranger:
     whole = list(reference.markers) if settings.trust_tokens else []
     if spec.rows_version <= ROWS_OF_0_2:  # to check or repair such a shard
         return fim.Rearranger(reference, ids, WholeTokens(whole).snap, "", sys.maxsize)
     whole += filter(looks_like_markup, (*reference.added_words, *reference.findable))
-    room = spec.layout.length - (spec.bos_id is not None) - (spec.eos_id is not None)
     snap = WholeTokens([*whole, *settings.trust_tokens]).snap
-    return fim.Rearranger(reference, ids, snap, fim.joining_lead(reference), room) if room > fim.MARKERS else None
+    return fim.Rearranger(reference, ids, snap, fim.joining_lead(reference), _room(spec))

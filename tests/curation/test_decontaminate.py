@@ -294,3 +294,48 @@ def test_real_items_are_found_as_pages_print_them_and_clean_text_is_spared(name)
         assert len(detector.hits(texts)) >= share * len(texts) > 100
     pages = pq.read_table(DATA / "text/c4_parquet/c4-train-00000-of-01637.parquet")["text"].to_pylist()
     assert detector.hits(pages + python_files()) == {}
+
+
+def test_an_item_that_is_counted_as_searched_for_is_found_as_it_stands(mill, tmp_path):
+    items = ["What is 6 x 9? (A) 54 (B) 56 (C) 51 (D) 64", "Sort the list.\nExample: 2 1", "Add 7. (A) 1 (B) 2"]
+    items += ["Which is wet? (A) the river (B) the stone", "By www.mill.example, how far is the Moon from the Earth?"]
+    items += ["See https://mill.example/a/long/address and say what turns the wheel of the mill."]
+    benchmark = write_jsonl(tmp_path / "bench.jsonl", items)
+    dataset = mill(list(map(hidden, items)), decontaminate=benchmark)
+    assert [drop["record"] for drop in drops(dataset)] == [4, 5, 6]
+    assert summary(dataset)["usage"]["short_item"] == {str(benchmark): 3}
+
+
+def test_items_in_lists_of_one_object_count_each_by_itself(found, tmp_path):
+    asked = [
+        {"question": text, "answers": [{"text": answer}]}
+        for text, answer in (("Who ground the corn?", "The old miller"), (QUESTION, "9"))
+    ]
+    scored = {"examples": [{"input": "What turns a mill?", "target_scores": {"running water": 1, "a horse": 0}}]}
+    for name, content in {"a": {"data": [{"paragraphs": [{"context": prose(5), "qas": asked}]}]}, "b": scored}.items():
+        write_jsonl(tmp_path / f"bench/{name}.json", [content])
+    texts = ["Who ground the corn? The old miller.", QUESTION, "What turns a mill? a) a horse b) running water", "mill"]
+    assert found(texts, tmp_path / "bench") == {0: [0], 1: [1], 2: [0]}
+
+
+@pytest.mark.parametrize(
+    "top",
+    ["Planets orbit,input,stars and suns,A\n", "A quiz\n\nquestion,A,B,answer\nPlanets orbit,input,stars and suns,A\n"],
+)
+def test_a_tables_first_row_or_title_hides_no_item(found, tmp_path, top):
+    (tmp_path / "bench.csv").write_text(f"{top}{prose(0, 8)}?,yes,no,B\n{prose(1, 8)}?,yes,no,A\n")
+    assert list(found([hidden(prose(0, 8)), "mill"], tmp_path / "bench.csv")) == [0]
+
+
+def test_variants_with_other_numbers_and_a_numbered_instruction_hide_no_part_of_a_question(found):
+    twins = [f"{number} {prose(0, 24)} {number} {prose(1, 24)}" for number in (7, 8)]
+    numbered_steps = [f"Follow the rules. 1. Think it over. 2. Be brief. {prose(seed, 48)}" for seed in range(2, 20)]
+    assert list(
+        found([twins[0][:200], prose(2, 24), "Follow the rules. 1. Think it over."], twins + numbered_steps)
+    ) == [0, 1]
+
+
+def test_escapes_and_any_attributes_hide_nothing(found):
+    question = "磨坊的水车是靠什么力量来推动的呢？🙂"
+    forms = [json.dumps(question), "".join(f'<span data-w class="w">{each}</span>&amp;nbsp;' for each in question)]
+    assert list(found([*forms, "[url=" * 99, r"\ud800"], [question])) == [0, 1]

@@ -40,7 +40,7 @@ LATER_KEYS = {
     "remarks",
 }
 LATER_KEYS |= {"removals", "digests_before_purges", "operation", "commit", "skipped", "skipped_rows", "orphans"}
-LATER_KEYS |= {"changed_at", "share", "content", "algorithms", "origins", "settings", "index_version"}
+LATER_KEYS |= {"changed_at", "share", "content", "algorithms", "origins", "settings", "index_version", "other_datasets"}
 LATER_COUNTS = ("engine/", "shape/", "unread_", "as_text/", "noted/the pair's strings", "noted/with no template")
 # The causes whose details could quote a record, and so are no longer stored.
 _QUOTING = (

@@ -79,28 +79,29 @@ def _check_holdouts(sources: list["Snapshot"]) -> int:
     from beam_jobs.maintain.leaks import leaks_among
     from tokenmill.drops_view import record_name
 
-    status = 0
-    for holder, trainer, records, held_out, trained in leaks_among(sources):
-        if holder is trainer:
-            remedy = f"Prepare {holder.root} again, with no --holdout-key or with --dedup near."
-        else:
-            remedy = f"Prepare {trainer.root} again, into a new folder, with --dedup-against {holder.root}."
+    leaks = list(leaks_among(sources))
+    for holder, trainer, records, held_out, trained in leaks:
         lines = [
             f"{trainer.root} trains on {counted(records, 'record')} that {holder.root} holds out, such as:",
             f"  held out: {record_name(*held_out.source)}",
             f"  trained:  {record_name(*trained.source)}",
-            remedy,
         ]
         print(printable_lines(lines), file=sys.stderr)
-        status = 1
-    if not status:
-        holdouts = sum(source.held_out() is not None for source in sources)
-        print(
-            f"No source trains on a record of the run's {counted(holdouts, 'holdout')}."
-            if holdouts
-            else "No source has a holdout."
-        )
-    return status
+    if leaks:  # one step at a time: two sources that are each prepared against the other lose what they share
+        print(printable(f"{_remedy(leaks[0].holder, leaks[0].trainer)} Then verify again."), file=sys.stderr)
+    elif holdouts := sum(source.held_out() is not None for source in sources):
+        print(f"No source trains on a record of the run's {counted(holdouts, 'holdout')}.")
+    else:
+        print("No source has a holdout.")
+    return 1 if leaks else 0
+
+
+def _remedy(holder: "Snapshot", trainer: "Snapshot") -> str:
+    if trainer.manifest.split:
+        return f"Take {trainer.root} out of the sources."
+    if holder is trainer:
+        return f"Prepare {holder.root} again, into a new folder, with no --holdout-key or with --dedup near."
+    return f"Prepare {trainer.root} again, into a new folder, with --dedup-against {holder.root}."
 
 
 def _shards_to_compare(options: argparse.Namespace) -> int:

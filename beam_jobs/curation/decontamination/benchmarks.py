@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import cramjam
@@ -12,7 +12,7 @@ import msgspec
 import xxhash
 
 from beam_jobs.bad_records import BadRecord
-from beam_jobs.curation.decontamination.columns import Text, Texts, sort_texts, texts_in
+from beam_jobs.curation.decontamination.columns import Texts, is_a_columns_name, items_in, sort_texts, texts_in
 from beam_jobs.curation.decontamination.evidence import Item, evidence_of
 from beam_jobs.curation.folding import letters_of
 from beam_jobs.recipe import Recipe
@@ -80,10 +80,15 @@ class _Reader:
         first_record = None
         for file in _files_of(recipe, self._remarks):
             hits, texts = [], []
+            inner = 0
             for number, record in _records_of(file, reading):
                 first_record = first_record or record
-                hits.append(Hit(name, valid_text(file.path), number))
-                texts.append(self._texts_of({column: find(record, column) for column in recipe.columns} or record))
+                self._count({column: find(record, column) for column in recipe.columns} or record)
+                held = [record] if recipe.columns else items_in(record)
+                for item in held:
+                    inner += 1
+                    hits.append(Hit(name, valid_text(file.path), number if held[0] is record else inner))
+                    texts.append(list(texts_in({column: find(item, column) for column in recipe.columns} or item)))
             in_order, columns = sort_texts(texts, are_all_wanted=bool(recipe.columns))
             found += zip(hits, in_order, strict=True)
             with_text |= dict.fromkeys(columns)
@@ -96,13 +101,12 @@ class _Reader:
         self._remarks.add(Group.SHORT_ITEM, name, len(found) - len(items))
         return items
 
-    def _texts_of(self, record: dict[str, Any]) -> list[Text]:
+    def _count(self, record: dict[str, Any]) -> None:
         letters = _as_hashed(record)
         self.hashed.append(letters)
         self._letters += sum(map(len, letters))
         if self._letters > _MOST_LETTERS:
             raise UsageError(f"The benchmarks have over {_MOST_LETTERS:,} letters. Name fewer columns.")
-        return list(texts_in(record))
 
 
 def _with_settings(given: str | Input) -> Input:
@@ -147,19 +151,30 @@ def _records_of(file: Piece, reading: Reading) -> Iterator[tuple[int, dict[str, 
         yield from enumerate(({reading.text_column: text} for text in prepared.texts(file, reading)), 1)
         return
     is_first = file.format in (Format.CSV, Format.TSV)
+    if is_first and not reading.columns:  # by these a header is found below a title
+        reading = replace(reading, wanted_columns=("question", "prompt", "problem", "query"))
+    names: dict[str, str] = {}
     for position, record in read_piece(file, reading):
         if isinstance(record, BadRecord):
             raise UsageError(f"{file.path}, record {position + 1}: {record.cause}. {record.remedy}.")
-        if is_first and isinstance(record, dict) and any(map(_is_no_name, record)):
-            # The file has no header row, so its first item was taken for one.
-            yield position, {name: name for name in record}
+        if is_first and isinstance(record, dict) and not reading.columns and _is_an_item(list(record)):
+            names = {cell: f"column {number}" for number, cell in enumerate(record, 1)}
+            yield position, _FirstRow({name: cell for cell, name in names.items()})
         if record is not None:
             is_first = False
-            yield position + 1, record if isinstance(record, dict) else {reading.text_column: record}
+            cells = record if isinstance(record, dict) else {reading.text_column: record}
+            yield position + 1, {names.get(name, name): cell for name, cell in cells.items()}
 
 
-def _is_no_name(cell: str) -> bool:
-    return bool(_NO_COLUMNS_NAME.fullmatch(cell)) or len(letters_of([cell])[0]) >= _FEWEST_HASHED
+class _FirstRow(dict[str, Any]):
+    """Of a table with no header row."""
+
+
+def _is_an_item(header: list[str]) -> bool:
+    """A table with no header row has had its first item taken for one."""
+    if any(_NO_COLUMNS_NAME.fullmatch(cell) or len(letters_of([cell])[0]) >= _FEWEST_HASHED for cell in header):
+        return True
+    return sum(" " in cell for cell in header) > sum(map(is_a_columns_name, header))
 
 
 def _as_hashed(record: dict[str, Any]) -> list[bytes]:
@@ -168,8 +183,7 @@ def _as_hashed(record: dict[str, Any]) -> list[bytes]:
     letters = letters_of(texts)
     is_a_label = [text.isascii() and " " not in text and len(text) < 2 * _FEWEST_HASHED for text in texts]
     own = list(filter(None, letters[is_a_label.index(False) if False in is_a_label else 0 :]))
-    is_header = all(name == value for name, value in record.items())
-    size = max(map(len, own), default=0) if is_header else sum(map(len, own))
+    size = max(map(len, own), default=0) if isinstance(record, _FirstRow) else sum(map(len, own))
     return own if size >= _FEWEST_HASHED else []
 
 

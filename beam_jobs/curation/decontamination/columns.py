@@ -11,13 +11,14 @@ _QUESTION = re.compile(
     r"(.*[_ ])?(q|questions?|query|prompts?|problem|instructions?|inputs?|turns|stem|goal|ctx|sentence\d?|premise"
     r"|hypothesis|claim)([_ ](text|stem|content|statement|body))?|text"
 )
+_ANSWER = re.compile(r".*(answer|choice|option|solution|label|target).*")
 _ABOUT_THE_ITEM = re.compile(
     r"(.*[_ -])?(id|uid|idx|index|url|link|source|topic|subtopic|subject|category|categories|domain|type|level"
     r"|difficulty|split|lang|language|licen[cs]e|title|tag|author|date|meta|metadata)s?"
 )
 _UNDER_ANOTHER_NAME = ("text", "content", "value")  # as in `question.text`
 _SPEAKERS = ("role", "from")
-_ADDRESS = re.compile(r"\b(?:https?://|www\.)\S+")
+_ADDRESS = re.compile(r"\s*(?:https?://|www\.)\S+\s*")
 _CHOICE_LABEL = re.compile(r"(?:^|\s)\(?[A-Ja-j1-9][.)）．]\s")
 _EXAMPLES = re.compile(r"\n[ \t]*+(?:>>>|(?:for )?examples?\b)", re.IGNORECASE)
 QUESTION_MARKS = ("?", "？")
@@ -47,15 +48,38 @@ def texts_in(value: Any, column: tuple[str, ...] = ()) -> Iterator[Text]:
         if column and (speaker := next((value[key] for key in _SPEAKERS if key in value), None)):
             column = (*column, "question" if speaker in ("user", "human") else "answer")
             value = {key: each for key, each in value.items() if key not in _SPEAKERS}
+        if column and "score" in column[-1]:  # as BIG-bench has its choices
+            yield from (Text((*column, "choices"), str(key)) for key in value)
         for key, each in value.items():
             yield from texts_in(each, (*column, str(key)))
+
+
+def items_in(record: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the record, or the items that it holds in a list, each with what stands round it, such as its passage."""
+    for name, value in record.items():
+        if isinstance(value, list) and value and all(map(_holds_a_question, value)):
+            around = {key: each for key, each in record.items() if key != name}
+            return [around | item for each in value for item in items_in(each)]
+    return [record]
+
+
+def is_a_columns_name(name: str) -> bool:
+    return any(pattern.fullmatch(name.strip().lower()) for pattern in (_QUESTION, _ANSWER, _ABOUT_THE_ITEM))
+
+
+def _holds_a_question(value: Any) -> bool:
+    if not isinstance(value, dict) or any(key in value for key in _SPEAKERS):
+        return False
+    lists = (each for each in value.values() if isinstance(each, list) and each)
+    names = (str(key).lower() for key in value if key not in _UNDER_ANOTHER_NAME)
+    return any(map(_QUESTION.fullmatch, names)) or any(_holds_a_question(each[0]) for each in lists)
 
 
 def sort_texts(items: list[list[Text]], *, are_all_wanted: bool) -> tuple[list[Texts], list[str]]:
     """Takes the items of one file. Returns their texts, and the columns that those are from."""
     by_column = defaultdict(list)
     for column, text in (each for item in items for each in item):
-        by_column[column].append(_ADDRESS.sub(" ", text).strip())
+        by_column[column].append("" if _ADDRESS.fullmatch(text) else text.strip())
     about = {column for column in by_column if any(_ABOUT_THE_ITEM.fullmatch(name.lower()) for name in column)}
     questions = {column for column in by_column.keys() - about if _QUESTION.fullmatch(_own_name(column))}
     if are_all_wanted or not questions:  # `source` may be what is to be translated
@@ -66,8 +90,8 @@ def sort_texts(items: list[list[Text]], *, are_all_wanted: bool) -> tuple[list[T
     for item in items:
         texts = Texts([], [])
         for column, text in item:
-            if column not in about:
-                plain = _ADDRESS.sub(" ", without_markup(text))
+            if column not in about and not _ADDRESS.fullmatch(text):
+                plain = without_markup(text)
                 own = _parts_of_question(plain) if column in questions else Texts([], [plain])
                 texts.questions.extend(own.questions)
                 texts.others.extend(own.others)
@@ -88,8 +112,9 @@ def _likeness_to_questions(texts: list[str]) -> tuple[bool, float]:
 
 
 def _parts_of_question(question: str) -> Texts:
-    """Pages leave out a task's examples, and print `(A) wind (B) water` with other labels."""
+    """Pages leave out a task's examples or its signature, and print `(A) wind (B) water` with other labels."""
     if examples := _EXAMPLES.search(question):
-        return Texts([question, question[: examples.start()]], [])
+        task = question[: examples.start()]
+        return Texts([question, task, task.rpartition('"""')[2]], [])
     first, *choices = _CHOICE_LABEL.split(question)
-    return Texts([first], [*choices, question]) if len(choices) >= 2 and first.strip() else Texts([question], [])
+    return Texts([question, first], choices) if len(choices) >= 2 and first.strip() else Texts([question], [])

@@ -102,10 +102,19 @@ def _item(hit: Hit, fields: list[_Field], shared: _Shared) -> Item:
                 item.passages.append(core)
         elif is_its_own and len(core) >= (START_LETTERS if tail and not is_asked else QUESTION_LETTERS):
             item.questions.append(core)
-        else:
-            others = [lead, tail, *(other.letters for other in fields if other is not field)]
+        elif not any(_is_part_of(other, field) for other in fields):
+            others = [
+                lead,
+                tail,
+                *(other.letters for other in fields if other is not field and not _is_part_of(field, other)),
+            ]
             item.short_questions += _short_question(core, is_asked, others, shared, field.letters)
     return item
+
+
+def _is_part_of(part: _Field, whole: _Field) -> bool:
+    """A question is there whole, and without its examples or choices. Those cannot stand next to each other."""
+    return part.is_question and whole.is_question and part.letters != whole.letters and part.letters in whole.letters
 
 
 def _without_boilerplate(field: _Field, shared: _Shared) -> tuple[bytes, bytes, bytes, bool]:

@@ -1,23 +1,26 @@
-"""Takes off the markup that has letters of its own, from items and records alike. Other markup is only punctuation."""
+"""Takes web addresses and markup with letters of its own off items and records alike. Other markup is punctuation."""
 
 import html
+import json
 import re
 from collections.abc import Sequence
 
 from beam_jobs.curation.folding import letters_of
 
-# Each starts with a fixed character, which is quick to find.
+# Each starts with a fixed character, which is quick to find, and cannot run on for long.
+_ATTRIBUTE = r"""\s++[\w:-]++(?:=(?:"[^"<>]*+"|'[^'<>]*+'|[^\s<>"']++))?+"""
 _TAG = re.compile(
-    r"""<(?:/?[a-zA-Z][\w:-]*+(?:\s++[\w:-]++=(?:"[^"<>]*+"|'[^'<>]*+'|[^\s<>"']++))*+\s*+/?"""
-    r"|\|\w+\|"  # a chat's marker
+    rf"<(?:/?[a-zA-Z][\w:-]*+(?:(?=[^<>=]*+=)(?:{_ATTRIBUTE})++)?+\s*+/?"  # without `=`, it may be `a <b and c> d`
+    r"|\|\w++\|"  # a chat's marker
     r"|<[^<>=\n]{1,200}+=[^<>\n]{1,40}+>)>"  # a calculation, as in GSM8K's answers
 )
-_FORUM_TAG = re.compile(r"\[/?(?:b|i|u|su[bp]|code|quote|math|tex|url|size|color)(?:=[^\]\s]*+)?\]")
-_ENTITY = re.compile(r"&#?\w{2,8};")
+_FORUM_TAG = re.compile(r"\[/?(?:b|i|u|su[bp]|code|quote|math|tex|url|size|color)(?:=[^\[\]\s]*+)?\]")
+_ENTITY = re.compile(r"&(?:amp;)?(#?\w{2,8};)")
+_CODE_POINTS = re.compile(r"\\u[0-9a-fA-F]{4}(?:\\u[0-9a-fA-F]{4})*+")
 _COMMAND_OR_ESCAPE = re.compile(
-    r"\\(?:(?:begin|end)\{[a-z*]+\}|[a-zA-Z]+(?=[{(\[])|(?:times|cdot|div|[lc]?dots|q?quad|right|circ)(?![a-z])|[nrt])"
+    r"\\(?:(?:begin|end)\{[a-z*]+\}|[a-zA-Z]++(?=[{(\[])|(?:times|cdot|div|[lc]?dots|q?quad|right|circ)(?![a-z])|[nrt])"
 )
-_LINK_TARGET = re.compile(r"\]\((?:https?:|[/#])[^\s)]*+\)")
+_ADDRESS = re.compile(r"""://[^\s()<>"'\]\x80-\U0010ffff]*+""")
 
 
 def plain_letters(texts: Sequence[str]) -> list[bytes]:
@@ -29,7 +32,9 @@ def without_markup(text: str) -> str:
     if "<" in text:
         text = _TAG.sub(" ", text)
     if "&" in text:
-        text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
+        text = _ENTITY.sub(lambda entity: html.unescape(f"&{entity[1]}"), text)
     if "\\" in text:
-        text = _COMMAND_OR_ESCAPE.sub(" ", text)
-    return _LINK_TARGET.sub(" ", _FORUM_TAG.sub(" ", text)) if "[" in text else text
+        text = _COMMAND_OR_ESCAPE.sub(" ", _CODE_POINTS.sub(lambda escaped: json.loads(f'"{escaped[0]}"'), text))
+    if "[" in text:
+        text = _FORUM_TAG.sub(" ", text)
+    return _ADDRESS.sub(" ", text) if "/" in text else text

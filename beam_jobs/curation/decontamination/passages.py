@@ -37,7 +37,9 @@ class PassageFinder:
 
         # An answer may repeat its question, and each benchmark is judged by itself.
         firsts = [min(holders[passage], key=lambda item: (item.questions, item.hit)) for passage in self._passages]
-        askers = _numbered([(item.hit.benchmark, *(item.questions or item.passages)) for item in firsts])
+        askers = _numbered(
+            [(item.hit.benchmark, *map(_for_any_numbers, item.questions or item.passages)) for item in firsts]
+        )
         salts = _numbered([(item.hit.benchmark,) for item in firsts]).astype(np.uint64)
         sharers = _count_sharers(grams + salts[owners], askers[owners], is_gram)
         self._is_own = ~_covered(sharers > 1, _GRAM)
@@ -121,6 +123,11 @@ class _Index:
         places, starts = places[is_there], starts[is_there]
         counts = np.searchsorted(self._grams, grams[places], "right") - starts
         return np.repeat(places, counts), self._passages[np.repeat(starts, counts) + places_in_runs(counts)]
+
+
+def _for_any_numbers(question: bytes) -> bytes:
+    """Variants of one problem share no instruction. Numbers at its very end may be all that follows one."""
+    return question[:-_GRAM].translate(None, b"0123456789") + question[-_GRAM:]
 
 
 def _numbered(values: list[tuple[str | bytes, ...]]) -> Array:

@@ -10,6 +10,7 @@ from shard_format.attachments import Hit
 
 _GAP = 16  # letters between two of an item's texts, such as `Answer choices: A.`
 _GAP_AFTER_A_QUESTION_MARK = 32
+_GAP_BEFORE_CHOICES = 64  # of which two must then follow
 
 
 class ShortQuestionFinder:
@@ -35,7 +36,7 @@ class ShortQuestionFinder:
 
 
 def _reach(question: ShortQuestion) -> int:
-    return _GAP_AFTER_A_QUESTION_MARK + sum(len(each) + _GAP for each in question.neighbours)
+    return _GAP_BEFORE_CHOICES + sum(len(each) + _GAP for each in question.neighbours)
 
 
 def _has_its_neighbours(letters: bytes, place: int, question: ShortQuestion) -> bool:
@@ -44,6 +45,8 @@ def _has_its_neighbours(letters: bytes, place: int, question: ShortQuestion) -> 
     after = _in_a_row(
         letters[stop : stop + reach], question.neighbours, _GAP_AFTER_A_QUESTION_MARK if question.is_asked else _GAP
     )
+    if len(choices := _in_a_row(letters[stop : stop + reach], question.neighbours, _GAP_BEFORE_CHOICES)) > 1:
+        after = choices
     others = [each[::-1] for each in question.neighbours if each not in after]
     before = _in_a_row(letters[max(0, place - reach) : place][::-1], others, _GAP)
     return sum(map(len, after + before)) >= question.needed

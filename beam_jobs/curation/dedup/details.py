@@ -1,8 +1,8 @@
-"""A text's *details* are its numbers, operators, signs and brackets. One of them can change all that it says.
+"""A text's *details* are its symbols and its values (see `symbols.py`). One of them can change all that it says.
 
 A sketch cannot show so small a change, so they are summed exactly. A *gap* is the place between two words, and is
-known by those. Numbers and single letters are no such words, so a formula lies in one gap. Each gap falls into one of
-32 bins, which sums its gaps, and the symbols and the numbers in them. If a bin's gaps are equal in two texts and its
+known by those. Values and single letters are no such words, so a formula lies in one gap. Each gap falls into one of
+32 bins, which sums its gaps, and the symbols and the values in them. If a bin's gaps are equal in two texts and its
 symbols are not, then a symbol has changed where no word has. All that is summed here is part of the format.
 """
 
@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 
-from beam_jobs.curation.characters import UNICODE, CharacterTable, category
+from beam_jobs.curation.dedup.symbols import OPERATORS, citations, kinds_of, symbols_in, values_and_letters
 from beam_jobs.curation.folding import Words
 from shard_format.arithmetic import Array
 
@@ -19,27 +19,29 @@ _BINS = 1 << _BIN_BITS
 DETAILS = np.dtype(
     [
         *((name, "<u4") for name in ("words", "count", "sequence")),  # the last is a hash of the details in order
-        *((name, "<u2", _BINS) for name in ("gaps", "symbols", "numbers")),
+        *((name, "<u2", _BINS) for name in ("gaps", "symbols", "values")),
+        ("operators", "<i2", len(OPERATORS)),  # how many of each
     ]
 )
 
-_SYMBOLS = "+-*/%^=<>&|~:()[]{}"
-_DASHES = "\u2010\u2011\u2012\u2013\u2014\u2015\u2212"
-_DIGIT, _LATIN, _POINT, _BANG, _FIRST_SYMBOL = range(1, 6)  # kinds of character
 _EDGE, _BASE = np.uint32(0xF767814F), np.uint32(0x9E3779B5)
 _YEARS = (b"22", b"00", b"13", b"09")  # the range of each digit
 _FEWEST_WORDS_WITH_A_STAMP = 50
 
 
-def details_of(words: Words, *, minds_dates: bool) -> Array:
-    """Returns each text's sums. Unless it `minds_dates`, a page's time stamp is the same as any other."""
-    kinds = _kinds().of(words.codes)
-    first_kinds = kinds.take(words.starts)
-    is_number = (first_kinds == _DIGIT) | (kinds.take(words.stops - 1) == _DIGIT)
-    is_variable = (first_kinds == _LATIN) & (words.stops - words.starts == 1)
+def details_of(words: Words, *, is_a_chat: bool) -> Array:
+    """Returns each text's sums. In a document, a page's time stamp is the same as any other."""
+    kinds = kinds_of(words)
+    is_value, is_letter = values_and_letters(kinds, words, is_a_chat)
+    symbols = symbols_in(kinds, words)
+    valued = np.flatnonzero(is_value)
+    is_cited = citations(kinds, words, valued)
+    symbols[words.starts[valued[is_cited]] - 1] = symbols[words.stops[valued[is_cited]]] = 0
+    valued = valued[~is_cited]
+
     # From here on, the edges of the texts count as words. A *run* is the symbols between two words of any kind.
     hashes = np.insert(words.hashes.astype(np.uint32), words.bounds, _EDGE)
-    starts_a_gap = np.insert(~(is_number | is_variable), words.bounds, True)
+    starts_a_gap = np.insert(~(is_value | is_letter), words.bounds, True)
     first_runs, gap_of = np.flatnonzero(starts_a_gap), np.cumsum(starts_a_gap) - 1
     run_bounds = words.bounds + np.arange(len(words.bounds))
     neighbours = hashes.take(first_runs)
@@ -49,14 +51,13 @@ def details_of(words: Words, *, minds_dates: bool) -> Array:
     details["words"] = np.diff(words.bounds)
     details["gaps"] = _sums(cells, gaps, len(details))
 
-    numbers = np.flatnonzero(is_number)
-    texts = np.searchsorted(words.bounds, numbers, "right") - 1
-    values = hashes.take(numbers + texts + 1)
-    if not minds_dates:
-        values[_are_stamps(words, numbers) & (details["words"][texts] >= _FEWEST_WORDS_WITH_A_STAMP)] = _EDGE
-    runs = _runs_of_symbols(kinds, words)
+    texts = np.searchsorted(words.bounds, valued, "right") - 1
+    values = hashes.take(valued + texts + 1)
+    if not is_a_chat:
+        values[_are_stamps(words, valued) & (details["words"][texts] >= _FEWEST_WORDS_WITH_A_STAMP)] = _EDGE
+    runs, details["operators"] = _runs_and_operators(symbols, words)
     filled = np.flatnonzero(runs != 0)
-    for name, at, own in (("symbols", filled, runs.take(filled)), ("numbers", numbers + texts, values)):
+    for name, at, own in (("symbols", filled, runs.take(filled)), ("values", valued + texts, values)):
         gap = gap_of.take(at)
         in_place = own * (2 * (gaps.take(gap) + (at - first_runs.take(gap)).astype(np.uint32)) + 1)
         details[name] = _sums(cells.take(gap), in_place >> 16, len(details))
@@ -75,24 +76,26 @@ def added_up(windows: list[Array]) -> Array:
     return total
 
 
-def changed_symbols(first: Array, second: Array) -> Array:
-    """Counts the bins in which a symbol differs between the same words."""
-    return np.count_nonzero((first["gaps"] == second["gaps"]) & (first["symbols"] != second["symbols"]), axis=-1)
+def have_other_symbols(first: Array, second: Array) -> Array:
+    """Other edits can hide a change in its bin, but not that there are more of one operator and fewer of another."""
+    in_place = (first["gaps"] == second["gaps"]) & (first["symbols"] != second["symbols"])
+    more = first["operators"] - second["operators"]
+    differ: Array = in_place.any(axis=-1) | ((more > 0).any(axis=-1) & (more < 0).any(axis=-1))
+    return differ
 
 
-def changed_numbers(first: Array, second: Array) -> Array:
-    """Likewise. A change of a word can hide one, so details that are as many but not the same count as one too."""
-    in_place = np.count_nonzero((first["gaps"] == second["gaps"]) & (first["numbers"] != second["numbers"]), axis=-1)
-    changes: Array = np.maximum(
-        in_place, (first["count"] == second["count"]) & (first["sequence"] != second["sequence"])
-    )
+def changed_values(first: Array, second: Array) -> Array:
+    """Counts those between the same words. Details that are as many but not the same count as one too."""
+    in_place = np.count_nonzero((first["gaps"] == second["gaps"]) & (first["values"] != second["values"]), axis=-1)
+    is_replaced = (first["count"] == second["count"]) & (first["sequence"] != second["sequence"])
+    changes: Array = np.maximum(in_place, is_replaced)
     return changes
 
 
-def changed_words(first: Array, second: Array) -> Array:
-    """Estimates few changes well: a word that is replaced takes two gaps away, and makes two."""
-    changes: Array = np.count_nonzero(first["gaps"] != second["gaps"], axis=-1) / 4
-    return changes
+def is_one_word_apart(first: Array, second: Array) -> Array:
+    """A word that is replaced takes two gaps away, and makes two."""
+    is_close: Array = np.count_nonzero(first["gaps"] != second["gaps"], axis=-1) <= 4
+    return is_close
 
 
 def _sums(cells: Array, values: Array, texts: int) -> Array:
@@ -101,17 +104,15 @@ def _sums(cells: Array, values: Array, texts: int) -> Array:
     return sums.reshape(texts, _BINS)
 
 
-def _runs_of_symbols(kinds: Array, words: Words) -> Array:
-    """Hashes the symbols between each two words or numbers, or gives 0. Those of `.5`, `!x`, `!=` and `5!` count."""
-    before, own, after = kinds[:-2], kinds[1:-1], kinds[2:]
-    is_operator = (before == _DIGIT) | (after >= _FIRST_SYMBOL) | words.is_letter[2:]
-    is_taken = np.zeros(len(kinds), bool)
-    is_taken[1:-1] = (own >= _FIRST_SYMBOL) | ((own == _POINT) & (after == _DIGIT)) | ((own == _BANG) & is_operator)
-    is_taken &= ~words.is_letter
-    symbols = kinds * is_taken
+def _runs_and_operators(symbols: Array, words: Words) -> tuple[Array, Array]:
+    """Returns a hash of each run, or 0 for an empty one, and each text's count of each operator."""
+    is_taken = symbols != 0
+    places = np.flatnonzero(is_taken)
+    texts = np.repeat(np.arange(len(words.edges) - 1), np.diff(np.searchsorted(places, words.edges)))
+    counts = np.bincount(texts * 32 + np.minimum(symbols.take(places), 31), minlength=32 * (len(words.edges) - 1))
     is_taken[words.starts] = is_taken[words.edges] = True
     in_a_row = symbols.take(np.flatnonzero(is_taken))
-    return _stretch_hashes(in_a_row, np.flatnonzero(in_a_row == 0))
+    return _stretch_hashes(in_a_row, np.flatnonzero(in_a_row == 0)), counts.reshape(-1, 32)[:, OPERATORS]
 
 
 def _stretch_hashes(values: Array, bounds: Array) -> Array:
@@ -145,22 +146,3 @@ def _are_stamps(words: Words, numbers: Array) -> Array:
     has_year[rows[is_year]] = True
     are_stamps: Array = is_year | (has_year[rows] & (lengths <= 2))
     return are_stamps
-
-
-@cache
-def _kinds() -> CharacterTable:
-    return CharacterTable(_kind, np.uint8)
-
-
-def _kind(code: int) -> int:
-    plain = "-" if chr(code) in _DASHES else UNICODE.normalize("NFKC", chr(code))[0]
-    if category(ord(plain)) == "Nd":
-        return _DIGIT
-    if plain.isascii() and plain.isalpha():
-        return _LATIN
-    if chr(code) in ".!":
-        return _POINT if plain == "." else _BANG
-    if plain in _SYMBOLS:
-        return _FIRST_SYMBOL + _SYMBOLS.index(plain)
-    is_mathematical = category(code) == "Sm" or (category(code) == "Sc" and plain != "$")  # LaTeX adds dollars
-    return 32 + code % 223 if is_mathematical else 0

@@ -30,8 +30,9 @@ from shard_format.arithmetic import Array
 from shard_format.attachments import Place
 
 _KEY_PARTS_ALIKE = 0.5
-_WORDS_FOR_A_CHANGED_NUMBER = 300  # in a document, such as a page's count of visitors
-_WORDS_FOR_A_CHANGED_WORD = 100  # in the passage of a prompt
+_WORDS_FOR_A_CHANGED_VALUE = 300  # in a document, such as a page's count of visitors
+_WORDS_FOR_A_TYPO = 100  # in the passage of a prompt, which may have one
+_LETTERS_OF_A_TYPO = 2
 _SKETCHES_AT_ONCE = 4096
 
 
@@ -65,7 +66,12 @@ class Likeness:
         fields.append(("barred", "<u8"))  # an essence that no new record may have. Only another dataset's have one.
         if self.is_near and self.answers:  # a sketch of the whole and of each key part; details of each speaker
             fields += [("sketches", "u1", (2 + self.answers, BINS)), ("details", details.DETAILS, (2,))]
-            fields += [("subjects", "<u8", (2,)), ("questions", "<u8", (2, subjects.WORDINGS))]
+            fields += [
+                ("subjects", "<u8", (2,)),
+                ("prompt", "<u8"),
+                ("questions", "<u8"),
+                ("letters", "i1", subjects.LETTERS),
+            ]
         elif self.is_near:
             fields += [("sketches", "u1", (1, BINS)), ("details", details.DETAILS, (1,)), ("subjects", "<u8", (1,))]
         return np.zeros(count, fields)
@@ -103,19 +109,21 @@ class Likeness:
             starts = range(0, max(1, len(signatures)), _SKETCHES_AT_ONCE)
             sketches = (signatures["sketches"][start : start + _SKETCHES_AT_ONCE, 0] for start in starts)
             bands = np.concatenate([band_keys(some, self.dedup_threshold) for some in sketches])
-            apart = self._what_sets_apart(signatures)
-            narrow = mixed(bands[:, : len(apart.T)] + apart) * (apart != UNKNOWN)
+            narrow = self._narrow_keys(signatures, bands)
             has_sketch = signatures["sketches"][:, 0].any(axis=1, keepdims=True)
             columns.append(np.hstack([bands, narrow]) * has_sketch)
         return np.column_stack(columns)
 
-    def _what_sets_apart(self, signatures: Array) -> Array:
-        """Returns two hashes for each. The second also has the symbols' places, which a changed word may move."""
+    def _narrow_keys(self, signatures: Array, bands: Array) -> Array:
+        """Returns two for each. The second has more in it, which a small edit may change."""
         own = signatures["details"][:, 0]
-        apart = signatures["values"] + own["sequence"] + signatures["subjects"].sum(axis=1)
+        apart = signatures["values"] + own["sequence"] + signatures["subjects"][:, 0]
         if self.answers:
-            apart += signatures["questions"][:, 1, -1]
-        return np.column_stack([apart, apart + own["symbols"].sum(axis=1, dtype=np.uint64)])
+            apart += signatures["subjects"][:, 1]
+            return mixed(np.column_stack([signatures["questions"], ~signatures["prompt"]]) + apart[:, None])
+        both = np.column_stack([apart, apart + own["symbols"].sum(axis=1, dtype=np.uint64)])
+        keys: Array = mixed(bands[:, :2] + both) * (both != UNKNOWN)
+        return keys
 
     def similarity(self, later: Array, earlier: Array) -> Array:
         """Returns the similarity of each pair of signatures, or 0 if they are not duplicates."""
@@ -132,18 +140,19 @@ class Likeness:
         """Looks at all that a sketch is too coarse for."""
         ours, theirs = first["details"], second["details"]
         words = np.minimum(ours["words"], theirs["words"])
-        allowed = 0 if self.answers else words // _WORDS_FOR_A_CHANGED_NUMBER
-        by_part = (details.changed_symbols(ours, theirs) == 0) & (details.changed_numbers(ours, theirs) <= allowed)
-        same: Array = by_part.all(axis=1) & _may_be_equal(first["subjects"], second["subjects"]).all(axis=1)
+        allowed = 0 if self.answers else words // _WORDS_FOR_A_CHANGED_VALUE
+        differ = details.have_other_symbols(ours, theirs) | (details.changed_values(ours, theirs) > allowed)
+        same_subjects = _may_be_equal(first["subjects"], second["subjects"]).all(axis=1)
+        same = np.asarray(~differ.any(axis=1) & same_subjects)
         if not self.answers:
             return same
-        # One may add a courtesy to the other, but two different ones may be two short questions.
-        asked, answered = first["questions"], second["questions"]
-        same_prompt, same_questions = ((asked[..., :1] == answered) | (asked == answered[..., :1])).any(axis=-1).T
-        has_typos = details.changed_words(ours[:, 0], theirs[:, 0]) <= words[:, 0] // _WORDS_FOR_A_CHANGED_WORD
-        same_details = ours["sequence"][:, 0] == theirs["sequence"][:, 0]
-        is_unknown = answered[:, 0, 0] == UNKNOWN
-        return same & (is_unknown | (same_details & (same_prompt | (same_questions & has_typos))))
+        has_a_typo = subjects.changed_letters(first["letters"], second["letters"]) <= _LETTERS_OF_A_TYPO
+        has_a_typo &= (words[:, 0] >= _WORDS_FOR_A_TYPO) & (first["questions"] == second["questions"])
+        has_a_typo &= details.is_one_word_apart(ours[:, 0], theirs[:, 0])
+        same_prompt = ((first["prompt"] == second["prompt"]) | has_a_typo) & (ours["sequence"] == theirs["sequence"])[
+            :, 0
+        ]
+        return np.asarray(same & (same_prompt | (second["prompt"] == UNKNOWN)))
 
 
 def are_equal(later: Array, earlier: Array) -> Array:
@@ -171,7 +180,7 @@ def _sign_documents(signatures: Array, wordings: Sequence[Wording]) -> None:
     sketches, sums = [], []
     for batch, windows in in_batches(texts):
         minima, own = zip(
-            *((minima_of(each), details.details_of(each, minds_dates=False)) for each in windows), strict=True
+            *((minima_of(each), details.details_of(each, is_a_chat=False)) for each in windows), strict=True
         )
         sketches.append(sketch_from(batch, minima))
         sums.append(details.added_up(list(own)))
@@ -184,8 +193,9 @@ def _sign_chats(signatures: Array, wordings: Sequence[Wording]) -> None:
     for number, texts in enumerate(zip(*((each.text, *each.key_parts) for each in wordings), strict=True)):
         signatures["sketches"][:, number] = sketch(texts)
     for number, texts in enumerate(zip(*(("\n".join(each.prompt), each.answers) for each in wordings), strict=True)):
-        in_windows = ([details.details_of(each, minds_dates=True) for each in own] for _, own in in_batches(texts))
+        in_windows = ([details.details_of(each, is_a_chat=True) for each in own] for _, own in in_batches(texts))
         signatures["details"][:, number] = np.concatenate(list(map(details.added_up, in_windows)))
     signatures["subjects"][:, 0] = [hash_of(each.form) for each in wordings]
     signatures["subjects"][:, 1] = [subjects.words_hash(each.setting) if each.setting else UNKNOWN for each in wordings]
-    signatures["questions"] = [subjects.question_hashes(each.prompt) for each in wordings]
+    prompts = (subjects.of_prompt(each.prompt) for each in wordings)
+    signatures["prompt"], signatures["questions"], signatures["letters"] = zip(*prompts, strict=True)

@@ -6,15 +6,24 @@ What is hashed here is part of the format.
 import re
 from collections.abc import Sequence
 
-from beam_jobs.hashes import UNKNOWN, essence_of
+import numpy as np
 
-WORDINGS = 4  # as it is; without a first `Hi!`; without a last `Thanks!`; without both
+from beam_jobs.hashes import UNKNOWN, essence_of
+from shard_format.arithmetic import Array
+
 _PUNCTUATION = re.compile("[\u2010-\u205f、。，；！？「」«»]")
 _ASCII_PUNCTUATION = str.maketrans("", "", ".,;!?'\"`-")
-_SHORT_SENTENCE = r"[^\W\d]{1,12}(?: [^\W\d]{1,12})?"
-_GREETING = re.compile(rf"\s*(?:{_SHORT_SENTENCE}[.!]|(?:hi|hello|hey|please),?)\s+(?=\S)", re.IGNORECASE)
-_FAREWELL = re.compile(rf"(?<=[.!?\n])\s*{_SHORT_SENTENCE}[.!?]*\s*$")
+_GREETING = re.compile(r"\s*(?:(?:(?:hi|hello|hey)(?: there)?[.!,]|please,?|q(?:uestion)?:)\s+)+", re.IGNORECASE)
+_FAREWELL = re.compile(
+    r"(?<=[^:\s])\s+(?:thanks|thank you)(?: in advance| a lot| so much| very much)?\W*$"
+    r"|(?<=[.?!])\s+(?:well|please)\W*$",
+    re.IGNORECASE,
+)
 _SENTENCE = re.compile(r"[^.!?:。！？：]+[.!?:。！？：]*")
+_OTHER_SCRIPTS, LETTERS = 27, 64  # bins: one for all that is no letter, then a to z, then bytes beyond ASCII
+_LETTER_BINS = np.zeros(256, np.int64)
+_LETTER_BINS[ord("a") : ord("z") + 1] = np.arange(1, _OTHER_SCRIPTS)
+_LETTER_BINS[128:] = _OTHER_SCRIPTS + np.arange(128) % (LETTERS - _OTHER_SCRIPTS)
 _PASSAGE_CHARACTERS = 250  # in a line
 _INSTRUCTION_CHARACTERS = 80
 _COMMENTS = re.compile(
@@ -24,11 +33,21 @@ _LICENCE = re.compile(r"licen[cs]e|copyright|\(c\)|©|warrant|redistribut", re.I
 _LONGEST_LICENCE = 40_000
 
 
-def question_hashes(turns: Sequence[str]) -> list[list[int]]:
-    """Hashes a prompt's turns, and then their questions alone. Each has a hash for each of the `WORDINGS`."""
-    whole = _with_and_without_courtesies(turns)
-    questions = ["\n".join(map(_without_passage, turn.split("\n"))) for turn in turns]
-    return [whole, whole if questions == list(turns) else _with_and_without_courtesies(questions)]
+def of_prompt(turns: Sequence[str]) -> tuple[int, int, Array]:
+    """Returns a hash of a prompt, one of what it asks without its passages, and how often it has each letter."""
+    bare = "\n".join(map(_without_courtesies, turns))
+    questions = "\n".join(map(_without_passage, bare.split("\n")))
+    plain = _words_of(bare)
+    letters = np.bincount(_LETTER_BINS.take(np.frombuffer(plain.lower().encode(), np.uint8)), minlength=LETTERS)
+    whole = essence_of(plain)
+    return whole, whole if questions == bare else words_hash(questions), letters.astype(np.int8)
+
+
+def changed_letters(first: Array, second: Array) -> Array:
+    """A typo changes one or two. A letter beyond ASCII may be a whole word, and counts as too many."""
+    changes = np.abs((first - second).astype(np.int64))
+    weighted: Array = changes[..., 1:_OTHER_SCRIPTS].sum(axis=-1) + 1000 * changes[..., _OTHER_SCRIPTS:].sum(axis=-1)
+    return weighted
 
 
 def code_hash(text: str) -> int:
@@ -41,19 +60,16 @@ def code_hash(text: str) -> int:
 
 def words_hash(text: str) -> int:
     """Hashes a text, whatever its case, spacing and punctuation."""
-    return essence_of((text if text.isascii() else _PUNCTUATION.sub("", text)).translate(_ASCII_PUNCTUATION))
+    return essence_of(_words_of(text))
 
 
-def _with_and_without_courtesies(turns: Sequence[str]) -> list[int]:
-    wordings = ["\n".join(each) for each in zip(*map(_wordings, turns), strict=True)] or [""] * WORDINGS
-    hashes = {wording: words_hash(wording) for wording in set(wordings)}
-    return [hashes[wording] for wording in wordings]
+def _words_of(text: str) -> str:
+    return (text if text.isascii() else _PUNCTUATION.sub("", text)).translate(_ASCII_PUNCTUATION)
 
 
-def _wordings(turn: str) -> tuple[str, ...]:
+def _without_courtesies(turn: str) -> str:
     greeting, farewell = _GREETING.match(turn), _FAREWELL.search(turn, max(0, len(turn) - 32))
-    start, stop = greeting.end() if greeting else 0, farewell.start() if farewell else len(turn)
-    return turn, turn[start:], turn[:stop], turn[start:stop] or turn
+    return turn[greeting.end() if greeting else 0 : farewell.start() if farewell else None] or turn
 
 
 def _without_passage(line: str) -> str:

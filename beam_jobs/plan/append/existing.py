@@ -37,7 +37,7 @@ def continuing(job: Job, existing: Snapshot | None) -> Job:
     continued = replace(job, identity=cast(Identity, identity), layout=existing.manifest.layout)
     check_same_recipe(continued, existing)
     _check_same_formatter(job, existing)
-    _check_same_drops(job.recipe, existing)
+    _check_same_drops(job, existing)
     if job.identity["formatter_code"] == theirs["formatter_code"]:
         return continued
     return replace(continued, unit_salt=digest([job.unit_salt, job.formatter_dependencies]))
@@ -51,16 +51,16 @@ def check_same_recipe(job: Job, existing: Snapshot) -> None:
         )
 
 
-def _check_same_drops(recipe: Recipe, existing: Snapshot) -> None:
+def _check_same_drops(job: Job, existing: Snapshot) -> None:
     """These settings are no part of the identity, as an append may add to them. They cannot act on what is there."""
-    root, before = existing.root, existing.manifest.recipe.get("dedup_against", ())
-    if len(recipe.dedup_against) < len(before):
-        raise UsageError(
-            f"{root} was made with --dedup-against {', '.join(before)}. Name each again, at its present place."
-        )
+    recipe, root, before = job.recipe, existing.root, existing.manifest.other_datasets
+    folders = [folder for folder, _ in job.other_datasets.values()]
+    for its_id, folder in before.items():
+        if its_id not in job.other_datasets and folder not in folders:  # it may have moved, or been made anew
+            raise UsageError(f"{root} was made with --dedup-against {folder}. Name that again, at its present place.")
     if recipe.append:
         return
-    if len(recipe.dedup_against) > len(before):
+    if job.other_datasets.keys() - before.keys():
         raise UsageError(f"{root} already holds records that --dedup-against has not seen. Choose another --output.")
     if not is_for_training(recipe.split) and existing.manifest.counts.dropped_by_stage()[Stage.SPLIT]:
         raise UsageError(f"{root} was made without the records of other splits. For those, choose another --output.")

@@ -1,0 +1,119 @@
+"""Which characters of a text are operators, signs and brackets, and which words are values. This is part of the format.
+
+Markup is made of the same characters, and differs between two copies of a page. It is told apart by its neighbours.
+"""
+
+from functools import cache, reduce
+
+import numpy as np
+
+from beam_jobs.curation.characters import UNICODE, CharacterTable, category
+from beam_jobs.curation.folding import Words, words_of
+from shard_format.arithmetic import Array
+
+# The kinds of character. From `_POINT` on they are symbols in some places, and from `_PLUS` on in all.
+_SPACE, _NEWLINE, _DIGIT, _LATIN, _BACKSLASH = range(1, 6)
+_MARKS = ".!':[]-*>+<=/%^&|~(){}·@"
+_POINT, _BANG, _PRIME, _COLON, _OPEN, _CLOSE, _MINUS, _STAR, _GREATER, _PLUS, _LESS, _EQUALS = range(6, 18)
+_ROUND, _CLOSE_ROUND = (_POINT + _MARKS.index(bracket) for bracket in "()")
+OPERATORS = (_MINUS, _STAR, _GREATER, _PLUS, _LESS, _EQUALS, _BANG)
+
+_DASHES = "\u2010\u2011\u2012\u2013\u2212"
+_NUMERALS = "零一二两三四五六七八九十百千万亿"
+_VALUES = (
+    "one two three four five six seven eight nine ten eleven twelve fifteen twenty thirty forty fifty hundred thousand "
+    "million half twice true false not"
+)
+_ANSWERS = "yes no"
+_ONE_LETTER_WORDS = "a i s t"  # the last two as in `it's` and `can't`
+
+
+def kinds_of(words: Words) -> Array:
+    return _kinds().of(words.codes)
+
+
+def values_and_letters(kinds: Array, words: Words, is_a_chat: bool) -> tuple[Array, Array]:
+    """Flags the words that are values, and those that are single letters.
+
+    A value is a number, in digits or not, a verdict such as `false`, a variable, or a command of LaTeX's.
+    """
+    first = kinds.take(words.starts)
+    is_letter = (first == _LATIN) & (words.stops - words.starts == 1)
+    is_value = (
+        (first == _DIGIT) | (kinds.take(words.stops - 1) == _DIGIT) | (kinds.take(words.starts - 1) == _BACKSLASH)
+    )
+    is_known = _known_words(is_a_chat).take((words.hashes & np.uint64(0xFFFF)).view(np.int64)) == words.hashes
+    return is_value | (is_known ^ is_letter), is_letter
+
+
+def symbols_in(kinds: Array, words: Words) -> Array:
+    """Returns the kinds with 0 for all that is no symbol.
+
+    A minus between two terms looks like a hyphen or a dash, and is left out. Any other operator in its place shows.
+    """
+    places = np.flatnonzero((kinds >= _POINT) & (kinds < _PLUS))
+    own = kinds.take(places)
+    earlier, before, after, later = (kinds.take(places + offset, mode="clip") for offset in (-2, -1, 1, 2))
+    ends_a_word, starts_a_word = (words.is_letter.take(places + offset) for offset in (-1, 1))
+    follows_space, has_space = ((each == _SPACE) | (each == _NEWLINE) for each in (before, after))
+
+    is_markup = (before == own) | (after == own) | ((before == _NEWLINE) & has_space)  # a rule, bold type or a bullet
+    is_italic = (follows_space & (after == _LATIN)) | ((before == _LATIN) & ~starts_a_word & (after != _ROUND))
+    is_sign = starts_a_word & ~ends_a_word & (before != _CLOSE) & (before != _CLOSE_ROUND)
+    is_minus = (
+        is_sign
+        | (after == _EQUALS)
+        | (np.where(has_space, later, after) == _ROUND)
+        | (has_space & (earlier == _EQUALS))
+    )
+    counts = {
+        _POINT: after == _DIGIT,
+        _BANG: (before == _DIGIT) | (after == _EQUALS) | (after == _ROUND) | starts_a_word,
+        _PRIME: (before == _LATIN) & (earlier != _LATIN) & (after == _ROUND),
+        _COLON: ~has_space,
+        _MINUS: ~is_markup & is_minus,
+        _STAR: ~is_markup & ~is_italic,
+        _GREATER: ~is_markup,
+    }
+    symbols: Array = kinds * ((kinds >= _POINT) & ~words.is_letter)
+    symbols[places[reduce(np.logical_or, ((own == kind) & ~does for kind, does in counts.items()))]] = 0
+    return symbols
+
+
+def citations(kinds: Array, words: Words, numbers: Array) -> Array:
+    """Flags those of these words that are a note's number after a sentence or a word, as in `mill.[1]`."""
+    starts, stops = words.starts.take(numbers), words.stops.take(numbers)
+    before, earlier = (kinds.take(starts - offset, mode="clip") for offset in (2, 3))
+    is_enclosed = (kinds.take(starts - 1) == _OPEN) & (kinds.take(stops) == _CLOSE) & (kinds.take(starts) == _DIGIT)
+    follows_prose = (before == _POINT) | ((before == _SPACE) & np.isin(earlier, (_LATIN, _POINT, _STAR)))
+    are_citations: Array = is_enclosed & follows_prose
+    return are_citations
+
+
+@cache
+def _known_words(is_a_chat: bool) -> Array:
+    """Each hash is at the place that its low bits give. A single letter is a value unless it is here."""
+    table = np.zeros(1 << 16, np.uint64)
+    hashes = words_of([_VALUES, _ONE_LETTER_WORDS, _ANSWERS if is_a_chat else ""]).hashes
+    table[hashes & np.uint64(0xFFFF)] = hashes
+    return table
+
+
+@cache
+def _kinds() -> CharacterTable:
+    return CharacterTable(_kind, np.uint8)
+
+
+def _kind(code: int) -> int:
+    given = chr(code)
+    plain = "-" if given in _DASHES else given if given == "…" else UNICODE.normalize("NFKC", given)[0]
+    if category(ord(plain)) == "Nd" or plain in _NUMERALS:
+        return _DIGIT
+    if plain.isascii() and plain.isalpha():
+        return _LATIN
+    if plain in " \t\r\n\\":
+        return {"\n": _NEWLINE, "\\": _BACKSLASH}.get(plain, _SPACE)
+    if plain in _MARKS and given not in "！：":  # Chinese and Japanese put no space after those
+        return _POINT + _MARKS.index(plain)
+    is_mathematical = category(code) == "Sm" or (category(code) == "Sc" and plain != "$")  # LaTeX adds dollars
+    return 32 + code % 223 if is_mathematical else 0
