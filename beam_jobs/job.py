@@ -86,7 +86,7 @@ class Job:
     has_removals: bool = False  # whether it must leave out any record that was removed
     knows_old_versions: bool = False  # whether its workers must know what the replaced files held
     has_moved_lots: bool = False  # whether they must load those: see `snapshots/sides.py`
-    # Those of --dedup-against by their ids, each with its folder and its snapshot at launch.
+    # Those of --dedup-against by their folders, each with its id and its snapshot at launch.
     other_datasets: dict[str, tuple[str, int]] = field(default_factory=dict)
     rows_version: int = ROWS_VERSION  # an earlier one, to make a stored shard again
 

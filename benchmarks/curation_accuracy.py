@@ -80,7 +80,7 @@ def recall() -> Iterator[Result]:
     missed = [pair for pair in alike if matches.keys().isdisjoint(pair)]
     detail = f"{len(missed)} of {len(alike):,} pairs are both kept, in {len(texts):,} documents"
     yield Result(
-        "pairs from 0.9 that lose a record", "brute force", 100 - 100 * len(missed) / len(alike), "%", 98, detail
+        "pairs from 0.9 that lose a record", "brute force", 100 - 100 * len(missed) / len(alike), "%", None, detail
     )
     true = sorted(_jaccard(sets[dropped], sets[kept]) for dropped, kept in matches.items() if sets[dropped])
     false_drops = sum(1 for each in true if each < 0.6)

@@ -96,7 +96,7 @@ class Manifest:
     commit: str = ""  # random, so that no two commits have the same bytes
     skipped: Table | None = None  # the emptied rows that a new run passes over
     skipped_rows: int = 0  # how many those are
-    other_datasets: dict[str, str] = field(default_factory=dict)  # the ids and folders of --dedup-against
+    other_datasets: dict[str, str] = field(default_factory=dict)  # the folders and ids of --dedup-against
     orphans: tuple[str, ...] | None = None  # units with duplicates of a replaced file that are still to come back
 
     @property

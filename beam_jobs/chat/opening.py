@@ -7,10 +7,15 @@ from itertools import groupby
 from beam_jobs.chat.messages import ASSISTANT, SETTING_ROLES, Chat, said_in
 
 _TELLING_LETTERS = 12
+_WORDS_OF_A_GREETING = 9
 _TELLING = re.compile(r"[\d?？]")
 _LETTER = re.compile(r"[^\W\d]")
 _SYLLABLE = re.compile("[\u3040-\u9fff\uac00-\ud7a3]")  # each says as much as three letters
-_GREETING = re.compile(r"\W*(?:hi|hello|hey|good|thanks|ok)(?:\W+\w+){1,2}\W*", re.IGNORECASE)
+_GREETING = re.compile(
+    r"\W*(?:(?:hi|hello|hey|good (?:morning|afternoon|evening)|thanks|thank you|ok|okay|你好吗?|您好)"
+    r"(?: there| to you)?\W*)++(?:how are you(?: doing)?(?: today)?\W*)?",
+    re.IGNORECASE,
+)
 _SENTENCE_END = re.compile(r"(?<=[.?!\n。？！])")
 _USER_IN_A_TRANSCRIPT = re.compile(r"(?:\A\s*|\n)(?:#+ )?(?:Human|User|USER): ")
 _ASSISTANT_IN_A_TRANSCRIPT = re.compile(r"\s(?:#+ )?(?:Assistant|ASSISTANT):")
@@ -44,8 +49,9 @@ def _in_transcript(text: str) -> list[str]:
 
 def _tells_records_apart(text: str) -> bool:
     """`Why?`, `7*8` and `Define DNA` do. `Hi there!` and `Continue` do not."""
-    if _TELLING.search(text):
+    words = text.split(maxsplit=_WORDS_OF_A_GREETING)
+    if len(words) <= _WORDS_OF_A_GREETING and _GREETING.fullmatch(" ".join(words)):
+        return False
+    if len(words) > 1 or _TELLING.search(text):
         return True
-    if len(text.split(maxsplit=1)) > 1:
-        return not _GREETING.fullmatch(text)
     return len(_LETTER.findall(text)) + 2 * len(_SYLLABLE.findall(text)) >= _TELLING_LETTERS

@@ -68,7 +68,7 @@ def with_implied_dedup(recipe: Recipe, others: list[Snapshot], existing: Snapsho
 
 def other_sheets(job: Job) -> Iterator["OtherSheet"]:
     number = 0
-    for root, snapshot in job.other_datasets.values():
+    for root, (_, snapshot) in job.other_datasets.items():
         for block in Lookup(_opened(root, snapshot)).blocks():
             is_held_out = block.split is not block.main
             where = (root, snapshot, is_held_out, block.first_line, block.number)

@@ -107,7 +107,7 @@ def resolve(
         identity=identity,
         run_id=uuid.uuid4().hex[:12],
         started=started,
-        other_datasets={other.manifest.id: (other.root, other.manifest.snapshot) for other in others},
+        other_datasets={other.root: (other.manifest.id, other.manifest.snapshot) for other in others},
     )
     task.check(RowSpec.of(job), tokenizer, sample, remarks)
     for name in unused_settings(recipe, files, tokenizer.info):

@@ -163,5 +163,5 @@ def _next_manifest(job: Job, split: str, base: Snapshot | None, added: Addition)
         inputs=tables.save_inputs(),
         rejects=tables.save_rejects("".join(reject.json_line() for reject in added.rejects).encode()),
         removals=base.manifest.removals if base else None,
-        other_datasets={its_id: root for its_id, (root, _) in job.other_datasets.items()},
+        other_datasets={root: its_id for root, (its_id, _) in job.other_datasets.items()},
     )

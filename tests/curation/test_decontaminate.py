@@ -339,3 +339,9 @@ def test_escapes_and_any_attributes_hide_nothing(found):
     question = "磨坊的水车是靠什么力量来推动的呢？🙂"
     forms = [json.dumps(question), "".join(f'<span data-w class="w">{each}</span>&amp;nbsp;' for each in question)]
     assert list(found([*forms, "[url=" * 99, r"\ud800"], [question])) == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["question", "description"])
+def test_a_problems_test_cases_are_no_items(found, name):
+    items = [{name: prose(seed, 24), "tests": [{"input": "1 2"}, {"input": "2 2"}]} for seed in range(3)]
+    assert found([hidden(prose(1, 24)), "mill"], items) == {0: [1]}

@@ -79,16 +79,14 @@ class _Reader:
         with_text: dict[str, None] = {}
         first_record = None
         for file in _files_of(recipe, self._remarks):
-            hits, texts = [], []
-            inner = 0
-            for number, record in _records_of(file, reading):
-                first_record = first_record or record
-                self._count({column: find(record, column) for column in recipe.columns} or record)
-                held = [record] if recipe.columns else items_in(record)
-                for item in held:
-                    inner += 1
-                    hits.append(Hit(name, valid_text(file.path), number if held[0] is record else inner))
-                    texts.append(list(texts_in({column: find(item, column) for column in recipe.columns} or item)))
+            records = [(number, self._counted(record, recipe.columns)) for number, record in _records_of(file, reading)]
+            first_record = first_record or next((record for _, record in records), None)
+            if not recipe.columns:
+                held = [item for _, record in records for item in items_in(record, is_alone=len(records) == 1)]
+                is_nested = any(item is not own for item, (_, own) in zip(held, records, strict=False))
+                records = list(enumerate(held, 1)) if is_nested else records
+            hits = [Hit(name, valid_text(file.path), number) for number, _ in records]
+            texts = [list(texts_in(_named(record, recipe.columns))) for _, record in records]
             in_order, columns = sort_texts(texts, are_all_wanted=bool(recipe.columns))
             found += zip(hits, in_order, strict=True)
             with_text |= dict.fromkeys(columns)
@@ -101,12 +99,17 @@ class _Reader:
         self._remarks.add(Group.SHORT_ITEM, name, len(found) - len(items))
         return items
 
-    def _count(self, record: dict[str, Any]) -> None:
-        letters = _as_hashed(record)
+    def _counted(self, record: dict[str, Any], columns: tuple[str, ...]) -> dict[str, Any]:
+        letters = _as_hashed(_named(record, columns))
         self.hashed.append(letters)
         self._letters += sum(map(len, letters))
         if self._letters > _MOST_LETTERS:
             raise UsageError(f"The benchmarks have over {_MOST_LETTERS:,} letters. Name fewer columns.")
+        return record
+
+
+def _named(record: dict[str, Any], columns: tuple[str, ...]) -> dict[str, Any]:
+    return {column: find(record, column) for column in columns} or record
 
 
 def _with_settings(given: str | Input) -> Input:

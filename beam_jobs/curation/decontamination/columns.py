@@ -54,12 +54,17 @@ def texts_in(value: Any, column: tuple[str, ...] = ()) -> Iterator[Text]:
             yield from texts_in(each, (*column, str(key)))
 
 
-def items_in(record: dict[str, Any]) -> list[dict[str, Any]]:
-    """Returns the record, or the items that it holds in a list, each with what stands round it, such as its passage."""
+def items_in(record: dict[str, Any], *, is_alone: bool) -> list[dict[str, Any]]:
+    """Returns the record, or the items that it holds in a list, each with what stands round it, such as its passage.
+
+    Unless the record is alone in its file, a list of `input`s is its test cases.
+    """
+    if any(isinstance(value, str) and _QUESTION.fullmatch(str(name).lower()) for name, value in record.items()):
+        return [record]
     for name, value in record.items():
-        if isinstance(value, list) and value and all(map(_holds_a_question, value)):
+        if isinstance(value, list) and value and all(_holds_a_question(each, is_alone) for each in value):
             around = {key: each for key, each in record.items() if key != name}
-            return [around | item for each in value for item in items_in(each)]
+            return [around | item for each in value for item in items_in(each, is_alone=False)]
     return [record]
 
 
@@ -67,12 +72,13 @@ def is_a_columns_name(name: str) -> bool:
     return any(pattern.fullmatch(name.strip().lower()) for pattern in (_QUESTION, _ANSWER, _ABOUT_THE_ITEM))
 
 
-def _holds_a_question(value: Any) -> bool:
+def _holds_a_question(value: Any, may_be_an_input: bool) -> bool:
     if not isinstance(value, dict) or any(key in value for key in _SPEAKERS):
         return False
     lists = (each for each in value.values() if isinstance(each, list) and each)
     names = (str(key).lower() for key in value if key not in _UNDER_ANOTHER_NAME)
-    return any(map(_QUESTION.fullmatch, names)) or any(_holds_a_question(each[0]) for each in lists)
+    is_named = any(_QUESTION.fullmatch(name) and (may_be_an_input or "input" not in name) for name in names)
+    return is_named or any(_holds_a_question(each[0], may_be_an_input=False) for each in lists)
 
 
 def sort_texts(items: list[list[Text]], *, are_all_wanted: bool) -> tuple[list[Texts], list[str]]:
@@ -82,10 +88,11 @@ def sort_texts(items: list[list[Text]], *, are_all_wanted: bool) -> tuple[list[T
         by_column[column].append("" if _ADDRESS.fullmatch(text) else text.strip())
     about = {column for column in by_column if any(_ABOUT_THE_ITEM.fullmatch(name.lower()) for name in column)}
     questions = {column for column in by_column.keys() - about if _QUESTION.fullmatch(_own_name(column))}
-    if are_all_wanted or not questions:  # `source` may be what is to be translated
+    constant = {column for column, texts in by_column.items() if len(items) > 1 and len(set(texts)) == 1}
+    if are_all_wanted or questions <= constant:  # `source` may be what is to be translated
         about = set()
-    if not questions and by_column:
-        questions = {max(sorted(by_column), key=lambda column: _likeness_to_questions(by_column[column]))}
+    if questions <= constant and (others := sorted(by_column.keys() - constant) or sorted(by_column)):
+        questions = {max(others, key=lambda column: _likeness_to_questions(by_column[column]))}
     found = []
     for item in items:
         texts = Texts([], [])

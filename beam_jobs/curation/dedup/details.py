@@ -1,7 +1,7 @@
 """A text's *details* are its symbols and its values (see `symbols.py`). One of them can change all that it says.
 
 A sketch cannot show so small a change, so they are summed exactly. A *gap* is the place between two words, and is
-known by those. Values and single letters are no such words, so a formula lies in one gap. Each gap falls into one of
+known by those. Values are no such words, so a formula lies in one gap. Each gap falls into one of
 32 bins, which sums its gaps, and the symbols and the values in them. If a bin's gaps are equal in two texts and its
 symbols are not, then a symbol has changed where no word has. All that is summed here is part of the format.
 """
@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 
-from beam_jobs.curation.dedup.symbols import OPERATORS, citations, kinds_of, symbols_in, values_and_letters
+from beam_jobs.curation.dedup.symbols import OPERATORS, kinds_of, symbols_in, values_in
 from beam_jobs.curation.folding import Words
 from shard_format.arithmetic import Array
 
@@ -21,6 +21,7 @@ DETAILS = np.dtype(
         *((name, "<u4") for name in ("words", "count", "sequence")),  # the last is a hash of the details in order
         *((name, "<u2", _BINS) for name in ("gaps", "symbols", "values")),
         ("operators", "<i2", len(OPERATORS)),  # how many of each
+        ("kinds", "i1", _BINS),  # how many details there are of each hash, wherever they stand
     ]
 )
 
@@ -32,16 +33,15 @@ _FEWEST_WORDS_WITH_A_STAMP = 50
 def details_of(words: Words, *, is_a_chat: bool) -> Array:
     """Returns each text's sums. In a document, a page's time stamp is the same as any other."""
     kinds = kinds_of(words)
-    is_value, is_letter = values_and_letters(kinds, words, is_a_chat)
+    valued, may_be_prose, are_citations = values_in(kinds, words, is_a_chat)
     symbols = symbols_in(kinds, words)
-    valued = np.flatnonzero(is_value)
-    is_cited = citations(kinds, words, valued)
-    symbols[words.starts[valued[is_cited]] - 1] = symbols[words.stops[valued[is_cited]]] = 0
-    valued = valued[~is_cited]
+    symbols[words.starts[valued[are_citations]] - 1] = symbols[words.stops[valued[are_citations]]] = 0
+    is_plain = np.ones(len(words.hashes), bool)
+    is_plain[valued] = False
 
     # From here on, the edges of the texts count as words. A *run* is the symbols between two words of any kind.
     hashes = np.insert(words.hashes.astype(np.uint32), words.bounds, _EDGE)
-    starts_a_gap = np.insert(~(is_value | is_letter), words.bounds, True)
+    starts_a_gap = np.insert(is_plain, words.bounds, True)
     first_runs, gap_of = np.flatnonzero(starts_a_gap), np.cumsum(starts_a_gap) - 1
     run_bounds = words.bounds + np.arange(len(words.bounds))
     neighbours = hashes.take(first_runs)
@@ -60,9 +60,13 @@ def details_of(words: Words, *, is_a_chat: bool) -> Array:
     for name, at, own in (("symbols", filled, runs.take(filled)), ("values", valued + texts, values)):
         gap = gap_of.take(at)
         in_place = own * (2 * (gaps.take(gap) + (at - first_runs.take(gap)).astype(np.uint32)) + 1)
+        if name == "values":  # such a one may be added or lost, but not replaced
+            in_place[may_be_prose] = 0
         details[name] = _sums(cells.take(gap), in_place >> 16, len(details))
         bounds = np.searchsorted(at, run_bounds)
         details["sequence"] += _stretch_hashes(own, bounds)
+        first_cells = np.repeat(np.arange(len(details)) << _BIN_BITS, np.diff(bounds))
+        details["kinds"] += _sums(first_cells + (own >> (32 - _BIN_BITS)), np.uint32(1), len(details)).astype(np.int8)
         details["count"] += np.diff(bounds).astype(np.uint32)
     return details
 
@@ -85,10 +89,15 @@ def have_other_symbols(first: Array, second: Array) -> Array:
 
 
 def changed_values(first: Array, second: Array) -> Array:
-    """Counts those between the same words. Details that are as many but not the same count as one too."""
+    """Counts those between the same words. Details that are as many but not the same count as one too.
+
+    So do all but one of those that are exchanged for others, as between two pages with the same long preamble.
+    """
     in_place = np.count_nonzero((first["gaps"] == second["gaps"]) & (first["values"] != second["values"]), axis=-1)
     is_replaced = (first["count"] == second["count"]) & (first["sequence"] != second["sequence"])
-    changes: Array = np.maximum(in_place, is_replaced)
+    more = first["kinds"] - second["kinds"]
+    exchanged = np.minimum(np.sum(more, axis=-1, where=more > 0), -np.sum(more, axis=-1, where=more < 0))
+    changes: Array = np.maximum(np.maximum(in_place, is_replaced), exchanged - 1)
     return changes
 
 
@@ -98,7 +107,7 @@ def is_one_word_apart(first: Array, second: Array) -> Array:
     return is_close
 
 
-def _sums(cells: Array, values: Array, texts: int) -> Array:
+def _sums(cells: Array, values: Array | np.uint32, texts: int) -> Array:
     sums = np.zeros(texts * _BINS, np.uint32)
     np.add.at(sums, cells, values)
     return sums.reshape(texts, _BINS)

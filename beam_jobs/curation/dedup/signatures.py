@@ -32,7 +32,6 @@ from shard_format.attachments import Place
 _KEY_PARTS_ALIKE = 0.5
 _WORDS_FOR_A_CHANGED_VALUE = 300  # in a document, such as a page's count of visitors
 _WORDS_FOR_A_TYPO = 100  # in the passage of a prompt, which may have one
-_LETTERS_OF_A_TYPO = 2
 _SKETCHES_AT_ONCE = 4096
 
 
@@ -133,20 +132,23 @@ class Likeness:
             return found
         shares = similarity(later["sketches"], earlier["sketches"])
         are_alike = (shares[:, 0] >= self.dedup_threshold) & (shares[:, 1:] >= _KEY_PARTS_ALIKE).all(axis=1)
-        are_alike &= _may_be_equal(later["values"], earlier["values"]) & self._say_the_same(later, earlier)
+        are_alike &= _may_be_equal(later["values"], earlier["values"]) & self._say_the_same(
+            later, earlier, shares[:, :1]
+        )
         return np.where(are_alike, shares[:, 0], found)
 
-    def _say_the_same(self, first: Array, second: Array) -> Array:
+    def _say_the_same(self, first: Array, second: Array, shares: Array) -> Array:
         """Looks at all that a sketch is too coarse for."""
         ours, theirs = first["details"], second["details"]
         words = np.minimum(ours["words"], theirs["words"])
-        allowed = 0 if self.answers else words // _WORDS_FOR_A_CHANGED_VALUE
+        is_very_close = shares >= (1 + self.dedup_threshold) / 2
+        allowed = 0 if self.answers else words // _WORDS_FOR_A_CHANGED_VALUE * is_very_close
         differ = details.have_other_symbols(ours, theirs) | (details.changed_values(ours, theirs) > allowed)
         same_subjects = _may_be_equal(first["subjects"], second["subjects"]).all(axis=1)
         same = np.asarray(~differ.any(axis=1) & same_subjects)
         if not self.answers:
             return same
-        has_a_typo = subjects.changed_letters(first["letters"], second["letters"]) <= _LETTERS_OF_A_TYPO
+        has_a_typo = subjects.is_a_typo_apart(first["letters"], second["letters"])
         has_a_typo &= (words[:, 0] >= _WORDS_FOR_A_TYPO) & (first["questions"] == second["questions"])
         has_a_typo &= details.is_one_word_apart(ours[:, 0], theirs[:, 0])
         same_prompt = ((first["prompt"] == second["prompt"]) | has_a_typo) & (ours["sequence"] == theirs["sequence"])[

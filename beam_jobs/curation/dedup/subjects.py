@@ -43,11 +43,12 @@ def of_prompt(turns: Sequence[str]) -> tuple[int, int, Array]:
     return whole, whole if questions == bare else words_hash(questions), letters.astype(np.int8)
 
 
-def changed_letters(first: Array, second: Array) -> Array:
-    """A typo changes one or two. A letter beyond ASCII may be a whole word, and counts as too many."""
-    changes = np.abs((first - second).astype(np.int64))
-    weighted: Array = changes[..., 1:_OTHER_SCRIPTS].sum(axis=-1) + 1000 * changes[..., _OTHER_SCRIPTS:].sum(axis=-1)
-    return weighted
+def is_a_typo_apart(first: Array, second: Array) -> Array:
+    """Takes counts of letters. One may be added, lost or replaced, but none beyond ASCII, which may be a word."""
+    more = (first - second).astype(np.int64)
+    ascii_only = more[..., 1:_OTHER_SCRIPTS]
+    is_close = (np.abs(ascii_only).sum(axis=-1) <= 2) & (np.abs(ascii_only.sum(axis=-1)) <= 1)
+    return np.asarray(is_close & ~more[..., _OTHER_SCRIPTS:].any(axis=-1))
 
 
 def code_hash(text: str) -> int:

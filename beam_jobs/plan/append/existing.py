@@ -54,13 +54,13 @@ def check_same_recipe(job: Job, existing: Snapshot) -> None:
 def _check_same_drops(job: Job, existing: Snapshot) -> None:
     """These settings are no part of the identity, as an append may add to them. They cannot act on what is there."""
     recipe, root, before = job.recipe, existing.root, existing.manifest.other_datasets
-    folders = [folder for folder, _ in job.other_datasets.values()]
-    for its_id, folder in before.items():
-        if its_id not in job.other_datasets and folder not in folders:  # it may have moved, or been made anew
+    ids = {its_id for its_id, _ in job.other_datasets.values()}
+    for folder, its_id in before.items():
+        if its_id not in ids and folder not in job.other_datasets:  # it may have moved, or been made anew
             raise UsageError(f"{root} was made with --dedup-against {folder}. Name that again, at its present place.")
     if recipe.append:
         return
-    if job.other_datasets.keys() - before.keys():
+    if ids - set(before.values()):
         raise UsageError(f"{root} already holds records that --dedup-against has not seen. Choose another --output.")
     if not is_for_training(recipe.split) and existing.manifest.counts.dropped_by_stage()[Stage.SPLIT]:
         raise UsageError(f"{root} was made without the records of other splits. For those, choose another --output.")
