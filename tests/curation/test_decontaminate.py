@@ -345,3 +345,9 @@ def test_escapes_and_any_attributes_hide_nothing(found):
 def test_a_problems_test_cases_are_no_items(found, name):
     items = [{name: prose(seed, 24), "tests": [{"input": "1 2"}, {"input": "2 2"}]} for seed in range(3)]
     assert found([hidden(prose(1, 24)), "mill"], items) == {0: [1]}
+
+
+@pytest.mark.parametrize("size", [2, 8])
+def test_questions_with_one_last_sentence_are_found_whole(found, size):
+    items = [f"{' '.join(words(random.Random(seed), size))}. How many does that make altogether?" for seed in range(20)]
+    assert found([hidden(items[3]), hidden("How many does that make altogether?")], items) == {0: [3]}

@@ -100,7 +100,7 @@ def _item(hit: Hit, fields: list[_Field], shared: _Shared) -> Item:
         if not field.is_question:
             if is_its_own and len(core) >= PASSAGE_LETTERS:
                 item.passages.append(core)
-        elif is_its_own and len(core) >= (START_LETTERS if tail and not is_asked else QUESTION_LETTERS):
+        elif is_its_own and len(core) >= QUESTION_LETTERS:
             item.questions.append(core)
         elif not any(_is_part_of(other, field) for other in fields):
             others = [
@@ -108,6 +108,8 @@ def _item(hit: Hit, fields: list[_Field], shared: _Shared) -> Item:
                 tail,
                 *(other.letters for other in fields if other is not field and not _is_part_of(field, other)),
             ]
+            if is_its_own and len(field.letters) >= QUESTION_LETTERS:
+                item.questions.append(field.letters)
             item.short_questions += _short_question(core, is_asked, others, shared, field.letters)
     return item
 
