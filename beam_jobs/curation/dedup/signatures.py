@@ -12,18 +12,10 @@ import numpy as np
 import xxhash
 
 from beam_jobs.curation.characters import mixed
-from beam_jobs.curation.dedup import details, subjects
-from beam_jobs.curation.dedup.sketches import (
-    BINS,
-    band_keys,
-    minima_of,
-    similarity,
-    sketch,
-    sketch_from,
-)
-from beam_jobs.curation.folding import in_batches
+from beam_jobs.curation.dedup import details, near_fields, subjects
+from beam_jobs.curation.dedup.sketches import band_keys, similarity
 from beam_jobs.curation.wording import Wording
-from beam_jobs.hashes import UNKNOWN, hash_of
+from beam_jobs.hashes import UNKNOWN
 from beam_jobs.job import Job
 from beam_jobs.recipe_choices import Dedup
 from shard_format.arithmetic import Array
@@ -63,23 +55,15 @@ class Likeness:
         fields: list[Any] = [("piece", "<u4"), ("record", "<u8"), ("hash", "<u8", 2)]
         fields += [("values", "<u8"), ("essence", "<u8")]
         fields.append(("barred", "<u8"))  # an essence that no new record may have. Only another dataset's have one.
-        if self.is_near and self.answers:  # a sketch of the whole and of each key part; details of each speaker
-            fields += [("sketches", "u1", (2 + self.answers, BINS)), ("details", details.DETAILS, (2,))]
-            fields += [
-                ("subjects", "<u8", (2,)),
-                ("prompt", "<u8"),
-                ("questions", "<u8"),
-                ("letters", "i1", subjects.LETTERS),
-            ]
-        elif self.is_near:
-            fields += [("sketches", "u1", (1, BINS)), ("details", details.DETAILS, (1,)), ("subjects", "<u8", (1,))]
+        if self.is_near:
+            fields += near_fields.of_a_chat(self.answers) if self.answers else near_fields.OF_A_DOCUMENT
         return np.zeros(count, fields)
 
     def widened(self, stored: Array) -> Array:
         """Returns stored signatures with the fields of ours, as far as they have them."""
-        signatures = self.blank(len(stored))
-        if stored.dtype == signatures.dtype:
+        if stored.dtype == self.blank(0).dtype:
             return stored
+        signatures = self.blank(len(stored))
         for name in set(stored.dtype.names or ()) & set(signatures.dtype.names or ()):
             if stored.dtype[name] == signatures.dtype[name]:
                 signatures[name] = stored[name]
@@ -91,7 +75,8 @@ class Likeness:
         signatures["piece"], signatures["record"] = zip(*places, strict=True)
         signatures["hash"] = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, contents)), "<u8").reshape(-1, 2)
         if self.is_near:
-            (_sign_chats if self.answers else _sign_documents)(signatures, wordings)
+            fill = near_fields.fill_for_chats if self.answers else near_fields.fill_for_documents
+            fill(signatures, wordings)
         return signatures
 
     def keys(self, signatures: Array) -> Array:
@@ -132,9 +117,8 @@ class Likeness:
             return found
         shares = similarity(later["sketches"], earlier["sketches"])
         are_alike = (shares[:, 0] >= self.dedup_threshold) & (shares[:, 1:] >= _KEY_PARTS_ALIKE).all(axis=1)
-        are_alike &= _may_be_equal(later["values"], earlier["values"]) & self._say_the_same(
-            later, earlier, shares[:, :1]
-        )
+        are_alike &= _may_be_equal(later["values"], earlier["values"])
+        are_alike &= self._say_the_same(later, earlier, shares[:, :1])
         return np.where(are_alike, shares[:, 0], found)
 
     def _say_the_same(self, first: Array, second: Array, shares: Array) -> Array:
@@ -151,9 +135,8 @@ class Likeness:
         has_a_typo = subjects.is_a_typo_apart(first["letters"], second["letters"])
         has_a_typo &= (words[:, 0] >= _WORDS_FOR_A_TYPO) & (first["questions"] == second["questions"])
         has_a_typo &= details.is_one_word_apart(ours[:, 0], theirs[:, 0])
-        same_prompt = ((first["prompt"] == second["prompt"]) | has_a_typo) & (ours["sequence"] == theirs["sequence"])[
-            :, 0
-        ]
+        same_details = ours["sequence"][:, 0] == theirs["sequence"][:, 0]
+        same_prompt = same_details & ((first["prompt"] == second["prompt"]) | has_a_typo)
         return np.asarray(same & (same_prompt | (second["prompt"] == UNKNOWN)))
 
 
@@ -164,10 +147,8 @@ def are_equal(later: Array, earlier: Array) -> Array:
 
 def first_copies(signatures: Array) -> Array:
     """Returns the first row that each row is an exact copy of, which may be itself."""
-    hashes = np.column_stack([signatures["hash"], signatures["values"]])
-    _, firsts, groups = np.unique(
-        np.ascontiguousarray(hashes).view("V24").ravel(), return_index=True, return_inverse=True
-    )
+    hashes = np.ascontiguousarray(np.column_stack([signatures["hash"], signatures["values"]])).view("V24").ravel()
+    _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
     rows: Array = firsts[groups]
     return rows
 
@@ -175,29 +156,3 @@ def first_copies(signatures: Array) -> Array:
 def _may_be_equal(first: Array, second: Array) -> Array:
     may_be: Array = (first == second) | (first == UNKNOWN) | (second == UNKNOWN)
     return may_be
-
-
-def _sign_documents(signatures: Array, wordings: Sequence[Wording]) -> None:
-    texts = [each.text for each in wordings]
-    sketches, sums = [], []
-    for batch, windows in in_batches(texts):
-        minima, own = zip(
-            *((minima_of(each), details.details_of(each, is_a_chat=False)) for each in windows), strict=True
-        )
-        sketches.append(sketch_from(batch, minima))
-        sums.append(details.added_up(list(own)))
-    signatures["sketches"][:, 0] = np.concatenate(sketches)
-    signatures["details"][:, 0] = np.concatenate(sums)
-    signatures["subjects"][:, 0] = list(map(subjects.code_hash, texts))
-
-
-def _sign_chats(signatures: Array, wordings: Sequence[Wording]) -> None:
-    for number, texts in enumerate(zip(*((each.text, *each.key_parts) for each in wordings), strict=True)):
-        signatures["sketches"][:, number] = sketch(texts)
-    for number, texts in enumerate(zip(*(("\n".join(each.prompt), each.answers) for each in wordings), strict=True)):
-        in_windows = ([details.details_of(each, is_a_chat=True) for each in own] for _, own in in_batches(texts))
-        signatures["details"][:, number] = np.concatenate(list(map(details.added_up, in_windows)))
-    signatures["subjects"][:, 0] = [hash_of(each.form) for each in wordings]
-    signatures["subjects"][:, 1] = [subjects.words_hash(each.setting) if each.setting else UNKNOWN for each in wordings]
-    prompts = (subjects.of_prompt(each.prompt) for each in wordings)
-    signatures["prompt"], signatures["questions"], signatures["letters"] = zip(*prompts, strict=True)
