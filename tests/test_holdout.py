@@ -54,11 +54,12 @@ def test_no_held_out_opening_question_is_trained(mill, name, task):
 
 
 def test_a_question_has_one_side_in_every_task(mill):
-    questions = [f"Good {word} please." for word in words(random.Random(0), 100)]
+    asks = ["Good {} please.", "Hi, define {}.", "Hello, how are you {}?", "{}, thanks."] * 25
+    questions = list(map(str.format, asks, words(random.Random(0), 100)))
     forms = [
         ("sft", lambda ask: chat(ask.upper(), "Nobody.", "Are you sure?", "Yes.") | {"system": "Be brief."}),
         ("prompts", chat),
-        ("sft", lambda ask: chat("Good morning!", "Hello.", ask, "Nobody.")),
+        ("sft", lambda ask: chat("Good morning, everyone!", "Hello.", ask, "Nobody.")),
         (
             "dpo",
             lambda ask: {
@@ -75,7 +76,9 @@ def test_a_question_has_one_side_in_every_task(mill):
     assert others == [first] * 5
 
 
-@pytest.mark.parametrize("greeting", ["Hi", "Hello there!", "Hello, how are you?", "你好"])
+@pytest.mark.parametrize(
+    "greeting", ["Hi", "Hello again", "Hey assistant, good day! How are you?", "Okay, thanks", "你好"]
+)
 def test_after_a_greeting_more_of_the_chat_decides(mill, greeting):
     settings = {"task": "sft", "holdout_fraction": 0.3, "max_target_length": 256}
     answered_twice = [chat(greeting, "Yes?", f"Double {n}.", answer) for answer in "ab" for n in range(100)]

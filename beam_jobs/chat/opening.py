@@ -12,10 +12,12 @@ _TELLING = re.compile(r"[\d?？]")
 _LETTER = re.compile(r"[^\W\d]")
 _SYLLABLE = re.compile("[\u3040-\u9fff\uac00-\ud7a3]")  # each says as much as three letters
 _GREETING = re.compile(
-    r"\W*(?:(?:hi|hello|hey|good (?:morning|afternoon|evening)|thanks|thank you|ok|okay|你好吗?|您好)"
-    r"(?: there| to you)?\W*)++(?:how are you(?: doing)?(?: today)?\W*)?",
+    r"\b(?:hi|hello|hey|greetings|good (?:morning|afternoon|evening|day)|thanks|thank you|ok|okay|你好吗?|您好)"
+    r"(?: there| again| to you| a lot| so much| very much)?\b",
     re.IGNORECASE,
 )
+_NAME_AND_COURTESY = re.compile(r"\W*+(?:[a-z]++\W*+)?(?:how are you(?: doing)?(?: today)?\W*)?", re.IGNORECASE)
+_WORD = re.compile(r"\w")
 _SENTENCE_END = re.compile(r"(?<=[.?!\n。？！])")
 _USER_IN_A_TRANSCRIPT = re.compile(r"(?:\A\s*|\n)(?:#+ )?(?:Human|User|USER): ")
 _ASSISTANT_IN_A_TRANSCRIPT = re.compile(r"\s(?:#+ )?(?:Assistant|ASSISTANT):")
@@ -50,8 +52,13 @@ def _in_transcript(text: str) -> list[str]:
 def _tells_records_apart(text: str) -> bool:
     """`Why?`, `7*8` and `Define DNA` do. `Hi there!` and `Continue` do not."""
     words = text.split(maxsplit=_WORDS_OF_A_GREETING)
-    if len(words) <= _WORDS_OF_A_GREETING and _GREETING.fullmatch(" ".join(words)):
+    if len(words) <= _WORDS_OF_A_GREETING and _is_a_greeting(" ".join(words)):
         return False
     if len(words) > 1 or _TELLING.search(text):
         return True
     return len(_LETTER.findall(text)) + 2 * len(_SYLLABLE.findall(text)) >= _TELLING_LETTERS
+
+
+def _is_a_greeting(text: str) -> bool:
+    before, *after = _GREETING.split(text)
+    return bool(after and not _WORD.search(before) and _NAME_AND_COURTESY.fullmatch("".join(after)))

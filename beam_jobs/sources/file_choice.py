@@ -110,7 +110,7 @@ class FileChoice:
         ordinary = {
             name for name in others if is_a_project or file_names.is_source_code(name) or file_names.is_markup(name)
         }
-        ordinary -= {name for name in others if named[name].split == HELD_OUT}
+        ordinary -= {name for name in others if named[name].split == HELD_OUT and not file_names.is_source_code(name)}
         sure -= set() if is_by_splits else ordinary
         others -= ordinary - sure
         if len(others) == len(names):  # with nothing else to read, one split is what was asked for

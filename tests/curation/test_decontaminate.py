@@ -341,10 +341,52 @@ def test_escapes_and_any_attributes_hide_nothing(found):
     assert list(found([*forms, "[url=" * 99, r"\ud800"], [question])) == [0, 1]
 
 
+PANGRAM = "the quick brown fox jumps over the lazy dog"
+
+
 @pytest.mark.parametrize("name", ["question", "description"])
-def test_a_problems_test_cases_are_no_items(found, name):
-    items = [{name: prose(seed, 24), "tests": [{"input": "1 2"}, {"input": "2 2"}]} for seed in range(3)]
-    assert found([hidden(prose(1, 24)), "mill"], items) == {0: [1]}
+@pytest.mark.parametrize(
+    ("count", "cases"),
+    [
+        (1, lambda text: {"tests": [{"input": text, "output": "1"}, {"input": "2 2", "output": "4"}]}),
+        (3, lambda text: {"examples": [{"input": text}, {"input": "2 2"}]}),
+        (3, lambda text: {"public_tests": {"input": [text], "output": ["1"]}, "solution": f"{prose(9, 99)} {text}?"}),
+    ],
+)
+def test_a_problems_test_cases_are_no_items(found, name, count, cases):
+    items = [{"name": f"p{n}", name: prose(n, 48)} | cases(f"{n} 2" if n else PANGRAM) for n in range(count)]
+    assert found([hidden(prose(0, 24)), hidden(PANGRAM)], items) == {0: [0]}
+
+
+def asked(name, seeds):
+    return [{name: f"{INSTRUCTION}{prose(seed, 16)}", "target": "1"} for seed in seeds]
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [{"instruction": PANGRAM, "examples": asked("input", range(8))}],
+        [{"name": f"t{n}", "examples": asked("input", range(n, n + 4))} for n in (0, 4)],
+        [{"text": prose(50 + n), "questions": asked("question", range(n, n + 4))} for n in (0, 4)],
+    ],
+)
+def test_what_stands_round_a_list_of_items_is_none(found, records):
+    assert found([hidden(prose(5, 16)), hidden(INSTRUCTION), hidden(PANGRAM)], records) == {0: [5]}
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_question_is_found_beside_its_steps(found, count):
+    items = [{"question": prose(seed, 16), "steps": [{"question": "Who?"}] * 2} for seed in range(count)]
+    assert found([hidden(prose(0, 16)), "mill"], items) == {0: [0]}
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["What is {} times {}? {}", "{2}\nAdd {0} and {1}.\nBe brief, and do not explain yourself.", "Add {} to {} and {}"],
+)
+def test_a_template_with_other_numbers_is_no_item(found, form):
+    *items, other = (form.format(100 + 7 * n, 900 - 11 * n, INSTRUCTION) for n in range(31))
+    assert found([hidden(items[3]), hidden(INSTRUCTION), hidden(other)], items) == {0: [3]}
 
 
 @pytest.mark.parametrize("size", [2, 8])

@@ -16,6 +16,7 @@ _ABOUT_THE_ITEM = re.compile(
     r"(.*[_ -])?(id|uid|idx|index|url|link|source|topic|subtopic|subject|category|categories|domain|type|level"
     r"|difficulty|split|lang|language|licen[cs]e|title|tag|author|date|meta|metadata)s?"
 )
+_TEST_CASES = re.compile(r".*test(s|[_ ]?cases)", re.IGNORECASE)
 _UNDER_ANOTHER_NAME = ("text", "content", "value")  # as in `question.text`
 _SPEAKERS = ("role", "from")
 _ADDRESS = re.compile(r"\s*(?:https?://|www\.)\S+\s*")
@@ -57,12 +58,16 @@ def texts_in(value: Any, column: tuple[str, ...] = ()) -> Iterator[Text]:
 def items_in(record: dict[str, Any], *, is_alone: bool) -> list[dict[str, Any]]:
     """Returns the record, or the items that it holds in a list, each with what stands round it, such as its passage.
 
-    Unless the record is alone in its file, a list of `input`s is its test cases.
+    Among other records, one with a question of its own is an item, and `input`s beside its prose are its test cases.
     """
-    if any(isinstance(value, str) and _QUESTION.fullmatch(str(name).lower()) for name, value in record.items()):
-        return [record]
+    texts = {name: value for name, value in record.items() if isinstance(value, str)}
+    asked = {name for name in texts if name not in _UNDER_ANOTHER_NAME and _QUESTION.fullmatch(str(name).lower())}
+    may_hold_inputs = is_alone or not any(" " in text or not text.isascii() for text in texts.values())
     for name, value in record.items():
-        if isinstance(value, list) and value and all(_holds_a_question(each, is_alone) for each in value):
+        may_be_inputs = may_hold_inputs and not _TEST_CASES.fullmatch(str(name))
+        if isinstance(value, list) and value and all(_holds_a_question(each, may_be_inputs) for each in value):
+            if asked and (not is_alone or asked & value[0].keys()):
+                break
             around = {key: each for key, each in record.items() if key != name}
             return [around | item for each in value for item in items_in(each, is_alone=False)]
     return [record]
@@ -87,12 +92,15 @@ def sort_texts(items: list[list[Text]], *, are_all_wanted: bool) -> tuple[list[T
     for column, text in (each for item in items for each in item):
         by_column[column].append("" if _ADDRESS.fullmatch(text) else text.strip())
     about = {column for column in by_column if any(_ABOUT_THE_ITEM.fullmatch(name.lower()) for name in column)}
-    questions = {column for column in by_column.keys() - about if _QUESTION.fullmatch(_own_name(column))}
+    cases = set(filter(_is_of_a_test_case, by_column))
+    questions = {column for column in by_column.keys() - about - cases if _QUESTION.fullmatch(_own_name(column))}
     constant = {column for column, texts in by_column.items() if len(items) > 1 and len(set(texts)) == 1}
     if are_all_wanted or questions <= constant:  # `source` may be what is to be translated
         about = set()
     if questions <= constant and (others := sorted(by_column.keys() - constant) or sorted(by_column)):
-        questions = {max(others, key=lambda column: _likeness_to_questions(by_column[column]))}
+        likely = [column for column in others if column not in cases and not _ANSWER.fullmatch(_own_name(column))]
+        with_prose = [column for column in likely if _likeness_to_questions(by_column[column])[1]]
+        questions = {max(with_prose or others, key=lambda column: _likeness_to_questions(by_column[column]))}
     found = []
     for item in items:
         texts = Texts([], [])
@@ -104,6 +112,11 @@ def sort_texts(items: list[list[Text]], *, are_all_wanted: bool) -> tuple[list[T
                 texts.others.extend(own.others)
         found.append(texts)
     return found, list(dict.fromkeys(column[0] for column in by_column if column not in about))
+
+
+def _is_of_a_test_case(column: tuple[str, ...]) -> bool:
+    is_listed = any(_TEST_CASES.fullmatch(name) or name == "examples" for name in column[:-1])
+    return is_listed and column[-1].lower().removesuffix("s").endswith(("input", "output"))
 
 
 def _own_name(column: tuple[str, ...]) -> str:

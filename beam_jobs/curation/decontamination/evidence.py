@@ -66,12 +66,17 @@ def evidence_of(items: list[tuple[Hit, Texts]]) -> list[Item]:
     return [_item(hit, own, shared) for (hit, _), own in zip(items, fields, strict=True)]
 
 
+def many_of(items: int) -> int:
+    """Returns how many of a benchmark's items must share a text for it to be none's own."""
+    return min(10, max(2, math.ceil(items / 5)))
+
+
 class _Shared:
     """Counts in distinct items, as a benchmark may list one twice."""
 
     def __init__(self, items: list[list[_Field]]) -> None:
         distinct = {frozenset(fields) for fields in items}
-        self._many = min(10, max(2, math.ceil(len(distinct) / 5)))
+        self._many = many_of(len(distinct))
         self._sentences = Counter(
             each for fields in distinct for each in {s for field in fields for s in field.sentences}
         )

@@ -7,12 +7,12 @@ letters that cover most of it, as where line numbers or unknown markup have brok
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 
 from beam_jobs.curation.characters import BASE, gram_hashes
-from beam_jobs.curation.decontamination.evidence import PASSAGE_LETTERS, QUESTION_LETTERS, START_LETTERS, Item
+from beam_jobs.curation.decontamination.evidence import PASSAGE_LETTERS, QUESTION_LETTERS, START_LETTERS, Item, many_of
 from shard_format.arithmetic import Array, bounds_of, places_in_runs
 from shard_format.attachments import Hit
 
@@ -37,11 +37,8 @@ class PassageFinder:
 
         # An answer may repeat its question, and each benchmark is judged by itself.
         firsts = [min(holders[passage], key=lambda item: (item.questions, item.hit)) for passage in self._passages]
-        askers = _numbered(
-            [(item.hit.benchmark, *map(_for_any_numbers, item.questions or item.passages)) for item in firsts]
-        )
         salts = _numbered([(item.hit.benchmark,) for item in firsts]).astype(np.uint64)
-        sharers = _count_sharers(grams + salts[owners], askers[owners], is_gram)
+        sharers = _count_sharers(grams + salts[owners], _problems(firsts)[owners], is_gram)
         self._is_own = ~_covered(sharers > 1, _GRAM)
         own_counts = np.add.reduceat(self._is_own, self._bounds[:-1], dtype=np.int64)
 
@@ -125,14 +122,22 @@ class _Index:
         return np.repeat(places, counts), self._passages[np.repeat(starts, counts) + places_in_runs(counts)]
 
 
+def _problems(items: list[Item]) -> Array:
+    """Numbers them. A few items that differ only in their numbers are one problem, but many are a template."""
+    asked = [(item.hit.benchmark, tuple(item.questions or item.passages)) for item in items]
+    forms = {(name, texts): (name, *map(_for_any_numbers, texts)) for name, texts in asked}
+    uses, sizes = Counter(forms.values()), Counter(name for name, _ in forms)
+    return _numbered([each if uses[forms[each]] >= many_of(sizes[each[0]]) else forms[each] for each in asked])
+
+
 def _for_any_numbers(question: bytes) -> bytes:
-    """Variants of one problem share no instruction. Numbers at its very end may be all that follows one."""
+    """Numbers at its very end stay, as they may be all that follows an instruction."""
     return question[:-_GRAM].translate(None, b"0123456789") + question[-_GRAM:]
 
 
-def _numbered(values: list[tuple[str | bytes, ...]]) -> Array:
+def _numbered(values: list[tuple[object, ...]]) -> Array:
     """Gives equal values equal numbers."""
-    numbers: dict[tuple[str | bytes, ...], int] = {}
+    numbers: dict[tuple[object, ...], int] = {}
     return np.array([numbers.setdefault(value, len(numbers)) for value in values], np.int32)
 
 

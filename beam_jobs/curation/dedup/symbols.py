@@ -64,11 +64,15 @@ def symbols_in(kinds: Array, words: Words) -> Array:
     is_apart, has_space = ((each == _SPACE) | (each == _NEWLINE) for each in (left, right))
 
     is_layout = (left == own) | (right == own) | ((left == _NEWLINE) & has_space)  # a rule, a bullet or a quotation
-    is_bold = is_doubled & np.where(is_apart, ~has_space, (right != _LATIN) & (right != _DIGIT) & (right != _ROUND))
+    is_bold = np.zeros(len(places), bool)
+    stars = np.flatnonzero((own == _STAR) & (after == _STAR) & ~is_layout)
+    stars = stars[_are_bold_marks(places.take(stars), left.take(stars), right.take(stars), words)]
+    is_bold[stars] = is_bold[stars + 1] = True
     is_sign = starts_a_word & ~ends_a_word & (before != _CLOSE) & (before != _CLOSE_ROUND)
     is_minus = is_sign | (after == _EQUALS) | (after == _GREATER) | (np.where(after == _SPACE, later, after) == _ROUND)
     is_minus |= (before == _SPACE) & (earlier == _EQUALS)
     is_decrement = (left == _LATIN) & ((right == _SEMICOLON) | (right == _CLOSE_ROUND) | (right == _CLOSE))
+    is_decrement |= (is_apart != has_space) | (left == _ROUND) | (left == _OPEN)  # a dash has two spaces, or none
     counts = {
         _POINT: after == _DIGIT,
         _BANG: (before == _DIGIT) | (after == _EQUALS) | (after == _ROUND) | starts_a_word,
@@ -81,6 +85,17 @@ def symbols_in(kinds: Array, words: Words) -> Array:
     symbols: Array = kinds * ((kinds >= _POINT) & ~words.is_letter)
     symbols[places[reduce(np.logical_or, ((own == kind) & ~does for kind, does in counts.items()))]] = 0
     return symbols
+
+
+def _are_bold_marks(places: Array, left: Array, right: Array, words: Words) -> Array:
+    """Takes each `**` with its neighbours. One that could open bold type does so only if the next one closes it."""
+    opens = ~np.isin(left, (_LATIN, _DIGIT, _CLOSE, _CLOSE_ROUND)) & ~np.isin(right, (_SPACE, _NEWLINE))
+    closes = ~np.isin(left, (_SPACE, _NEWLINE, _ROUND))
+    closes &= ~np.isin(right, (_LATIN, _DIGIT, _ROUND)) | np.isin(left, (_COLON, _POINT))
+    firsts = np.flatnonzero(opens[:-1] & closes[1:] & (np.diff(np.searchsorted(words.edges, places, "right")) == 0))
+    are_marks = np.zeros(len(places), bool)
+    are_marks[firsts] = are_marks[firsts + 1] = True
+    return are_marks
 
 
 def _are_citations(kinds: Array, starts: Array, stops: Array) -> Array:

@@ -1,5 +1,6 @@
 """Whether a job is of the recipe that made the dataset in its output folder."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, cast
@@ -54,13 +55,16 @@ def check_same_recipe(job: Job, existing: Snapshot) -> None:
 def _check_same_drops(job: Job, existing: Snapshot) -> None:
     """These settings are no part of the identity, as an append may add to them. They cannot act on what is there."""
     recipe, root, before = job.recipe, existing.root, existing.manifest.other_datasets
-    ids = {its_id for its_id, _ in job.other_datasets.values()}
-    for folder, its_id in before.items():
-        if its_id not in ids and folder not in job.other_datasets:  # it may have moved, or been made anew
+    now = {folder: its_id for folder, (its_id, _) in job.other_datasets.items()}
+    # One may have moved, or been made anew in its folder. A dataset's copies have its id.
+    moved = Counter(its_id for folder, its_id in now.items() if folder not in before)
+    for folder in (folder for folder in before if folder not in now):
+        moved[before[folder]] -= 1
+        if moved[before[folder]] < 0:
             raise UsageError(f"{root} was made with --dedup-against {folder}. Name that again, at its present place.")
     if recipe.append:
         return
-    if ids - set(before.values()):
+    if Counter(now.values()) - Counter(before.values()):
         raise UsageError(f"{root} already holds records that --dedup-against has not seen. Choose another --output.")
     if not is_for_training(recipe.split) and existing.manifest.counts.dropped_by_stage()[Stage.SPLIT]:
         raise UsageError(f"{root} was made without the records of other splits. For those, choose another --output.")
