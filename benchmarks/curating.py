@@ -13,6 +13,7 @@ from shard_format.reasons import Stage
 
 _PLANTED = 200
 _EVERY_RULE = "gopher,repetition,fineweb"
+_AS_LETTERS = str.maketrans("0123456789", "bcdfghjklm")
 
 
 def _ours(corpus: Path, *flags: object) -> tuple[Run, Path]:
@@ -81,7 +82,8 @@ def dedup_growth() -> Iterator[Result]:
     kinds = {
         "documents": lambda count: islice(paragraphs, count),
         "copies of one": lambda count: (page for _ in range(count)),
-        "near copies of one": lambda count: (f"{page} {number}" for number in range(count)),
+        "near copies of one": lambda count: (f"{page} no{number}".translate(_AS_LETTERS) for number in range(count)),
+        "numbered variants of one": lambda count: (f"{page} {number}" for number in range(count)),
     }
     for name, make in kinds.items():
         runs = []
