@@ -46,3 +46,19 @@ def test_that_module_is_loaded_only_to_fork_workers(tmp_path, tokenizer, workers
     loaded = loaded_by(f"from tokenmill.cli import main; assert main({arguments}) == 0")
     assert ("beam_jobs.runners.forked_runner" in loaded) == is_loaded
     assert "transformers" not in loaded  # another process loads the tokenizer meanwhile
+
+
+def test_a_command_that_reached_a_job_server_ends_without_freeing_anything(tmp_path):
+    code = """
+import atexit, os, sys
+import apache_beam.runners.portability.portable_runner
+from tokenmill.cli import script
+class Stuck:
+    def __del__(self, leave=os._exit):
+        leave(99)
+sys.stuck = Stuck()
+atexit.register(print, "cleaned up")
+sys.exit(script())
+"""
+    done = subprocess.run([sys.executable, "-c", code, "inspect", tmp_path], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "cleaned up\n"), done.stderr

@@ -1,11 +1,13 @@
 """Parses the command line, and turns errors into messages and exit statuses."""
 
 import argparse
+import atexit
 import gc
 import os
 import sys
 import textwrap
 from collections.abc import Container, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 
 from shard_format import TokenmillError
@@ -27,6 +29,7 @@ from tokenmill.commands import (
 from tokenmill.terminal import printable_lines, set_up_logging
 
 _WIDTH = 80
+_JOB_SERVERS_CLIENT = "apache_beam.runners.portability.portable_runner"
 # Each module declares its flags and an example, and imports nothing heavy until it runs.
 COMMANDS = {
     "prepare": prepare,
@@ -102,6 +105,12 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 def script() -> int:
     """Runs the installed command, and skips the collection of Beam's objects at exit, which takes most of a second."""
     try:
-        return main()
+        status = main()
     finally:
         gc.freeze()
+    if _JOB_SERVERS_CLIENT in sys.modules:  # it leaves a gRPC channel open, and freeing that at exit can hang
+        atexit._run_exitfuncs()
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
+    return status
