@@ -302,4 +302,4 @@ def test_the_details_and_subjects_are_those_that_datasets_hold():
     text = "# Copyright 2021, and licensed as it is to anyone.\nx[1] -= .5 * (y != 3) ± 2"
     whole = Wording(text, ("", text), "Be brief.", ("Hi! Is it so? Thanks!",), text)
     signed = [Likeness(Dedup.NEAR, 0.8, answers, False).sign([(0, 0)], [b""], [whole]) for answers in (0, 1)]
-    assert hashlib.sha256(b"".join(each.tobytes() for each in signed)).hexdigest()[:16] == "1ff0579991db63d2"
+    assert hashlib.sha256(b"".join(each.tobytes() for each in signed)).hexdigest()[:16] == "6e155a9a56e4f644"

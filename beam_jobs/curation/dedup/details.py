@@ -18,7 +18,8 @@ _BIN_BITS = 5
 _BINS = 1 << _BIN_BITS
 DETAILS = np.dtype(
     [
-        *((name, "<u4") for name in ("words", "count", "sequence")),  # the last is a hash of the details in order
+        *((name, "<u4") for name in ("words", "count")),
+        ("sequence", "<u8"),  # a hash of the details in order. In 32 bits, a million variants of a page would collide.
         *((name, "<u2", _BINS) for name in ("gaps", "symbols", "values")),
         ("operators", "<i2", len(OPERATORS)),  # how many of each
         ("kinds", "i1", _BINS),  # how many details there are of each hash, wherever they stand
@@ -52,9 +53,11 @@ def details_of(words: Words, *, is_a_chat: bool) -> Array:
     details["gaps"] = _sums(cells, gaps, len(details))
 
     texts = np.searchsorted(words.bounds, valued, "right") - 1
-    values = hashes.take(valued + texts + 1)
+    values = words.hashes.take(valued)
     if not is_a_chat:
         values[_are_stamps(words, valued) & (details["words"][texts] >= _FEWEST_WORDS_WITH_A_STAMP)] = _EDGE
+    high_halves, values = (values >> 32).astype(np.uint32), values.astype(np.uint32)
+    details["sequence"] = _stretch_hashes(high_halves, np.searchsorted(valued, words.bounds)).astype(np.uint64) << 32
     runs, details["operators"] = _runs_and_operators(symbols, words)
     filled = np.flatnonzero(runs != 0)
     for name, at, own in (("symbols", filled, runs.take(filled)), ("values", valued + texts, values)):
