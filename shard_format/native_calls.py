@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _LONGEST_WAIT = 10  # seconds. A read from a network mount may never return.
+# Set where a library has left something open that can hang as Python frees it. A command then ends without that.
+teardown_may_hang = threading.Event()
 
 
 class _Calls:

@@ -51,14 +51,15 @@ def test_that_module_is_loaded_only_to_fork_workers(tmp_path, tokenizer, workers
 def test_a_command_that_reached_a_job_server_ends_without_freeing_anything(tmp_path):
     code = """
 import atexit, os, sys
-import apache_beam.runners.portability.portable_runner
+from beam_jobs.runners.choice import open_runner
 from tokenmill.cli import script
 class Stuck:
     def __del__(self, leave=os._exit):
         leave(99)
 sys.stuck = Stuck()
 atexit.register(print, "cleaned up")
-sys.exit(script())
+with open_runner(["--runner=PortableRunner"], 1, 1):
+    sys.exit(script())
 """
     done = subprocess.run([sys.executable, "-c", code, "inspect", tmp_path], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "cleaned up\n"), done.stderr

@@ -11,6 +11,7 @@ from contextlib import suppress
 from importlib.metadata import version
 
 from shard_format import TokenmillError
+from shard_format.native_calls import teardown_may_hang
 from tokenmill.commands import (
     clean,
     dropped,
@@ -29,7 +30,6 @@ from tokenmill.commands import (
 from tokenmill.terminal import printable_lines, set_up_logging
 
 _WIDTH = 80
-_JOB_SERVERS_CLIENT = "apache_beam.runners.portability.portable_runner"
 # Each module declares its flags and an example, and imports nothing heavy until it runs.
 COMMANDS = {
     "prepare": prepare,
@@ -108,7 +108,7 @@ def script() -> int:
         status = main()
     finally:
         gc.freeze()
-    if _JOB_SERVERS_CLIENT in sys.modules:  # it leaves a gRPC channel open, and freeing that at exit can hang
+    if teardown_may_hang.is_set():
         atexit._run_exitfuncs()
         with suppress(OSError):
             sys.stdout.flush()

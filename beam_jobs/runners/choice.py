@@ -12,6 +12,7 @@ from typing import Any
 from beam_jobs.job import Job
 from beam_jobs.runners.worker_parent import WorkerParent, worker_parent
 from shard_format import UsageError
+from shard_format.native_calls import teardown_may_hang
 
 # Address space, not memory: each of gRPC's threads reserves a stack and a heap. Two workers were seen to need 2.8 GiB.
 _LAUNCHER_ADDRESS_BYTES = 3 << 30
@@ -81,6 +82,7 @@ def open_runner(beam_args: Sequence[str], asked_workers: int | None, useful_work
     given, other_args = parser.parse_known_args(beam_args)
     workers = asked_workers or given.direct_num_workers or min(_cores(), useful_workers, _addressable_workers())
     if given.runner.lower().removesuffix("runner") not in ("direct", "fnapi"):
+        teardown_may_hang.set()  # Beam never closes its gRPC channel to a job server
         yield Runner(beam_args)
     elif workers <= 1 or given.direct_running_mode == "in_memory":
         yield InProcess([*other_args, "--direct_num_workers=1"])
