@@ -77,7 +77,16 @@ def test_a_question_has_one_side_in_every_task(mill):
 
 
 @pytest.mark.parametrize(
-    "greeting", ["Hi", "Hello again", "Hey assistant, good day! How are you?", "Okay, thanks", "你好"]
+    "greeting",
+    [
+        "Hi",
+        "Hello there!",
+        "Hello, how are you?",
+        "Hello again",
+        "Hey assistant, good day! How are you?",
+        "Okay, thanks",
+        "你好",
+    ],
 )
 def test_after_a_greeting_more_of_the_chat_decides(mill, greeting):
     settings = {"task": "sft", "holdout_fraction": 0.3, "max_target_length": 256}

@@ -349,6 +349,7 @@ PANGRAM = "the quick brown fox jumps over the lazy dog"
     ("count", "cases"),
     [
         (1, lambda text: {"tests": [{"input": text, "output": "1"}, {"input": "2 2", "output": "4"}]}),
+        (3, lambda text: {"tests": [{"input": text}, {"input": "2 2"}]}),
         (3, lambda text: {"examples": [{"input": text}, {"input": "2 2"}]}),
         (3, lambda text: {"public_tests": {"input": [text], "output": ["1"]}, "solution": f"{prose(9, 99)} {text}?"}),
     ],

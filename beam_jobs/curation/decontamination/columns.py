@@ -98,9 +98,10 @@ def sort_texts(items: list[list[Text]], *, are_all_wanted: bool) -> tuple[list[T
     if are_all_wanted or questions <= constant:  # `source` may be what is to be translated
         about = set()
     if questions <= constant and (others := sorted(by_column.keys() - constant) or sorted(by_column)):
+        likeness = {column: _likeness_to_questions(by_column[column]) for column in others}
         likely = [column for column in others if column not in cases and not _ANSWER.fullmatch(_own_name(column))]
-        with_prose = [column for column in likely if _likeness_to_questions(by_column[column])[1]]
-        questions = {max(with_prose or others, key=lambda column: _likeness_to_questions(by_column[column]))}
+        with_prose = [column for column in likely if likeness[column][1]]
+        questions = {max(with_prose or others, key=likeness.__getitem__)}
     found = []
     for item in items:
         texts = Texts([], [])
