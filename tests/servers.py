@@ -135,14 +135,14 @@ class Bucket:
     `fault(name)` may give an answer in place of an object's content, and `describe` may edit metadata.
     """
 
-    def __init__(self, latency=0.0):
-        self.latency, self.objects, self.log = latency, {}, []
+    def __init__(self, latency=0.0, name="bucket"):
+        self.latency, self.name, self.objects, self.log = latency, name, {}, []
         self.fault, self.describe = lambda name: None, lambda info, is_listing: info
 
     def upload(self, folder, prefix):
         files = [file for file in Path(folder).rglob("*") if file.is_file()]
         self.objects |= {f"{prefix}/{file.relative_to(folder)}": file.read_bytes() for file in files}
-        return f"gs://bucket/{prefix}"
+        return f"gs://{self.name}/{prefix}"
 
     def reads(self, part=""):
         """The names of the objects whose content was asked for, once for each request."""
@@ -151,6 +151,8 @@ class Bucket:
     def __call__(self, method, url, headers, body):
         time.sleep(self.latency)
         address = urlsplit(url)
+        if f"/b/{self.name}/" not in f"{address.path}/":
+            return failure(404)
         query, name = parse_qs(address.query), unquote(address.path.partition("/o/")[2])
         if query.get("alt") == ["media"]:
             answer = self.fault(name) or self._content(name, headers)
@@ -176,7 +178,7 @@ class Bucket:
             "generation": str(zlib.crc32(content)),
             "etag": "CAE=",
         }
-        return self.describe({"name": name, "bucket": "bucket", "size": str(len(content)), **stamps}, is_listing)
+        return self.describe({"name": name, "bucket": self.name, "size": str(len(content)), **stamps}, is_listing)
 
     def _json(self, value):
         return 200, {"Content-Type": "application/json"}, json.dumps(value).encode()

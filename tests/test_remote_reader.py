@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import uuid
 import warnings
 import zlib
 from contextlib import suppress
@@ -38,7 +39,8 @@ def many(mill):
 
 @pytest.fixture
 def bucket():
-    with as_cloud_storage(Bucket()) as served:
+    """Its name is its own, so that it does not count a request that an earlier test left under way."""
+    with as_cloud_storage(Bucket(name=f"bucket-{uuid.uuid4().hex}")) as served:
         yield served
         while OPENED:
             OPENED.pop().close()
@@ -332,10 +334,24 @@ def test_a_lasting_fault_names_the_shard_and_the_same_step_comes_after_it(bucket
     answer, message = FAULTS[fault]
     bucket.fault = lambda name: answer(bucket.objects[name]) if SHARD in name else None
     reader = batches(remote, "unshuffled", attempts=2)
-    with pytest.raises(DatasetError, match=rf"gs://bucket/many/shards/\S+\.array_record.*{message}"):
+    with pytest.raises(DatasetError, match=rf"{remote}/shards/\S+\.array_record.*{message}"):
         next(reader)
     bucket.fault = lambda name: None
     assert same(next(reader), next(batches(many, "unshuffled")))
+
+
+@pytest.mark.parametrize("cache_bytes", [None, 0])
+def test_a_closed_reader_does_not_try_again(bucket, remote, cache_bytes):
+    asked, closed, before = threading.Event(), threading.Event(), set(threading.enumerate())
+    with warnings.catch_warnings(action="ignore"):
+        reader = batches(remote, "unshuffled", threads=1, prefetch=1, cache_bytes=cache_bytes)
+    bucket.fault = lambda name: (asked.set(), closed.wait(30), failure(403))[2] if SHARD in name else None
+    reader.start_prefetch()
+    assert asked.wait(30)
+    reader.close()
+    closed.set()
+    wait_until(lambda: all(thread.name != "tokenmill-reader" for thread in set(threading.enumerate()) - before))
+    assert len(bucket.reads(SHARD)) == 1
 
 
 def test_a_damaged_row_is_noticed_without_the_cache_too(bucket, remote):

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from typing import TypeVar
 
 from reader.settings import ReadLimits
@@ -52,11 +53,18 @@ class RowRequests:
         self._lock = threading.Lock()
         self._shards: OrderedDict[tuple[Source, int], RemoteShard] = OrderedDict()
         self._bytes = 0
+        self._is_closed = False
 
     def read(self, source: Source, shard: int, row: int) -> bytes:
         return with_retries(self._limits.attempts, lambda: self._read_once((source, shard), row))
 
+    def close(self) -> None:
+        """Lets the requests under way end, and repeats none of them."""
+        self._is_closed = True
+
     def _read_once(self, key: tuple[Source, int], row: int) -> bytes:
+        if self._is_closed:
+            raise CancelledError
         try:
             return self._opened(key).read(row)
         except DatasetError:  # the fault may lie in the footer that was fetched

@@ -80,6 +80,7 @@ class RemoteRows:
 
     def close(self) -> None:
         self._threads.close()
+        self._by_row.close()
         if self._downloads:
             self._downloads.close()
 
