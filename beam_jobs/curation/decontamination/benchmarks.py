@@ -12,7 +12,14 @@ import msgspec
 import xxhash
 
 from beam_jobs.bad_records import BadRecord
-from beam_jobs.curation.decontamination.columns import Texts, is_a_columns_name, items_in, sort_texts, texts_in
+from beam_jobs.curation.decontamination.columns import (
+    Texts,
+    is_a_columns_name,
+    is_prose,
+    items_in,
+    sort_texts,
+    texts_in,
+)
 from beam_jobs.curation.decontamination.evidence import Item, evidence_of
 from beam_jobs.curation.folding import letters_of
 from beam_jobs.recipe import Recipe
@@ -184,7 +191,7 @@ def _as_hashed(record: dict[str, Any]) -> list[bytes]:
     """Returns an item as the digest takes it, which is part of the format: its texts' letters, after any labels."""
     texts = list(_joined_texts(record))
     letters = letters_of(texts)
-    is_a_label = [text.isascii() and " " not in text and len(text) < 2 * _FEWEST_HASHED for text in texts]
+    is_a_label = [not is_prose(text) and len(text) < 2 * _FEWEST_HASHED for text in texts]
     own = list(filter(None, letters[is_a_label.index(False) if False in is_a_label else 0 :]))
     size = max(map(len, own), default=0) if isinstance(record, _FirstRow) else sum(map(len, own))
     return own if size >= _FEWEST_HASHED else []

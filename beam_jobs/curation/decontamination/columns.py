@@ -62,7 +62,7 @@ def items_in(record: dict[str, Any], *, is_alone: bool) -> list[dict[str, Any]]:
     """
     texts = {name: value for name, value in record.items() if isinstance(value, str)}
     asked = {name for name in texts if name not in _UNDER_ANOTHER_NAME and _QUESTION.fullmatch(str(name).lower())}
-    may_hold_inputs = is_alone or not any(" " in text or not text.isascii() for text in texts.values())
+    may_hold_inputs = is_alone or not any(map(is_prose, texts.values()))
     for name, value in record.items():
         may_be_inputs = may_hold_inputs and not _TEST_CASES.fullmatch(str(name))
         if isinstance(value, list) and value and all(_holds_a_question(each, may_be_inputs) for each in value):
@@ -125,10 +125,15 @@ def _own_name(column: tuple[str, ...]) -> str:
     return names[-2] if len(names) > 1 and names[-1] in _UNDER_ANOTHER_NAME else names[-1]
 
 
+def is_prose(text: str) -> bool:
+    """An id has no space, but neither has Chinese."""
+    return " " in text or not text.isascii()
+
+
 def _likeness_to_questions(texts: list[str]) -> tuple[bool, float]:
-    """Questions often ask, and are longer than their choices. An id has no space."""
+    """Questions often ask, and are longer than their choices."""
     asking = sum(any(mark in text for mark in QUESTION_MARKS) for text in texts)
-    lengths = (len(text) for text in texts if " " in text or not text.isascii())
+    lengths = (len(text) for text in texts if is_prose(text))
     return asking > len(texts) / 4, sum(lengths) / len(texts)
 
 
