@@ -41,7 +41,7 @@ test-runners: setup $(if $(shell command -v go),$(TOOLS)/prism)
 # Every code point, every pair of marks and a million generated documents, for each tokenizer and engine.
 DOCUMENTS ?= 1000000
 test-tokens: setup $(TOOLS)/assets
-	$(BIN)/python -m tests.differential $(DOCUMENTS) $(NAMES)
+	$(BIN)/python -m tests.tokenizer.differential $(DOCUMENTS) $(NAMES)
 
 # Every pair of commands that change a dataset, with the second at each storage operation of the first.
 SEED ?= 0

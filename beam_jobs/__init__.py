@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from beam_jobs.bad_records import Dropped
     from beam_jobs.job import Job
     from beam_jobs.plan.launch import launch
-    from beam_jobs.recipe import Recipe
+    from beam_jobs.recipe.recipe import Recipe
     from beam_jobs.runners.prepare import prepare
     from beam_jobs.transforms import (
         BatchRecords,
@@ -52,7 +52,7 @@ __all__ = [
 _MODULES = {
     "Dropped": "bad_records",
     "Job": "job",
-    "Recipe": "recipe",
+    "Recipe": "recipe.recipe",
     "launch": "plan.launch",
     "prepare": "runners.prepare",
 }

@@ -15,18 +15,18 @@ import numpy as np
 from beam_jobs.bad_records import BadRecord
 from beam_jobs.hashes import Hashes
 from shard_format.arithmetic import Array
-from shard_format.attachments import Attachment, DroppedRecord, Place, RecordId
-from shard_format.inputs import BlockLimits, Piece
 from shard_format.manifest import HOLDOUT
 from shard_format.reasons import Drop, cause_without_text
-from shard_format.rows import NO_TOKEN, PARTS, SEGMENT, Chunks
+from shard_format.rows.layout import NO_TOKEN, PARTS, SEGMENT, Chunks
+from shard_format.tables.attachments import Attachment, DroppedRecord, Place, RecordId
+from shard_format.tables.inputs import BlockLimits, Piece
 from shard_format.tally import Count, Group, Tally
 
 Next = TypeVar("Next", bound="Block")
 
 
 class Revival(msgspec.Struct, frozen=True):
-    """Makes a unit a second reading of some records of an earlier one: see `snapshots/orphans.py`."""
+    """Makes a unit a second reading of some records of an earlier one: see `snapshots/corrections/orphans.py`."""
 
     first_line: int  # of the earlier unit, in the inputs table
     pieces: tuple[int, ...]  # the number that each of this unit's pieces has there
@@ -91,7 +91,9 @@ class Block:
     kept: dict[Place, bytes] = field(default_factory=dict)  # each example's line of kept values
     first_pass: tuple[Attachment, ...] | None = None  # its share of its unit's
     hashes: Hashes | None = None  # of the examples that reached the tokenizer
-    moved: set[int] = field(default_factory=set)  # its lots that are on the other side: see `snapshots/sides.py`
+    moved: set[int] = field(
+        default_factory=set
+    )  # its lots that are on the other side: see `snapshots/corrections/sides.py`
 
     def copy(self, **changes: Any) -> Self:
         """Returns a block that a stage may count in. Beam requires that the given one is left as it was."""

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from beam_jobs.recipe import Recipe
+from beam_jobs.recipe.recipe import Recipe
 from shard_format import TokenmillError
 
 _PARAMETERS = {"recipe": "A YAML recipe on gs://. The other parameters override its keys."} | {

@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from shard_format.arithmetic import Array
-from shard_format.attachments import Attachment, Kind, Place, load_array
+from shard_format.tables.attachments import Attachment, Kind, Place, load_array
 
 UNKNOWN = 0  # in the place of a hash that was not made
 _RAW = 0x9E3779B97F4A7C15

@@ -4,13 +4,13 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NotRequired, Self, TypedDict
 
-from beam_jobs.recipe import Recipe
-from beam_jobs.recipe_choices import Packing
-from shard_format import storage, stored_json
+from beam_jobs.recipe.choices import Packing
+from beam_jobs.recipe.recipe import Recipe
+from shard_format.io import storage, stored_json
+from shard_format.io.stored_json import digest
 from shard_format.manifest import HOLDOUT, TokenizerInfo
-from shard_format.rows import Layout
+from shard_format.rows.layout import Layout
 from shard_format.snapshot import Snapshot
-from shard_format.stored_json import digest
 
 # Raise it when the same inputs and recipe would give other rows. Each line of the inputs table records it.
 # 2: risky characters go to the reference; Unigram ties; a re-chunked document names its first source;
@@ -91,7 +91,7 @@ class Job:
     is_correction: bool = False  # it replaces files, or reads the orphans of an earlier replacement again
     has_removals: bool = False  # whether it must leave out any record that was removed
     knows_old_versions: bool = False  # whether its workers must know what the replaced files held
-    has_moved_lots: bool = False  # whether they must load those: see `snapshots/sides.py`
+    has_moved_lots: bool = False  # whether they must load those: see `snapshots/corrections/sides.py`
     # Those of --dedup-against by their folders, each with its id and its snapshot at launch.
     other_datasets: dict[str, tuple[str, int]] = field(default_factory=dict)
     began_with_0_2: bool = False  # whether the dataset's first rows are from 0.2 or before

@@ -18,9 +18,9 @@ from typing import Any
 import apache_beam as beam
 
 from beam_jobs.block import Block
+from beam_jobs.dofns import deduplicating
+from beam_jobs.dofns import preparing as steps
 from beam_jobs.job import Job
-from beam_jobs.steps import deduplicating
-from beam_jobs.steps import preparing as steps
 from shard_format import UsageError
 
 _OWN_BLOCK_BYTES = 16 << 20

@@ -11,12 +11,12 @@ import numpy as np
 
 from benchmarks import corpora
 from benchmarks.measuring import GPT2, Result, fresh, peer, prepare
-from reader.order import Cursor, Shuffle, next_rows
+from reader.ordering.order import Cursor, Shuffle, next_rows
 from reader.sources import Source
-from shard_format import storage
 from shard_format.arithmetic import as_npy
-from shard_format.shards import INDEX, write_shard
+from shard_format.io import storage
 from shard_format.snapshot import Snapshot, table_for
+from shard_format.tables.shards import INDEX, write_shard
 from tests.servers import Bucket, as_cloud_storage, ranged
 
 ROWS = 1024  # in a shard. Real ones are larger, and so need fewer requests a row.

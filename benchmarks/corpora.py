@@ -20,9 +20,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from backports import zstd
 
-from beam_jobs.recipe import Recipe
-from beam_jobs.sources.formats import read_piece
-from beam_jobs.sources.listing import input_files
+from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.sources.discovery.listing import input_files
+from beam_jobs.sources.formats.table import read_piece
 from beam_jobs.tasks import task_for
 from benchmarks.measuring import WORK
 

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from itertools import combinations
 from pathlib import Path
 
-from beam_jobs.curation.quality import QualityRules
-from beam_jobs.recipe_choices import RuleSet
+from beam_jobs.curation.quality.rules import QualityRules
+from beam_jobs.recipe.choices import RuleSet
 from benchmarks import corpora
 from benchmarks.measuring import GPT2, Result, fresh, peer, prepare
-from shard_format.drop_lists import DropLists
 from shard_format.snapshot import Snapshot
+from shard_format.tables.drop_lists import DropLists
 
 _WORD = re.compile(r"[\u3005-\u30ff\u3400-\u9fff]|[^\W_\u3005-\u30ff\u3400-\u9fff]+")
 _ACCENT = re.compile("[\u0300-\u036f\u3099\u309a]")

@@ -11,10 +11,10 @@ from pathlib import Path
 from beam_jobs import Recipe, launch, prepare
 from beam_jobs.plan.work import plan_work
 from beam_jobs.snapshots.clean import clean
-from beam_jobs.stages import Stages
+from beam_jobs.steps import Steps
 from benchmarks.measuring import GPT2, ROOT, Result, Run, fresh, run
 from reader import GrainPipelineBuilder
-from shard_format import stored_json
+from shard_format.io import stored_json
 from shard_format.manifest import load_manifest
 
 SMALL_TOKENIZER = ROOT / "tests/golden/writer-1/tokenizer"  # it loads at once, so it hides no growth
@@ -101,9 +101,9 @@ def _many_shards() -> Result:
     source.parent.mkdir()
     source.write_text(line * SHARDS)
     job = launch(Recipe(input=source, output=dataset, tokenizer=GPT2, max_target_length=2048, block_bytes=len(line)))
-    stages = Stages(job)
-    work, _ = plan_work(job, stages.reading_of)
-    real = stages.write(stages.pack(stages.tokenize(next(stages.read(work[0].unit())))))
+    steps = Steps(job)
+    work, _ = plan_work(job, steps.reading_of)
+    real = steps.write(steps.pack(steps.tokenize(next(steps.read(work[0].unit())))))
     for each in work[1:]:
         key = each.unit().key
         shard = replace(real.shard, path=real.shard.path.replace(real.unit, key))

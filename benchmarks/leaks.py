@@ -10,9 +10,9 @@ from benchmarks import corpora
 from benchmarks.measuring import GPT2, Result, fresh, prepare
 from benchmarks.near_copies import CHATS, CODE, PROSE, Edit, Kind, python_files
 from benchmarks.printed_items import BENCHMARKS, Form
-from shard_format.drop_lists import DropLists
 from shard_format.reasons import Stage
 from shard_format.snapshot import Snapshot
+from shard_format.tables.drop_lists import DropLists
 
 _CHAT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from beam_jobs.sources import prepared
+from beam_jobs.sources.formats import prepared
 from benchmarks import corpora
 from benchmarks.measuring import CORES, GPT2, TOKENIZERS, WORK, Result, fresh, peer, prepare, tokenizer_json
 from shard_format.manifest import load_manifest

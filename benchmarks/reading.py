@@ -5,10 +5,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from beam_jobs.sources.tf_example import Example
+from beam_jobs.sources.formats.tf_example import Example
 from benchmarks import corpora
 from benchmarks.measuring import GPT2, Result, export, fresh, peer, prepare, run
-from shard_format.shards import write_array_record
+from shard_format.tables.shards import write_array_record
 
 
 def _as_text(folder: Path) -> Path:

@@ -8,10 +8,10 @@ import numpy as np
 
 from benchmarks import corpora
 from benchmarks.measuring import GPT2, Result, fresh, peer, prepare
-from shard_format import storage
 from shard_format.arithmetic import as_npy
-from shard_format.shards import INDEX, index_entry, write_shard
+from shard_format.io import storage
 from shard_format.snapshot import Snapshot, table_for
+from shard_format.tables.shards import INDEX, index_entry, write_shard
 
 ROWS = 73_243  # in a shard: 100,000 such shards hold 15T tokens
 

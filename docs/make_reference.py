@@ -7,8 +7,8 @@ from typing import Any
 
 import griffe
 
-from beam_jobs.recipe import Recipe, field_info
-from shard_format.row_kinds import Task
+from beam_jobs.recipe.recipe import Recipe, field_info
+from shard_format.rows.kinds import Task
 from tokenmill.cli import COMMANDS, new_parsers
 
 ROOT = Path(__file__).parent.parent

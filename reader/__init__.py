@@ -7,9 +7,9 @@ from shard_format import DatasetError, UsageError
 
 if TYPE_CHECKING:
     from reader.builder import GrainPipelineBuilder
+    from reader.io.remote.rows import SlowReadWarning
     from reader.iterator import BatchDataset, BatchIterator
-    from reader.remote.rows import SlowReadWarning
-    from reader.state import RemovalWarning
+    from reader.ordering.state import RemovalWarning
     from reader.tracing import Segment
 
 __all__ = [
@@ -23,10 +23,10 @@ __all__ = [
     "UsageError",
 ]
 _MODULES = {
-    "RemovalWarning": "state",
+    "RemovalWarning": "ordering.state",
     "GrainPipelineBuilder": "builder",
     "Segment": "tracing",
-    "SlowReadWarning": "remote.rows",
+    "SlowReadWarning": "io.remote.rows",
 }
 
 

@@ -7,20 +7,21 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from reader.arguments import optional_whole, token_count, whole
-from reader.assembly import batch_shapes, has_targets
+from reader.batches.assembly import batch_shapes, has_targets
+from reader.batches.placement import HostSlice, Placement
+from reader.batches.sampling import check_sources, sampling_shapes
 from reader.mixtures import Weights, held_out_settings, mixture_settings, with_caps
-from reader.order import Shuffle
-from reader.placement import HostSlice, Placement
+from reader.ordering.order import Shuffle
+from reader.ordering.schedule import Schedule
+from reader.ordering.timeline import Timeline
 from reader.planning import Plan, plan_run
 from reader.pytorch.keys import ToTorch, check_names
-from reader.sampling import check_sources, sampling_shapes
-from reader.schedule import Schedule
 from reader.settings import Ending, ReadLimits, Settings
 from reader.sources import Source
-from reader.timeline import Timeline
 from reader.tracing import Segment, trace_step
-from shard_format import UsageError, storage
-from shard_format.rows import Layout
+from shard_format import UsageError
+from shard_format.io import storage
+from shard_format.rows.layout import Layout
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh, PartitionSpec
@@ -209,7 +210,7 @@ class GrainPipelineBuilder:
         """Delivers `jax.Array`s. `spec` splits `[rows, sequence]`; by default, rows over all the mesh's axes."""
         from jax.sharding import Mesh, PartitionSpec
 
-        from reader.mesh import OnMesh
+        from reader.batches.mesh import OnMesh
 
         if not isinstance(mesh, Mesh) or not isinstance(spec, PartitionSpec | None):
             raise UsageError(f"to_mesh() takes a jax.sharding.Mesh and a PartitionSpec, not {mesh!r} and {spec!r}.")

@@ -11,8 +11,8 @@ from typing import Any
 import grain
 import jax
 
-from reader.loading import Batches
-from reader.pool import ShardPool
+from reader.batches.loading import Batches
+from reader.io.pool import ShardPool
 from reader.position import Position
 from reader.settings import Settings
 from shard_format import UsageError

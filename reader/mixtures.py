@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from reader.arguments import token_count
-from reader.assembly import batch_shapes
+from reader.batches.assembly import batch_shapes
+from reader.ordering.timeline import Timeline
 from reader.settings import Cap, Settings, WeightsBy
 from reader.sources import Source
-from reader.timeline import Timeline
-from shard_format import UsageError, storage
+from shard_format import UsageError
+from shard_format.io import storage
 from shard_format.manifest import HOLDOUT
 from shard_format.tally import Count
 from shard_format.tokenizer_files import CHAT_TEMPLATE

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from reader.order import Cursor
-from reader.schedule import Schedule, step_at, tokens_a_step
+from reader.ordering.order import Cursor
+from reader.ordering.schedule import Schedule, step_at, tokens_a_step
+from reader.ordering.timeline import Moment
 from reader.settings import Settings
 from reader.sources import Source
-from reader.timeline import Moment
 from shard_format import UsageError
 
 

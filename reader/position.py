@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from reader.arguments import whole
-from reader.schedule import Schedule
+from reader.ordering.schedule import Schedule
+from reader.ordering.state import restore, state_of
 from reader.settings import Settings
-from reader.state import restore, state_of
 from reader.tracing import Segment, trace_step
 from shard_format import UsageError
 

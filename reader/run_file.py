@@ -8,7 +8,7 @@ import msgspec
 
 from reader.builder import GrainPipelineBuilder
 from shard_format import UsageError
-from shard_format.yaml_files import load_mapping
+from shard_format.io.yaml_files import load_mapping
 
 _Moment = Any  # a step, or a number of tokens such as 20B
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum, auto
 from functools import cached_property
 
-from reader.order import Shuffle
-from reader.placement import HostSlice, Placement
+from reader.batches.placement import HostSlice, Placement
+from reader.ordering.order import Shuffle
+from reader.ordering.timeline import Timeline
 from reader.sources import Source
-from reader.timeline import Timeline
 from shard_format import UsageError
 from shard_format.arithmetic import ceil_div
-from shard_format.rows import Layout
+from shard_format.rows.layout import Layout
 
 _LARGE_BATCH = 1 << 18  # positions on one host: a second loading thread is slower at half of this, and faster from here
 

@@ -7,14 +7,16 @@ from typing import Self
 
 import numpy as np
 
-from reader.numbering import Layer, Numbering, View
-from shard_format import DatasetError, UsageError, row_sets, storage
+from reader.ordering.numbering import Layer, Numbering, View
+from shard_format import DatasetError, UsageError
 from shard_format.arithmetic import Array, bounds_of
+from shard_format.io import storage
+from shard_format.io.shard_readers import RowReader
 from shard_format.manifest import Manifest
-from shard_format.row_codec import encode_rows
-from shard_format.row_kinds import Task
-from shard_format.rows import NO_TOKEN, SEGMENT, TOKENS, Chunks, Layout, token_column
-from shard_format.shard_readers import RowReader
+from shard_format.rows import row_sets
+from shard_format.rows.codec import encode_rows
+from shard_format.rows.kinds import Task
+from shard_format.rows.layout import NO_TOKEN, SEGMENT, TOKENS, Chunks, Layout, token_column
 from shard_format.snapshot import Snapshot
 from shard_format.tally import Count
 

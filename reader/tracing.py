@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from reader.decoding import decode_runs, decoder_for
-from reader.schedule import Schedule
+from reader.ordering.schedule import Schedule
+from reader.ordering.state import parse_state, source_at
 from reader.settings import Ending
 from reader.sources import Source
-from reader.state import parse_state, source_at
 from shard_format import UsageError
 from shard_format.arithmetic import Array
-from shard_format.attachments import Place, RecordId
-from shard_format.rows import PARTS
-from shard_format.segments import segments_of_rows
+from shard_format.rows.layout import PARTS
+from shard_format.rows.segments import segments_of_rows
 from shard_format.snapshot import Snapshot
+from shard_format.tables.attachments import Place, RecordId
 from shard_format.tokenizer_models import TokenizerModel
 
 

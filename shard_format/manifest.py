@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from shard_format import storage, stored_json
 from shard_format.errors import DatasetError
-from shard_format.rows import Layout
+from shard_format.io import storage, stored_json
+from shard_format.rows.layout import Layout
 from shard_format.tally import Count, Tally
 
 FORMAT_VERSION = 3  # every commit writes this one, and older ones can be read

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from shard_format import storage
 from shard_format.arithmetic import Array, from_npy
-from shard_format.attachments import Attachment, Kind, Place, RecordId, chosen, load_ids
 from shard_format.errors import DatasetError
-from shard_format.inputs import Consumed, decode_inputs
+from shard_format.io import storage
+from shard_format.io.shard_readers import LocalShard, RemoteShard, RowReader, whole_shard
 from shard_format.manifest import HOLDOUT, Manifest, Table, check_paths, load_manifest, newest_number
-from shard_format.rows import PARTS
-from shard_format.shard_readers import LocalShard, RemoteShard, RowReader, whole_shard
-from shard_format.shards import Shard, decode_index, index_digest, indexed_shard
+from shard_format.rows.layout import PARTS
+from shard_format.tables.attachments import Attachment, Kind, Place, RecordId, attachments_of_kind, load_ids
+from shard_format.tables.inputs import InputEntry, decode_inputs
+from shard_format.tables.shards import Shard, decode_index, index_digest, indexed_shard
 from shard_format.tally import Count
 from shard_format.tokenizer_files import read_tokenizer
 from shard_format.tokenizer_models import MODELS, TokenizerModel
@@ -81,7 +81,7 @@ class Snapshot:
         return index
 
     @cached_property
-    def inputs(self) -> list[Consumed]:
+    def inputs(self) -> list[InputEntry]:
         return list(self.read_inputs())
 
     @cached_property
@@ -106,12 +106,12 @@ class Snapshot:
         check_paths((path.decode("latin-1") for path in index["path"].tolist()), f"{self.root}/{part.path}")
         return index
 
-    def read_inputs(self, parts: Iterable[Table] | None = None) -> Iterator[Consumed]:
+    def read_inputs(self, parts: Iterable[Table] | None = None) -> Iterator[InputEntry]:
         """Yields the lines of the inputs table, or of some of its parts, without holding them."""
         for part in self.manifest.inputs_parts if parts is None else parts:
             yield from decode_inputs(self.read_table(part))
 
-    def lines_of_unit(self, shard: int) -> list[Consumed]:
+    def lines_of_unit(self, shard: int) -> list[InputEntry]:
         """Returns the lines of the inputs table for the work unit that a shard came from."""
         first = int(self.index["first_piece"][shard])
         stop = first
@@ -119,7 +119,7 @@ class Snapshot:
             stop += 1
         return self.inputs[first:stop]
 
-    def units(self) -> Iterator[tuple[int, list[Consumed]]]:
+    def units(self) -> Iterator[tuple[int, list[InputEntry]]]:
         """Yields each work unit's lines of the inputs table, with the number of the first."""
         first = 0
         for _, run in groupby(self.inputs, key=lambda line: line.unit):
@@ -170,7 +170,7 @@ class Snapshot:
         """Returns the file that a segment came from, and its line or record number there, from 1."""
         return self.input_line(shard, piece).origin(record)
 
-    def input_line(self, shard: int, piece: int) -> Consumed:
+    def input_line(self, shard: int, piece: int) -> InputEntry:
         """Returns the line of the inputs table for a segment's piece."""
         return self.inputs[int(self.index["first_piece"][shard]) + piece % PARTS]
 
@@ -178,7 +178,7 @@ class Snapshot:
         """Returns the ids of a shard's records. There are none unless the dataset has an id column."""
         entry = self.index[shard]
         first_line = self.inputs[int(entry["first_piece"])]
-        return _cached_ids(self.root, tuple(chosen(first_line.attachments, Kind.IDS, int(entry["block"]))))
+        return _cached_ids(self.root, tuple(attachments_of_kind(first_line.attachments, Kind.IDS, int(entry["block"]))))
 
     def read_table(self, table: Table) -> bytes:
         """Reads a table, and checks it against the manifest."""

@@ -2,8 +2,8 @@
 
 import hashlib
 
-from shard_format import storage
 from shard_format.errors import DatasetError
+from shard_format.io import storage
 from shard_format.manifest import TokenizerInfo
 
 CHAT_TEMPLATE = "chat_template.jinja"

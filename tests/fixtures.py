@@ -22,7 +22,7 @@ from reader.decoding import decoder_for
 from shard_format.snapshot import Snapshot
 from shard_format.tally import Group
 from shard_format.tokenizer_models import MODELS
-from tokenmill.summary import figures, sample_text
+from tokenmill.views.summary import figures, sample_text
 
 ROOT = Path(__file__).parent.parent
 TOKENIZERS = ROOT / ".tools/assets/maxtext/assets/tokenizers"

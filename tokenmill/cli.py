@@ -11,7 +11,7 @@ from contextlib import suppress
 from importlib.metadata import version
 
 from shard_format import TokenmillError
-from shard_format.native_calls import teardown_may_hang
+from shard_format.io.native_calls import teardown_may_hang
 from tokenmill.commands import (
     clean,
     dropped,

@@ -6,7 +6,7 @@ import typing
 from enum import Enum
 from typing import Any
 
-from beam_jobs.recipe import Recipe, field_info, flag
+from beam_jobs.recipe.recipe import Recipe, field_info, flag
 
 _REPEATED = {"input": "PATTERN", "decontaminate": "FILE[:COLUMN,...]", "exclude_removed": "DIR", "dedup_against": "DIR"}
 _VALUE_NAMES = {

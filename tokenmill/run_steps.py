@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from beam_jobs.snapshots.lookup import Located, rows_of
-from reader.finding import steps_of
+from beam_jobs.snapshots.search.lookup import Located, rows_of
+from reader.ordering.finding import steps_of
+from reader.ordering.state import parse_state
 from reader.sources import Source
-from reader.state import parse_state
 from shard_format import UsageError
 from shard_format.reasons import Stage
 from shard_format.snapshot import Snapshot

@@ -5,7 +5,8 @@ import re
 import sys
 from typing import Any
 
-from shard_format import UsageError, storage
+from shard_format import UsageError
+from shard_format.io import storage
 from tokenmill.terminal import printable
 
 _STATE_NAME = re.compile(r"(process_0(-of-\d+)?|tokenmill_reader)\.json")

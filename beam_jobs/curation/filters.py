@@ -8,10 +8,10 @@ from typing import Any
 from beam_jobs.block import ExampleBlock
 from beam_jobs.curation.chance import SAMPLE_SEED, share_by_hash
 from beam_jobs.curation.decontamination.detector import Detector
-from beam_jobs.curation.quality import QualityRules
+from beam_jobs.curation.quality.rules import QualityRules
 from beam_jobs.curation.wording import Wording
-from shard_format.attachments import DroppedRecord
 from shard_format.reasons import Drop
+from shard_format.tables.attachments import DroppedRecord
 
 
 @dataclass(frozen=True)

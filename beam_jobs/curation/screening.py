@@ -8,10 +8,10 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from beam_jobs.bad_records import Dropped
-from beam_jobs.sources.blocks import Excluded, Pieces
+from beam_jobs.records.gathering import Excluded, Pieces
 
 if TYPE_CHECKING:
-    from beam_jobs.curation.condition import Condition
+    from beam_jobs.curation.where.condition import Condition
 
 _RECORDS_AT_ONCE = 4096
 _CHARACTERS_AT_ONCE = 1 << 22
@@ -30,7 +30,7 @@ def screen_for(where: str | None) -> Screen:
     """Returns a function that puts an `Excluded` or a `BadRecord` in the place of each record that does not pass."""
     if not where:
         return iter
-    from beam_jobs.curation.condition import Condition
+    from beam_jobs.curation.where.condition import Condition
 
     return partial(_screened, Condition(where))
 
@@ -39,7 +39,7 @@ def screen_for(where: str | None) -> Screen:
 def columns_of(where: str | None) -> tuple[str, ...]:
     if not where:
         return ()
-    from beam_jobs.curation.condition import Condition
+    from beam_jobs.curation.where.condition import Condition
 
     return Condition(where).columns
 

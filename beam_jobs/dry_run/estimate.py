@@ -13,12 +13,12 @@ import numpy as np
 from beam_jobs.block import Unit
 from beam_jobs.plan.launch import check
 from beam_jobs.plan.units import Sizing, plan_units, total_data_bytes
-from beam_jobs.recipe import Recipe
-from beam_jobs.sources.listing import input_files
-from beam_jobs.stages import Stages
+from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.sources.discovery.listing import input_files
+from beam_jobs.steps import Steps
 from shard_format.arithmetic import ceil_div
-from shard_format.inputs import Piece
-from shard_format.shards import write_array_record
+from shard_format.tables.inputs import Piece
+from shard_format.tables.shards import write_array_record
 from shard_format.tally import Count, Tally
 
 _SAMPLES = 8
@@ -68,21 +68,19 @@ def estimate(recipe: Recipe) -> Estimate:
     usage = Tally()
     checked = check(recipe, input_files(recipe, usage), usage)
     files = checked.files.new
-    stages = Stages.for_looking(
-        checked.job, recipe.engine, checked.tokenizer, checked.benchmarks, checked.removals.known
-    )
-    stages.load()  # before any CPU time is measured
+    steps = Steps.for_looking(checked.job, recipe.engine, checked.tokenizer, checked.benchmarks, checked.removals.known)
+    steps.load()  # before any CPU time is measured
     sample_sizing = recipe.select(Sizing, block_bytes=_SAMPLE_BYTES)
 
     totals = np.zeros(len(_Amounts._fields))
     sampled_bytes = 0
     strata = list(_strata(files))
     for stratum in strata:
-        units = plan_units(stratum.sample, sample_sizing, stages.reading_of, checked.job.fingerprint)
+        units = plan_units(stratum.sample, sample_sizing, steps.reading_of, checked.job.fingerprint)
         units_wanted = _SAMPLES // len(strata)
         chosen = units[:: max(1, len(units) // units_wanted)]
         for unit in chosen:
-            amounts, first_block_bytes, other_bytes = _measure_first_block(stages, unit, usage)
+            amounts, first_block_bytes, other_bytes = _measure_first_block(steps, unit, usage)
             to_unit = 1 + other_bytes / max(1, first_block_bytes)
             totals += np.array(amounts) * to_unit * len(units) / len(chosen) * stratum.scale
             sampled_bytes += first_block_bytes
@@ -120,16 +118,16 @@ def _strata(files: list[Piece]) -> Iterator[_Stratum]:
         yield _Stratum(files[first : first + taken], own_sizes.sum() / own_sizes[:taken].sum())
 
 
-def _measure_first_block(stages: Stages, unit: Unit, usage: Tally) -> tuple[_Amounts, int, int]:
+def _measure_first_block(steps: Steps, unit: Unit, usage: Tally) -> tuple[_Amounts, int, int]:
     """Prepares a unit's first block. Returns what that gave, its bytes of text, and those of the other blocks."""
     started = time.process_time()
-    blocks = stages.read(unit)
-    main, *_ = stages.split(stages.filter(next(blocks)))
-    first = stages.pack(stages.tokenize(main))
+    blocks = steps.read(unit)
+    main, *_ = steps.split(steps.filter(next(blocks)))
+    first = steps.pack(steps.tokenize(main))
     usage.update(first.tally)
     with tempfile.TemporaryDirectory() as folder:
         shard = Path(folder, "sample")
-        rows = write_array_record(shard, stages.encode(first))
+        rows = write_array_record(shard, steps.encode(first))
         amounts = _Amounts(
             records=first.tally[Count.RECORDS_READ],
             bad_records=len(first.rejects),

@@ -9,18 +9,18 @@ from beam_jobs.block import Reject, Unit
 from beam_jobs.plan.append.exclusion import excluded_removals
 from beam_jobs.plan.append.existing import continuing
 from beam_jobs.plan.resolve import resolve
-from beam_jobs.recipe import Recipe
-from beam_jobs.recipe_choices import Engine, Packing
-from beam_jobs.snapshots.removals import Removals
-from beam_jobs.sources import prepared
-from beam_jobs.sources.formats import read_piece
-from beam_jobs.sources.listing import input_files
-from beam_jobs.stages import Stages
-from shard_format import storage
-from shard_format.attachments import DroppedRecord, Place, RecordId
-from shard_format.inputs import BlockLimits, Piece, origin_of
-from shard_format.segments import StoredSegment, segments_of_rows
+from beam_jobs.recipe.choices import Engine, Packing
+from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.snapshots.removal.removals import Removals
+from beam_jobs.sources.discovery.listing import input_files
+from beam_jobs.sources.formats import prepared
+from beam_jobs.sources.formats.table import read_piece
+from beam_jobs.steps import Steps
+from shard_format.io import storage
+from shard_format.rows.segments import StoredSegment, segments_of_rows
 from shard_format.snapshot import Snapshot
+from shard_format.tables.attachments import DroppedRecord, Place, RecordId
+from shard_format.tables.inputs import BlockLimits, Piece, origin_of
 from shard_format.tally import Group, Tally
 
 
@@ -47,13 +47,13 @@ class Preview:
         job = continuing(job, existing)  # under the rules that the dataset keeps
         self.layout = job.layout
         removals = excluded_removals(job, self.tokenizer, self._files, Removals())
-        self._stages = Stages.for_looking(job, engine, self.tokenizer, benchmarks, removals, packing=Packing.NONE)
+        self._steps = Steps.for_looking(job, engine, self.tokenizer, benchmarks, removals, packing=Packing.NONE)
 
     def records(self) -> Iterator[PreviewedRecord]:
         """Yields what becomes of each record of the input, in order."""
         for file in self._files:
             has_a_record = False
-            for position, record in read_piece(file, self._stages.reading_of(file), self.usage):
+            for position, record in read_piece(file, self._steps.reading_of(file), self.usage):
                 if record is not None:
                     has_a_record = True
                     yield self.record(file, position, record)
@@ -62,15 +62,15 @@ class Preview:
 
     def record(self, file: Piece, position: int, record: Any) -> PreviewedRecord:
         """Returns what becomes of one record."""
-        stages = self._stages
+        steps = self._steps
         unit = Unit("preview", (file,), BlockLimits(block_bytes=sys.maxsize))
-        (gathered,) = stages.gather(unit, [[(position, record)]])
-        filtered = stages.filter(gathered)
-        block = stages.pack(stages.tokenize(filtered))
+        (gathered,) = steps.gather(unit, [[(position, record)]])
+        filtered = steps.filter(gathered)
+        block = steps.pack(steps.tokenize(filtered))
         self.usage.update(block.tally)
         return PreviewedRecord(
             *_origin(file, position),
-            segments=segments_of_rows(self.layout, stages.encode(block)),
+            segments=segments_of_rows(self.layout, steps.encode(block)),
             tally=block.tally,
             rejects=block.rejects,
             is_held_out=not filtered.held_out.isdisjoint(filtered.places()),

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from beam_jobs.export.target import SPLIT_NAMES, TRAIN, Counts, Part, Target, parts_of
-from shard_format import UsageError, megatron, storage
+from shard_format import UsageError, megatron
 from shard_format.arithmetic import Array, starts_of
-from shard_format.examples import Unpacked
+from shard_format.io import storage
+from shard_format.rows.examples import Unpacked
 from shard_format.snapshot import Snapshot
 from shard_format.tally import Count
 

@@ -10,12 +10,14 @@ import pyarrow.parquet as pq
 
 from beam_jobs.export.target import Counts, Part, Target, parts_of
 from beam_jobs.export.trl_columns import as_json, as_lists, has_tool_results, judged_by, reserved_names, trl_columns
-from shard_format import UsageError, kept_values, storage
-from shard_format.attachments import Kind, Place, RecordId, chosen
-from shard_format.examples import Unpacked
+from shard_format import UsageError
+from shard_format.io import storage
 from shard_format.reasons import Note
-from shard_format.rows import Layout
+from shard_format.rows import kept_values
+from shard_format.rows.examples import Unpacked
+from shard_format.rows.layout import Layout
 from shard_format.snapshot import Snapshot
+from shard_format.tables.attachments import Kind, Place, RecordId, attachments_of_kind
 from shard_format.tally import Group
 
 _LAST_FILE = "_SUCCESS"
@@ -94,7 +96,7 @@ class Parquet(Target):
     def _has_ids(self) -> bool:
         """Every file needs the same columns, although some shards may have no id."""
         lines = (line for split in self.snapshot.splits() for line in split.read_inputs())
-        return any(chosen(line.attachments, Kind.IDS) for line in lines)
+        return any(attachments_of_kind(line.attachments, Kind.IDS) for line in lines)
 
 
 def _file_name(part: Part) -> str:

@@ -11,7 +11,8 @@ from beam_jobs.export.parquet import Parquet
 from beam_jobs.export.target import TRAIN, Counts, Target
 from beam_jobs.export.tfds import Tfds
 from beam_jobs.runners.choice import open_runner
-from shard_format import DataError, UsageError, storage, stored_json
+from shard_format import DataError, UsageError
+from shard_format.io import storage, stored_json
 from shard_format.snapshot import Snapshot
 
 TARGETS: dict[str, type[Target]] = {"tfds": Tfds, "megatron": Megatron, "parquet": Parquet}

@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from shard_format import UsageError, storage
-from shard_format.examples import Unpacked
+from shard_format import UsageError
+from shard_format.io import storage
+from shard_format.rows.examples import Unpacked
 from shard_format.snapshot import Snapshot
 from shard_format.tally import Count
 

@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from beam_jobs.export.target import Counts, Part, Target, parts_of
-from beam_jobs.sources.catalogues import import_extra
-from beam_jobs.sources.tf_example import serialize_ids
-from shard_format import UsageError, storage
+from beam_jobs.sources.discovery.catalogues import import_extra
+from beam_jobs.sources.formats.tf_example import serialize_ids
+from shard_format import UsageError
 from shard_format.arithmetic import bounds_of
-from shard_format.examples import Unpacked
-from shard_format.shards import write_array_record
+from shard_format.io import storage
+from shard_format.rows.examples import Unpacked
 from shard_format.snapshot import Snapshot
+from shard_format.tables.shards import write_array_record
 
 FEATURE = "ids"
 _METADATA_FILES = ("features.json", "dataset_info.json")  # TFDS opens a folder only once it has the last

@@ -7,8 +7,9 @@ import apache_beam as beam
 
 from beam_jobs.export.target import SPLIT_NAMES, Counts, Part, Target
 from beam_jobs.output.failures import reporting_failure
-from shard_format import DataError, storage, stored_json
-from shard_format.examples import Unpacked
+from shard_format import DataError
+from shard_format.io import storage, stored_json
+from shard_format.rows.examples import Unpacked
 
 
 class Export(beam.PTransform):

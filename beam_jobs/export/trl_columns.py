@@ -17,11 +17,11 @@ import numpy as np
 import pyarrow as pa
 
 from beam_jobs.job import ROWS_OF_0_2
-from shard_format import kept_values
 from shard_format.arithmetic import Array, bounds_of
-from shard_format.examples import Unpacked
-from shard_format.kept_values import ANSWER
-from shard_format.rows import NO_LOSS, TRAINED, Layout
+from shard_format.rows import kept_values
+from shard_format.rows.examples import Unpacked
+from shard_format.rows.kept_values import ANSWER
+from shard_format.rows.layout import NO_LOSS, TRAINED, Layout
 from shard_format.snapshot import Snapshot
 
 Columns = dict[str, Any]

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from shard_format import DatasetError, TokenmillError, attachments, storage
+from shard_format import DatasetError, TokenmillError
 from shard_format.errors import StorageError
+from shard_format.io import storage
 from shard_format.manifest import committed_snapshots, load_manifest
 from shard_format.snapshot import Snapshot
+from shard_format.tables import attachments
 from shard_format.tally import Count, Group, Tally
 from shard_format.tokenizer_files import read_tokenizer
 

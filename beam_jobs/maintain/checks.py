@@ -8,12 +8,13 @@ import numpy as np
 
 from beam_jobs.maintain.findings import Findings, FormatterNotNamed, Shards
 from beam_jobs.maintain.row_rules import broken_rules
-from beam_jobs.recipe_choices import Engine
-from shard_format import TokenmillError, storage
-from shard_format.array_records import open_extents
+from beam_jobs.recipe.choices import Engine
+from shard_format import TokenmillError
 from shard_format.errors import StorageError
-from shard_format.row_codec import decode_rows
-from shard_format.rows import pieces_of_records
+from shard_format.io import storage
+from shard_format.io.array_records import open_extents
+from shard_format.rows.codec import decode_rows
+from shard_format.rows.layout import pieces_of_records
 from shard_format.snapshot import Snapshot
 from shard_format.tally import Count, Tally
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from beam_jobs.snapshots.lookup import Located, StoredBlock
-from beam_jobs.snapshots.record_tokens import places_of
+from beam_jobs.snapshots.search.lookup import Located, StoredBlock
+from beam_jobs.snapshots.search.record_tokens import places_of
 from shard_format.arithmetic import Array
-from shard_format.drop_lists import DropLists
-from shard_format.rows import TOKENS, Chunks
+from shard_format.rows.layout import TOKENS, Chunks
 from shard_format.snapshot import Snapshot
+from shard_format.tables.drop_lists import DropLists
 
 _RUN = 6  # tokens
 _FEWEST_RUNS = 4

@@ -12,25 +12,26 @@ from beam_jobs.block import ExampleBlock, Unit
 from beam_jobs.job import ROWS_VERSION
 from beam_jobs.maintain.findings import FormatterNotNamed
 from beam_jobs.plan.append.stored_sources import StoredSources, job_of
-from beam_jobs.recipe_choices import Engine
+from beam_jobs.recipe.choices import Engine
 from beam_jobs.snapshots.access import changing
 from beam_jobs.snapshots.arrangements import arranged, arrangement_of
-from beam_jobs.snapshots.lookup import StoredBlock
-from beam_jobs.snapshots.removals import Removals
-from beam_jobs.snapshots.sides import lots_in
-from beam_jobs.sources.file_choice import ALL_SPLITS
-from beam_jobs.sources.file_names import TRAIN
-from beam_jobs.stages import Stages
-from shard_format import DataError, DatasetError, stored_json
+from beam_jobs.snapshots.corrections.sides import lots_in
+from beam_jobs.snapshots.removal.removals import Removals
+from beam_jobs.snapshots.search.lookup import StoredBlock
+from beam_jobs.sources.discovery.file_choice import ALL_SPLITS
+from beam_jobs.sources.discovery.file_names import TRAIN
+from beam_jobs.steps import Steps
+from shard_format import DataError, DatasetError
 from shard_format.arithmetic import Array
-from shard_format.attachments import Attachment, Kind, chosen, load_array, load_places
-from shard_format.inputs import BlockLimits, Consumed
+from shard_format.io import stored_json
 from shard_format.manifest import Operation
 from shard_format.reasons import Drop, Stage
-from shard_format.row_codec import EMPTY_ROW, without_segments
-from shard_format.rows import PARTS
-from shard_format.shards import write_shard
+from shard_format.rows.codec import EMPTY_ROW, without_segments
+from shard_format.rows.layout import PARTS
 from shard_format.snapshot import Snapshot
+from shard_format.tables.attachments import Attachment, Kind, attachments_of_kind, load_array, load_places
+from shard_format.tables.inputs import BlockLimits, InputEntry
+from shard_format.tables.shards import write_shard
 
 # Their stored drops are used.
 _NOT_MADE_AGAIN = (Stage.SAMPLE, Stage.QUALITY, Stage.CONTAMINATED, Stage.DUPLICATE, Stage.REMOVED)
@@ -46,7 +47,7 @@ class Rebuilder:
                 f"run that code with the arguments {recipe.formatter_args}. If you trust it, name it with --formatter."
             )
         self._snapshot = snapshot
-        self._stages_of_version = cache(lambda version: Stages.for_looking(replace(job, rows_version=version), engine))
+        self._steps_of_version = cache(lambda version: Steps.for_looking(replace(job, rows_version=version), engine))
         self._sources = StoredSources(snapshot)
 
     def other_version(self, shard: int) -> str | None:
@@ -59,17 +60,17 @@ class Rebuilder:
     def records(self, shard: int) -> list[bytes]:
         """Reads the shard's unit as far as its block, and returns the rows that the block gives now."""
         lines = self._snapshot.lines_of_unit(shard)
-        stages = self._stages_of_version(lines[0].algorithms)
+        steps = self._steps_of_version(lines[0].algorithms)
         if any(line.is_replaced for line in lines):
-            return self._as_arranged(stages, shard, lines)
+            return self._as_arranged(steps, shard, lines)
         stored = self._block(shard)
         unit = Unit(lines[0].unit, tuple(map(self._sources.located, lines)), lines[0].limits)
         only = (
             load_places(self._main.root, self._in_main(stored, Kind.REVIVED, 0)) if lines[0].is_second_reading else None
         )
-        for block in self._reading(stages, stored).read(unit, only=only):
+        for block in self._reading(steps, stored).read(unit, only=only):
             if block.number == stored.number:
-                return self._rows_of(stages, block, stored)
+                return self._rows_of(steps, block, stored)
         raise DataError(f"{unit.pieces[0].path} now ends before this shard's records")
 
     def repair(self, shard: int) -> None:
@@ -86,19 +87,19 @@ class Rebuilder:
                 raise DataError(f"it is from {version} version of the algorithms, and only that release can rebuild it")
             raise DataError("it came out with another checksum: use the library versions that first made it")
 
-    def _reading(self, stages: Stages, stored: StoredBlock) -> Stages:
+    def _reading(self, steps: Steps, stored: StoredBlock) -> Steps:
         """A unit's limits and --split are those of the run that added it, which need not be the last run's."""
         first = stored.main.inputs[stored.first_line]
         lines = takewhile(lambda line: line.unit == first.unit, islice(stored.main.inputs, stored.first_line, None))
         is_alone = bool(stored.main.manifest.split)  # a holdout that has been moved from the list of its drops
         left_some_out = any(Stage.SPLIT in dict(line.dropped) for line in lines)
-        split = stages.job.recipe.split if is_alone else TRAIN if left_some_out else ALL_SPLITS
-        return Stages(stages.job.with_settings(split=split, **stored_json.to_plain(first.limits)))
+        split = steps.job.recipe.split if is_alone else TRAIN if left_some_out else ALL_SPLITS
+        return Steps(steps.job.with_settings(split=split, **stored_json.to_plain(first.limits)))
 
-    def _rows_of(self, stages: Stages, block: ExampleBlock, stored: StoredBlock) -> list[bytes]:
+    def _rows_of(self, steps: Steps, block: ExampleBlock, stored: StoredBlock) -> list[bytes]:
         """Records that were removed later are packed with the others, and only then taken out of their rows."""
         drops = stored.drops()
-        if stored.split.manifest.split and stages.job.has_filters:  # the main split lists curation's for both
+        if stored.split.manifest.split and steps.job.has_filters:  # the main split lists curation's for both
             drops += stored._replace(split=self._main).drops()
         removed = {drop.place for drop in drops if drop.reason == Drop.REMOVED}
         curated = block.without(
@@ -106,12 +107,12 @@ class Rebuilder:
         )
         if not stored.main.manifest.split:
             curated = curated.with_moved(lots_in(self._main.root, self._in_main(stored, Kind.MOVED, stored.number)))
-        (own,) = (each for each in stages.split(curated) if each.split == self._snapshot.manifest.split)
-        rows = stages.encode(stages.pack(stages.tokenize(own)))
+        (own,) = (each for each in steps.split(curated) if each.split == self._snapshot.manifest.split)
+        rows = steps.encode(steps.pack(steps.tokenize(own)))
         layout = self._snapshot.manifest.layout
         return [without_segments(layout, row, lambda *place: place in removed) for row in rows] if removed else rows
 
-    def _as_arranged(self, stages: Stages, shard: int, lines: list[Consumed]) -> list[bytes]:
+    def _as_arranged(self, steps: Steps, shard: int, lines: list[InputEntry]) -> list[bytes]:
         """A replaced file has decided where the unit's blocks end and how they are packed, and cannot be read again."""
         row_count = self._snapshot.shard(shard).rows
         if not any(line.tokens for line in lines):
@@ -123,11 +124,11 @@ class Rebuilder:
         opened = {piece % PARTS for piece, _ in only}
         pieces = (self._sources.located(line) if number in opened else line.piece for number, line in enumerate(lines))
         unit = Unit(lines[0].unit, tuple(pieces), BlockLimits(sys.maxsize))
-        (block,) = self._reading(stages, stored).read(unit, only=only)
-        tokenized = stages.tokenize(replace(block, split=stored.split.manifest.split, held_out=set()))
+        (block,) = self._reading(steps, stored).read(unit, only=only)
+        tokenized = steps.tokenize(replace(block, split=stored.split.manifest.split, held_out=set()))
         staying = arrangement[np.array([place in only for place in places], bool)]
-        packed = arranged(tokenized.chunks, staying, row_count, stages.job.packing)
-        return stages.encode(stages.in_rows(tokenized, *packed))
+        packed = arranged(tokenized.chunks, staying, row_count, steps.job.packing)
+        return steps.encode(steps.in_rows(tokenized, *packed))
 
     def _arrangement(self, shard: int) -> Array:
         """Format 2 stored none. Then any snapshot's version of the shard can tell, if one is whole."""
@@ -146,7 +147,7 @@ class Rebuilder:
         return StoredBlock(self._main_if_there, self._snapshot, int(entry["first_piece"]), int(entry["block"]))
 
     def _in_main(self, stored: StoredBlock, kind: Kind, block: int) -> list[Attachment]:
-        return chosen(self._main.inputs[stored.first_line].attachments, kind, block)
+        return attachments_of_kind(self._main.inputs[stored.first_line].attachments, kind, block)
 
     @cached_property
     def _main_if_there(self) -> Snapshot:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from shard_format import kept_values
 from shard_format.arithmetic import Array
-from shard_format.rows import NO_TOKEN, TOKENS, TRAINED, Layout, Rows
+from shard_format.rows import kept_values
+from shard_format.rows.layout import NO_TOKEN, TOKENS, TRAINED, Layout, Rows
 
 
 def broken_rules(rows: Rows, layout: Layout, max_segments: int | None) -> Iterator[tuple[str, Any]]:

@@ -5,10 +5,10 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.metrics import Metrics
 
+from beam_jobs.dofns.base import METRICS_NAMESPACE
 from beam_jobs.maintain.checks import ShardChecker
 from beam_jobs.maintain.findings import Findings
 from beam_jobs.output.failures import reporting_failure
-from beam_jobs.steps.step import METRICS_NAMESPACE
 from shard_format.manifest import Manifest
 from shard_format.snapshot import Snapshot
 from shard_format.tally import Tally

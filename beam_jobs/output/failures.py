@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from beam_jobs.job import Job
-from shard_format import DataError, TokenmillError, UsageError, storage
+from shard_format import DataError, TokenmillError, UsageError
 from shard_format.errors import UnreadableError
+from shard_format.io import storage
 
 _MARK = "tokenmill failure: "
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from beam_jobs.block import Unit
-from shard_format import storage, stored_json
 from shard_format.errors import MissingFile
-from shard_format.stored_json import digest
+from shard_format.io import storage, stored_json
+from shard_format.io.stored_json import digest
 
 
 def save_plan(root: str, run_id: str, base: int, units: list[Unit]) -> tuple[str, list[tuple[int, int]]]:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from beam_jobs.block import Origin, Reject, Unit
-from shard_format import storage, stored_json
-from shard_format.attachments import FOLDER, Attachment
-from shard_format.shards import Shard
+from shard_format.io import storage, stored_json
+from shard_format.tables.attachments import FOLDER, Attachment
+from shard_format.tables.shards import Shard
 
 _LOADED_AT_ONCE = 32
 _THREADS_FOR_A_DISK = 4  # each reserves address space, and a disk gains little from more

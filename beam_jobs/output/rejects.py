@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from beam_jobs.block import Block, Reject
-from beam_jobs.sources.formats import counts_lines, records_before
+from beam_jobs.sources.formats.table import counts_lines, records_before
 from beam_jobs.sources.reading import ReadingOf
 from shard_format import DataError
-from shard_format.inputs import Piece
 from shard_format.reasons import cause_without_text
+from shard_format.tables.inputs import Piece
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from beam_jobs.output.receipts import PieceCounts
 from shard_format.arithmetic import Array
 from shard_format.manifest import TokenizerInfo
 from shard_format.reasons import Stage
-from shard_format.rows import NO_TOKEN, PARTS, TOKENS, TRAINED, Chunks, Layout, pieces_of_records
+from shard_format.rows.layout import NO_TOKEN, PARTS, TOKENS, TRAINED, Chunks, Layout, pieces_of_records
 from shard_format.tally import Count, Tally
 
 

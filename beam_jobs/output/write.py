@@ -8,12 +8,12 @@ from beam_jobs.block import Block, Reject, RowBlock
 from beam_jobs.job import ROWS_VERSION
 from beam_jobs.output.receipts import NewReceipt, Receipt, load_receipt, save_receipt
 from beam_jobs.output.statistics import count_block, count_drops, count_pieces
-from shard_format import attachments
 from shard_format.arithmetic import Array
-from shard_format.attachments import Attachment, DroppedRecord, Kind, chosen
 from shard_format.manifest import TokenizerInfo
-from shard_format.rows import PARTS, Layout
-from shard_format.shards import write_shard
+from shard_format.rows.layout import PARTS, Layout
+from shard_format.tables import attachments
+from shard_format.tables.attachments import Attachment, DroppedRecord, Kind, attachments_of_kind
+from shard_format.tables.shards import write_shard
 
 
 def write_block(block: RowBlock, rows: list[bytes], folder: str, layout: Layout, info: TokenizerInfo) -> NewReceipt:
@@ -34,7 +34,7 @@ def write_block(block: RowBlock, rows: list[bytes], folder: str, layout: Layout,
         contents=sorted(block.contents.items()),
         algorithms=ROWS_VERSION,
         dropped=count_drops(block),
-        attachments=[*chosen(block.first_pass or (), Kind.SIGNATURES), *attached],
+        attachments=[*attachments_of_kind(block.first_pass or (), Kind.SIGNATURES), *attached],
     )
     save_receipt(folder, receipt)
     return NewReceipt(**vars(receipt), origin=block.origin)

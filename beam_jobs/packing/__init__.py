@@ -7,9 +7,9 @@ import numpy as np
 from beam_jobs.packing.best_fit import best_fit
 from beam_jobs.packing.concat import concat
 from beam_jobs.packing.first_fit import first_fit
-from beam_jobs.recipe_choices import Packing
+from beam_jobs.recipe.choices import Packing
 from shard_format.arithmetic import Array
-from shard_format.rows import Chunks
+from shard_format.rows.layout import Chunks
 
 # (chunks, row length, most segments in a row) -> (chunks, a row label for each)
 Packer = Callable[[Chunks, int, int], tuple[Chunks, Array]]

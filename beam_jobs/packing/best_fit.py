@@ -5,7 +5,7 @@ from bisect import bisect_left, insort
 import numpy as np
 
 from shard_format.arithmetic import Array
-from shard_format.rows import Chunks
+from shard_format.rows.layout import Chunks
 
 
 def best_fit(chunks: Chunks, length: int, max_segments: int) -> tuple[Chunks, Array]:

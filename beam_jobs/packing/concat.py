@@ -3,7 +3,7 @@
 import numpy as np
 
 from shard_format.arithmetic import Array
-from shard_format.rows import TOKENS, Chunks
+from shard_format.rows.layout import TOKENS, Chunks
 
 
 def concat(chunks: Chunks, length: int, max_segments: int) -> tuple[Chunks, Array]:

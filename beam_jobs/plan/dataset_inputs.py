@@ -2,14 +2,14 @@
 
 from functools import partial
 
-from beam_jobs.recipe import Recipe, flag
-from beam_jobs.sources import prepared
+from beam_jobs.recipe.recipe import Recipe, flag
+from beam_jobs.sources.formats import prepared
 from beam_jobs.tasks.definition import Sample
 from beam_jobs.tokenizer.huggingface import Fetcher
 from beam_jobs.tokenizer.saved import SavedTokenizer, TokenizerChoice
 from shard_format import UsageError
-from shard_format.inputs import Piece
 from shard_format.manifest import load_manifest
+from shard_format.tables.inputs import Piece
 
 
 def from_datasets(

@@ -12,9 +12,10 @@ from contextvars import ContextVar
 from functools import cache
 
 from beam_jobs.plan.formatter_imports import LIBRARY_FOLDERS, imports_of
-from beam_jobs.sources.formatter import import_formatter, split_name
-from shard_format import UsageError, storage
-from shard_format.stored_json import digest
+from beam_jobs.records.formatter import import_formatter, split_name
+from shard_format import UsageError
+from shard_format.io import storage
+from shard_format.io.stored_json import digest
 
 _SYSTEM_FOLDERS = ("/dev/", "/etc/", "/proc/", "/run/", "/sys/", "/usr/lib/", "/usr/share/", "/var/run/")
 

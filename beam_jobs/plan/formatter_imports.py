@@ -11,7 +11,7 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
 from beam_jobs.job import OUR_PACKAGES
-from shard_format.stored_json import digest
+from shard_format.io.stored_json import digest
 
 LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from beam_jobs.bad_records import BadRecord
-from beam_jobs.chat.offer import is_empty
-from beam_jobs.recipe_choices import Format
+from beam_jobs.chat.records.tracked_record import is_empty
+from beam_jobs.recipe.choices import Format
+from beam_jobs.records.kept_columns import JSON, NUMBER, TRUTH, as_number, kept_value, name_and_type
 from beam_jobs.sources.columns import Record, missing
-from beam_jobs.sources.kept_columns import JSON, NUMBER, TRUTH, as_number, kept_value, name_and_type
 from shard_format import UsageError
-from shard_format.kept_values import VERDICTS
-from shard_format.rows import KeptColumn, Layout
+from shard_format.rows.kept_values import VERDICTS
+from shard_format.rows.layout import KeptColumn, Layout
 
 _VOTES = 200
 _LARGEST_EXACT = 1 << 53  # a float would round a larger whole number, such as a hash

@@ -7,24 +7,25 @@ from beam_jobs.curation.decontamination.benchmarks import Benchmarks
 from beam_jobs.job import Job
 from beam_jobs.plan.append.exclusion import excluded_removals
 from beam_jobs.plan.append.existing import continuing
-from beam_jobs.plan.append.known_files import Sorted
+from beam_jobs.plan.append.known_files import InputDiff
 from beam_jobs.plan.append.pending import pending_files
 from beam_jobs.plan.append.revival import Revivals
 from beam_jobs.plan.append.stored_sources import StoredSources
 from beam_jobs.plan.resolve import resolve
-from beam_jobs.recipe import Recipe
+from beam_jobs.recipe.recipe import Recipe
 from beam_jobs.snapshots.access import finish_killed_commands
-from beam_jobs.snapshots.orphans import Orphans
-from beam_jobs.snapshots.removals import JobRemovals, Removals
-from beam_jobs.snapshots.remove import remove_matching
-from beam_jobs.snapshots.sides import moved_lots, save_moved_lots
-from beam_jobs.sources.listing import input_files
+from beam_jobs.snapshots.corrections.orphans import Orphans
+from beam_jobs.snapshots.corrections.sides import moved_lots, save_moved_lots
+from beam_jobs.snapshots.removal.removals import JobRemovals, Removals
+from beam_jobs.snapshots.removal.remove import remove_matching
+from beam_jobs.sources.discovery.listing import input_files
 from beam_jobs.tokenizer.huggingface import Fetcher
 from beam_jobs.tokenizer.saved import SavedTokenizer
-from shard_format import UsageError, storage
-from shard_format.inputs import Piece
+from shard_format import UsageError
+from shard_format.io import storage
+from shard_format.io.stored_json import digest
 from shard_format.snapshot import Snapshot
-from shard_format.stored_json import digest
+from shard_format.tables.inputs import Piece
 from shard_format.tally import Tally
 
 
@@ -47,7 +48,7 @@ class CheckedJob:
     job: Job
     tokenizer: SavedTokenizer
     benchmarks: Benchmarks | None
-    files: Sorted
+    files: InputDiff
     removals: JobRemovals
     excluded: Removals  # from other datasets, and new to this one
     stranded: Counter[str]  # by their files, the duplicates that cannot come back while those are gone

@@ -10,19 +10,20 @@ from functools import lru_cache
 
 import numpy as np
 
-from beam_jobs.curation.dedup.sheets import Sheet
-from beam_jobs.curation.dedup.signatures import Likeness
+from beam_jobs.curation.dedup.sheets import BlockSignatures
+from beam_jobs.curation.dedup.signatures import DuplicateRule
 from beam_jobs.hashes import UNKNOWN
 from beam_jobs.job import Job
-from beam_jobs.recipe import Recipe
-from beam_jobs.recipe_choices import Dedup
-from beam_jobs.snapshots.essences import essences_of, is_of_0_2
-from beam_jobs.snapshots.lookup import Lookup, StoredBlock
-from shard_format import DatasetError, UsageError, storage
+from beam_jobs.recipe.choices import Dedup
+from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.snapshots.search.essences import essences_of, is_of_0_2
+from beam_jobs.snapshots.search.lookup import Lookup, StoredBlock
+from shard_format import DatasetError, UsageError
 from shard_format.arithmetic import Array
-from shard_format.attachments import Attachment, Elsewhere, Kind, Place, load_array
-from shard_format.drop_lists import InputRecord
+from shard_format.io import storage
 from shard_format.snapshot import Snapshot
+from shard_format.tables.attachments import Attachment, Elsewhere, Kind, Place, load_array
+from shard_format.tables.drop_lists import InputRecord
 from shard_format.tally import Count, Group, Tally
 
 
@@ -82,12 +83,12 @@ def other_sheets(job: Job) -> Iterator["OtherSheet"]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OtherSheet(Sheet):
+class OtherSheet(BlockSignatures):
     """It has only the records that the dataset has kept."""
 
     where: tuple[str, int, bool, int, int]  # a snapshot, whether in its holdout, a unit's first line and a block
 
-    def load(self, root: str, likeness: Likeness) -> Array:
+    def load(self, root: str, likeness: DuplicateRule) -> Array:
         if self.signatures.kind == Kind.HASHES:
             return _from_hashes(self._block, likeness)
         signatures = likeness.widened(load_array(self._block.main.root, self.signatures))
@@ -116,7 +117,7 @@ class OtherSheet(Sheet):
         return [self._block._replace(split=split) for split in self._block.main.splits()]
 
 
-def _from_hashes(block: StoredBlock, likeness: Likeness) -> Array:
+def _from_hashes(block: StoredBlock, likeness: DuplicateRule) -> Array:
     """Exact hashes stand in for signatures that the dataset lacks, or that are of records which it only holds out."""
     essences = essences_of(block)
     signatures = likeness.blank(len(essences))

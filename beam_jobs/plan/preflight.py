@@ -10,20 +10,20 @@ from typing import Any
 from beam_jobs.bad_records import BadRecord, Dropped
 from beam_jobs.curation.screening import Screen, screen_for
 from beam_jobs.plan.kept_types import EarlyRecord, kept_column
-from beam_jobs.recipe import Recipe
-from beam_jobs.recipe_choices import TOKEN_FILES
-from beam_jobs.sources.blocks import Excluded
+from beam_jobs.recipe.choices import TOKEN_FILES
+from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.records.formatter import RecordFormatter
+from beam_jobs.records.gathering import Excluded
 from beam_jobs.sources.columns import has, missing
-from beam_jobs.sources.formats import read_piece
-from beam_jobs.sources.formatter import RecordFormatter
+from beam_jobs.sources.formats.table import read_piece
 from beam_jobs.sources.reading import Reading
 from beam_jobs.tasks import Tasks
 from beam_jobs.tasks.definition import Sample, TaskDefinition
 from shard_format import UsageError
 from shard_format.arithmetic import ceil_div
-from shard_format.inputs import Piece
 from shard_format.reasons import Rejection
-from shard_format.rows import KeptColumn
+from shard_format.rows.layout import KeptColumn
+from shard_format.tables.inputs import Piece
 
 _FILES = 50
 _RECORDS_OF_A_FILE = 50
@@ -36,7 +36,7 @@ _FirstRecords = Callable[[Piece, Reading], Iterator[dict[str, Any]]]
 def check_side_columns(recipe: Recipe, tasks: Tasks, files: list[Piece], format_record: RecordFormatter) -> None:
     """Raises `UsageError` if no early record has the id column or one of the condition's, or if that fails on all."""
     if recipe.where:
-        from beam_jobs.curation.condition import Condition
+        from beam_jobs.curation.where.condition import Condition
 
         condition = Condition(recipe.where)
         remedy = " It sees each record before the formatter does." if recipe.formatter else ""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from beam_jobs.curation.decontamination.benchmarks import Benchmarks
-from beam_jobs.curation.quality import QualityRules
+from beam_jobs.curation.quality.rules import QualityRules
 from beam_jobs.job import (
     ALGORITHMS_VERSION,
     FIRST_RULE,
@@ -26,25 +26,27 @@ from beam_jobs.plan.kept_types import check_kept_names
 from beam_jobs.plan.other_datasets import open_others, with_implied_dedup
 from beam_jobs.plan.preflight import check_side_columns, first_sample, kept_columns
 from beam_jobs.plan.unused_settings import unused_settings
-from beam_jobs.recipe import Recipe, flag
-from beam_jobs.recipe_choices import ARCHIVES, TOKEN_FILES
-from beam_jobs.recipe_fields import Input
-from beam_jobs.sources import catalogues, prepared
-from beam_jobs.sources.file_choice import chosen_as_by_0_2, is_chosen_as_by_0_2, refuse_unclear_splits
-from beam_jobs.sources.formatter import RecordFormatter, record_formatter
-from beam_jobs.sources.kept_columns import JSON, NUMBER
+from beam_jobs.recipe.choices import ARCHIVES, TOKEN_FILES
+from beam_jobs.recipe.fields import Input
+from beam_jobs.recipe.recipe import Recipe, flag
+from beam_jobs.records.formatter import RecordFormatter, record_formatter
+from beam_jobs.records.kept_columns import JSON, NUMBER
+from beam_jobs.sources.discovery import catalogues
+from beam_jobs.sources.discovery.file_choice import chosen_as_by_0_2, is_chosen_as_by_0_2, refuse_unclear_splits
+from beam_jobs.sources.formats import prepared
 from beam_jobs.sources.marked_records import is_for_training
 from beam_jobs.sources.reading import DEFAULT_TEXT_COLUMN
 from beam_jobs.tasks import TASKS, Tasks
 from beam_jobs.tasks.definition import RowSpec, Sample
 from beam_jobs.tokenizer.huggingface import Fetcher
 from beam_jobs.tokenizer.saved import SavedTokenizer, TokenizerChoice
-from shard_format import UsageError, storage
-from shard_format.inputs import Piece
+from shard_format import UsageError
+from shard_format.io import storage
+from shard_format.io.stored_json import digest
 from shard_format.manifest import TokenizerInfo, load_manifest
-from shard_format.rows import LOSS_MASK, Layout, token_column
+from shard_format.rows.layout import LOSS_MASK, Layout, token_column
 from shard_format.snapshot import Snapshot
-from shard_format.stored_json import digest
+from shard_format.tables.inputs import Piece
 from shard_format.tally import Group, Tally
 from shard_format.tokenizer_files import CHAT_TEMPLATE
 

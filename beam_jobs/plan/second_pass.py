@@ -9,17 +9,18 @@ import numpy as np
 from beam_jobs.block import Unit
 from beam_jobs.curation.dedup.buckets import KEYS_IN_A_PARTITION, PAIR
 from beam_jobs.curation.dedup.choice import Chooser
-from beam_jobs.curation.dedup.sheets import Sheet, all_sheets
-from beam_jobs.curation.dedup.signatures import Likeness
+from beam_jobs.curation.dedup.sheets import BlockSignatures, all_sheets
+from beam_jobs.curation.dedup.signatures import DuplicateRule
 from beam_jobs.job import MAIN, Job
 from beam_jobs.output.receipts import FinishedBlocks
 from beam_jobs.plan.other_datasets import other_sheets
 from beam_jobs.plan.work import UnitsToCommit, first_pass_folders
-from shard_format import DataError, attachments
+from shard_format import DataError
 from shard_format.arithmetic import ceil_div
-from shard_format.attachments import Attachment, Kind, chosen, load_array
+from shard_format.io.stored_json import digest
 from shard_format.snapshot import Snapshot
-from shard_format.stored_json import digest
+from shard_format.tables import attachments
+from shard_format.tables.attachments import Attachment, Kind, attachments_of_kind, load_array
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class FirstPass:
     """A finished first pass."""
 
     units: list[tuple[Unit, list[Attachment]]]
-    sheets: list[Sheet]
+    sheets: list[BlockSignatures]
 
     @classmethod
     def load(cls, job: Job, planned: UnitsToCommit) -> "FirstPass":
@@ -37,11 +38,11 @@ class FirstPass:
             if receipts is None:
                 raise DataError(f"The signatures of {unit.pieces[0].path} are missing. Run the same command again.")
             units.append((unit, [each for receipt in receipts for each in receipt.attachments]))
-        new = (each for _, found in units for each in chosen(found, Kind.SIGNATURES))
+        new = (each for _, found in units for each in attachments_of_kind(found, Kind.SIGNATURES))
         base = Snapshot.open(job.root, planned.base) if planned.base else None
         return cls(units, all_sheets(other_sheets(job), base, new, job.replaced))
 
-    def partitions(self, likeness: Likeness) -> int:
+    def partitions(self, likeness: DuplicateRule) -> int:
         """How many ways to split the keys, so that a worker holds few at once. The result does not depend on it."""
         keys = sum(sheet.signatures.entries for sheet in self.sheets) * likeness.keys_for_each
         return max(1, ceil_div(keys, KEYS_IN_A_PARTITION))
@@ -55,12 +56,12 @@ class FirstPass:
 
         The new key hashes the verdicts, so no block that was written under other ones is ever reused.
         """
-        likeness = Likeness.of(job)
+        likeness = DuplicateRule.of(job)
         chooser = Chooser(self.sheets, likeness)
         new_sheets = iter(self.sheets[self.first_new_sheet :])
         for unit, found in self.units:
             duplicates = []
-            for _ in chosen(found, Kind.SIGNATURES):
+            for _ in attachments_of_kind(found, Kind.SIGNATURES):
                 sheet = next(new_sheets)
                 own_pairs = load_array(job.root, pairs[sheet.number]) if sheet.number in pairs else np.empty(0, PAIR)
                 if drops := chooser.duplicates(sheet, sheet.load(job.root, likeness), own_pairs):

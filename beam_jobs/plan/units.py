@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from beam_jobs.block import Unit
-from beam_jobs.sources.formats import FORMATS, data_bytes, errors_naming_file
+from beam_jobs.sources.formats.table import FORMATS, data_bytes, errors_naming_file
+from beam_jobs.sources.formats.text import PATH_COLUMN
 from beam_jobs.sources.reading import Range, ReadingOf
-from beam_jobs.sources.text import PATH_COLUMN
-from shard_format import stored_json
 from shard_format.arithmetic import ceil_div
-from shard_format.inputs import BlockLimits, Piece
-from shard_format.stored_json import digest
+from shard_format.io import stored_json
+from shard_format.io.stored_json import digest
+from shard_format.tables.inputs import BlockLimits, Piece
 
 _MIB = 1 << 20
 _SMALLEST_BLOCK = _MIB

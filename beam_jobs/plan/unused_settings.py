@@ -3,10 +3,10 @@
 import json
 from collections.abc import Iterator
 
-from beam_jobs.recipe import Recipe
-from beam_jobs.recipe_choices import ARCHIVES, TEXT_FORMATS, Format, Packing
-from shard_format.inputs import Piece
+from beam_jobs.recipe.choices import ARCHIVES, TEXT_FORMATS, Format, Packing
+from beam_jobs.recipe.recipe import Recipe
 from shard_format.manifest import TokenizerInfo
+from shard_format.tables.inputs import Piece
 from shard_format.tokenizer_files import CHAT_TEMPLATE
 from shard_format.tokenizer_models import HuggingFaceModel, TiktokenModel
 

@@ -13,16 +13,16 @@ from beam_jobs.plan.append.pending import check_same_replacements, pending_files
 from beam_jobs.plan.append.revival import Revivals
 from beam_jobs.plan.append.stored_sources import StoredSources
 from beam_jobs.plan.units import Sizing, plan_units, total_data_bytes
-from beam_jobs.snapshots.old_versions import OldVersions
-from beam_jobs.snapshots.orphans import Orphans
-from beam_jobs.snapshots.removals import JobRemovals
-from beam_jobs.snapshots.sides import save_moved_lots
-from beam_jobs.sources.listing import input_files
+from beam_jobs.snapshots.corrections.old_versions import OldVersions
+from beam_jobs.snapshots.corrections.orphans import Orphans
+from beam_jobs.snapshots.corrections.sides import save_moved_lots
+from beam_jobs.snapshots.removal.removals import JobRemovals
+from beam_jobs.sources.discovery.listing import input_files
 from beam_jobs.sources.reading import ReadingOf
 from shard_format import UsageError
-from shard_format.inputs import OWN_RECORDS, BlockLimits, Piece
+from shard_format.io.stored_json import digest
 from shard_format.snapshot import Snapshot
-from shard_format.stored_json import digest
+from shard_format.tables.inputs import OWN_RECORDS, BlockLimits, Piece
 
 _NO_LIMIT = BlockLimits(block_bytes=1 << 62)
 _MOST_TURNS = 8  # reading is about a fifth of the work, so more would gain little

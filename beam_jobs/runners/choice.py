@@ -12,7 +12,7 @@ from typing import Any
 from beam_jobs.job import Job
 from beam_jobs.runners.worker_parent import WorkerParent, worker_parent
 from shard_format import UsageError
-from shard_format.native_calls import teardown_may_hang
+from shard_format.io.native_calls import teardown_may_hang
 
 # Address space, not memory: each of gRPC's threads reserves a stack and a heap. Two workers were seen to need 2.8 GiB.
 _LAUNCHER_ADDRESS_BYTES = 3 << 30

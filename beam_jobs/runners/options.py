@@ -8,7 +8,7 @@ from functools import partial
 
 from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
 
-from beam_jobs.recipe import Recipe, flag
+from beam_jobs.recipe.recipe import Recipe, flag
 from shard_format import UsageError
 
 

@@ -11,15 +11,15 @@ from beam_jobs.job import Job
 from beam_jobs.output.failures import cause_of, mark_interrupted
 from beam_jobs.plan.launch import check
 from beam_jobs.plan.units import Sizing, total_data_bytes
-from beam_jobs.recipe import Recipe
+from beam_jobs.recipe.recipe import Recipe
 from beam_jobs.runners.choice import ForkedWorkers, open_runner
 from beam_jobs.runners.progress import progress_bar
-from beam_jobs.sources.listing import input_files
+from beam_jobs.sources.discovery.listing import input_files
 from beam_jobs.tokenizer.huggingface import Fetcher
 from shard_format import DataError
 from shard_format.arithmetic import ceil_div
 from shard_format.errors import StorageError
-from shard_format.inputs import Piece
+from shard_format.tables.inputs import Piece
 from shard_format.tally import Tally
 
 _TEXT_WORTH_A_PROCESS = 8 << 20

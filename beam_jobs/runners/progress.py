@@ -9,7 +9,8 @@ from tqdm import tqdm
 
 from beam_jobs.output.plan_files import load_plan, plans_of_run
 from beam_jobs.output.receipts import unit_of
-from shard_format import DataError, storage
+from shard_format import DataError
+from shard_format.io import storage
 
 
 @contextmanager

@@ -10,12 +10,12 @@ from beam_jobs.block import Revival, Unit
 from beam_jobs.output.receipts import Receipt
 from beam_jobs.output.rejects import BadRecordBudget, PlacedReject
 from beam_jobs.snapshots.tables import NextTables
-from beam_jobs.sources import prepared
-from beam_jobs.sources.formats import starts_mid_file
+from beam_jobs.sources.formats import prepared
+from beam_jobs.sources.formats.table import starts_mid_file
 from shard_format import DataError
-from shard_format.inputs import Consumed, Piece
 from shard_format.reasons import Stage
 from shard_format.snapshot import Snapshot
+from shard_format.tables.inputs import InputEntry, Piece
 from shard_format.tally import Count, Group, Tally, is_usage
 
 _MOST_COUNTS = 10_000
@@ -33,7 +33,7 @@ class Addition:
         self._contents: set[int] = set()
         self._judged = self._low_quality = 0  # of that file's records
 
-    def add_unit(self, unit: Unit, receipts: list[Receipt]) -> list[Consumed]:
+    def add_unit(self, unit: Unit, receipts: list[Receipt]) -> list[InputEntry]:
         """Adds a unit's pieces, shards, counts and rejects, and returns its lines. Units come in the plan's order."""
         lines = self._lines(unit, receipts)
         if unit.revival and self.tables.base:
@@ -63,7 +63,7 @@ class Addition:
             reasons += [f"  no record in {name}" for name in self.tally.bounded().group(Group.NO_RECORD)]
             raise DataError(f"None of the {read:,} records read was kept, so there is no dataset.", *reasons)
 
-    def _lines(self, unit: Unit, receipts: list[Receipt]) -> list[Consumed]:
+    def _lines(self, unit: Unit, receipts: list[Receipt]) -> list[InputEntry]:
         """Returns a line of the inputs table for each piece. Only now is the first line of a byte range known."""
         totals = np.zeros((len(unit.pieces), 3), np.int64)
         for receipt in receipts:
@@ -83,7 +83,7 @@ class Addition:
             self._lines_so_far = first_record + positions
             names_first_sources = piece.format == prepared.FORMAT and algorithms > 1
             lines.append(
-                Consumed(
+                InputEntry(
                     piece=piece,
                     unit=unit.key,
                     limits=unit.limits,
@@ -100,7 +100,7 @@ class Addition:
             )
         return lines
 
-    def note_if_mostly_low_quality(self, in_each_split: Sequence[Consumed]) -> None:
+    def note_if_mostly_low_quality(self, in_each_split: Sequence[InputEntry]) -> None:
         """At a file's last piece, notes the file if the quality rules dropped most of the records that they saw."""
         for line in in_each_split:
             dropped = dict(line.dropped)
@@ -124,7 +124,7 @@ class Addition:
             self._contents.add(hash(hashes))
 
 
-def _as_second_reading(lines: list[Consumed], revival: Revival, base: Snapshot) -> Iterator[Consumed]:
+def _as_second_reading(lines: list[InputEntry], revival: Revival, base: Snapshot) -> Iterator[InputEntry]:
     """Each line names its piece as the first reading did, wherever the file is now, so that the two go together."""
     for number, (line, piece) in enumerate(zip(lines, revival.pieces, strict=True)):
         first = base.inputs[revival.first_line + piece]

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from beam_jobs.packing.concat import cut, whole_documents
-from beam_jobs.recipe_choices import Packing
-from beam_jobs.snapshots.record_tokens import places_of
+from beam_jobs.recipe.choices import Packing
+from beam_jobs.snapshots.search.record_tokens import places_of
 from shard_format import DataError
 from shard_format.arithmetic import Array
-from shard_format.row_codec import decode_chunks, segment_counts
-from shard_format.rows import TOKENS, Chunks, Layout
+from shard_format.rows.codec import decode_chunks, segment_counts
+from shard_format.rows.layout import TOKENS, Chunks, Layout
 
 # A chat's examples have one record and offset, so their tokens' checksums tell them apart.
 _KEY = [("piece", "<u4"), ("record", "<u8"), ("offset", "<u8"), ("length", "<u4"), ("crc32", "<u4")]

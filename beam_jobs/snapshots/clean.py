@@ -4,7 +4,8 @@ import time
 
 from beam_jobs.snapshots.access import changing
 from beam_jobs.snapshots.leftovers import Leftovers, planned_units
-from shard_format import DatasetError, storage
+from shard_format import DatasetError
+from shard_format.io import storage
 from shard_format.manifest import HOLDOUT, Operation
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from beam_jobs.snapshots.emptied_rows import with_skipped_rows
 from beam_jobs.snapshots.locks import Lock
 from beam_jobs.snapshots.publish import publish
-from shard_format import storage
+from shard_format.io import storage
 from shard_format.manifest import FORMAT_VERSION, Manifest, Operation, snapshot_path
 from shard_format.snapshot import Snapshot
 

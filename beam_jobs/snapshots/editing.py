@@ -12,18 +12,18 @@ import numpy as np
 
 from beam_jobs.output.statistics import count_trained
 from beam_jobs.snapshots.arrangements import arrangement_of
-from beam_jobs.snapshots.record_tokens import places_of, shard_contents, tokens_by_record
+from beam_jobs.snapshots.search.record_tokens import places_of, shard_contents, tokens_by_record
 from beam_jobs.snapshots.tables import with_tables
-from shard_format import attachments
 from shard_format.arithmetic import Array
-from shard_format.attachments import Attachment, DroppedRecord, Kind, Place, chosen, load_ids
-from shard_format.inputs import Consumed
 from shard_format.manifest import Manifest
 from shard_format.reasons import Drop, Stage
-from shard_format.row_codec import segment_counts, without_segments
-from shard_format.rows import PARTS, Chunks, Layout
-from shard_format.shards import Shard, index_entry, write_shard
+from shard_format.rows.codec import segment_counts, without_segments
+from shard_format.rows.layout import PARTS, Chunks, Layout
 from shard_format.snapshot import Snapshot
+from shard_format.tables import attachments
+from shard_format.tables.attachments import Attachment, DroppedRecord, Kind, Place, attachments_of_kind, load_ids
+from shard_format.tables.inputs import InputEntry
+from shard_format.tables.shards import Shard, index_entry, write_shard
 from shard_format.tally import Count, Tally
 
 
@@ -90,12 +90,12 @@ class Editor:
                 if records.pieces or block in records.blocks:
                     yield number, block
 
-    def _arrangement(self, split: Snapshot, number: int, lines: list[Consumed]) -> list[Attachment]:
+    def _arrangement(self, split: Snapshot, number: int, lines: list[InputEntry]) -> list[Attachment]:
         """Saves a shard's arrangement when its unit first loses a file, if another file of the unit stays."""
         unit, block = lines[0].unit, int(split.index["block"][number])
         going = self._choice[unit].pieces
         stays = any(not line.is_replaced and piece not in going for piece, line in enumerate(lines))
-        if not going or not stays or chosen(lines[0].attachments, Kind.ARRANGEMENT, block):
+        if not going or not stays or attachments_of_kind(lines[0].attachments, Kind.ARRANGEMENT, block):
             return []
         arrangement = arrangement_of(split.manifest.layout, shard_contents(split, number)[0])
         staying = arrangement[~np.isin(arrangement["piece"] % PARTS, list(going))]
@@ -125,8 +125,8 @@ class Editor:
         return _EditedShard(shard, tokens_by_place, _counts(chunks.take(gone), len(tokens_by_place), layout))
 
     def _edited_lines(
-        self, root: str, lines: list[Consumed], edits: dict[int, _EditedShard], arrangements: list[Attachment]
-    ) -> list[Consumed]:
+        self, root: str, lines: list[InputEntry], edits: dict[int, _EditedShard], arrangements: list[Attachment]
+    ) -> list[InputEntry]:
         unit, attached = lines[0].unit, lines[0].attachments
         if self._edit_attachment:
             attached = tuple(self._edit_attachment(root, unit, each) for each in attached)
@@ -140,8 +140,8 @@ class Editor:
             edited[piece] = msgspec.structs.replace(edited[piece], is_replaced=True)
         return [msgspec.structs.replace(edited[0], attachments=(*attached, *arrangements)), *edited[1:]]
 
-    def _list_of(self, root: str, first_line: Consumed, block: int, edit: _EditedShard) -> Attachment:
-        ids = load_ids(root, chosen(first_line.attachments, Kind.IDS, block))
+    def _list_of(self, root: str, first_line: InputEntry, block: int, edit: _EditedShard) -> Attachment:
+        ids = load_ids(root, attachments_of_kind(first_line.attachments, Kind.IDS, block))
         drops = [DroppedRecord(*place, self._reason.value, ids.get(place)) for place in sorted(edit.tokens_by_place)]
         return attachments.save(root, first_line.unit, block, Kind.DROPS, drops)
 
@@ -169,7 +169,7 @@ def _subtract(tally: Tally, lost: Tally, reason: Drop) -> None:
     tally[Count.TOKENS_REMOVED] += lost[Count.TOKENS]
 
 
-def _without(line: Consumed, tokens_of_records: list[int]) -> Consumed:
+def _without(line: InputEntry, tokens_of_records: list[int]) -> InputEntry:
     if not tokens_of_records:
         return line
     dropped = Counter(dict(line.dropped)) + Counter({Stage.REMOVED.value: len(tokens_of_records)})

@@ -10,11 +10,11 @@ from dataclasses import replace
 import numpy as np
 
 from beam_jobs.snapshots.tables import SKIPPED_NAME, save_table
-from shard_format import row_sets
 from shard_format.arithmetic import Array, as_npy, bounds_of
 from shard_format.manifest import Manifest
 from shard_format.reasons import Stage
-from shard_format.row_codec import EMPTY_ROW
+from shard_format.rows import row_sets
+from shard_format.rows.codec import EMPTY_ROW
 from shard_format.snapshot import Snapshot
 from shard_format.tally import Count
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from beam_jobs.output.plan_files import load_plan
-from beam_jobs.snapshots.history import fullest_snapshots
-from shard_format import storage
+from beam_jobs.snapshots.search.history import fullest_snapshots
 from shard_format.errors import MissingFile
+from shard_format.io import storage
 from shard_format.manifest import HOLDOUT, committed_snapshots, load_manifest
 from shard_format.snapshot import Snapshot
 

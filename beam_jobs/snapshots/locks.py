@@ -18,7 +18,8 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
-from shard_format import DataError, storage
+from shard_format import DataError
+from shard_format.io import storage
 from shard_format.manifest import Operation
 
 _LEASE_SECONDS = 30.0

@@ -2,7 +2,7 @@
 
 import json
 
-from shard_format import storage
+from shard_format.io import storage
 from shard_format.manifest import (
     HOLDOUT,
     MANIFEST,

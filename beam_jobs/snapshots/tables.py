@@ -13,12 +13,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from shard_format import storage
 from shard_format.arithmetic import Array, as_npy
-from shard_format.inputs import Consumed, InputsWriter
+from shard_format.io import storage
 from shard_format.manifest import HOLDOUT, Manifest, Table, load_manifest
-from shard_format.shards import INDEX, Shard, index_digest, index_entry
 from shard_format.snapshot import Snapshot, table_for
+from shard_format.tables.inputs import InputEntry, InputsWriter
+from shard_format.tables.shards import INDEX, Shard, index_digest, index_entry
 from shard_format.tally import Tally
 
 SNAPSHOTS_WITH_WHOLE_TABLES = 32
@@ -49,7 +49,7 @@ class NextTables:
             for line in base.read_inputs(base.manifest.inputs_parts[len(self.kept_inputs) :]):
                 self._add_line(line)
 
-    def add_unit(self, lines: list[Consumed], shards: list[tuple[int, Shard]]) -> None:
+    def add_unit(self, lines: list[InputEntry], shards: list[tuple[int, Shard]]) -> None:
         """Adds a unit's lines, and its shards by their blocks' numbers."""
         entries = [index_entry(shard, self._line_count, block) for block, shard in shards]
         self._entries += np.array(entries, INDEX).tobytes()
@@ -96,7 +96,7 @@ class NextTables:
         self.kept_inputs = _shared_start(base.inputs_parts, earlier.inputs_parts)
         self._kept_rejects = _shared_start(base.rejects, earlier.rejects)
 
-    def _add_line(self, line: Consumed) -> None:
+    def _add_line(self, line: InputEntry) -> None:
         self._inputs.add(line)
         self._line_count += 1
 
@@ -108,7 +108,7 @@ def save_table(folder: str, name_pattern: str, content: bytes) -> Table:
     return table_for(name, content)
 
 
-def with_tables(split: Snapshot, index: Array, lines: list[Consumed], tally: Tally) -> Manifest:
+def with_tables(split: Snapshot, index: Array, lines: list[InputEntry], tally: Tally) -> Manifest:
     """Returns a split's manifest with edited tables of the same lengths. Only the parts that differ are written."""
     *earlier_index, last_index = _index_parts(split, index)
     *earlier_inputs, last_inputs = _inputs_parts(split, lines)
@@ -133,7 +133,7 @@ def _index_parts(split: Snapshot, index: Array) -> Iterator[Table]:
         yield part if new.tobytes() == old.tobytes() else save_table(split.root, INDEX_NAME, as_npy(new))
 
 
-def _inputs_parts(split: Snapshot, lines: list[Consumed]) -> Iterator[Table]:
+def _inputs_parts(split: Snapshot, lines: list[InputEntry]) -> Iterator[Table]:
     start = 0
     for part in split.manifest.inputs_parts:
         old = list(split.read_inputs([part]))

@@ -5,7 +5,7 @@ from typing import cast
 
 from beam_jobs.snapshots.access import changing
 from beam_jobs.snapshots.commit import commit
-from beam_jobs.snapshots.removals import Removals
+from beam_jobs.snapshots.removal.removals import Removals
 from shard_format import DataError, UsageError
 from shard_format.manifest import Manifest, Operation, load_manifest, newest_number
 from shard_format.snapshot import Snapshot

@@ -1,1 +1,1 @@
-"""Input files to blocks of examples. `formats.py` lists the formats, and each has a module of its own."""
+"""Input files to blocks of examples. `table.py` lists the formats, and each has a module of its own."""

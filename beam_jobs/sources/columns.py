@@ -7,8 +7,8 @@ from typing import Any
 import orjson
 
 from beam_jobs.bad_records import BadRecord, bad_encoding
-from shard_format.attachments import RecordId, valid_text
 from shard_format.reasons import Rejection
+from shard_format.tables.attachments import RecordId, valid_text
 
 Record = dict[str, Any]
 

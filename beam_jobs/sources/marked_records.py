@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from beam_jobs.sources.columns import unwrapped
-from beam_jobs.sources.file_names import TRAIN, SplitName, split_name
+from beam_jobs.sources.discovery.file_names import TRAIN, SplitName, split_name
 
 _MARKS = ("split", "data_split", "dataset_split", "partition", "subset", "set")
 _HOLDERS = ("meta", "metadata", "extra_info")  # of a nested mark

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from beam_jobs.recipe_choices import Format, TextUnit, TokenDtype
+from beam_jobs.recipe.choices import Format, TextUnit, TokenDtype
 from shard_format.arithmetic import ceil_div
-from shard_format.inputs import Piece
 from shard_format.manifest import TokenizerInfo
-from shard_format.row_kinds import Task
+from shard_format.rows.kinds import Task
+from shard_format.tables.inputs import Piece
 
 DEFAULT_TEXT_COLUMN = "text"
 

@@ -4,14 +4,15 @@ from dataclasses import replace
 from functools import cache
 
 from beam_jobs.curation.screening import columns_of
-from beam_jobs.recipe import Recipe
-from beam_jobs.sources.kept_columns import kept_names
+from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.records.kept_columns import kept_names
 from beam_jobs.sources.reading import Reading
-from beam_jobs.tasks import dpo, pretrain, prompts, sft
+from beam_jobs.tasks.chats import dpo, prompts, sft
 from beam_jobs.tasks.definition import TaskDefinition
-from shard_format.inputs import Piece
+from beam_jobs.tasks.pretraining import pretrain
 from shard_format.manifest import TokenizerInfo
-from shard_format.row_kinds import Task
+from shard_format.rows.kinds import Task
+from shard_format.tables.inputs import Piece
 
 TASKS: dict[Task, type[TaskDefinition]] = {
     Task.PRETRAIN: pretrain.Pretrain,

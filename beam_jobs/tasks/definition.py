@@ -8,13 +8,13 @@ from typing import Any, ClassVar, Self
 from beam_jobs.block import ExampleBlock
 from beam_jobs.curation.wording import Wording
 from beam_jobs.job import ROWS_OF_0_2, ROWS_VERSION, WHOLE_PAIRS, Job
-from beam_jobs.recipe import Recipe
-from beam_jobs.recipe_choices import Engine
-from beam_jobs.sources.blocks import Extractor
+from beam_jobs.recipe.choices import Engine
+from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.records.gathering import Extractor
+from beam_jobs.records.usage import Usage
 from beam_jobs.sources.reading import Reading
-from beam_jobs.sources.usage import Usage
 from beam_jobs.tokenizer.saved import SavedTokenizer
-from shard_format.rows import Chunks, Column, KeptColumn, Layout
+from shard_format.rows.layout import Chunks, Column, KeptColumn, Layout
 from shard_format.tally import Tally
 
 # Gives a block's segments. It counts in the block's tally, and may reject some of its examples.

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from beam_jobs.bad_records import BadRecord
-from beam_jobs.recipe_choices import Engine
+from beam_jobs.recipe.choices import Engine
 from beam_jobs.tokenizer.engines import ENGINES
 from beam_jobs.tokenizer.excerpts import SAMPLE_LENGTH, excerpts_agree
 from beam_jobs.tokenizer.reference import Encoder, Reference, alias, text_lengths

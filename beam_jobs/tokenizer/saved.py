@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from beam_jobs.recipe import NO_TEMPLATE
+from beam_jobs.recipe.recipe import NO_TEMPLATE
 from beam_jobs.tokenizer import huggingface, sentencepiece_model, tiktoken_ranks
 from beam_jobs.tokenizer.huggingface import Fetcher
 from beam_jobs.tokenizer.reference import Fetched, Reference
-from shard_format import UsageError, storage
+from shard_format import UsageError
+from shard_format.io import storage
+from shard_format.io.stored_json import digest
 from shard_format.manifest import TokenizerInfo
-from shard_format.stored_json import digest
 from shard_format.tokenizer_files import CHAT_TEMPLATE, TOOL_TEMPLATE, checksum, read_tokenizer
 from shard_format.tokenizer_models import MODELS, HuggingFaceModel, SentencePieceModel, TiktokenModel, TokenizerModel
 

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from reader import GrainPipelineBuilder
-from reader.order import Cursor, Shuffle, next_rows
+from reader.ordering.order import Cursor, Shuffle, next_rows
 from reader.sources import Source
-from shard_format.array_records import open_local
+from shard_format.io.array_records import open_local
 
 jax.config.update("jax_num_cpu_devices", 8)
 source = Source.open(sys.argv[1])

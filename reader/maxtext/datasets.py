@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from jax.sharding import Mesh, PartitionSpec
 
 from reader.arguments import is_run_file
-from reader.assembly import has_targets
+from reader.batches.assembly import has_targets
 from reader.builder import GrainPipelineBuilder
+from reader.io.remote.working_sets import is_large, window_for
 from reader.iterator import BatchDataset
 from reader.maxtext.refusals import refuse_another_order, refuse_conflicts
-from reader.remote.working_sets import is_large, window_for
 from reader.sources import Source
 from shard_format import UsageError
 

@@ -7,7 +7,7 @@ from typing import Any
 import grain
 
 from reader.iterator import BatchDataset
-from reader.state import parse_state
+from reader.ordering.state import parse_state
 from shard_format import UsageError
 
 

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 import jax
 
 from reader.maxtext.iterators import TrainingIterator
-from reader.schedule import Schedule
-from reader.state import parse_state
-from shard_format import UsageError, storage
+from reader.ordering.schedule import Schedule
+from reader.ordering.state import parse_state
+from shard_format import UsageError
+from shard_format.io import storage
 
 HISTORY_FILE = "tokenmill_reader.json"
 _CHECKPOINT = re.compile(r"(.*)/(\d+)(/items)?")

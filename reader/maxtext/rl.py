@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from reader.batches.sampling import PROMPTS
 from reader.builder import GrainPipelineBuilder
 from reader.iterator import BatchIterator
 from reader.maxtext.datasets import open_files
 from reader.maxtext.refusals import refuse_unsupported
 from reader.maxtext.resuming import RunHistory
-from reader.sampling import PROMPTS
-from reader.state import parse_state
-from shard_format import UsageError, storage
+from reader.ordering.state import parse_state
+from shard_format import UsageError
 from shard_format.arithmetic import Array
-from shard_format.kept_values import ANSWER, QUESTION
+from shard_format.io import storage
+from shard_format.rows.kept_values import ANSWER, QUESTION
 
 _DEFAULT_SEED = 42  # of rl.yml
 

@@ -13,18 +13,18 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from reader.arguments import whole
-from reader.assembly import Batch
-from reader.loading import Batches
-from reader.pool import ShardPool
+from reader.batches.assembly import Batch
+from reader.batches.loading import Batches
+from reader.io.pool import ShardPool
+from reader.io.threads import Threads
+from reader.ordering.schedule import Schedule
 from reader.position import Position
 from reader.pytorch.keys import ToTorch, with_transformers_keys
 from reader.pytorch.ranks import World, in_world, launched_as, process_group
-from reader.schedule import Schedule
 from reader.settings import Settings
-from reader.threads import Threads
 from reader.tracing import Segment
 from shard_format import UsageError
-from shard_format.native_calls import native_call
+from shard_format.io.native_calls import native_call
 
 _WORKER = "worker"  # in the state of one worker, as torchdata's StatefulDataLoader saves it
 _USE_LOADER = "Read through dataset.loader(num_workers=N), which keeps the place"

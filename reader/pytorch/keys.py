@@ -15,12 +15,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from reader.assembly import KEYS, Batch
-from reader.placement import HostSlice
+from reader.batches.assembly import KEYS, Batch
+from reader.batches.placement import HostSlice
 from reader.settings import Settings
 from shard_format import UsageError
 from shard_format.arithmetic import Array, bounds_of, places_in_runs
-from shard_format.rows import NO_LOSS, Layout
+from shard_format.rows.layout import NO_LOSS, Layout
 
 MODEL_KEYS = {
     *("input_ids", "labels", "shift_labels", "position_ids", "attention_mask", "completion_mask", "use_cache"),

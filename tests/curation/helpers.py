@@ -4,10 +4,10 @@ import json
 import random
 import re
 
-from shard_format.drop_lists import DropLists
 from shard_format.snapshot import Snapshot
+from shard_format.tables.drop_lists import DropLists
 from tests.fixtures import segments
-from tokenmill.drops_view import Shown, as_json
+from tokenmill.views.drops import Shown, as_json
 
 _SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeiou"]
 

@@ -13,15 +13,15 @@ import beam_jobs
 from beam_jobs import Recipe, launch
 from beam_jobs.curation.chance import share_by_hash
 from beam_jobs.curation.dedup import buckets, sketches
-from beam_jobs.curation.dedup.signatures import Likeness
+from beam_jobs.curation.dedup.signatures import DuplicateRule
 from beam_jobs.curation.wording import Wording
 from beam_jobs.maintain.verify import verify
 from beam_jobs.plan import second_pass
-from beam_jobs.recipe_choices import Dedup
+from beam_jobs.recipe.choices import Dedup
 from beam_jobs.runners import forked_runner
 from beam_jobs.snapshots.clean import clean
 from beam_jobs.snapshots.undo import undo
-from beam_jobs.stages import Stages
+from beam_jobs.steps import Steps
 from shard_format import DataError
 from shard_format.snapshot import Snapshot
 from tests.curation.helpers import drops, edited, jaccard, kept_ids, matches, numbered, prose, shingles, words
@@ -199,9 +199,9 @@ class TestNights:
 
     @pytest.mark.parametrize("stage", ["scan", "write"])
     def test_a_killed_pass_goes_on_and_takes_in_a_file_that_came_meanwhile(self, night, monkeypatch, stage):
-        calls, real = [], getattr(Stages, stage)
+        calls, real = [], getattr(Steps, stage)
         monkeypatch.setattr(
-            Stages, stage, lambda *given: calls.append(1) or (1 / 0 if len(calls) == 5 else real(*given))
+            Steps, stage, lambda *given: calls.append(1) or (1 / 0 if len(calls) == 5 else real(*given))
         )
         with pytest.raises(DataError):
             night("b", list(map(prose, range(20))))
@@ -213,7 +213,7 @@ class TestNights:
     def test_a_run_that_loses_the_race_commits_nothing_and_is_right_when_run_again(self, night, near, tmp_path):
         dataset = night("a", [prose(0)])
         rivals = [write_jsonl(tmp_path / "rival.jsonl", [{"text": prose(1), "id": "rival"}])]
-        write = Stages.write
+        write = Steps.write
 
         def write_after_a_rival(*given):
             if rivals:
@@ -221,7 +221,7 @@ class TestNights:
             return write(*given)
 
         with pytest.MonkeyPatch.context() as patch, pytest.raises(DataError, match="run the same command again"):
-            patch.setattr(Stages, "write", write_after_a_rival)
+            patch.setattr(Steps, "write", write_after_a_rival)
             night("b", [prose(1), prose(2)])
         assert kept_ids(dataset) == ["a0", "rival"]
         night("", [])
@@ -303,5 +303,5 @@ def test_the_details_and_subjects_are_those_that_datasets_hold():
     """Likewise."""
     text = "# Copyright 2021, and licensed as it is to anyone.\nx[1] -= .5 * (y != 3) ± 2"
     whole = Wording(text, ("", text), "Be brief.", ("Hi! Is it so? Thanks!",), text)
-    signed = [Likeness(Dedup.NEAR, 0.8, answers, False).sign([(0, 0)], [b""], [whole]) for answers in (0, 1)]
+    signed = [DuplicateRule(Dedup.NEAR, 0.8, answers, False).sign([(0, 0)], [b""], [whole]) for answers in (0, 1)]
     assert hashlib.sha256(b"".join(each.tobytes() for each in signed)).hexdigest()[:16] == "6e155a9a56e4f644"

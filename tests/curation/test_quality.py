@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from beam_jobs.curation.english_words import EnglishWords
-from beam_jobs.curation.quality import RULES, QualityRules
-from beam_jobs.curation.repeats import repeated_characters
+from beam_jobs.curation.quality.english_words import EnglishWords
+from beam_jobs.curation.quality.repeats import repeated_characters
+from beam_jobs.curation.quality.rules import RULES, QualityRules
 from shard_format import UsageError
 from tests.curation.helpers import drops, kept_ids, numbered, prose
 from tests.fixtures import chat, summary, write_jsonl

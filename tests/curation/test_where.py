@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from beam_jobs.curation.condition import Condition
+from beam_jobs.curation.where.condition import Condition
 from shard_format import DataError, UsageError
 from tests.curation.helpers import drops, kept_ids, numbered
 from tests.fixtures import chat, summary, write_jsonl

@@ -197,7 +197,7 @@ import atexit, sys, traceback
 @atexit.register  # before the reader's own, so that it runs later
 def print_whether_loading():
     frames = [frame for top in sys._current_frames().values() for frame in traceback.extract_stack(top)]
-    print(any(frame.filename.endswith("reader/loading.py") for frame in frames))
+    print(any(frame.filename.endswith("reader/batches/loading.py") for frame in frames))
 
 from reader import GrainPipelineBuilder
 batches = iter(GrainPipelineBuilder("{made}/sft").shuffle(0).repeat(None).batch(20_000).shift().to_torch().build())

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from beam_jobs.snapshots.remove import remove
+from beam_jobs.snapshots.removal.remove import remove
 from beam_jobs.snapshots.undo import undo
-from beam_jobs.stages import Stages
+from beam_jobs.steps import Steps
 from reader import GrainPipelineBuilder
 from shard_format import DataError, UsageError
 from tests.curation.helpers import drops, kept_ids, matches, numbered, prose
@@ -196,14 +196,14 @@ class TestEqualTextsStayTogether:
 
     def test_an_append_that_a_correction_overtakes(self, night, mill, oracle, monkeypatch):
         dataset = night(self.settings, a=named("a", self.misspelt))
-        write, first = Stages.write, iter([True])
+        write, first = Steps.write, iter([True])
 
         def overtaken(*arguments):
             if next(first, False):
                 night(self.settings, a=named("a", self.pages))
             return write(*arguments)
 
-        monkeypatch.setattr(Stages, "write", overtaken)
+        monkeypatch.setattr(Steps, "write", overtaken)
         mirror = write_jsonl(Path(dataset).with_name("b.jsonl"), named("b", self.pages))
         with pytest.raises(DataError, match="run the same command again"):
             mill(mirror, output=dataset, append=True, **self.settings)

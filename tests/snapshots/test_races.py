@@ -19,9 +19,10 @@ import pytest
 from beam_jobs import Recipe, prepare
 from beam_jobs.snapshots import locks
 from beam_jobs.snapshots.clean import clean
-from beam_jobs.snapshots.remove import remove
+from beam_jobs.snapshots.removal.remove import remove
 from beam_jobs.snapshots.undo import undo
-from shard_format import TokenmillError, storage
+from shard_format import TokenmillError
+from shard_format.io import storage
 from shard_format.manifest import committed_snapshots, load_manifest
 from tests.fixtures import write_jsonl
 from tests.servers import RepeatingS3, as_s3

@@ -8,17 +8,18 @@ from itertools import count
 import pytest
 
 from beam_jobs.snapshots.clean import clean
-from beam_jobs.snapshots.remove import remove
+from beam_jobs.snapshots.removal.remove import remove
 from beam_jobs.snapshots.undo import undo
-from beam_jobs.stages import Stages
+from beam_jobs.steps import Steps
 from reader import DatasetError, GrainPipelineBuilder, RemovalWarning
-from shard_format import DataError, UsageError, storage
+from shard_format import DataError, UsageError
+from shard_format.io import storage
 from shard_format.snapshot import Snapshot
 from tests.curation.helpers import kept_ids, numbered, prose
 from tests.fixtures import CASES, GPT2, chat, documents, small_tokenizer, summary, take, texts, write_jsonl
 from tests.pinned import second_release as release
 from tests.snapshots.helpers import assert_all_valid, assert_valid, documents_in, files_with
-from tokenmill import removal_view
+from tokenmill.views import removal as removal_view
 
 SECRET = f"Zebulon Quixote {prose(0)}"
 
@@ -449,9 +450,9 @@ class TestPurgeAndOthers:
     def test_a_dead_runs_shards_go_and_an_innocent_run_goes_on(self, dataset, mill, settings, oracle, monkeypatch):
         with pytest.raises(DataError):
             mill([*by_id(copy=SECRET), *numbered(documents(20, seed=1)), {"text": 7}], **settings)
-        write, blocks = Stages.write, count()
+        write, blocks = Steps.write, count()
         monkeypatch.setattr(
-            Stages, "write", lambda *a: (next(blocks) == 2 and remove(dataset, ["0"], purge=True), write(*a))[1]
+            Steps, "write", lambda *a: (next(blocks) == 2 and remove(dataset, ["0"], purge=True), write(*a))[1]
         )
         mill(by_id(**{f"n{n}": prose(n + 2) for n in range(12)}), **settings)
         assert (summary(dataset)["records_kept"], files_with(dataset, "Zebulon", oracle)) == (33, [])

@@ -22,7 +22,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from beam_jobs.snapshots.clean import clean, old_leftovers
     from beam_jobs.snapshots.locks import Busy
-    from shard_format import storage
+    from shard_format.io import storage
 
     if not options.grace_hours >= 0:
         raise UsageError(f"--grace-hours cannot be {options.grace_hours}.")

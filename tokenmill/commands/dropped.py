@@ -29,9 +29,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from shard_format.drop_lists import DropLists
     from shard_format.snapshot import Snapshot
-    from tokenmill.drops_view import Shown, as_json, print_drop, with_texts
+    from shard_format.tables.drop_lists import DropLists
+    from tokenmill.views.drops import Shown, as_json, print_drop, with_texts
 
     if options.limit is not None and options.limit < 0:
         raise UsageError(f"--limit cannot be {options.limit}.")

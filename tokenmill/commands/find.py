@@ -9,7 +9,7 @@ from shard_format import DataError, UsageError
 from tokenmill.terminal import printable
 
 if TYPE_CHECKING:
-    from beam_jobs.snapshots.lookup import Located
+    from beam_jobs.snapshots.search.lookup import Located
     from tokenmill.run_steps import RunSteps
 
 _LISTED = 30  # rows or steps on a line
@@ -31,7 +31,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from beam_jobs.snapshots.lookup import Lookup
+    from beam_jobs.snapshots.search.lookup import Lookup
     from shard_format.snapshot import Snapshot
     from tokenmill.run_steps import RunSteps
     from tokenmill.state_files import load_state
@@ -54,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _facts(record: "Located", steps: "RunSteps | None") -> dict[str, Any]:
     """Programs read these keys, so none may be removed."""
-    from beam_jobs.snapshots.lookup import rows_of
+    from beam_jobs.snapshots.search.lookup import rows_of
 
     facts = record.source._asdict() | {"held_out": record.is_held_out, "reason": record.reason}
     facts["rows"] = list(dict.fromkeys(each.row for each in rows_of(record.block, record.place)))
@@ -64,7 +64,7 @@ def _facts(record: "Located", steps: "RunSteps | None") -> dict[str, Any]:
 
 
 def _as_text(record: "Located", facts: dict[str, Any], snapshot: int | None) -> str:
-    from tokenmill.drops_view import record_name
+    from tokenmill.views.drops import record_name
 
     source = record.source
     lines = [f"── {record_name(*source)}" + (" (held out)" if facts["held_out"] else "")]

@@ -20,12 +20,12 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from shard_format.snapshot import Snapshot
-    from tokenmill.summary import figures, summary_text
+    from tokenmill.views.summary import figures, summary_text
 
     if options.row is not None:
         from reader.sources import Source
         from reader.tracing import row_segments
-        from tokenmill.segments_view import print_segments
+        from tokenmill.views.segments import print_segments
 
         source = Source.open(options.dataset, options.snapshot)
         segments = list(row_segments(source, options.row))

@@ -25,7 +25,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from tokenmill.plan_view import plan_text, plan_warnings
+    from tokenmill.views.plan import plan_text, plan_warnings
 
     plan = batched_run(options.run_file, options.batch_size).plan(options.tokens)
     if not options.json:

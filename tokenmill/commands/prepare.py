@@ -9,7 +9,7 @@ from shard_format.tally import Count
 from tokenmill.terminal import counted, printable
 
 if TYPE_CHECKING:
-    from beam_jobs.recipe import Recipe
+    from beam_jobs.recipe.recipe import Recipe
 
 EXAMPLE = """\
 # Pack the `text` of each line into rows of 512 tokens, and keep each page's URL.
@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> None:
     gc.set_threshold(200_000)  # importing Beam and transformers makes a million objects, and none is garbage
     from beam_jobs.runners.prepare import Status, prepare
     from shard_format.manifest import load_manifest
-    from tokenmill.summary import summary_text
+    from tokenmill.views.summary import summary_text
 
     outcome = prepare(recipe, beam_args)
     if outcome.status is Status.SUBMITTED:
@@ -68,7 +68,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _print_estimate(recipe: "Recipe") -> None:
     from beam_jobs.dry_run.estimate import estimate
-    from tokenmill.summary import NO_DUPLICATES_YET, sample_text
+    from tokenmill.views.summary import NO_DUPLICATES_YET, sample_text
 
     found = estimate(recipe)
     held_out = f" and {found.held_out:,} are held out" if recipe.holdout_fraction else ""

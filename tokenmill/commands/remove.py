@@ -8,9 +8,9 @@ from shard_format import UsageError
 from tokenmill.terminal import printable
 
 if TYPE_CHECKING:
-    from beam_jobs.snapshots.takedown import Evidence
-    from shard_format.drop_lists import InputRecord
+    from beam_jobs.snapshots.removal.takedown import Evidence
     from shard_format.snapshot import Snapshot
+    from shard_format.tables.drop_lists import InputRecord
 
 EXAMPLE = """\
 # Take one page out. Every other token stays in its row.
@@ -31,10 +31,10 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from beam_jobs.snapshots.remove import remove
-    from shard_format import storage
+    from beam_jobs.snapshots.removal.remove import remove
+    from shard_format.io import storage
     from shard_format.snapshot import Snapshot
-    from tokenmill.removal_view import near_copy_lines, removal_lines
+    from tokenmill.views.removal import near_copy_lines, removal_lines
 
     ids = [*options.id, *(line for path in options.ids for line in _lines_of(path))]
     if not ids and not options.record:
@@ -55,7 +55,7 @@ def _reread(snapshot: "Snapshot", records: "list[InputRecord]") -> "Evidence":
 
 
 def _lines_of(path: str) -> list[str]:
-    from shard_format import storage
+    from shard_format.io import storage
 
     try:
         lines = [line.decode("utf-8-sig").strip() for line in storage.read(storage.locate(path)).splitlines()]

@@ -20,8 +20,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from reader.sources import Source
-    from shard_format import storage
-    from tokenmill.report_page import report_page
+    from shard_format.io import storage
+    from tokenmill.views.report import report_page
 
     page = report_page(Source.open(options.dataset, options.snapshot), with_text=options.text)
     storage.write(storage.locate(options.output), page.encode())

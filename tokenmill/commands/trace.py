@@ -37,7 +37,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from tokenmill.segments_view import print_segments
+    from tokenmill.views.segments import print_segments
 
     if options.state and any(getattr(options, name) is not None for name in _SETTINGS):
         raise UsageError("A state holds the reader's settings: give one or the other.")

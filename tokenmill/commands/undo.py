@@ -16,10 +16,10 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     from beam_jobs.snapshots.undo import undo
-    from shard_format import storage
+    from shard_format.io import storage
     from shard_format.manifest import Operation
     from shard_format.tally import Count
-    from tokenmill.summary import records_kept
+    from tokenmill.views.summary import records_kept
 
     undone, restored = undo(storage.locate(options.dataset))
     has_read_nothing = undone.counts[Count.RECORDS_READ] == restored.counts[Count.RECORDS_READ]

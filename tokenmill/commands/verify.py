@@ -77,7 +77,7 @@ def _check_dataset(dataset: "Snapshot", options: argparse.Namespace) -> int:
 
 def _check_holdouts(sources: list["Snapshot"]) -> int:
     from beam_jobs.maintain.leaks import leaks_among
-    from tokenmill.drops_view import record_name
+    from tokenmill.views.drops import record_name
 
     leaks = list(leaks_among(sources))
     for holder, trainer, records, held_out, trained in leaks:

@@ -21,20 +21,22 @@ from beam_jobs.curation.decontamination.columns import (
     texts_in,
 )
 from beam_jobs.curation.decontamination.evidence import Item, evidence_of
-from beam_jobs.curation.folding import letters_of
-from beam_jobs.recipe import Recipe
-from beam_jobs.recipe_choices import Format, TextUnit
-from beam_jobs.recipe_fields import Input
-from beam_jobs.sources import catalogues, prepared
+from beam_jobs.curation.text.folding import letters_of
+from beam_jobs.recipe.choices import Format, TextUnit
+from beam_jobs.recipe.fields import Input
+from beam_jobs.recipe.recipe import Recipe
 from beam_jobs.sources.columns import check_nesting, find, missing
-from beam_jobs.sources.file_choice import ALL_SPLITS
-from beam_jobs.sources.file_names import split_of
-from beam_jobs.sources.formats import read_piece
-from beam_jobs.sources.listing import input_files
+from beam_jobs.sources.discovery import catalogues
+from beam_jobs.sources.discovery.file_choice import ALL_SPLITS
+from beam_jobs.sources.discovery.file_names import split_of
+from beam_jobs.sources.discovery.listing import input_files
+from beam_jobs.sources.formats import prepared
+from beam_jobs.sources.formats.table import read_piece
 from beam_jobs.sources.reading import Reading
-from shard_format import DataError, UsageError, storage
-from shard_format.attachments import Hit, valid_text
-from shard_format.inputs import Piece
+from shard_format import DataError, UsageError
+from shard_format.io import storage
+from shard_format.tables.attachments import Hit, valid_text
+from shard_format.tables.inputs import Piece
 from shard_format.tally import Group, Tally
 
 _MOST_LETTERS = 32 << 20  # each worker's index takes about 50 bytes for each while it is built

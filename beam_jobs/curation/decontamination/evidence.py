@@ -14,8 +14,8 @@ from typing import NamedTuple
 import msgspec
 
 from beam_jobs.curation.decontamination.columns import QUESTION_MARKS, Texts
-from beam_jobs.curation.folding import letters_of
-from shard_format.attachments import Hit
+from beam_jobs.curation.text.folding import letters_of
+from shard_format.tables.attachments import Hit
 
 QUESTION_LETTERS = 32  # about seven words. Fewer would be found by chance.
 START_LETTERS = 48  # for the start of a passage

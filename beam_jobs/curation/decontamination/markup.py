@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from beam_jobs.curation.folding import letters_of
+from beam_jobs.curation.text.folding import letters_of
 
 # Each starts with a fixed character, which is quick to find, and cannot run on for long.
 _ATTRIBUTE = r"""\s++[\w:-]++(?:=(?:"[^"<>]*+"|'[^'<>]*+'|[^\s<>"']++))?+"""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ahocorasick_rs import BytesAhoCorasick
 
 from beam_jobs.curation.decontamination.evidence import Item, ShortQuestion
-from shard_format.attachments import Hit
+from shard_format.tables.attachments import Hit
 
 _GAP = 16  # letters between two of an item's texts, such as `Answer choices: A.`
 _GAP_AFTER_A_QUESTION_MARK = 32

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from beam_jobs.curation.dedup.sheets import ROW_BITS, Sheet, row_of, sheet_of
-from beam_jobs.curation.dedup.signatures import Likeness, are_equal
+from beam_jobs.curation.dedup.sheets import ROW_BITS, BlockSignatures, row_of, sheet_of
+from beam_jobs.curation.dedup.signatures import DuplicateRule, are_equal
 from beam_jobs.hashes import UNKNOWN
 from shard_format.arithmetic import Array
 
@@ -33,7 +33,7 @@ class Fetched(NamedTuple):
     which: Array  # each candidate's row of those
 
 
-def scatter(root: str, sheet: Sheet, likeness: Likeness, partitions: int) -> Iterator[tuple[int, Array]]:
+def scatter(root: str, sheet: BlockSignatures, likeness: DuplicateRule, partitions: int) -> Iterator[tuple[int, Array]]:
     signatures = sheet.load(root, likeness)
     rows = sheet.rows_to_compare(root, signatures)
     keys = likeness.keys(signatures[rows])
@@ -65,7 +65,9 @@ def pair_up(parts: Iterable[Array], first_new_sheet: int) -> Iterator[tuple[int,
             )
 
 
-def fetch(root: str, sheet: Sheet, parts: Iterable[Array], likeness: Likeness) -> Iterator[tuple[int, Fetched]]:
+def fetch(
+    root: str, sheet: BlockSignatures, parts: Iterable[Array], likeness: DuplicateRule
+) -> Iterator[tuple[int, Fetched]]:
     signatures = sheet.load(root, likeness)
     for batch in _joined(parts, KEYS_IN_A_PARTITION):
         batch = _distinct(batch)
@@ -77,7 +79,7 @@ def fetch(root: str, sheet: Sheet, parts: Iterable[Array], likeness: Likeness) -
             yield later_sheet, Fetched(candidates, signatures[rows], which.astype(np.uint32))
 
 
-def check(root: str, sheet: Sheet, parts: Iterable[Fetched], likeness: Likeness) -> Array:
+def check(root: str, sheet: BlockSignatures, parts: Iterable[Fetched], likeness: DuplicateRule) -> Array:
     """Returns the pairs that are duplicates, ordered by their later records and then their earlier ones."""
     signatures = sheet.load(root, likeness)
     found = [np.empty(0, PAIR)]
@@ -91,7 +93,7 @@ def check(root: str, sheet: Sheet, parts: Iterable[Fetched], likeness: Likeness)
     return _distinct(np.concatenate(found))
 
 
-def duplicates_among(candidates: Array, later: Array, earlier: Array, likeness: Likeness) -> Array:
+def duplicates_among(candidates: Array, later: Array, earlier: Array, likeness: DuplicateRule) -> Array:
     """Compares the candidates' signatures. Each pair that passes says where its earlier record is."""
     pairs = np.empty(len(candidates), PAIR)
     for name in CANDIDATE.names or ():

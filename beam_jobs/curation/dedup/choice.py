@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from beam_jobs.curation.dedup.buckets import CANDIDATE, duplicates_among
-from beam_jobs.curation.dedup.sheets import Sheet, row_of, sheet_of
-from beam_jobs.curation.dedup.signatures import Likeness, first_copies
+from beam_jobs.curation.dedup.sheets import BlockSignatures, row_of, sheet_of
+from beam_jobs.curation.dedup.signatures import DuplicateRule, first_copies
 from shard_format.arithmetic import Array
-from shard_format.attachments import DroppedRecord, Match, Place
 from shard_format.reasons import Drop
+from shard_format.tables.attachments import DroppedRecord, Match, Place
 
 _HEIRS_OF_A_KEY = 8
 _MOST_KEYS = 1 << 19
@@ -34,13 +34,13 @@ class _Pair(NamedTuple):
 
 
 class Chooser:
-    def __init__(self, sheets: Sequence[Sheet], likeness: Likeness) -> None:
+    def __init__(self, sheets: Sequence[BlockSignatures], likeness: DuplicateRule) -> None:
         self._sheets = sheets
         self._likeness = likeness
         self._heirs = _Heirs(likeness)
         self._dropped: dict[int, bytearray] = {}  # a bit for each row, by the sheet's number
 
-    def duplicates(self, sheet: Sheet, signatures: Array, pairs: Array) -> list[DroppedRecord]:
+    def duplicates(self, sheet: BlockSignatures, signatures: Array, pairs: Array) -> list[DroppedRecord]:
         """Returns a sheet's drops. Sheets must come in order."""
         bits = self._dropped[sheet.number] = bytearray(len(signatures) // 8 + 1)
         matches: dict[int, _Pair] = {}
@@ -62,7 +62,7 @@ class Chooser:
         row = row_of(number)
         return bits is None or not bits[row >> 3] & (1 << (row & 7))
 
-    def _with_copies(self, sheet: Sheet, signatures: Array, matches: dict[int, _Pair]) -> list[DroppedRecord]:
+    def _with_copies(self, sheet: BlockSignatures, signatures: Array, matches: dict[int, _Pair]) -> list[DroppedRecord]:
         """An exact copy goes for the record that its first copy went for, or else for that first copy."""
         places = list(zip(signatures["piece"].tolist(), signatures["record"].tolist(), strict=True))
         unit = sheet.signatures.unit
@@ -92,7 +92,7 @@ class _Heirs:
     Such a record is seldom the first of its buckets, so its own duplicates may never have been paired with it.
     """
 
-    def __init__(self, likeness: Likeness) -> None:
+    def __init__(self, likeness: DuplicateRule) -> None:
         self._likeness = likeness
         self._by_key: OrderedDict[int, list[tuple[int, bytes]]] = OrderedDict()
 

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 
 from beam_jobs.curation.dedup.symbols import OPERATORS, kinds_of, symbols_in, values_in
-from beam_jobs.curation.folding import Words
+from beam_jobs.curation.text.folding import Words
 from shard_format.arithmetic import Array
 
 _BIN_BITS = 5

@@ -6,26 +6,34 @@ from typing import TypeVar
 
 import numpy as np
 
-from beam_jobs.curation.dedup.signatures import Likeness, first_copies
+from beam_jobs.curation.dedup.signatures import DuplicateRule, first_copies
 from shard_format.arithmetic import Array
-from shard_format.attachments import Attachment, Elsewhere, Kind, Place, chosen, load_array, load_drops
 from shard_format.reasons import Drop
-from shard_format.rows import PARTS
+from shard_format.rows.layout import PARTS
 from shard_format.snapshot import Snapshot
+from shard_format.tables.attachments import (
+    Attachment,
+    Elsewhere,
+    Kind,
+    Place,
+    attachments_of_kind,
+    load_array,
+    load_drops,
+)
 
 _Numbers = TypeVar("_Numbers", int, Array)
 ROW_BITS = 32  # a record's number is its sheet's number and then its row, so an earlier record has a lower one
 
 
 @dataclass(frozen=True)
-class Sheet:
+class BlockSignatures:
     number: int
     signatures: Attachment
     is_new: bool
     drops: tuple[Attachment, ...] = ()  # of an old sheet's block
     replaced_pieces: frozenset[int] = frozenset()  # by an earlier run, or by this one
 
-    def load(self, root: str, likeness: Likeness) -> Array:
+    def load(self, root: str, likeness: DuplicateRule) -> Array:
         return likeness.widened(load_array(root, self.signatures))
 
     def elsewhere(self, place: Place, similarity: float) -> Elsewhere | None:
@@ -46,11 +54,14 @@ class Sheet:
 
 
 def all_sheets(
-    others: Iterable[Sheet], base: Snapshot | None, new: Iterable[Attachment], replaced: Container[tuple[str, str]]
-) -> list[Sheet]:
+    others: Iterable[BlockSignatures],
+    base: Snapshot | None,
+    new: Iterable[Attachment],
+    replaced: Container[tuple[str, str]],
+) -> list[BlockSignatures]:
     sheets = list(others)
     sheets += _stored_in(base, replaced, len(sheets)) if base else []
-    return sheets + [Sheet(number, signatures, True) for number, signatures in enumerate(new, len(sheets))]
+    return sheets + [BlockSignatures(number, signatures, True) for number, signatures in enumerate(new, len(sheets))]
 
 
 def sheet_of(numbers: _Numbers) -> _Numbers:
@@ -61,11 +72,11 @@ def row_of(numbers: _Numbers) -> _Numbers:
     return numbers & ((1 << ROW_BITS) - 1)
 
 
-def _stored_in(base: Snapshot, replaced: Container[tuple[str, str]], first: int) -> list[Sheet]:
-    sheets: list[Sheet] = []
+def _stored_in(base: Snapshot, replaced: Container[tuple[str, str]], first: int) -> list[BlockSignatures]:
+    sheets: list[BlockSignatures] = []
     for _, lines in base.units():
         pieces = frozenset(n for n, line in enumerate(lines) if line.is_replaced or line.piece.key in replaced)
-        for signatures in chosen(lines[0].attachments, Kind.SIGNATURES):
-            drops = tuple(chosen(lines[0].attachments, Kind.DROPS, signatures.block))
-            sheets.append(Sheet(first + len(sheets), signatures, False, drops, pieces))
+        for signatures in attachments_of_kind(lines[0].attachments, Kind.SIGNATURES):
+            drops = tuple(attachments_of_kind(lines[0].attachments, Kind.DROPS, signatures.block))
+            sheets.append(BlockSignatures(first + len(sheets), signatures, False, drops, pieces))
     return sheets

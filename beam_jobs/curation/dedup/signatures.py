@@ -11,15 +11,15 @@ from typing import Any, Self
 import numpy as np
 import xxhash
 
-from beam_jobs.curation.characters import mixed
 from beam_jobs.curation.dedup import details, near_fields, subjects
 from beam_jobs.curation.dedup.sketches import band_keys, similarity
+from beam_jobs.curation.text.characters import mixed
 from beam_jobs.curation.wording import Wording
 from beam_jobs.hashes import UNKNOWN
 from beam_jobs.job import Job
-from beam_jobs.recipe_choices import Dedup
+from beam_jobs.recipe.choices import Dedup
 from shard_format.arithmetic import Array
-from shard_format.attachments import Place
+from shard_format.tables.attachments import Place
 
 _KEY_PARTS_ALIKE = 0.5
 _WORDS_FOR_A_CHANGED_VALUE = 300  # in a document, such as a page's count of visitors
@@ -28,7 +28,7 @@ _SKETCHES_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
-class Likeness:
+class DuplicateRule:
     """When two records are duplicates."""
 
     dedup: Dedup

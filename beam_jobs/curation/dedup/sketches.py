@@ -11,8 +11,8 @@ from functools import reduce
 import numpy as np
 import xxhash
 
-from beam_jobs.curation.characters import BASE, gram_hashes, mixed
-from beam_jobs.curation.folding import Words, in_batches
+from beam_jobs.curation.text.characters import BASE, gram_hashes, mixed
+from beam_jobs.curation.text.folding import Words, in_batches
 from beam_jobs.tokenizer.reference import text_lengths
 from shard_format.arithmetic import Array
 

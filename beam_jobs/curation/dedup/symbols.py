@@ -7,8 +7,8 @@ from functools import cache, reduce
 
 import numpy as np
 
-from beam_jobs.curation.characters import UNICODE, CharacterTable, category
-from beam_jobs.curation.folding import Words, words_of
+from beam_jobs.curation.text.characters import UNICODE, CharacterTable, category
+from beam_jobs.curation.text.folding import Words, words_of
 from shard_format.arithmetic import Array
 
 # The kinds of character. From `_POINT` on they are symbols in some places, and from `_PLUS` on in all.

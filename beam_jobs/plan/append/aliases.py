@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 import msgspec
 
-from shard_format import storage, stored_json
-from shard_format.inputs import Piece
+from shard_format.io import storage, stored_json
+from shard_format.tables.inputs import Piece
 
 
 class Alias(msgspec.Struct, frozen=True):

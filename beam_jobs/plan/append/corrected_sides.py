@@ -11,14 +11,14 @@ from typing import NamedTuple
 
 from beam_jobs.block import ChunkBlock, Unit
 from beam_jobs.job import NEWEST_RULE, Job
-from beam_jobs.snapshots.lookup import Lookup
-from beam_jobs.snapshots.old_versions import OldVersions
-from beam_jobs.snapshots.record_tokens import Content, content_of, text_key_in, tokens_by_record
-from beam_jobs.snapshots.removals import Removals
-from beam_jobs.snapshots.sides import moved_lots
-from beam_jobs.stages import Stages
-from shard_format.attachments import Place
+from beam_jobs.snapshots.corrections.old_versions import OldVersions
+from beam_jobs.snapshots.corrections.sides import moved_lots
+from beam_jobs.snapshots.removal.removals import Removals
+from beam_jobs.snapshots.search.lookup import Lookup
+from beam_jobs.snapshots.search.record_tokens import Content, content_of, text_key_in, tokens_by_record
+from beam_jobs.steps import Steps
 from shard_format.snapshot import Snapshot
+from shard_format.tables.attachments import Place
 
 
 class _Move(NamedTuple):
@@ -36,9 +36,9 @@ def lots_to_move(job: Job, base: Snapshot, corrected: Iterable[Unit]) -> set[int
         OldVersions.by_hashes(base, job.replaced) if is_lot_of_text else OldVersions.of(base, job.replaced, Removals())
     )
     moves, staying = list[_Move](), set[int]()
-    stages = Stages.for_looking(replace(job, has_removals=False), job.recipe.engine)
-    for block in (block for unit in corrected for block in stages.read(unit)):
-        keys = block.lots if is_lot_of_text else _text_keys(stages.tokenize(block), block.lots, base)
+    steps = Steps.for_looking(replace(job, has_removals=False), job.recipe.engine)
+    for block in (block for unit in corrected for block in steps.read(unit)):
+        keys = block.lots if is_lot_of_text else _text_keys(steps.tokenize(block), block.lots, base)
         moving = set()
         for place, key in keys.items():
             was_held_out = old.was_held_out(key, block.piece_of(place).path, block.ids.get(place))
@@ -46,7 +46,7 @@ def lots_to_move(job: Job, base: Snapshot, corrected: Iterable[Unit]) -> set[int
                 staying.add(block.lots[place])
             elif was_held_out is not None:
                 moving.add(place)
-        tokenized = stages.tokenize(block.only([place in moving for place in block.places()]))
+        tokenized = steps.tokenize(block.only([place in moving for place in block.places()]))
         texts = tokenized.hashes.at(moving) if tokenized.hashes else {}
         for place, parts in tokens_by_record(tokenized.chunks):
             moves.append(_Move(block.lots[place], texts[place], content_of(parts, job.layout)))

@@ -14,20 +14,20 @@ from beam_jobs.hashes import as_raw
 from beam_jobs.job import Job
 from beam_jobs.plan.append.removed_records import decoded, encoded, read_again, removed_records
 from beam_jobs.plan.append.stored_sources import StoredSources, job_of, keys_under
-from beam_jobs.recipe_choices import Engine
-from beam_jobs.snapshots.lookup import Located, Lookup, by_block, texts_of
-from beam_jobs.snapshots.old_versions import keys_of_removed
-from beam_jobs.snapshots.removals import Removals
-from beam_jobs.snapshots.takedown import kept_ids_in_files
-from beam_jobs.sources.prepared import StoredDocument
-from beam_jobs.stages import Stages
+from beam_jobs.recipe.choices import Engine
+from beam_jobs.snapshots.corrections.old_versions import keys_of_removed
+from beam_jobs.snapshots.removal.removals import Removals
+from beam_jobs.snapshots.removal.takedown import kept_ids_in_files
+from beam_jobs.snapshots.search.lookup import Located, Lookup, by_block, texts_of
+from beam_jobs.sources.formats.prepared import StoredDocument
+from beam_jobs.steps import Steps
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import DataError, DatasetError, UsageError
-from shard_format.attachments import Kind
-from shard_format.drop_lists import InputRecord
-from shard_format.inputs import Piece
+from shard_format.io.stored_json import digest
 from shard_format.snapshot import Snapshot
-from shard_format.stored_json import digest
+from shard_format.tables.attachments import Kind
+from shard_format.tables.drop_lists import InputRecord
+from shard_format.tables.inputs import Piece
 
 _DECIDE_AN_EXAMPLE = (
     *("task", "columns", "token_columns", "system", "prompt_template", "completion_template"),
@@ -72,10 +72,10 @@ def _translated(theirs: Snapshot, job: Job, tokenizer: SavedTokenizer, files: Se
     if _has_same_examples(old, job) and are_all_hashed:
         own, inherited = [record for record in own if hashes[record] is None], []
 
-    stages, unread = Stages.for_looking(job, Engine.REFERENCE, tokenizer, where=None), dict[InputRecord, str]()
+    steps, unread = Steps.for_looking(job, Engine.REFERENCE, tokenizer, where=None), dict[InputRecord, str]()
     for records, by_parts in ((own, _formatter_of(old) == _formatter_of(job)), (inherited, False)):
         readable, failed = _read(theirs, records, job, files)
-        removals |= keys_under(stages, readable, by_parts=by_parts).keys
+        removals |= keys_under(steps, readable, by_parts=by_parts).keys
         unread |= failed
     read = {hashes[record] for record in hashes.keys() - unread.keys()} - {None}
     unread = {record: cause for record, cause in unread.items() if hashes.get(record) not in read}

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any, cast
 
 from beam_jobs.job import Identity, Job, began_with_0_2
-from beam_jobs.recipe import Recipe, flag
+from beam_jobs.recipe.recipe import Recipe, flag
 from beam_jobs.sources.marked_records import is_for_training
 from shard_format import UsageError
+from shard_format.io.stored_json import digest
 from shard_format.reasons import Stage
 from shard_format.snapshot import Snapshot
-from shard_format.stored_json import digest
 
 # A dataset keeps these, unless the recipe names another: a change would leak, or give rows unlike those that it has.
 _KEPT_RULES = ("holdout_rule", "loss_mask", "pair_rule", "keeps_messages", "hashes")

@@ -8,12 +8,12 @@ from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
-from beam_jobs.recipe_choices import Format
-from beam_jobs.sources import prepared
-from beam_jobs.sources.formats import content_of
-from beam_jobs.sources.versions import has_stamps_from_bytes, is_a_checksum
-from shard_format.inputs import Piece
+from beam_jobs.recipe.choices import Format
+from beam_jobs.sources.formats import prepared
+from beam_jobs.sources.formats.table import content_of
+from beam_jobs.sources.io.versions import has_stamps_from_bytes, is_a_checksum
 from shard_format.snapshot import Snapshot
+from shard_format.tables.inputs import Piece
 
 _HEAD_BYTES = 1 << 16
 _HELD_UNSEEN = 10_000

@@ -13,18 +13,19 @@ import numpy as np
 
 from beam_jobs.plan.append.aliases import Alias, load_aliases, save_aliases
 from beam_jobs.plan.append.held_files import Held, SameSize, are_alike, held_files, whole_content
-from beam_jobs.recipe_choices import LikelyDuplicates
-from beam_jobs.sources import prepared
-from beam_jobs.sources.versions import is_at_version
-from shard_format import UsageError, storage
-from shard_format.inputs import Piece
+from beam_jobs.recipe.choices import LikelyDuplicates
+from beam_jobs.sources.formats import prepared
+from beam_jobs.sources.io.versions import is_at_version
+from shard_format import UsageError
+from shard_format.io import storage
 from shard_format.snapshot import Snapshot
+from shard_format.tables.inputs import Piece
 
 _FILES_AT_ONCE = 4096
 
 
 @dataclass
-class Sorted:
+class InputDiff:
     """The input files, as a dataset sees them."""
 
     new: list[Piece]
@@ -40,7 +41,7 @@ class Sorted:
             save_aliases(root, self.findings, self.findings[0].snapshot)
 
 
-def sort_files(dataset: Snapshot, files: list[Piece], likely_duplicates: LikelyDuplicates) -> Sorted:
+def sort_files(dataset: Snapshot, files: list[Piece], likely_duplicates: LikelyDuplicates) -> InputDiff:
     """Finds the new files. Refuses one that may be an old one."""
     sorter = _Sorter(dataset, files, likely_duplicates)
     sorter.match_by_stamp()
@@ -55,7 +56,7 @@ class _Sorter:
         self._files = {file.path: file for file in files}
         self._unmatched = dict(self._files)
         self._aliases = load_aliases(dataset.root)
-        self._sorted = Sorted(new=[])
+        self._sorted = InputDiff(new=[])
         # By `Held.tag`, and in arrays, as there may be millions.
         self._held = array("q")
         self._matched = array("q")
@@ -110,7 +111,7 @@ class _Sorter:
                     else:
                         self._conclude(file, None, None)
 
-    def result(self) -> Sorted:
+    def result(self) -> InputDiff:
         absent = set(np.setdiff1d(self._held, self._matched).tolist())
         if self._shards:
             self._refuse_lost_shards(absent)

@@ -3,18 +3,18 @@
 from beam_jobs.block import Unit
 from beam_jobs.job import Job
 from beam_jobs.plan.append.existing import check_same_recipe
-from beam_jobs.plan.append.known_files import Sorted, sort_files
+from beam_jobs.plan.append.known_files import InputDiff, sort_files
 from shard_format import DataError, UsageError
-from shard_format.inputs import Piece
 from shard_format.snapshot import Snapshot
+from shard_format.tables.inputs import Piece
 
 
-def pending_files(job: Job, existing: Snapshot | None, files: list[Piece]) -> Sorted:
+def pending_files(job: Job, existing: Snapshot | None, files: list[Piece]) -> InputDiff:
     """Sorts the files into new and known. Refuses to change a dataset in any way that the recipe does not ask for."""
     if "holdout_rule" not in job.identity:  # under the first rule, a source dataset's holdout is not read
         files = [file for file in files if not file.split]
     if existing is None:
-        return Sorted(new=files)
+        return InputDiff(new=files)
     found = sort_files(existing, files, job.recipe.likely_duplicates)
     if found.changed and not job.recipe.replace_changed:
         raise UsageError(
@@ -30,7 +30,7 @@ def pending_files(job: Job, existing: Snapshot | None, files: list[Piece]) -> So
     return found
 
 
-def check_same_replacements(job: Job, found: Sorted) -> None:
+def check_same_replacements(job: Job, found: InputDiff) -> None:
     """A job must know from its launch which files it replaces."""
     if found.new and found.replaced != job.replaced:
         raise DataError(

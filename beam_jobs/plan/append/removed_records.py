@@ -7,20 +7,21 @@ from typing import Any, NamedTuple
 import msgspec
 
 from beam_jobs.plan.append.stored_sources import StoredSources
-from beam_jobs.snapshots.history import undone_snapshots
-from beam_jobs.snapshots.lookup import Located, Lookup, StoredBlock
-from beam_jobs.snapshots.removals import Removals
-from beam_jobs.snapshots.takedown import distinct, dropped_for
-from beam_jobs.sources import prepared
-from shard_format import DataError, DatasetError, stored_json
-from shard_format.attachments import RecordId
-from shard_format.drop_lists import InputRecord
-from shard_format.inputs import Consumed, Piece
+from beam_jobs.snapshots.removal.removals import Removals
+from beam_jobs.snapshots.removal.takedown import distinct, dropped_for
+from beam_jobs.snapshots.search.history import undone_snapshots
+from beam_jobs.snapshots.search.lookup import Located, Lookup, StoredBlock
+from beam_jobs.sources.formats import prepared
+from shard_format import DataError, DatasetError
+from shard_format.io import stored_json
 from shard_format.snapshot import Snapshot
+from shard_format.tables.attachments import RecordId
+from shard_format.tables.drop_lists import InputRecord
+from shard_format.tables.inputs import InputEntry, Piece
 
 
 class _OfOnePiece(NamedTuple):
-    line: Consumed
+    line: InputEntry
     places: list[tuple[int, int, RecordId | None]]  # the rest of each `InputRecord`
 
 

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from beam_jobs.block import Revival, Unit
 from beam_jobs.job import Job
 from beam_jobs.plan.append.stored_sources import StoredSources
-from beam_jobs.snapshots.lookup import Located
-from beam_jobs.snapshots.orphans import Orphans
-from shard_format import DataError, attachments
-from shard_format.attachments import Kind
+from beam_jobs.snapshots.corrections.orphans import Orphans
+from beam_jobs.snapshots.search.lookup import Located
+from shard_format import DataError
 from shard_format.errors import StorageError
-from shard_format.inputs import Consumed, Piece
-from shard_format.rows import PARTS
-from shard_format.stored_json import digest
+from shard_format.io.stored_json import digest
+from shard_format.rows.layout import PARTS
+from shard_format.tables import attachments
+from shard_format.tables.attachments import Kind
+from shard_format.tables.inputs import InputEntry, Piece
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Revivals:
             )
 
 
-def _located(sources: StoredSources, line: Consumed) -> Piece | None:
+def _located(sources: StoredSources, line: InputEntry) -> Piece | None:
     try:
         return sources.located(line)
     except StorageError:

@@ -13,24 +13,25 @@ from beam_jobs.bad_records import BadRecord
 from beam_jobs.block import ExampleBlock, Unit
 from beam_jobs.job import ROWS_OF_0_2, Identity, Job, began_with_0_2
 from beam_jobs.plan.append.aliases import Alias, load_aliases
-from beam_jobs.recipe import Recipe
-from beam_jobs.recipe_choices import Engine
-from beam_jobs.snapshots import record_tokens
-from beam_jobs.snapshots.removals import Removals
-from beam_jobs.snapshots.takedown import Evidence
-from beam_jobs.sources import prepared
+from beam_jobs.recipe.choices import Engine
+from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.snapshots.removal.removals import Removals
+from beam_jobs.snapshots.removal.takedown import Evidence
+from beam_jobs.snapshots.search import record_tokens
 from beam_jobs.sources.columns import record_id
-from beam_jobs.sources.file_choice import ALL_SPLITS, chosen_as_by_0_2
-from beam_jobs.sources.formats import check_unchanged, content_of, read_piece
-from beam_jobs.sources.versions import stat
-from beam_jobs.stages import Stages
-from shard_format import DataError, DatasetError, storage
+from beam_jobs.sources.discovery.file_choice import ALL_SPLITS, chosen_as_by_0_2
+from beam_jobs.sources.formats import prepared
+from beam_jobs.sources.formats.table import check_unchanged, content_of, read_piece
+from beam_jobs.sources.io.versions import stat
+from beam_jobs.steps import Steps
+from shard_format import DataError, DatasetError
 from shard_format.arithmetic import Array
-from shard_format.drop_lists import InputRecord
 from shard_format.errors import StorageError
-from shard_format.inputs import OWN_RECORDS, BlockLimits, Consumed, Piece
-from shard_format.rows import PARTS
+from shard_format.io import storage
+from shard_format.rows.layout import PARTS
 from shard_format.snapshot import Snapshot
+from shard_format.tables.drop_lists import InputRecord
+from shard_format.tables.inputs import OWN_RECORDS, BlockLimits, InputEntry, Piece
 
 
 def job_of(snapshot: Snapshot) -> Job:
@@ -57,7 +58,7 @@ class StoredSources:
         self._unsaved = list(aliases)
         self._others = others
 
-    def located(self, line: Consumed) -> Piece:
+    def located(self, line: InputEntry) -> Piece:
         """Finds a piece's bytes: where they were, touched or not, or where a run has since seen them."""
         if line.piece.format == OWN_RECORDS:
             raise DataError("its records came from a PCollection, so there are no files to read again")
@@ -104,8 +105,8 @@ class StoredSources:
         for record, raw in self.read(wanted):
             if isinstance(raw, Exception):
                 yield record, DataError(raw.cause) if isinstance(raw, BadRecord) else raw
-            elif examples := _gathered(self._stages, record, raw).examples:
-                yield record, self._stages.text_of(examples[0])
+            elif examples := _gathered(self._steps, record, raw).examples:
+                yield record, self._steps.text_of(examples[0])
             else:
                 yield record, json.dumps(raw, ensure_ascii=False, default=str)
 
@@ -117,12 +118,12 @@ class StoredSources:
                 failures.append((record, raw.cause if isinstance(raw, BadRecord) else str(raw)))
             else:
                 readable.append((record, raw))
-                if not _gathered(self._stages, record, raw).examples:
+                if not _gathered(self._steps, record, raw).examples:
                     failures.append((record, "the task can read no text in it"))
-        evidence = keys_under(self._stages, readable, by_parts=False)
+        evidence = keys_under(self._steps, readable, by_parts=False)
         keys = replace(evidence.keys, ids_in_files=frozenset(_ids_that_were_not_stored(readable, job.recipe.id_column)))
         if job.recipe.formatter:  # which may make distinct examples of records that have one text
-            hasher = cache(Stages(job).raw_hasher)
+            hasher = cache(Steps(job).raw_hasher)
             wholes = (hasher(record.line.piece.settings)(raw)[:1] for record, raw in readable)
             keys = replace(keys, texts=frozenset(chain.from_iterable(wholes)))
         return Evidence(keys, evidence.tokens, failures)
@@ -133,7 +134,7 @@ class StoredSources:
 
     def _at(self, piece: Piece, positions: set[int]) -> dict[int, list[Any]]:
         found, last = defaultdict(list), max(positions)
-        reading = replace(self._stages.reading_of(piece), reads_only_wanted=False)
+        reading = replace(self._steps.reading_of(piece), reads_only_wanted=False)
         records: Iterable[tuple[int, Any]] = read_piece(piece, reading)
         if piece.format != prepared.FORMAT:  # a dataset's documents come in another order
             records = takewhile(lambda numbered: numbered[0] <= last, records)
@@ -143,10 +144,8 @@ class StoredSources:
         return found
 
     @cached_property
-    def _stages(self) -> Stages:
-        return Stages.for_looking(
-            job_of(self._snapshot), Engine.REFERENCE, formatter=None, where=None, split=ALL_SPLITS
-        )
+    def _steps(self) -> Steps:
+        return Steps.for_looking(job_of(self._snapshot), Engine.REFERENCE, formatter=None, where=None, split=ALL_SPLITS)
 
     @cached_property
     def _versions(self) -> set[tuple[str, str]]:
@@ -162,18 +161,18 @@ class StoredSources:
         return by_original
 
 
-def keys_under(stages: Stages, records: Iterable[tuple[InputRecord, Any]], *, by_parts: bool) -> Evidence:
+def keys_under(steps: Steps, records: Iterable[tuple[InputRecord, Any]], *, by_parts: bool) -> Evidence:
     """Returns the hashes that these stages give raw records. `by_parts` takes only each one's own part."""
     texts, tokens = set[int](), list[list[Array]]()
     for record, raw in records:
-        block = _gathered(stages, record, raw)
+        block = _gathered(steps, record, raw)
         if by_parts and type(raw) is not prepared.StoredDocument:
             block = block.only([piece // PARTS == record.part for piece in block.example_pieces])
         if block.examples:
-            tokenized = stages.tokenize(block)
+            tokenized = steps.tokenize(block)
             texts.update(tokenized.hashes.at(block.places()).values() if tokenized.hashes else ())
             tokens += [parts for _, parts in record_tokens.tokens_by_record(tokenized.chunks)]
-    contents = frozenset(record_tokens.content_of(parts, stages.job.layout) for parts in tokens)
+    contents = frozenset(record_tokens.content_of(parts, steps.job.layout) for parts in tokens)
     return Evidence(Removals(texts=frozenset(texts), contents=contents), tokens)
 
 
@@ -184,7 +183,7 @@ def _ids_that_were_not_stored(records: list[tuple[InputRecord, Any]], column: st
             yield record.line.piece.path, str(its_id)
 
 
-def _gathered(stages: Stages, record: InputRecord, raw: Any) -> ExampleBlock:
+def _gathered(steps: Steps, record: InputRecord, raw: Any) -> ExampleBlock:
     unit = Unit("again", (record.line.piece,), BlockLimits(block_bytes=sys.maxsize))
-    (block,) = stages.gather(unit, [[(record.position, raw)]])
+    (block,) = steps.gather(unit, [[(record.position, raw)]])
     return block

@@ -13,14 +13,14 @@ from typing import Any
 
 import torch
 
-from reader.assembly import has_targets
+from reader.batches.assembly import has_targets
 from reader.builder import GrainPipelineBuilder
+from reader.ordering.schedule import Schedule
+from reader.ordering.timeline import Timeline
 from reader.pytorch.dataset import TorchDataset
 from reader.pytorch.keys import ToTorch, check_names
 from reader.pytorch.ranks import World
-from reader.schedule import Schedule
 from reader.settings import Ending, Settings
-from reader.timeline import Timeline
 from shard_format import UsageError
 from shard_format.arithmetic import ceil_div
 

@@ -26,7 +26,7 @@ from reader.pytorch.trainers.vocabulary import refuse_another_tokenizer, refuse_
 from reader.settings import Settings
 from shard_format import UsageError
 from shard_format.arithmetic import ceil_div
-from shard_format.rows import NO_LOSS
+from shard_format.rows.layout import NO_LOSS
 
 
 class Trainer(transformers.Trainer):

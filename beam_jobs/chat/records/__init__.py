@@ -1,0 +1,1 @@
+"""Reads a record in any layout as a chat in one form."""

@@ -1,0 +1,107 @@
+"""A message's content as a list of parts: OpenAI's and Anthropic's, which have a `type`, and Gemini's."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from beam_jobs.bad_records import BadRecord
+from beam_jobs.chat.messages import LOSS_KEYS, Message
+from beam_jobs.chat.records.harmony import read_settings
+from beam_jobs.chat.records.media import MEDIA, not_supported
+from beam_jobs.chat.records.tools import Call, read_calls
+from beam_jobs.chat.records.tracked_record import TrackedRecord, is_empty
+from beam_jobs.sources.columns import describe
+from shard_format.reasons import Rejection
+from shard_format.tally import Group
+
+_MEDIA_PARTS = (*MEDIA, "file", "document", "inline")
+_CALLS = ("tool_call", "tool_use", "function_call", "functionCall")
+_GEMINI_RESULTS = ("function_response", "functionResponse")
+_GEMINI_KINDS = (*_CALLS, *_GEMINI_RESULTS, "inlineData", "inline_data", "fileData", "file_data")
+_VALUE_KEYS = ("text", "value", "content")
+
+
+@dataclass
+class Parts:
+    texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    results: list[Message] = field(default_factory=list)  # Anthropic and Gemini put these in the user's turn
+    keys: Message = field(default_factory=dict)  # for the message, from Harmony's settings
+
+
+def read_parts(content: list[Any], offer: TrackedRecord) -> Parts:
+    """Sorts parts by their kind. A bare string is a text part."""
+    parts = Parts()
+    for item in content:
+        part = (
+            {key: value for key, value in item.items() if value is not None}
+            if isinstance(item, dict)
+            else {"text": item}
+        )
+        kind = _kind_of(part)
+        key = next((key for key in (kind, *_VALUE_KEYS) if key in part), None)
+        value = part.get(key) if key else None
+        used = {"type", "thought", key}
+        if any(media in kind for media in _MEDIA_PARTS):
+            raise not_supported(f"a part of type {kind[:40]}")
+        if kind in _CALLS:
+            parts.calls += read_calls(part if value is None else value, offer)
+            used |= part.keys() if value is None else set()
+        elif kind == "tool_result":
+            parts.results.append(_result(value or "", offer, tool_call_id=part.get("tool_use_id")))
+            used.add("tool_use_id")
+        elif kind in _GEMINI_RESULTS and isinstance(value, dict):
+            parts.results.append(
+                _result(value.get("response", ""), offer, tool_call_id=value.get("id"), name=value.get("name"))
+            )
+        elif kind in ("system_content", "developer_content"):
+            text, parts.keys = read_settings(part, offer)
+            parts.texts.append(text)
+            used |= part.keys()
+        elif kind == "redacted_thinking":
+            used.add("data")
+        elif kind in ("text", "input_text", "output_text", "refusal") and isinstance(value, str):
+            parts.texts.append(value)
+        elif kind in ("reasoning", "thinking", "reasoning_text") and isinstance(value, str):
+            parts.thoughts.append(value)
+        else:
+            raise BadRecord(Rejection.UNKNOWN_PART, f"type {kind[:40]}, holding {describe(value)}")
+        _leave_others(part, used, offer)
+    return parts
+
+
+def _kind_of(part: dict[str, Any]) -> str:
+    untyped = "thinking" if part.get("thought") is True else "text"
+    return str(part.get("type") or next((kind for kind in _GEMINI_KINDS if kind in part), untyped))
+
+
+def _leave_others(part: dict[str, Any], used: set[Any], offer: TrackedRecord) -> None:
+    for key in part.keys() - used:
+        if key in LOSS_KEYS and bool(part[key]) == (key == "masked"):
+            raise BadRecord(Rejection.PARTIAL_LOSS, f"a part has `{key}`", "Make that part a message of its own")
+        if part[key] is not False and not is_empty(part[key]):
+            offer.leave(Group.UNREAD_MESSAGE_KEY, f"content.{key}")
+
+
+def result_text(content: Any, offer: TrackedRecord) -> str:
+    """Returns a tool's result as text. It may be typed parts, or any JSON value."""
+    if isinstance(content, str):
+        return content
+    if _is_typed_parts(content):
+        return "".join(read_parts(content, offer).texts)
+    return json.dumps(content, ensure_ascii=False, default=str)
+
+
+def _result(content: Any, offer: TrackedRecord, **keys: Any) -> Message:
+    return {"role": "tool", "content": result_text(content, offer)} | {
+        key: value for key, value in keys.items() if value
+    }
+
+
+def _is_typed_parts(content: Any) -> bool:
+    """Tells a list of typed parts from a tool's result that happens to be a list."""
+    if not content or not isinstance(content, list):
+        return False
+    kinds = [str(part.get("type")) if isinstance(part, dict) else "" for part in content]
+    return all(kind.endswith("text") or kind.startswith(MEDIA) for kind in kinds)

@@ -1,0 +1,1 @@
+"""Renders a chat with its template, and locates the trained tokens."""

@@ -1,0 +1,161 @@
+"""Formatted chats to tokens, and their spans from characters to tokens.
+
+A text is encoded whole. Fast engines give no offsets, so a boundary is found from the marker before it: the k-th
+marker of the text is the k-th marker token, and the few characters after it are encoded alone and compared.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from beam_jobs.bad_records import BadRecord
+from beam_jobs.chat.templates.formatting import Formatted
+from beam_jobs.chat.templates.markers import Markers
+from beam_jobs.chat.templates.rendering import Span
+from beam_jobs.chat.templates.turn_output import no_span
+from beam_jobs.tokenizer.audited import AuditedTokenizer
+from shard_format.arithmetic import Array
+from shard_format.manifest import TokenizerInfo
+from shard_format.tally import Tally
+
+_SEARCH_TOKENS = 64  # how far past its expected place a boundary is looked for
+
+# The markers before a boundary, and the text from the last of them (or from the start) up to the boundary.
+_Anchor = tuple[int, str]
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    ids: Array
+    turns: dict[int, list[Span]]  # in tokens
+    unterminated: bool  # the last assistant turn does not end in a marker
+    starts_with_bos: bool
+    is_glued: bool = False  # in plain text, one token holds the end of the prompt's last word and the answer's start
+    trained: frozenset[int] = frozenset()  # as its text has them
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    text: str  # with markers as their aliases
+    marker_count: int
+    anchors: dict[int, _Anchor]  # by the boundary's place in the formatted text
+
+
+class ChatEncoder:
+    """`bos_id` and `eos_id` go around text that no template made. None adds nothing."""
+
+    def __init__(
+        self, tokenizer: AuditedTokenizer, markers: Markers, info: TokenizerInfo, bos_id: int | None, eos_id: int | None
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._markers = markers
+        self._bos_id = bos_id
+        self._eos_id = eos_id
+        # The unknown token also stands for unknown text, so counting it would lose the place.
+        unknown = {info.unk_id} - {info.eos_id, info.bos_id}
+        self._counted = {text for text, token_id in markers.ids.items() if token_id not in unknown}
+        self._is_marker = np.zeros(info.vocab_size, bool)
+        self._is_marker[[markers.ids[text] for text in self._counted]] = True
+
+    def encode(self, chats: Sequence[Formatted], tally: Tally) -> list[Tokenized | BadRecord]:
+        """Encodes the chats and their anchors in one call, and finds each turn's tokens."""
+        prepared = [self._prepare(chat) for chat in chats]
+        tails = list(dict.fromkeys(tail for each in prepared for _, tail in each.anchors.values()))
+        encoded = self._tokenizer.encode([each.text for each in prepared] + tails, tally, documents=len(chats))
+        chat_ids = encoded[: len(chats)]
+        tail_ids = {
+            tail: ids if isinstance(ids, BadRecord) else ids.tolist()
+            for tail, ids in zip(tails, encoded[len(chats) :], strict=True)
+        }
+        return [self._locate(*parts, tail_ids) for parts in zip(chats, prepared, chat_ids, strict=True)]
+
+    def _prepare(self, chat: Formatted) -> _Prepared:
+        """Rewrites the template's markers to their aliases, and notes an anchor for each boundary of a turn."""
+        markers = self._markers
+        boundaries = sorted({edge for spans in chat.turns.values() for span in spans for edge in span})
+        parts: list[str] = []
+        anchors = {}
+        marker_count = 0
+        last_marker = 0  # its place in `parts`
+        start = 0
+        for boundary in [*boundaries, None]:
+            for number, part in enumerate(markers.pattern.split(chat.text[start:boundary])):
+                if number % 2 == 0:  # `split` gives text and markers by turns
+                    parts.append(markers.restore(part))
+                    continue
+                if part in self._counted:
+                    marker_count += 1
+                    last_marker = len(parts)
+                parts.append(markers.aliases[part])
+            if boundary is not None:
+                anchors[boundary] = (marker_count, "".join(parts[last_marker:]))
+                start = boundary
+        if chat.is_plain:
+            anchors.pop(len(chat.text), None)  # no need to encode it all twice
+        return _Prepared("".join(parts), marker_count, anchors)
+
+    def _locate(
+        self, chat: Formatted, prepared: _Prepared, ids: Array | BadRecord, tail_ids: dict[str, list[int] | BadRecord]
+    ) -> Tokenized | BadRecord:
+        """Turns a chat's spans of characters into spans of tokens. A token that straddles a boundary is in the span."""
+        if isinstance(ids, BadRecord):
+            return ids
+        anchor_places = [0, *np.flatnonzero(self._is_marker[ids]).tolist()]
+        if len(anchor_places) != prepared.marker_count + 1:
+            return no_span("the tokenizer does not read the template's markers as tokens")
+        starts = {len(chat.text): len(ids)}
+        stops = dict(starts)
+        for boundary, (markers_before, tail) in prepared.anchors.items():
+            base = anchor_places[markers_before]
+            alone = tail_ids[tail]
+            if isinstance(alone, BadRecord):
+                return alone
+            end = base + len(alone)
+            if ids[base:end].tolist() == alone:
+                starts[boundary] = stops[boundary] = end
+            else:
+                whole, touching = self._tokens_within(ids[base : end + _SEARCH_TOKENS].tolist(), alone)
+                starts[boundary] = base + whole
+                stops[boundary] = base + touching
+        turns = {number: [(starts[a], stops[b]) for a, b in spans] for number, spans in chat.turns.items()}
+        if chat.is_plain:
+            edges = [spans[0][0] for spans in chat.turns.values()]
+            is_glued = any(starts[edge] != stops[edge] and not chat.text[edge - 1].isspace() for edge in edges)
+            return replace(self._with_bos_and_eos(ids, turns), is_glued=is_glued, trained=chat.trained)
+        end = max((spans[-1][1] for spans in turns.values()), default=0)
+        unterminated = end > 0 and not self._is_marker[ids[end - 1]]
+        return Tokenized(ids, turns, unterminated, self._starts_with_bos(ids), trained=chat.trained)
+
+    def _tokens_within(self, ids: list[int], alone: list[int]) -> tuple[int, int]:
+        """Returns how many of `ids` lie wholly in the text that `alone` encodes, and how many touch it."""
+        decode = self._tokenizer.reference.model.decode
+        text = decode(alone)
+        differing = (place for place, (ours, theirs) in enumerate(zip(ids, alone, strict=False)) if ours != theirs)
+        count = next(differing, len(ids))
+        while count < len(ids) and _fits_in(text, decode(ids[: count + 1])):
+            count += 1
+        is_straddled = count < len(ids) and decode(ids[:count]) != text
+        return count, (count + 1 if is_straddled else count)
+
+    def _with_bos_and_eos(self, ids: Array, turns: dict[int, list[Span]]) -> Tokenized:
+        """Adds BOS to plain text, and EOS if it has an answer, unless they are there. The answer runs to the end."""
+        before = []
+        after = []
+        if self._bos_id is not None and not self._starts_with_bos(ids):
+            before.append(self._bos_id)
+        if self._eos_id is not None and turns and ids[-1:].tolist() != [self._eos_id]:
+            after.append(self._eos_id)
+        ids = np.concatenate([np.array(before, ids.dtype), ids, np.array(after, ids.dtype)])
+        turns = {number: [(spans[0][0] + len(before), len(ids))] for number, spans in turns.items()}
+        unterminated = bool(turns) and self._eos_id is None
+        return Tokenized(ids, turns, unterminated, self._starts_with_bos(ids))
+
+    def _starts_with_bos(self, ids: Array) -> bool:
+        return ids[:1].tolist() == [self._bos_id]
+
+
+def _fits_in(text: str, decoded: str) -> bool:
+    """Returns whether decoded tokens are a start of the text. The last one may hold only a part of a character."""
+    whole_characters = decoded.rstrip("\ufffd")
+    return text.startswith(decoded) or (text.startswith(whole_characters) and len(whole_characters) < len(text))

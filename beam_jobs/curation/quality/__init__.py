@@ -1,0 +1,1 @@
+"""The quality rules, and what they measure."""

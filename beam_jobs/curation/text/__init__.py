@@ -1,0 +1,1 @@
+"""Text as arrays, for the stages that measure and compare it."""

@@ -1,0 +1,135 @@
+"""The first pass of deduplication, and the shuffles that lead from it to the second."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import apache_beam as beam
+from apache_beam.pvalue import AsDict, AsIter
+
+from beam_jobs.block import Block, ExampleBlock, Unit
+from beam_jobs.curation.dedup import buckets
+from beam_jobs.curation.dedup.sheets import ROW_BITS, BlockSignatures
+from beam_jobs.curation.dedup.signatures import DuplicateRule
+from beam_jobs.dofns.base import Step
+from beam_jobs.job import Job
+from beam_jobs.output.failures import reporting_failure, stop_if_failed
+from beam_jobs.plan.second_pass import FirstPass
+from beam_jobs.plan.work import UnitsToCommit, Work, hand_out, own_records_unit
+from shard_format.arithmetic import Array
+from shard_format.tables import attachments
+from shard_format.tables.attachments import Attachment, Kind
+
+Keyed = tuple[int, Any]
+Notice = tuple[str | None, str | None]  # a scanned block's plan, or with none, its unit
+
+
+class Listed(NamedTuple):
+    """A sheet, with what its worker must know of the whole."""
+
+    sheet: BlockSignatures
+    partitions: int
+
+
+def decide(blocks: Any, job: Job, chooser: type["Choose"]) -> Any:
+    """Scans the blocks, finds their duplicates, and returns the PCollection of what the chooser makes of those."""
+    notices = blocks | "Scan" >> beam.ParDo(Scan(job))
+    once = blocks.pipeline | beam.Impulse()
+    listed = once | "List" >> beam.ParDo(ListSheets(job), AsIter(notices)).with_output_types(Keyed)
+    sheets = AsDict(listed)
+    pairs = (
+        listed
+        | "Spread" >> beam.Reshuffle()
+        | "Scatter" >> beam.ParDo(Scatter(job)).with_output_types(Keyed)
+        | "ByKey" >> beam.GroupByKey()
+        | "PairUp" >> beam.ParDo(PairUp(job), sheets).with_output_types(Keyed)
+        | "ByEarlier" >> beam.GroupByKey()
+        | "Fetch" >> beam.ParDo(Fetch(job), sheets).with_output_types(Keyed)
+        | "ByLater" >> beam.GroupByKey()
+        | "Check" >> beam.ParDo(Check(job), sheets).with_output_types(Keyed)
+    )
+    return once | "Choose" >> beam.ParDo(chooser(job), AsIter(notices), AsDict(pairs))
+
+
+class Scan(Step):
+    def process(self, block: Block) -> Iterator[Notice]:
+        with reporting_failure(self.job):
+            examples = self.accept(block, ExampleBlock)
+            if not block.is_finished:
+                self.steps.scan(examples)
+        yield block.origin.plan, None if block.origin.plan else block.unit
+
+
+def _scanned(notices: Iterable[Notice]) -> UnitsToCommit:
+    distinct = set(notices)
+    return UnitsToCommit({plan for plan, _ in distinct if plan}, {unit for _, unit in distinct if unit})
+
+
+class ListSheets(Step):
+    def process(self, _: object, notices: Iterable[Notice]) -> Iterator[Keyed]:
+        with reporting_failure(self.job):
+            stop_if_failed(self.job)
+            first_pass = FirstPass.load(self.job, _scanned(notices))
+        partitions = first_pass.partitions(DuplicateRule.of(self.job))
+        for sheet in first_pass.sheets:
+            yield sheet.number, Listed(sheet, partitions)
+
+
+class Scatter(Step):
+    def process(self, keyed: tuple[int, Listed]) -> Iterator[Keyed]:
+        _, (sheet, partitions) = keyed
+        with reporting_failure(self.job):
+            stop_if_failed(self.job)
+            yield from buckets.scatter(self.job.root, sheet, DuplicateRule.of(self.job), partitions)
+
+
+class PairUp(Step):
+    def process(self, group: tuple[int, Iterable[Array]], sheets: dict[int, Listed]) -> Iterator[Keyed]:
+        first_new_sheet = sum(1 for listed in sheets.values() if not listed.sheet.is_new)
+        yield from buckets.pair_up(group[1], first_new_sheet)
+
+
+class Fetch(Step):
+    def process(self, group: tuple[int, Iterable[Array]], sheets: dict[int, Listed]) -> Iterator[Keyed]:
+        key, parts = group
+        with reporting_failure(self.job):
+            yield from buckets.fetch(self.job.root, sheets[key >> ROW_BITS].sheet, parts, DuplicateRule.of(self.job))
+
+
+class Check(Step):
+    def process(self, group: tuple[int, Iterable[buckets.Fetched]], sheets: dict[int, Listed]) -> Iterator[Keyed]:
+        number, parts = group
+        sheet = sheets[number].sheet
+        with reporting_failure(self.job):
+            pairs = buckets.check(self.job.root, sheet, parts, DuplicateRule.of(self.job))
+            if len(pairs):
+                unit, block = sheet.signatures.unit, sheet.signatures.block
+                yield number, attachments.save(self.job.root, unit, block, Kind.PAIRS, pairs)
+
+
+class Choose(Step):
+    """Gives each unit of the second pass, by the key that it had in the first."""
+
+    def process(self, _: object, notices: Iterable[Notice], pairs: dict[int, Attachment]) -> Iterator[Any]:
+        with reporting_failure(self.job):
+            stop_if_failed(self.job)
+            scanned = _scanned(notices)
+            units = FirstPass.load(self.job, scanned).second_pass(self.job, pairs)
+            yield from self.results(units, scanned)
+
+    def results(self, units: Iterator[tuple[str, Unit]], scanned: UnitsToCommit) -> Iterable[Any]:
+        return units
+
+
+class ChooseAndPlan(Choose):
+    def results(self, units: Iterator[tuple[str, Unit]], scanned: UnitsToCommit) -> Iterable[Work]:
+        work, _ = hand_out(self.job, [unit for _, unit in units], scanned.base or 0, self.job.folders)
+        return work
+
+
+def with_verdicts(joined: tuple[str, tuple[Iterable[Block], Iterable[Unit]]]) -> Iterator[Block]:
+    """Gives a batch of a user's own records its unit of the second pass."""
+    _, (blocks, units) = joined
+    (unit,) = units
+    for block in blocks:
+        yield replace(block, unit=unit.key, pieces=own_records_unit(unit.key).pieces, first_pass=unit.first_pass)

@@ -1,0 +1,108 @@
+"""The steps from a plan to a commit."""
+
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from apache_beam.metrics import Metrics
+
+from beam_jobs.block import Block, ChunkBlock, ExampleBlock, Origin, RowBlock
+from beam_jobs.dofns.base import METRICS_NAMESPACE, Step
+from beam_jobs.job import MAIN
+from beam_jobs.output.failures import has_failed, reporting_failure, stop_if_failed
+from beam_jobs.output.receipts import NewReceipt
+from beam_jobs.plan.append.pending import not_yet_in
+from beam_jobs.plan.work import UnitsToCommit, Work, own_records_unit, plan_work
+from beam_jobs.snapshots.append import append
+from shard_format import UsageError
+from shard_format.tally import Group, is_usage
+
+
+class PlanWork(Step):
+    def process(self, _: object) -> Iterator[Work]:
+        with reporting_failure(self.job):
+            work, reused = plan_work(self.job, self.steps.reading_of)
+        Metrics.counter(METRICS_NAMESPACE, "blocks_reused").inc(reused)
+        yield from work
+
+
+class ReadUnit(Step):
+    def process(self, work: Work) -> Iterator[Block]:
+        """After another worker's failure it ends quietly, so that the runner reports that one's whole message."""
+        with reporting_failure(self.job):
+            if has_failed(self.job):
+                return
+            for block in self.steps.read(work.unit(), work.plan):
+                block.is_finished = block.number in work.finished_blocks
+                is_needed = block.is_last or not block.is_finished  # so each unit that is handed out gives a block
+                if is_needed and work.takes(block.number):
+                    yield block
+                if not block.is_last and has_failed(self.job):
+                    return
+
+
+class GatherBatch(Step):
+    def process(self, records: list[Any]) -> Iterator[Block]:
+        unit = own_records_unit(uuid.uuid4().hex[:16])  # a retry gets a new key, and only one attempt's receipts go on
+        with reporting_failure(self.job):
+            column = self.steps.task.reading.text_column
+            # From a file, None is a blank line. Here it is a record, and a bad one.
+            as_dicts = ({column: each} if each is None or isinstance(each, str) else each for each in records)
+            yield from self.steps.gather(unit, [enumerate(as_dicts)])
+
+
+class FilterBlock(Step):
+    def process(self, block: Block) -> Iterator[Block]:
+        with reporting_failure(self.job):
+            if self.job.recipe.dedup and block.first_pass is None:
+                raise UsageError("The recipe has `dedup`, so DeduplicateInputs or DeduplicateRecords must come first.")
+            filtered = self.steps.filter(self.accept(block, ExampleBlock))
+        yield filtered
+
+
+class TokenizeBlock(Step):
+    def process(self, block: Block) -> Iterator[Block]:
+        with reporting_failure(self.job):
+            examples = self.accept(block, ExampleBlock)
+            if self.job.has_filters and not examples.is_filtered:
+                raise UsageError("The recipe has filters, so FilterRecords must come before tokenizing.")
+            tokenized = list(map(self.steps.tokenize, self.steps.split(examples)))
+        yield from tokenized
+
+
+class PackBlock(Step):
+    def process(self, block: Block) -> Iterator[Block]:
+        with reporting_failure(self.job):
+            packed = self.steps.pack(self.accept(block, ChunkBlock))
+        yield packed
+
+
+class WriteBlock(Step):
+    def process(self, block: Block) -> Iterator[NewReceipt]:
+        with reporting_failure(self.job):
+            receipt = self.steps.write(self.accept(block, RowBlock))
+        for key, count in receipt.tally.items():
+            if not block.is_finished and not Group.LENGTHS.holds(key) and not is_usage(key):
+                name = key if receipt.split == MAIN else f"{receipt.split}/{key}"
+                Metrics.counter(METRICS_NAMESPACE, name).inc(count)
+        yield receipt
+
+
+def commit_notice(receipt: NewReceipt) -> tuple[Origin, str | None]:
+    """Returns all that the commit needs of a receipt to find it again: its plan, or with none, its unit."""
+    return receipt.origin, None if receipt.origin.plan else receipt.unit
+
+
+class Commit(Step):
+    def process(self, _: object, all_notices: Iterable[tuple[Origin, str | None]]) -> Iterator[str]:
+        with reporting_failure(self.job):
+            stop_if_failed(self.job)
+            notices = set(all_notices)
+            for origin, _ in notices:
+                if replace(origin, plan=None) != self.steps.origin:
+                    raise self.from_another_job(origin)
+            plans = {origin.plan for origin, _ in notices if origin.plan}
+            units = UnitsToCommit(plans, own_keys={unit for _, unit in notices if unit})
+            append(self.job, units, units.base, self.steps.budget, not_yet_in)
+        yield self.job.root

@@ -1,0 +1,1 @@
+"""The settings of a job: how they are declared, and checked together."""

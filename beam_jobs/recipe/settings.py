@@ -1,0 +1,232 @@
+"""Every setting of a job. The YAML keys, the flags and the Flex Template's parameters are all these fields."""
+
+import codecs
+import datetime
+from functools import partial
+from typing import Annotated
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    field_validator,
+)
+
+from beam_jobs.recipe.choices import (
+    Dedup,
+    Engine,
+    Format,
+    LikelyDuplicates,
+    Overlong,
+    Packing,
+    RuleSet,
+    TextUnit,
+    TokenDtype,
+    TrainOn,
+)
+from beam_jobs.recipe.fields import Arguments, Folders, Location, Locations, Names, as_mapping, as_names, setting
+from shard_format.rows.kinds import Chats, Documents, Pairs, Prompts, Task
+
+_job = partial(setting, "job", in_identity=False)
+_rows = partial(setting, "rows")
+_pretrain = partial(setting, "rows", only_for=(Documents,))
+_source = partial(setting, "input files")
+_curation = partial(setting, "curation")
+_formatter = partial(setting, "formatter")
+_chat = partial(setting, "chats", only_for=(Chats, Pairs, Prompts))
+
+
+class RecipeSettings(BaseModel):
+    """Each field is checked alone here. `Recipe` checks their combinations."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+
+    input: Annotated[Locations, _job("A file, glob, folder, hf:NAME, tfds:NAME or dataset. May be repeated.")] = ()
+    output: Annotated[Location, _job("The dataset's folder, local, gs:// or s3://.")]
+    tokenizer: Annotated[
+        Location | None, _job("A Hugging Face name or folder, a SentencePiece model or a tiktoken file.")
+    ] = None
+    tokenizer_revision: Annotated[str | None, _job("The branch, tag or commit of a Hugging Face tokenizer.")] = None
+    tiktoken_encoding: Annotated[
+        str | None, _job("llama3, r50k_base, cl100k_base or o200k_base. Default: known by the number of ranks.")
+    ] = None
+    add_tokens: Annotated[Names, _job("Special tokens to add to the tokenizer: A[,B...].")] = ()
+    engine: Annotated[Engine, _job("auto uses a fast, audited tokenizer engine where one agrees.")] = Engine.AUTO
+    max_bad_records: Annotated[int, Field(ge=0), _job("How many bad records may go to the rejects file.")] = 0
+    append: Annotated[bool, _job("Add only the new input files, as a new snapshot.")] = False
+    replace_changed: Annotated[
+        bool, _job("With --append, let a file that has changed take the place of its old version.")
+    ] = False
+    exclude_removed: Annotated[
+        Folders, _job("A dataset whose removed records must stay out of this one. May be repeated.")
+    ] = ()
+    likely_duplicates: Annotated[
+        LikelyDuplicates, _job("What becomes of a file that looks like one that was added with no content hash.")
+    ] = LikelyDuplicates.REFUSE
+    workers: Annotated[int | None, Field(ge=1), _job("Worker processes. Default: the machine's cores.")] = None
+
+    task: Annotated[Task, _rows("What the rows are for.")] = Task.PRETRAIN
+    max_target_length: Annotated[int, Field(ge=1, le=1 << 24), _rows("Tokens in a row.")]
+    packing: Annotated[Packing, _rows("How segments share rows. DPO pairs never do.")] = Packing.BEST_FIT
+    max_segments_per_seq: Annotated[int | None, Field(ge=1), _rows("The most segments in a row.")] = None
+    use_truncation: Annotated[bool, _pretrain("Cut long documents at one row, where the default chunks them.")] = False
+    add_bos: Annotated[
+        bool | None, _rows("Start plain text with BOS. Default: as the tokenizer does.", in_identity=False)
+    ] = None
+    add_eos: Annotated[bool | None, _rows("End plain text with EOS. Default: on.", in_identity=False)] = None
+    eos_token: Annotated[str | None, _rows("The special token to use as EOS. Default: the tokenizer's.")] = None
+    fim_rate: Annotated[
+        float, Field(ge=0, le=1), _pretrain("The share of documents to rearrange for filling in the middle.")
+    ] = 0.0
+    fim_tokens: Annotated[
+        Names, _pretrain("Its markers: PREFIX,SUFFIX,MIDDLE. Default: those that the tokenizer has.")
+    ] = ()
+    bos_every_chunk: Annotated[bool, _pretrain("Start every chunk with BOS, as Gemma needs.")] = False
+    trust_tokens: Annotated[Names, _rows("Special tokens that the data may spell: A[,B...].")] = ()
+    loss_mask: Annotated[
+        bool | None,
+        _rows(
+            "Mask labels of -100, and tools' results in pairs. Default: on.",
+            only_for=(Documents, Pairs),
+        ),
+    ] = None
+    holdout_fraction: Annotated[
+        float, Field(ge=0, lt=1), _rows("The share of records, chosen by hash, for OUTPUT/holdout.")
+    ] = 0.0
+    holdout_key: Annotated[str | None, _rows("A column that decides the holdout, to keep a site together.")] = None
+    holdout_rule: Annotated[
+        int | None,
+        Field(ge=1, le=3),
+        _rows("1 and 2 hold out what tokenmill 0.1 and 0.2 did. Default: the dataset's own, or 3.", in_identity=False),
+    ] = None
+    block_bytes: Annotated[
+        int | None, Field(ge=1, le=1 << 29), _rows("Input bytes for each shard. Default: 1 to 256 MiB.")
+    ] = None
+
+    columns: Annotated[Names, _source("The columns to read. Default: text, or recognised from the records.")] = ()
+    token_columns: Annotated[Names, _pretrain("Per-token columns beside token ids, each NAME or NAME:DTYPE.")] = ()
+    keep_columns: Annotated[
+        Names, _source("Values to keep with each example, such as a reward: NAME, NAME:number or NAME:json.")
+    ] = ()
+    format: Annotated[Format | None, _source("The files' format, where their names do not tell.")] = None
+    encoding: Annotated[str, _source("The encoding of JSON, CSV and text files.")] = "utf-8"
+    text_unit: Annotated[TextUnit, _source("What one document of a text file is.")] = TextUnit.FILE
+    header: Annotated[Names, _source("Column names for CSV or TSV files that have no header row.")] = ()
+    csv_quotes: Annotated[bool, _source("Whether double quotes enclose CSV and TSV cells. Default: on.")] = True
+    csv_backslashes: Annotated[bool, _source('Whether a quote in a cell is \\", as Spark writes it.')] = False
+    records_key: Annotated[str | None, _source("The key under which a JSON object holds its list of records.")] = None
+    token_dtype: Annotated[TokenDtype, _source("The ids' type in a token file with no header.")] = TokenDtype.UINT32
+    split: Annotated[
+        str,
+        _source(
+            "The split of a dataset, or of files by their names. all also trains records that are marked as test data.",
+            in_identity=False,
+        ),
+    ] = "train"
+    dataset_config: Annotated[str | None, _source("The config of a Hugging Face dataset.", in_identity=False)] = None
+    dataset_revision: Annotated[str | None, _source("The revision of a Hugging Face dataset.", in_identity=False)] = (
+        None
+    )
+    data_dir: Annotated[Location | None, _source("Where tfds:NAME is looked up.", in_identity=False)] = None
+    max_record_bytes: Annotated[int, Field(ge=1), _source("The limit on a record's size.", in_identity=False)] = (
+        128 << 20
+    )
+    max_nesting: Annotated[int, Field(ge=1, le=250), _source("The limit on a column's nesting.", in_identity=False)] = (
+        64
+    )
+
+    id_column: Annotated[str | None, _curation("The column with each record's own id or URL, which is kept.")] = None
+    where: Annotated[
+        str | None, Field(min_length=1), _curation("Keep only the records for which this SQL condition is true.")
+    ] = None
+    sample_fraction: Annotated[
+        float, Field(gt=0, le=1), _curation("The share of the records to keep, chosen by hash.")
+    ] = 1.0
+    quality: Annotated[
+        tuple[RuleSet, ...], BeforeValidator(as_names), _curation("Rules for English text: gopher,repetition,fineweb.")
+    ] = ()
+    quality_thresholds: Annotated[
+        dict[str, FiniteFloat | None],
+        BeforeValidator(as_mapping),
+        _curation('Other limits for those rules: {"min_words": 20}. null turns a rule off.'),
+    ] = {}
+    decontaminate: Annotated[
+        Locations,
+        _curation(
+            "Drop records that hold an item of the benchmark FILE[:COLUMN,...]. May be repeated.", in_identity=False
+        ),
+    ] = ()
+    decontaminate_threshold: Annotated[
+        float, Field(gt=0, le=1), _curation("The share of a long question or answer that a record must hold.")
+    ] = 0.3
+    min_tokens: Annotated[int, Field(ge=0), _curation("Drop records with fewer tokens than this.")] = 0
+    dedup: Annotated[Dedup | None, _curation("Keep only the first of equal or similar records, across appends.")] = None
+    dedup_threshold: Annotated[
+        float, Field(ge=0.5, le=1), _curation("The Jaccard similarity from which records are near duplicates.")
+    ] = 0.8
+    dedup_against: Annotated[
+        Folders, _curation("Drop what this dataset has, trained or held out. May be repeated.", in_identity=False)
+    ] = ()
+
+    formatter: Annotated[
+        str | None, _formatter("Your own MODULE:FUNCTION, which edits, splits or drops each record.")
+    ] = None
+    formatter_args: Annotated[Arguments, _formatter("Keyword arguments for the formatter, as JSON.")] = {}
+    formatter_files: Annotated[
+        Names, _formatter("The formatter's data files, folders or globs: A[,B...].", in_identity=False)
+    ] = ()
+    accept_formatter: Annotated[
+        str | None, _formatter("Declares a change harmless, by the code in its refusal.", in_identity=False)
+    ] = None
+
+    chat_template: Annotated[
+        Location | None, _chat("A Jinja file, or none for plain text. Default: the tokenizer's.", in_identity=False)
+    ] = None
+    template_args: Annotated[Arguments, _chat('Variables for the template: {"enable_thinking": false}.')] = {}
+    template_date: Annotated[datetime.date, _chat("The template's today.")] = datetime.date(2025, 1, 1)
+    trust_content: Annotated[bool, _chat("Let special tokens spelled in messages become those tokens.")] = False
+    system: Annotated[str | None, _chat("A system turn for each chat that has none.")] = None
+    template_strings: Annotated[
+        bool, _chat("Needed only to append to a dataset that 0.2 made with it.", only_for=(Pairs,))
+    ] = False
+    prompt_template: Annotated[str | None, _chat("Makes the prompt from columns: 'Solve: {question}'.")] = None
+    completion_template: Annotated[
+        str | None, _chat("Makes the completion from columns, {reasoning} and {answer}.", only_for=(Chats, Prompts))
+    ] = None
+    reasoning_separator: Annotated[
+        str | None, _chat("Splits a completion into reasoning and answer: ####.", only_for=(Chats, Prompts))
+    ] = None
+    keep_answers: Annotated[
+        bool, _chat("Keep each prompt's question and accepted answer as plain text, for rewards.", only_for=(Prompts,))
+    ] = False
+    train_on: Annotated[TrainOn, _chat("Which tokens are trained.", only_for=(Chats,))] = TrainOn.ASSISTANT
+    expand_turns: Annotated[bool, _chat("Make one example for each assistant turn.", only_for=(Chats,))] = False
+    overlong: Annotated[
+        Overlong, _chat("What becomes of a chat or answer that is too long.", only_for=(Chats, Pairs))
+    ] = Overlong.WHOLE_TURNS
+    max_prompt_length: Annotated[
+        int | None,
+        Field(ge=1),
+        _chat("For dpo, gives prompts and answers fixed widths. For prompts, the limit.", only_for=(Pairs, Prompts)),
+    ] = None
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            "".encode(name)
+        except LookupError:
+            raise ValueError("Python knows no such text encoding") from None
+        return codecs.lookup(name).name.removesuffix("-sig")
+
+    @field_validator("format")
+    @classmethod
+    def _one_json(cls, name: Format | None) -> Format | None:
+        return Format.JSON if name is Format.JSONL else name  # the content tells the two apart
+
+    @field_validator("quality")
+    @classmethod
+    def _in_one_order(cls, names: tuple[RuleSet, ...]) -> tuple[RuleSet, ...]:
+        return tuple(name for name in RuleSet if name in names)

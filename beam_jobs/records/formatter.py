@@ -1,0 +1,85 @@
+"""The user's formatter: a function that maps each record to new ones."""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from beam_jobs.bad_records import BadRecord, Dropped
+from beam_jobs.sources.columns import describe
+from shard_format import UsageError
+from shard_format.reasons import Drop, Rejection, Stage
+from shard_format.rows.layout import PARTS
+from shard_format.tables.attachments import excerpt_of
+
+Formatted = dict[str, Any] | Dropped
+RecordFormatter = Callable[[Any], list[Formatted]]
+
+_FIX_IT = "Fix the formatter"
+
+
+def split_name(path: str) -> tuple[str, str]:
+    """Returns the module and the function of `module:function` or `module.function`."""
+    module, _, name = path.rpartition(":" if ":" in path else ".")
+    return module, name
+
+
+def import_formatter(path: str) -> Callable[..., Any]:
+    """Imports a formatter. As with `python -m`, its module may be in the current folder."""
+    module, name = split_name(path)
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        function: Callable[..., Any] = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
+        raise UsageError(f"Cannot import the formatter {path}: {error}. Give it as module:function.") from None
+    return function
+
+
+def record_formatter(path: str | None, arguments: dict[str, Any]) -> RecordFormatter:
+    """Returns a function that checks a parsed record and applies the user's formatter, if there is one.
+
+    That function raises `BadRecord`, or returns at least one result.
+    """
+    formatter = partial(import_formatter(path), **arguments) if path else None
+
+    def format_record(record: Any) -> list[Formatted]:
+        if not isinstance(record, dict):
+            if isinstance(record, BadRecord):
+                raise record
+            raise BadRecord(Rejection.NOT_AN_OBJECT, f"it is {describe(record)}")
+        if formatter is None:
+            return [record]
+        return list(map(_checked, _results_of(formatter, record)))
+
+    return format_record
+
+
+def _results_of(formatter: Callable[..., Any], record: dict[str, Any]) -> list[Any]:
+    try:
+        result = formatter(record)
+        if not isinstance(result, list | tuple | Iterator):
+            return [result]
+        # Each is copied, as a generator may yield one dict again and again.
+        results = [dict(each) if isinstance(each, dict) else each for each in islice(result, PARTS + 1)]
+    except Dropped as dropped:
+        return [dropped.with_traceback(None)]
+    except Exception as error:
+        raise BadRecord(Rejection.FORMATTER_FAILED, repr(error), _FIX_IT + " or the record") from None
+    if len(results) > PARTS:
+        raise BadRecord(Rejection.FORMATTER_FAILED, f"it gave over {PARTS:,} records for one", _FIX_IT)
+    return results or [None]
+
+
+def _checked(result: Any) -> Formatted:
+    if isinstance(result, dict):
+        return result
+    if result is None:
+        return Dropped(Drop.BY_FORMATTER)
+    if isinstance(result, Dropped):
+        return Dropped(Stage.FORMATTER.reason(excerpt_of(str(result.reason))), str(result.detail))
+    remedy = "A formatter returns a dict, a list of them, None or beam_jobs.Dropped(reason)"
+    raise BadRecord(Rejection.FORMATTER_GAVE_NO_DICT, f"it gave {describe(result)}", remedy)

@@ -1,0 +1,124 @@
+"""Takes the values of --keep-columns from a record."""
+
+import re
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+import numpy as np
+import orjson
+
+from beam_jobs.bad_records import BadRecord, too_large
+from beam_jobs.hashes import hash_of
+from beam_jobs.sources.columns import Record, describe, find, has, spelled, unwrapped
+from beam_jobs.sources.formats.prepared import StoredDocument
+from shard_format.reasons import Note, Rejection
+from shard_format.rows.kept_values import MESSAGES
+from shard_format.rows.layout import KeptColumn, Layout
+from shard_format.tables.attachments import excerpt_of
+from shard_format.tally import Tally
+
+NUMBER, JSON = "number", "json"
+_LARGEST_NUMBER = float(np.finfo(np.float32).max)
+_MOST_BYTES_OF_A_DOCUMENT = 1 << 16  # each of its chunks stores them
+_ANY_JSON = msgspec.json.Encoder(enc_hook=str)  # orjson refuses a number past 64 bits, which a template takes
+TRUTH = {"true": True, "false": False}
+_WHOLE_NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]{0,17})")
+_NUMBER = re.compile(r"[+-]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?")  # 007 is a code
+
+OwnValues = Callable[[Record, Any], Record]  # what a task itself keeps of a record and its example
+
+
+def name_and_type(entry: str) -> tuple[str, str | None]:
+    """Reads `NAME`, `NAME:number` or `NAME:json`."""
+    name, _, kind = entry.rpartition(":")
+    return (name, kind) if kind in (NUMBER, JSON) and name else (entry, None)
+
+
+def kept_names(entries: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name_and_type(entry)[0] for entry in entries)
+
+
+def kept_value(name: str, raw: Record, formatted: Record) -> Any:
+    """Returns a column's value. A formatter need not pass on a column that it leaves as it is."""
+    return find(formatted if has(formatted, name) else raw, name)
+
+
+def as_number(value: Any) -> float | None:
+    """Returns the number that a value is or spells, or None. CSV has only text, and tf.Example only lists."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    value = unwrapped(value)
+    if isinstance(value, str):
+        value = _spelled_number(value.strip().lower())
+    if isinstance(value, Decimal):
+        value = float(value)
+    return value if isinstance(value, int | float) else None
+
+
+def _spelled_number(text: str) -> float | None:
+    if _WHOLE_NUMBER.fullmatch(text):
+        return int(text)
+    return float(text) if _NUMBER.fullmatch(text) else TRUTH.get(text)
+
+
+@dataclass(frozen=True)
+class KeptColumns:
+    layout: Layout
+    own_values: OwnValues
+    check: Callable[[Any, Record], None]  # of an example with its values
+    max_record_bytes: int
+
+    def line(self, raw: Record, formatted: Record, example: Any, tally: Tally) -> bytes:
+        """Returns an example's line of kept values, or raises `BadRecord`."""
+        if type(raw) is StoredDocument:
+            return raw.kept
+        own = self.own_values(formatted, example)
+        values = [
+            own[column.name] if column.name in own else _checked(column, kept_value(column.name, raw, formatted))
+            for column in self.layout.kept_columns
+        ]
+        self.check(
+            example, {column.name: value for column, value in zip(self.layout.kept_columns, values, strict=True)}
+        )
+        messages = [orjson.Fragment(_ANY_JSON.encode(own[MESSAGES]))] if self.layout.keeps_messages else []
+        try:
+            line = orjson.dumps(values + messages, default=_as_json, option=orjson.OPT_APPEND_NEWLINE)
+        except TypeError as error:
+            raise BadRecord(Rejection.KEPT_NOT_JSON, str(error.__cause__ or error)) from None
+        if self.layout.row_kind.holds_documents and len(line) > _MOST_BYTES_OF_A_DOCUMENT:
+            raise too_large(_MOST_BYTES_OF_A_DOCUMENT, "Each chunk stores its document's --keep-columns: keep less")
+        if len(line) > self.max_record_bytes:
+            raise too_large(self.max_record_bytes)
+        if any(value is None for value in values):
+            tally.note(Note.NO_KEPT_VALUE)
+        return line
+
+
+def values_hash(layout: Layout, line: bytes, ignored: Container[str]) -> int:
+    """Hashes a line of kept values, in whichever order an object has its keys, and with 1.0 as 1."""
+    values = zip(layout.kept_columns, orjson.loads(line), strict=False)  # a prompt's messages come last
+    named = {each.name: float(value) if each.is_number else value for each, value in values if each.name not in ignored}
+    return hash_of(spelled(named))
+
+
+def _checked(column: KeptColumn, value: Any) -> Any:
+    """A number reaches the batch as float32, where a missing or infinite one would spoil a loss."""
+    if not column.is_number:
+        return value
+    number = as_number(value)
+    if number is not None and abs(number) <= _LARGEST_NUMBER:
+        return number
+    found = excerpt_of(repr(value)) if isinstance(value, str | float | int) else describe(value)
+    remedy = f"Fix the record. Or give --keep-columns {column.name}:{JSON}, which keeps any value but not in the batch"
+    raise BadRecord(Rejection.KEPT_NOT_A_NUMBER, f"`{column.name}` is {found}", remedy)
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, Decimal):
+        return str(value)
+    raise TypeError(f"it holds {describe(value)}")

@@ -1,0 +1,1 @@
+"""What follows from a file's replacement by a new version."""

@@ -1,0 +1,109 @@
+"""What a corrected file's records were before: on which side of the holdout, or removed.
+
+A record is known by its text, whatever its case and spacing, or else by its id. The text comes first, as ids may only
+be line numbers, which shift when a line is deleted.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from beam_jobs.job import Job
+from beam_jobs.snapshots.editing import replaced_pieces
+from beam_jobs.snapshots.removal.removals import Removals
+from beam_jobs.snapshots.search.history import first_versions
+from beam_jobs.snapshots.search.lookup import Located, Lookup, StoredBlock
+from beam_jobs.snapshots.search.record_tokens import key_of, places_of, text_key_in
+from shard_format.arithmetic import Array, as_npy, from_npy
+from shard_format.io import storage
+from shard_format.reasons import Drop
+from shard_format.snapshot import Snapshot
+from shard_format.tables.attachments import Place, RecordId
+
+_TRAINED, _HELD_OUT, _REMOVED = 1, 2, 4
+_ENTRY = np.dtype([("key", "<u8"), ("sides", "u1")])
+
+Replaced = Mapping[tuple[str, str], str]  # as `Job.replaced`
+KeysIn = Callable[[StoredBlock, set[Place]], Iterable[tuple[Place, int]]]
+
+
+@dataclass(frozen=True)
+class OldVersions:
+    keys: Array  # sorted
+    sides: Array  # those that each key was on, as bits
+
+    @classmethod
+    def of(cls, base: Snapshot, replaced: Replaced, removals: Removals) -> Self:
+        """Decodes the old versions' rows."""
+        removed = removals.text_keys | keys_of_removed(base)
+        return cls._of(base, replaced, _text_keys, removed)
+
+    @classmethod
+    def by_hashes(cls, base: Snapshot, replaced: Replaced) -> Self:
+        """Decodes nothing: its keys are all the stored hashes, and so the lots too."""
+        return cls._of(base, replaced, _stored_hashes, ())
+
+    @classmethod
+    def _of(cls, base: Snapshot, replaced: Replaced, keys_in: KeysIn, removed: Iterable[int]) -> Self:
+        parts = [np.array([(key, _REMOVED) for key in removed], _ENTRY)]
+        for block in Lookup(base, replaced_pieces(base, replaced)).blocks():
+            ids, keys, chunks = block.ids(), [], block.chunks()
+            places = places_of(chunks) if chunks else []
+            paths = {place: replaced.get(Located(block, place, None).record.line.piece.key) for place in places}
+            for place, key in keys_in(block, {place for place in paths if paths[place]}):
+                keys += [key, _id_key(str(paths[place]), ids[place])] if place in ids else [key]
+            side = _HELD_OUT if block.split.manifest.split else _TRAINED
+            parts.append(np.array([(key, side) for key in keys], _ENTRY))
+        entries = np.concatenate(parts)
+        distinct, numbers = np.unique(entries["key"], return_inverse=True)
+        sides = np.zeros(len(distinct), np.uint8)
+        np.bitwise_or.at(sides, numbers, entries["sides"])
+        return cls(distinct, sides)
+
+    @classmethod
+    def load(cls, job: Job) -> Self:
+        entries = from_npy(storage.read_dataset_file(job.run_file("versions")))
+        return cls(np.ascontiguousarray(entries["key"]), entries["sides"])
+
+    def save(self, job: Job) -> None:
+        storage.write(job.run_file("versions"), as_npy(np.rec.fromarrays([self.keys, self.sides], dtype=_ENTRY)))
+
+    def stays_out(self, text_key: int, *, has_removed_id: bool) -> bool:
+        """A text that an old version still had is not the removed record, whatever its id."""
+        sides = self._sides_of(text_key)
+        return sides == _REMOVED or (has_removed_id and not sides)
+
+    def was_held_out(self, text_key: int, path: str, its_id: RecordId | None) -> bool | None:
+        """Returns None for a record that is new, or whose text or id was on both sides."""
+        sides = self._sides_of(text_key) or (0 if its_id is None else self._sides_of(_id_key(path, its_id)))
+        return {_TRAINED: False, _HELD_OUT: True}.get(sides & ~_REMOVED)
+
+    def _sides_of(self, key: int) -> int:
+        place = int(self.keys.searchsorted(np.uint64(key)))
+        return int(self.sides[place]) if place < len(self.keys) and self.keys[place] == key else 0
+
+
+def keys_of_removed(base: Snapshot) -> set[int]:
+    """Returns the text keys of the removed records that older snapshots still have. A purge stores those of its own."""
+    if not base.manifest.removals:
+        return set()
+    removed = {each.key for each in Lookup(base).removed() if each.reason == Drop.REMOVED}
+    units = {unit for unit, _ in removed}
+    keys = set()
+    for block in (block for lookup in first_versions(base.root) for block in lookup.blocks() if block.unit in units):
+        keys |= {text_key_in(base, tokens) for place, tokens in block.records() if (block.unit, place) in removed}
+    return keys
+
+
+def _text_keys(block: StoredBlock, places: set[Place]) -> Iterator[tuple[Place, int]]:
+    return ((place, text_key_in(block.main, tokens)) for place, tokens in block.records(places))
+
+
+def _stored_hashes(block: StoredBlock, places: set[Place]) -> list[tuple[Place, int]]:
+    return block.load_hashes(block.hashes).all_at(places) if block.hashes else []
+
+
+def _id_key(path: str, its_id: RecordId) -> int:
+    return key_of(f"{path} {its_id}")  # no text's key has a space

@@ -1,0 +1,1 @@
+"""Takes records out of a dataset, and keeps them out."""

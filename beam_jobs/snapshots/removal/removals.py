@@ -1,0 +1,94 @@
+"""What has been removed from a dataset on request, so that no append brings it back. It holds no text."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from operator import or_, sub
+from typing import TYPE_CHECKING, Any, Self
+
+from beam_jobs.snapshots.search.record_tokens import Content, content_of, tokens_by_record
+from beam_jobs.snapshots.tables import REMOVALS_NAME, save_table
+from shard_format.io import storage, stored_json
+from shard_format.manifest import Manifest
+from shard_format.rows.layout import PARTS, Chunks, Layout
+from shard_format.snapshot import Snapshot
+from shard_format.tables.attachments import Place, RecordId
+from shard_format.tables.inputs import Piece
+
+if TYPE_CHECKING:
+    from beam_jobs.job import Job
+
+
+@dataclass(frozen=True)
+class Removals:
+    ids: frozenset[str] = frozenset()  # those that the user named, which stay out of every file
+    contents: frozenset[Content] = frozenset()
+    texts: frozenset[int] = frozenset()  # as `Hashes` has them. They do not depend on the tokenizer.
+    ids_in_files: frozenset[tuple[str, str]] = frozenset()  # a path and an id: another file may use that id too
+    records: frozenset[tuple[str, int, int]] = frozenset()  # a unit and a place, to read them again for another recipe
+    text_keys: frozenset[int] = frozenset()  # of records that no snapshot has, to know them in a corrected file
+    lost_shards: frozenset[str] = frozenset()  # gone when a purge came for them. A repair must not bring them back.
+    excluded: frozenset[str] = frozenset()  # the tables of other datasets that --exclude-removed has brought in
+    excluded_records: frozenset[str] = frozenset()  # where those datasets read theirs, as JSON for each piece
+
+    @classmethod
+    def of(cls, snapshot: Snapshot | None) -> "Removals":
+        if snapshot is None or snapshot.manifest.removals is None:
+            return cls()
+        return stored_json.decode(snapshot.read_table(snapshot.manifest.removals), cls)
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+    def __or__(self, other: "Removals") -> "Removals":
+        return self._combined(other, or_)
+
+    def __sub__(self, other: "Removals") -> "Removals":
+        return self._combined(other, sub)
+
+    def encode(self) -> bytes:
+        return stored_json.encode({name: sorted(entries) for name, entries in vars(self).items()})
+
+    def with_ids(self, ids: Mapping[Place, RecordId]) -> set[Place]:
+        return {place for place, its_id in ids.items() if str(its_id) in self.ids} if self.ids else set()
+
+    def with_ids_in(self, pieces: Sequence[Piece], ids: Mapping[Place, RecordId]) -> set[Place]:
+        """Returns the records that have the id of one that was removed from their own file."""
+        if not self.ids_in_files:
+            return set()
+        return {
+            place for place, its_id in ids.items() if (pieces[place[0] % PARTS].path, str(its_id)) in self.ids_in_files
+        }
+
+    def with_tokens(self, chunks: Chunks, layout: Layout) -> set[Place]:
+        """Returns the records that have a removed one's tokens. Only those of a removed one's length are hashed."""
+        lengths = {length for length, _ in self.contents}
+        if not lengths:
+            return set()
+        alike = (each for each in tokens_by_record(chunks) if sum(map(len, each[1])) in lengths)
+        return {place for place, parts in alike if content_of(parts, layout) in self.contents}
+
+    def _combined(self, other: "Removals", operator: Callable[[Any, Any], Any]) -> "Removals":
+        return Removals(*(operator(getattr(self, each.name), getattr(other, each.name)) for each in fields(self)))
+
+
+@dataclass(frozen=True)
+class JobRemovals:
+    """What a job leaves out. The launch saves it for the workers."""
+
+    known: Removals = Removals()
+    added: Removals = Removals()  # the part of those that its commit adds to the dataset's own
+
+    @classmethod
+    def load(cls, job: "Job") -> Self:
+        if not job.has_removals:
+            return cls()
+        return stored_json.decode(storage.read_dataset_file(job.run_file("removals")), cls)
+
+    def save(self, job: "Job") -> None:
+        if job.has_removals:
+            storage.write(job.run_file("removals"), stored_json.encode(self))
+
+
+def with_removals(manifest: Manifest, root: str, removals: Removals) -> Manifest:
+    """Saves the table, and returns the manifest with it."""
+    return replace(manifest, removals=save_table(root, REMOVALS_NAME, removals.encode())) if removals else manifest

@@ -1,0 +1,68 @@
+"""A record's tokens, gathered from its segments. They are the same before packing and after."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterator
+from functools import lru_cache
+
+import numpy as np
+import xxhash
+
+from shard_format.arithmetic import Array
+from shard_format.rows.codec import decode_chunks
+from shard_format.rows.layout import TOKENS, Chunks, Layout
+from shard_format.snapshot import Snapshot
+from shard_format.tables.attachments import Place
+from shard_format.tokenizer_models import TokenizerModel
+
+Content = tuple[int, str]  # a record's number of tokens, and their hash
+
+
+@lru_cache(maxsize=1)
+def shard_contents(split: Snapshot, shard: int) -> tuple[list[bytes], Chunks]:
+    """Returns a shard's rows and their segments. A removal looks into a shard and then edits it, with one read."""
+    rows = split.read_shard(shard)
+    return rows, decode_chunks(split.manifest.layout, rows)
+
+
+def places_of(chunks: Chunks) -> list[Place]:
+    return list(zip(chunks.segments["piece"].tolist(), chunks.segments["record"].tolist(), strict=True))
+
+
+def tokens_by_record(chunks: Chunks, among: Container[Place] | None = None) -> Iterator[tuple[Place, list[Array]]]:
+    """Yields each record with its segments' tokens, in the order of those."""
+    places = places_of(chunks)
+    found = defaultdict(list)
+    for number in np.argsort(chunks.segments["offset"], kind="stable").tolist():
+        if among is None or places[number] in among:
+            found[places[number]].append(number)
+    tokens, starts, lengths = chunks.values[TOKENS], chunks.starts, chunks.segments["length"]
+    for place in sorted(found):
+        yield place, [tokens[starts[number] : starts[number] + lengths[number]] for number in found[place]]
+
+
+def content_of(parts: list[Array], layout: Layout) -> Content:
+    """Packing may cut a document anew, or reorder a chat's examples."""
+    as_bytes = [tokens.astype("<u4").tobytes() for tokens in parts]
+    in_order = as_bytes if layout.row_kind.holds_documents else sorted(as_bytes)
+    return sum(map(len, parts)), xxhash.xxh3_128_hexdigest(b"".join(in_order))
+
+
+def decoded(parts: list[Array], model: TokenizerModel, *, bos_every_chunk: bool) -> str:
+    first, *others = parts
+    return model.decode(np.concatenate([first, *(each[1:] if bos_every_chunk else each for each in others)]).tolist())
+
+
+def text_key(parts: list[Array], model: TokenizerModel, layout: Layout, *, bos_every_chunk: bool) -> int:
+    """Hashes a record's text, whatever its case and spacing. Tokens are all that a dataset has of an old version."""
+    wholes = [parts] if layout.row_kind.holds_documents else [[part] for part in parts]
+    texts = (decoded(each, model, bos_every_chunk=bos_every_chunk) for each in wholes)
+    return key_of("".join(sorted("".join(text.casefold().split()) for text in texts)))
+
+
+def text_key_in(snapshot: Snapshot, parts: list[Array]) -> int:
+    manifest = snapshot.manifest
+    return text_key(parts, snapshot.model, manifest.layout, bos_every_chunk=manifest.row_setting("bos_every_chunk"))
+
+
+def key_of(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))

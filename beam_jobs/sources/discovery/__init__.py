@@ -1,0 +1,1 @@
+"""Finds the files that an input stands for."""

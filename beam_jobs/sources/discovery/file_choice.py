@@ -1,0 +1,185 @@
+"""Chooses the data among the files of a folder, a glob or an archive, and notes each that it passes over."""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Self
+
+from beam_jobs.recipe.choices import ARCHIVES, Format
+from beam_jobs.sources.discovery import file_names, source_code
+from beam_jobs.sources.discovery.file_names import HELD_OUT, TRAIN, format_of, is_of_split, split_name, split_of
+from shard_format import UsageError
+from shard_format.rows.kinds import Task
+from shard_format.snapshot import Snapshot
+from shard_format.tables.inputs import Piece
+from shard_format.tally import Group, Tally
+
+ALL_SPLITS = "all"
+_NUMBER = re.compile(r"[-_.]?\d+")
+SPLIT_OF_0_2 = "as 0.2 chose"  # among an archive's members, to read its records again under the same numbers
+
+
+def chosen_as_by_0_2(piece: Piece) -> Piece:
+    """Returns an archive with the members that 0.2 read of it, and any other file as it is."""
+    if piece.format not in ARCHIVES:
+        return piece
+    return replace(piece, settings=json.dumps({"split": SPLIT_OF_0_2} | json.loads(piece.settings or "{}")))
+
+
+def is_chosen_as_by_0_2(piece: Piece) -> bool:
+    return bool(json.loads(piece.settings or "{}").get("split") == SPLIT_OF_0_2)
+
+
+def refuse_unclear_splits(remarks: Tally, held: Iterable[str] = ()) -> None:
+    """Raises if a file may be for evaluation, unless the dataset holds one of that name, but for its numbers."""
+    unclear = sorted(remarks.group(Group.UNCLEAR_SPLIT))
+    named_alike = {_NUMBER.sub("", path) for path in held}
+    if refused := [path for path in unclear if _NUMBER.sub("", path) not in named_alike]:
+        more = f" and {len(refused) - 3:,} more" if len(refused) > 3 else ""
+        raise UsageError(
+            f"These files are named like test or validation data: {', '.join(refused[:3])}{more}. "
+            f"Give --split {TRAIN} to leave them out, or --split {ALL_SPLITS} to train on every file."
+        )
+    for path in unclear:
+        del remarks[Group.UNCLEAR_SPLIT.key(path)]
+
+
+@dataclass(frozen=True)
+class FileChoice:
+    folder: str  # the names are relative to it
+    format: Format | None
+    split: str | None  # None unless the user gave one
+    remarks: Tally
+    has_siblings: bool = False  # the input has other files than this folder's
+
+    def with_code_if_a_project(
+        self, names: list[str], size_of: Callable[[str], int], task: Task, output: str | None = None
+    ) -> Self:
+        """Returns the choice with the format `code`, if none was given and the files are those of a project.
+
+        A folder of which the dataset at `output` holds a file stays what it was then, however it has grown.
+        """
+        may_be_code = not self.format and task.row_kind.holds_documents and self.split != SPLIT_OF_0_2
+        if not may_be_code or not any(map(source_code.is_program, names)):
+            return self
+        existing = Snapshot.newest(output) if output else None
+        pieces = (line.piece for line in existing.read_inputs()) if existing else ()
+        held = next((piece for piece in pieces if piece.path.startswith(f"{self.folder}/")), None)
+        is_code = held.format == Format.CODE if held else source_code.is_a_project(self.folder, names, size_of)
+        return replace(self, format=Format.CODE) if is_code else self
+
+    def choose(self, names: list[str]) -> list[str]:
+        """Returns the data files of the wanted split."""
+        names = self._of_the_split(self.only_data(names))
+        texts = [name for name in names if format_of(name, self.format) is Format.TEXT]
+        if len(texts) < len(names):
+            self._note(texts, Group.TEXT_AMONG_DATA)
+        return names
+
+    def only_data(self, names: list[str]) -> list[str]:
+        return self._without_side_files(self.without(names, file_names.is_bookkeeping, Group.BOOKKEEPING))
+
+    def without(self, names: list[str], is_passed_over: Callable[[str], bool], why: Group) -> list[str]:
+        """Returns the other names, and notes these."""
+        kept = []
+        for name in names:
+            if is_passed_over(name):
+                self._note([name], why)
+            else:
+                kept.append(name)
+        return kept
+
+    def _without_side_files(self, names: list[str]) -> list[str]:
+        """A README is a document only in a corpus of text, and at its top only among other markup."""
+        if self.format is Format.CODE:
+            are_packed = sum(map(_is_archive, names)) > sum(map(source_code.is_program, names))
+            is_wanted = _is_archive if are_packed else source_code.is_document
+            return self.without(names, lambda name: not is_wanted(name), Group.SIDE_FILE)
+        if self.format is None:
+            names = self.without(names, file_names.is_code_or_picture, Group.SIDE_FILE)
+            names = self.without(names, source_code.is_program, Group.SIDE_FILE)
+        metadata = {name.removesuffix(".npy") + ".csv.gz" for name in names if name.endswith(".npy")}  # as OLMo has
+        names = self.without(names, metadata.__contains__, Group.SIDE_FILE)
+        others = [name for name in names if not file_names.is_about_the_data(name)]
+        is_all_text = all(format_of(name, self.format) is Format.TEXT for name in others)
+        is_mostly_markup = sum(map(file_names.is_markup, others)) > len(others) / 2
+        has_markup = not others or any(map(file_names.is_markup, others))
+
+        def is_side_file(name: str) -> bool:
+            if not is_all_text:
+                is_a_note = file_names.is_markup(name) and not is_mostly_markup
+                return is_a_note or file_names.is_about_the_data(name, among_text=False)
+            if not file_names.is_about_the_data(name):
+                return False
+            is_among_its_like = "/" in name or (has_markup and file_names.is_markup(name))
+            return not (is_among_its_like and format_of(name, self.format))
+
+        return self.without(names, is_side_file, Group.SIDE_FILE)
+
+    def _of_the_split(self, names: list[str]) -> list[str]:
+        is_the_splits_folder = self.split and is_of_split(self.folder.rpartition("/")[2], self.split)
+        if self.split == ALL_SPLITS or not names or (is_the_splits_folder and not any(map(split_of, names))):
+            return names
+        if self.split not in (None, TRAIN, SPLIT_OF_0_2):
+            return self._some(self.without(names, self._is_of_another_split, Group.OTHER_SPLIT), names)
+        named = {name: found for name in names if (found := split_name(self._telling_part(name)))}
+        if self.split == SPLIT_OF_0_2:
+            named = {name: found for name, found in named.items() if found.split != HELD_OUT}
+        others = {name for name, found in named.items() if found.split != TRAIN}
+        if self.split == TRAIN:
+            return self._some(self.without(names, others.__contains__, Group.OTHER_SPLIT), names)
+        titles = {found.other_words for found in named.values() if found.split == TRAIN}
+        is_by_splits = bool(titles) and len(named) >= len(names) / 2
+        sure = {name for name in others if named[name].other_words in {*titles, ()}}
+        if self.split == SPLIT_OF_0_2:
+            return self.without(names, sure.__contains__, Group.OTHER_SPLIT) if is_by_splits else names
+        # In source code and its manual, `test/` and `testing.md` are ordinary.
+        is_chosen_as_code = self.format is Format.CODE and not _is_archive(names[0])
+        is_a_project = is_chosen_as_code or sum(map(_is_code, names)) > len(names) / 2
+        ordinary = {name for name in others if is_a_project or _is_code(name) or file_names.is_markup(name)}
+        ordinary -= {name for name in others if named[name].split == HELD_OUT and not _is_code(name)}
+        sure -= set() if is_by_splits else ordinary
+        others -= ordinary - sure
+        is_all_there_is = len(others) == len(names) and not self.has_siblings
+        if is_all_there_is:  # with nothing else to read, one split is what was asked for
+            if len({found.split for found in named.values()}) > 1:
+                self._note(names, Group.UNCLEAR_SPLIT)
+            return names
+        self._note(sorted(others - sure), Group.UNCLEAR_SPLIT)  # `dev-ops` may be a subject
+        return self.without(names, sure.__contains__, Group.OTHER_SPLIT)
+
+    def _telling_part(self, name: str) -> str:
+        """`train.py` and `eval.py` are no splits."""
+        return name.rpartition("/")[0] if self.format is Format.CODE and not _is_archive(name) else name
+
+    def _is_of_another_split(self, name: str) -> bool:
+        """An archive that is named for no split may hold them all."""
+        may_hold_all = format_of(name, self.format) in ARCHIVES and split_of(name) is None
+        return not may_hold_all and not is_of_split(name, self.split or TRAIN)
+
+    def _some(self, chosen: list[str], names: list[str]) -> list[str]:
+        if not chosen and not self.has_siblings:
+            found = ", ".join(sorted({split for split in map(split_of, names) if split}))
+            if not found:
+                raise UsageError(
+                    f"These are plain files in {self.folder}, whose names have no --split. Leave it out. "
+                    "To choose records by a column, give --where."
+                )
+            raise UsageError(
+                f"No file of {self.folder} is named for the split `{self.split}`. The splits in their names are: "
+                f"{found}. Give another --split, or --split {ALL_SPLITS}."
+            )
+        return chosen
+
+    def _note(self, names: list[str], why: Group) -> None:
+        for name in names:
+            self.remarks.add(why, f"{self.folder}/{name}")
+
+
+def _is_code(name: str) -> bool:
+    return source_code.is_program(name) or name.endswith((".ipynb", ".sql", ".html", ".css"))
+
+
+def _is_archive(name: str) -> bool:
+    return format_of(name) in ARCHIVES

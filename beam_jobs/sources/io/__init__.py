@@ -1,0 +1,1 @@
+"""A file's bytes: local or remote, compressed or in an archive."""

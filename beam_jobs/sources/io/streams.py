@@ -1,0 +1,110 @@
+"""Opens input files, local or remote, and decompresses them by their names."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from beam_jobs.sources.io import hub, misnamed
+from beam_jobs.sources.io.archive_entries import Allowance
+from beam_jobs.sources.io.compression import Decompressed, codec
+from beam_jobs.sources.io.content import HashedPiece
+from beam_jobs.sources.io.remote_file import RemoteFile, StoredRanges
+from beam_jobs.sources.io.versions import changed_meanwhile, local_stat
+from shard_format.io import storage
+from shard_format.io.array_records import ReadRange
+from shard_format.tables.inputs import Piece
+
+BAD_BYTES = "surrogateescape"  # each becomes a lone surrogate, which later marks its one record as bad
+_BUFFER = 1 << 20
+
+
+class _LocalFile(io.FileIO):
+    """Checks that what it has opened is the version that was listed, as a name can lead elsewhere for a moment."""
+
+    def __init__(self, piece: Piece) -> None:
+        super().__init__(piece.url)
+        self._piece = piece
+        if local_stat(os.fstat(self.fileno())).version != piece.version:
+            self.close()
+            raise changed_meanwhile(piece)
+
+    def readinto(self, buffer: Any) -> int:
+        count = super().readinto(buffer) or 0
+        _show(self._piece, self.tell() - count, memoryview(buffer)[:count])
+        return count
+
+
+def _show(piece: Piece, offset: int, data: bytes | memoryview) -> None:
+    if isinstance(piece, HashedPiece):
+        piece.hash.see(offset, data)
+
+
+@dataclass(frozen=True, slots=True)
+class Member(HashedPiece):
+    """A file in an archive, which is read as a remote one is."""
+
+    read_range: ReadRange = field(kw_only=True, compare=False)
+    allowance: Allowance = field(kw_only=True, compare=False)  # its archive's
+
+
+def range_reader(piece: Piece) -> ReadRange:
+    """Returns a function that fetches a range of a remote file."""
+    if isinstance(piece, Member):
+        return piece.read_range
+    fetch = partial(hub.read_range, piece.url) if hub.is_at_a_commit(piece.url) else StoredRanges(piece.url, piece.size)
+
+    def read_range(start: int, stop: int) -> bytes:
+        data = fetch(start, stop)
+        _show(piece, start, data)
+        return data
+
+    return read_range
+
+
+def open_stored(piece: Piece, likely_stop: int | None = None) -> Any:
+    """Opens the file's bytes as they are stored. Not much past `likely_stop` is fetched ahead."""
+    buffer_size = min(piece.size + 1, _BUFFER)
+    if storage.is_local(piece.url):
+        return io.BufferedReader(_LocalFile(piece), buffer_size)
+    return io.BufferedReader(RemoteFile(piece.size, range_reader(piece), likely_stop), buffer_size)
+
+
+def finish_hash(piece: HashedPiece) -> str | None:
+    """Reads what the piece's hash has not seen, and returns the hash."""
+    if unseen := piece.hash.unseen:
+        with open_stored(piece, likely_stop=unseen.stop) as file:
+            file.seek(unseen.start)
+            while piece.hash.unseen and file.read1(_BUFFER):
+                pass
+    return piece.hash.digest()
+
+
+@contextmanager
+def open_bytes(piece: Piece) -> Iterator[io.BufferedReader]:
+    """Opens the file's bytes, decompressed if its name says so."""
+    with open_stored(piece, likely_stop=piece.stop) as stored:
+        its_codec = codec(piece.path)
+        if its_codec and not piece.size:
+            raise EOFError("it has no bytes at all")
+        yield io.BufferedReader(Decompressed(stored, its_codec), _BUFFER) if its_codec else stored
+
+
+@contextmanager
+def open_encoded(piece: Piece, encoding: str) -> Iterator[io.BufferedReader]:
+    """Opens the bytes of a file of text, and refuses one that is something else."""
+    with open_bytes(piece) as stream:
+        if piece.start == 0:
+            misnamed.check_is_text(piece.path, stream.peek(1)[: misnamed.HEAD_BYTES], encoding)
+        yield stream
+
+
+@contextmanager
+def open_text(piece: Piece, encoding: str, newline: str = "\n") -> Iterator[io.TextIOWrapper]:
+    """Opens the file as text, in which by default only a newline ends a line."""
+    skipping_bom = "utf-8-sig" if encoding == "utf-8" else encoding
+    with open_encoded(piece, encoding) as stream:
+        yield io.TextIOWrapper(stream, skipping_bom, errors=BAD_BYTES, newline=newline)

@@ -1,0 +1,1 @@
+"""Chats, pairs and prompts to segments."""

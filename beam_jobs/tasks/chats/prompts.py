@@ -1,0 +1,97 @@
+"""Prompts for sampling and distillation: each ends with the generation header, and carries its reference answer."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from beam_jobs.bad_records import BadRecord, Dropped
+from beam_jobs.chat.messages import REASONING, Chat, Message, answers_to_nothing
+from beam_jobs.chat.records.answers import question_and_answer, read_prompt
+from beam_jobs.chat.records.layouts import read_chat
+from beam_jobs.chat.records.tracked_record import TrackedRecord
+from beam_jobs.chat.templates.dialect import with_parsed_arguments
+from beam_jobs.chat.templates.encoding import Tokenized
+from beam_jobs.chat.templates.formatting import ChatFormatter, Formatted
+from beam_jobs.chat.templates.probes import ANSWER_TURN
+from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.sources.columns import Record
+from beam_jobs.tasks.chats.base import ChatTask
+from beam_jobs.tasks.chats.parts import Findings, Part
+from shard_format.reasons import Drop, Note
+from shard_format.rows.kept_values import ANSWER, MESSAGES, QUESTION
+from shard_format.rows.layout import KeptColumn
+
+_KEYS_OF_A_MESSAGE = ("role", "content", REASONING, "tool_calls", "tool_call_id", "name")  # any other is not stored
+
+
+class PromptsTask(ChatTask[Chat]):
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self._prompt_length = recipe.prompt_length or 0
+        if recipe.keep_answers:
+            self.own_columns = (KeptColumn(QUESTION, is_number=False), KeptColumn(ANSWER, is_number=False))
+
+    def read_example(self, offer: TrackedRecord) -> Chat:
+        if self.own_columns:
+            return read_prompt(offer, self.shapes)
+        return read_chat(offer, self.shapes, needs_answer=False)
+
+    def own_values(self, record: Record, example: Chat) -> Record:
+        values = question_and_answer(self.shapes, record, example) if self.own_columns else {}
+        return values | {MESSAGES: [list(map(_as_transformers_takes_it, _prompt_of(example).messages)), example.tools]}
+
+    def needs_template(self, example: Chat) -> bool:
+        return not example.is_strings
+
+    def texts(self, example: Chat, formatter: ChatFormatter, findings: Findings) -> list[Formatted]:
+        """Returns the prompt alone, and then the whole chat if it ends in an answer."""
+        prompt = _prompt_of(example)
+        is_unasked = findings.is_strict and len(prompt.messages) in answers_to_nothing([*prompt.messages, ANSWER_TURN])
+        if is_unasked or not any(message["content"] for message in prompt.messages):
+            raise Dropped(Drop.EMPTY_PROMPT)
+        texts = [findings.checked(formatter.format(prompt, for_generation=True))]
+        if self._spec.layout.keeps_messages and _needs_its_record(prompt, texts[0], formatter):
+            findings.notes.add(Note.NEEDS_ITS_RECORD)
+        if example.is_answered:
+            texts.append(findings.checked(formatter.format(example)))
+        return texts
+
+    def parts(self, example: Chat, tokenized: list[Tokenized], findings: Findings) -> list[Part]:
+        """Returns the prompt as one segment, with the answer's tokens as its completion."""
+        prompt = tokenized[0].ids
+        findings.lengths.append(len(prompt))
+        if len(prompt) == 0:
+            raise Dropped(Drop.EMPTY_PROMPT)
+        if len(prompt) > self._prompt_length:
+            raise Dropped(Drop.PROMPT_TOO_LONG)
+        completion = []
+        if example.is_answered:
+            whole = tokenized[1]
+            completion = [whole.ids[start:stop] for start, stop in whole.turns[len(example.messages) - 1]]
+        return [Part(np.concatenate([prompt, *completion]), completion=sum(map(len, completion)))]
+
+
+def _prompt_of(chat: Chat) -> Chat:
+    return replace(chat, messages=chat.messages[:-1]) if chat.is_answered else chat
+
+
+def _as_transformers_takes_it(message: Message) -> Message:
+    with suppress(BadRecord):  # arguments that are not JSON stay text, which some templates take
+        message = with_parsed_arguments(message)
+    return _as_stored(message)
+
+
+def _needs_its_record(prompt: Chat, text: Formatted, formatter: ChatFormatter) -> bool:
+    """Returns whether the stored messages and tools alone would give another text."""
+    if text.is_rewritten:
+        return True
+    stored = replace(prompt, messages=list(map(_as_stored, prompt.messages)), variables={})
+    try:
+        return stored != prompt and formatter.format(stored, for_generation=True).text != text.text
+    except BadRecord:
+        return True
+
+
+def _as_stored(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key in _KEYS_OF_A_MESSAGE}

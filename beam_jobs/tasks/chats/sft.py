@@ -1,0 +1,186 @@
+"""Supervised fine-tuning: a chat is one segment, with loss on what the assistant says."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from beam_jobs.bad_records import BadRecord, Dropped
+from beam_jobs.chat.messages import ASSISTANT, Chat, answers_to_nothing, says_something
+from beam_jobs.chat.records.layouts import read_chat
+from beam_jobs.chat.records.tracked_record import TrackedRecord
+from beam_jobs.chat.templates.encoding import Tokenized
+from beam_jobs.chat.templates.formatting import ChatFormatter, Formatted
+from beam_jobs.recipe.choices import Overlong, TrainOn
+from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.records.gathering import Extractor
+from beam_jobs.records.usage import Usage
+from beam_jobs.tasks.chats.base import ChatTask
+from beam_jobs.tasks.chats.expansion import alone, expanded
+from beam_jobs.tasks.chats.parts import Findings, Part
+from beam_jobs.tasks.chats.verdicts import Verdicts
+from beam_jobs.tasks.chats.windows import Windows
+from beam_jobs.tasks.definition import RowSpec
+from shard_format.arithmetic import Array
+from shard_format.reasons import Drop, Note, Rejection
+from shard_format.rows.kept_values import verdict_column
+
+
+@dataclass(frozen=True)
+class _Masking:
+    max_target_length: int
+    train_on: TrainOn
+    expand_turns: bool
+    overlong: Overlong
+
+
+class Sft(ChatTask[Chat]):
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self._settings = recipe.select(_Masking)
+        self._verdicts = Verdicts(recipe)
+        self._began_with_0_2 = False
+
+    def read_example(self, offer: TrackedRecord) -> Chat:
+        chat = read_chat(offer, self.shapes, needs_answer=True)
+        if not self.shapes.columns:
+            self._verdicts.follow(offer, may_stop=not self._began_with_0_2)
+        return chat
+
+    def extractor(self, spec: RowSpec, usage: Usage) -> Extractor:
+        self._began_with_0_2 = spec.began_with_0_2
+        return super().extractor(spec, usage)
+
+    def check_kept(self, example: Chat, values: dict[str, Any]) -> None:
+        name = verdict_column(self._spec.layout)
+        if name and values[name] not in (0, 1) and self._has_earlier_answers(example):
+            remedy = f"For KTO, make it 0 or 1. To train every answer, rename it in a formatter, or keep {name}:json"
+            raise BadRecord(Rejection.NOT_A_VERDICT, f"`{name}` is {values[name]}", remedy)
+
+    def needs_template(self, example: Chat) -> bool:
+        return not example.is_strings
+
+    def texts(self, example: Chat, formatter: ChatFormatter, findings: Findings) -> list[Formatted]:
+        """Returns the whole chat, and before it each shorter one that some answer needs to be trained whole."""
+        answers = self._usable_turns(example, findings)
+        if self._has_earlier_answers(example):
+            findings.notes.add(Note.ONLY_JUDGED_ANSWER)
+        if self._settings.expand_turns:
+            texts = [text for number in answers for text in alone(example, number, formatter, findings)]
+        else:
+            texts = expanded(example, answers, formatter, findings, self._far_answers)
+        if not texts:
+            raise Dropped(Drop.REASONING_LEFT_OUT)
+        return texts
+
+    def parts(self, example: Chat, tokenized: list[Tokenized], findings: Findings) -> list[Part]:
+        """Returns a segment for each text that fits, and any windows. The record is dropped only if there is none."""
+        settings, last = self._settings, tokenized[-1]
+        if self._is_judged and settings.overlong is Overlong.WHOLE_TURNS and len(self._trained_turns(example)) > 1:
+            _, end = last.turns[max(last.trained or last.turns)][-1]
+            if end > settings.max_target_length:  # the verdict is not on a part of the answer
+                raise Dropped(Drop.CHAT_TOO_LONG)
+        parts = []
+        drops = []
+        for text in tokenized:
+            try:
+                parts.append(self._part(text, findings, is_whole_chat=text is last))
+            except Dropped as dropped:
+                drops.append(dropped)
+        if settings.overlong is Overlong.WINDOWS:
+            parts += self._windows(example, tokenized, findings)
+        elif drops or findings.far_turns:
+            findings.notes.add(Note.TURNS_TOO_LONG)
+        if not parts:
+            raise drops[-1]
+        return parts
+
+    def _far_answers(self, text: Formatted) -> set[int]:
+        length = self._settings.max_target_length
+        turns = self.tokenized_now([text])[0].turns if len(text.text) > length else {}
+        return {at for at, spans in turns.items() if spans[0][0] >= length}
+
+    def _windows(self, chat: Chat, tokenized: list[Tokenized], findings: Findings) -> list[Part]:
+        """Returns the segments for the turns that end past the first row."""
+        length = self._settings.max_target_length
+        late = [at for text in tokenized for at in text.trained if text.turns[at][-1][1] > length] + findings.far_turns
+        if not late:
+            return []
+        findings.notes.add(Note.IN_WINDOWS)
+        windows = Windows(chat, length, self._encoders.formatter, self.tokenized_now, findings).of(sorted(late))
+        return [Part(text.ids, self._mask(text, is_whole_chat=False)) for text in windows]
+
+    def _usable_turns(self, chat: Chat, findings: Findings) -> list[int]:
+        """Returns the turns to train, but for those that are empty or answer nothing. Drops a chat with none."""
+        answers = self._trained_turns(chat)
+        unasked = answers_to_nothing(chat.messages) if findings.is_strict else set()
+        usable = [at for at in answers if says_something(chat.messages[at]) and at not in unasked]
+        is_other_text_trained = self._settings.train_on is TrainOn.EVERYTHING and not unasked
+        if not usable and not (is_other_text_trained and any(map(says_something, chat.messages))):
+            raise Dropped(Drop.EMPTY_PROMPT if unasked.intersection(answers) else Drop.NO_ANSWER)
+        if len(usable) < len(answers):
+            findings.notes.add(Note.TURN_NOT_TRAINED if findings.is_strict else Note.EMPTY_ANSWER)
+        return usable if findings.is_strict else answers
+
+    def _trained_turns(self, chat: Chat) -> list[int]:
+        """Returns the numbers of the assistant's messages that get a loss."""
+        answers = [number for number, message in enumerate(chat.messages) if message["role"] == ASSISTANT]
+        if self._settings.train_on is TrainOn.LAST:
+            answers = answers[-1:]
+        elif self._is_judged and answers:  # on all that follows the last question, tool calls too
+            asked = [number for number in range(answers[-1]) if chat.messages[number]["role"] == "user"]
+            answers = [number for number in answers if number > max(asked, default=-1)]
+        return [number for number in answers if chat.messages[number].get("weight", 1)]
+
+    @cached_property
+    def _is_judged(self) -> bool:
+        """Whether each chat keeps a verdict on its last answer."""
+        has_answers = self._settings.train_on is not TrainOn.EVERYTHING
+        return has_answers and verdict_column(self._spec.layout) is not None and not self._spec.is_as_by_0_2
+
+    def _has_earlier_answers(self, chat: Chat) -> bool:
+        """Returns whether a verdict takes the loss off some."""
+        if not self._is_judged or self._settings.train_on is TrainOn.LAST:
+            return False
+        earlier = chat.messages[: min(self._trained_turns(chat), default=0)]
+        return any(turn["role"] == ASSISTANT and turn.get("weight", 1) for turn in earlier)
+
+    def _part(self, text: Tokenized, findings: Findings, *, is_whole_chat: bool) -> Part:
+        size = len(text.ids)
+        if text.is_glued:
+            findings.notes.add(Note.GLUED)
+        findings.lengths.append(size)
+        mask = self._mask(text, is_whole_chat=is_whole_chat)
+        kept = size if size <= self._settings.max_target_length else self._cut_place(text)
+        if not mask[1:kept].any():  # a segment's first token is never a target
+            raise Dropped(self._why_nothing_is_trained(mask))
+        if kept < size and self._settings.overlong is not Overlong.WINDOWS:
+            findings.notes.add(Note.CHAT_CUT)
+            findings.tokens_cut += size - kept
+        elif kept == size and text.unterminated:
+            findings.notes.add(Note.UNTERMINATED)
+        return Part(text.ids[:kept], mask[:kept])
+
+    def _mask(self, text: Tokenized, *, is_whole_chat: bool) -> Array:
+        """Returns 1 for each trained token. An answer with a weight of 0 gets no loss even when everything does."""
+        outside_answers = 1 if self._settings.train_on is TrainOn.EVERYTHING and is_whole_chat else 0
+        mask = np.full(len(text.ids), outside_answers, np.uint8)
+        for number, spans in text.turns.items():
+            for start, stop in spans:
+                mask[start:stop] = 1 if number in text.trained else 0
+        return mask
+
+    def _cut_place(self, text: Tokenized) -> int:
+        """Returns how many tokens to keep of a chat that is longer than a row."""
+        if self._settings.overlong is Overlong.DROP:
+            raise Dropped(Drop.CHAT_TOO_LONG)
+        if self._settings.overlong is Overlong.TRUNCATE:
+            return self._settings.max_target_length
+        turn_ends = [spans[-1][1] for number, spans in text.turns.items() if number in text.trained]
+        return max((end for end in turn_ends if end <= self._settings.max_target_length), default=0)
+
+    def _why_nothing_is_trained(self, mask: Array) -> Drop:
+        if len(mask) <= self._settings.max_target_length:
+            return Drop.NO_ANSWER
+        return Drop.NO_TURN_FITS if mask[1 : self._settings.max_target_length].any() else Drop.PROMPT_FILLS_ROW

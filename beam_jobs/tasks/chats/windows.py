@@ -1,0 +1,135 @@
+"""`--overlong windows`: each late answer of a long chat, after the system turn, the task and the latest history."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from beam_jobs.bad_records import BadRecord
+from beam_jobs.chat.messages import ASSISTANT, SETTING_ROLES, Chat, Message
+from beam_jobs.chat.templates.encoding import Tokenized
+from beam_jobs.chat.templates.formatting import ChatFormatter, Formatted
+from beam_jobs.tasks.chats.expansion import is_stripped, training
+from beam_jobs.tasks.chats.parts import Findings
+from shard_format.reasons import Note, Rejection
+
+_Numbered = list[tuple[int, Message]]
+
+
+class _Window(NamedTuple):
+    numbers: list[int]  # in the whole chat, of each of its messages
+    text: Formatted
+    tokens: Tokenized
+
+    @property
+    def length(self) -> int:
+        return self.tokens.turns[len(self.numbers) - 1][-1][1]
+
+
+class Windows:
+    def __init__(
+        self,
+        chat: Chat,
+        length: int,
+        formatter: ChatFormatter,
+        tokenize: Callable[[list[Formatted]], list[Tokenized]],
+        findings: Findings,
+    ) -> None:
+        self._chat = chat
+        self._length = length
+        self._formatter = formatter
+        self._tokenize = tokenize
+        self._findings = findings
+        self._roles = [message["role"] for message in chat.messages]
+        self._task = _task_of(chat.messages)
+        self._start = 0  # of the last window's history, where the search for the next one's begins
+
+    def of(self, answers: list[int]) -> list[Tokenized]:
+        """Returns the windows that train these. Answers share one only where each would have had that history."""
+        found: list[tuple[_Window, list[int]]] = []
+        for answer in answers:
+            window = self._longest(answer)
+            if window is None:
+                self._findings.turns_left_out += 1
+            elif is_stripped(window.text, len(window.numbers) - 1):
+                self._findings.notes.add(Note.TURN_WITHOUT_REASONING)
+            else:
+                trained = found.pop()[1] if found and _goes_on_from(window, found[-1][0]) else []
+                found.append((window, [*trained, len(window.numbers) - 1]))
+        return [
+            replace(
+                each.tokens,
+                ids=each.tokens.ids[: each.length],
+                trained=training(each.text, own, self._findings).trained,
+            )
+            for each, own in found
+        ]
+
+    def _longest(self, answer: int) -> _Window | None:
+        """History starts at an answer, so that no result lacks its call. The least is what the answer replies to."""
+        messages = self._chat.messages
+        task = min(self._task, default=0)
+        steps = [at for at in range(task + 1, answer) if self._roles[at] == ASSISTANT]
+        starts = [0, *([task] if task < answer else []), *(at for at in steps if "tool_calls" not in messages[at - 1])]
+        prompt = _start_of_prompt(messages, answer)
+        if prompt < answer and self._roles[prompt - 1] != "tool":
+            starts.append(prompt)
+        first = place = min(sum(start < self._start for start in starts), len(starts) - 1)
+        while (window := self._fitting(starts[place], answer)) is None:
+            if (place := place + 1) == len(starts):
+                return None
+        while 0 < place <= first and (longer := self._fitting(starts[place - 1], answer)):
+            window, place = longer, place - 1
+        self._start = starts[place]
+        return window
+
+    def _fitting(self, start: int, answer: int) -> _Window | None:
+        question = max((at for at in range(answer) if self._roles[at] == "user"), default=0)
+        earlier = (at for at in range(start) if at in self._task or at == question or self._roles[at] in SETTING_ROLES)
+        kept = [(at, self._chat.messages[at]) for at in (*earlier, *range(start, answer + 1))]
+        try:
+            text = self._format(kept)
+        except BadRecord as bad:
+            if bad.reason is not Rejection.TEMPLATE_REFUSES:
+                raise
+            text = self._format(kept := _with_questions_joined(kept))
+        window = _Window([at for at, _ in kept], text, self._tokenize([text])[0])
+        return window if window.length <= self._length else None
+
+    def _format(self, kept: _Numbered) -> Formatted:
+        return self._formatter.format(replace(self._chat, messages=[message for _, message in kept]))
+
+
+def _task_of(messages: list[Message]) -> set[int]:
+    """Returns the user's turns before the first answer, but for a demonstration."""
+    task: set[int] = set()
+    for at, message in enumerate(messages):
+        if message.get("is_demo"):
+            continue
+        if message["role"] == ASSISTANT and task:
+            break
+        if message["role"] == "user":
+            task.add(at)
+    return task
+
+
+def _start_of_prompt(messages: list[Message], answer: int) -> int:
+    """Returns the first of the turns that came since the last answer, result or demonstration."""
+    before = (at for at in range(answer) if messages[at]["role"] in (ASSISTANT, "tool") or messages[at].get("is_demo"))
+    return max(before, default=-1) + 1
+
+
+def _with_questions_joined(kept: _Numbered) -> _Numbered:
+    """Some templates insist that the user and the assistant take turns."""
+    joined: _Numbered = []
+    for at, message in kept:
+        if joined and joined[-1][1]["role"] == message["role"] == "user":
+            message = message | {"content": f"{joined.pop()[1]['content']}\n\n{message['content']}"}
+        joined.append((at, message))
+    return joined
+
+
+def _goes_on_from(window: _Window, earlier: _Window) -> bool:
+    """Returns whether it starts with the earlier one's messages, and strips no more of them."""
+    places = range(len(earlier.numbers))
+    is_a_start = window.numbers[: len(places)] == earlier.numbers
+    return is_a_start and all(is_stripped(window.text, at) == is_stripped(earlier.text, at) for at in places)

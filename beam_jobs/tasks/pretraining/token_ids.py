@@ -1,0 +1,171 @@
+"""Records that are tokenized already, with any per-token columns that travel beside the ids."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from beam_jobs.bad_records import BadRecord, Dropped
+from beam_jobs.records.usage import Usage
+from beam_jobs.sources.columns import describe, find, require
+from shard_format import UsageError
+from shard_format.arithmetic import Array
+from shard_format.reasons import Drop, Note, Rejection
+from shard_format.rows.layout import LOSS_MASK, NO_LOSS, TOKENS, TRAINED, Column, Layout
+
+_DTYPES = ("int8", "uint8", "int16", "uint16", "int32", "float16", "float32")
+_BATCH_KEYS = ("inputs", "targets")
+MASKS = _ATTENTION_MASK, _LABELS = "attention_mask", "labels"
+_PRINTED_IDS = re.compile(r"\[\s*-?\d[\d\s,-]*(\.\.\.[\d\s,-]*)?\]")  # numpy leaves out the middle of a long list
+_BETWEEN_NUMBERS = re.compile(r"(?<=\d)\s+(?=[-\d])")
+
+
+def column_names(token_columns: tuple[str, ...]) -> list[str]:
+    """Returns the names in entries of the form NAME or NAME:DTYPE."""
+    return [entry.partition(":")[0] for entry in token_columns]
+
+
+def holds_ids(value: Any, name: str) -> bool:
+    """Returns whether a column's value is token ids, perhaps printed in a cell of a CSV file, and not text."""
+    if isinstance(value, str):
+        return name.lower().endswith(("ids", "tokens", _LABELS)) and _PRINTED_IDS.fullmatch(value) is not None
+    if isinstance(value, list):
+        return bool(value) and type(value[0]) is int
+    return isinstance(value, np.ndarray)
+
+
+def extra_columns(token_columns: tuple[str, ...], record: dict[str, Any], ids_column: str) -> tuple[Column, ...]:
+    """Returns each named column, with its shape from a first record, and its type too unless the entry gives one."""
+    columns = []
+    for entry in token_columns:
+        name, _, dtype = entry.partition(":")
+        if name in (TOKENS, TRAINED) or name.partition("_")[0] in _BATCH_KEYS:
+            raise UsageError(f"The token column `{name}` would clash with a key of the batch. Rename it.")
+        values = _numbers(require(record, name), name)
+        if not dtype:
+            dtype = "float32" if values.dtype.kind == "f" else "int32"
+        if dtype not in _DTYPES:
+            raise UsageError(f"--token-columns {entry}: the type must be one of {', '.join(_DTYPES)}.")
+        length = len(_numbers(require(record, ids_column), ids_column))
+        is_flattened = values.ndim == 1 and len(values) > length  # tf.Example has no nested lists
+        shape = (len(values) // length,) if is_flattened else values.shape[1:]
+        columns.append(Column(name, np.dtype(dtype).str, shape))
+    return tuple(columns)
+
+
+class IdsExtractor:
+    """Its example is an array for each column, without the padding that `attention_mask` marks."""
+
+    def __init__(self, name: str, layout: Layout, has_loss_mask: bool, may_ignore_labels: bool, usage: Usage) -> None:
+        self._name = name
+        self._layout = layout
+        self._has_loss_mask = has_loss_mask
+        self._may_ignore_labels = may_ignore_labels
+        self._usage = usage
+        self._extras = layout.extra_columns
+
+    def __call__(self, record: dict[str, Any]) -> tuple[dict[str, Array], bytes, int]:
+        name = TOKENS if isinstance(find(record, TOKENS), np.ndarray) else self._name  # a dataset's own
+        ids = _token_ids(require(record, name), self._name, self._layout.vocab_size)
+        ids = ids.astype(self._layout.columns[0].dtype)
+        beside = {column.name: _per_token_values(record, column, len(ids)) for column in self._extras}
+        used = [name, *beside]
+        is_real = np.ones(len(ids), bool)
+        if _ATTENTION_MASK not in beside and find(record, _ATTENTION_MASK) is not None:
+            is_real = _attended(record, len(ids))
+            used.append(_ATTENTION_MASK)
+        if self._has_loss_mask:
+            beside[TRAINED] = self._loss_mask(record, ids, is_real, used)
+        elif self._masks_tokens(record, ids, is_real):
+            if not self._may_ignore_labels:
+                remedy = "Prepare a new dataset, which has one unless it has --bos-every-chunk, or give --no-loss-mask"
+                raise BadRecord(Rejection.LABELS_NEED_LOSS_MASK, remedy=remedy)
+            self._usage.tally.note(Note.LABELS_IGNORED)
+        self._usage.note_record("token ids", tuple(used), tuple(record))
+        example = {TOKENS: ids, **beside}
+        if not is_real.all():
+            example = {column: values[is_real] for column, values in example.items()}
+        if self._has_loss_mask and not example[TRAINED].any():
+            raise Dropped(Drop.NO_ANSWER)
+        return example, ids.tobytes(), sum(values.nbytes for values in beside.values())
+
+    def _masks_tokens(self, record: dict[str, Any], ids: Array, is_real: Array) -> bool:
+        if isinstance(stored := find(record, TRAINED), np.ndarray):  # from a dataset
+            return not stored[1:].all()
+        labels = _labels(record) if _has_labels(record, self._extras) else ids
+        return labels.shape == ids.shape and NO_LOSS in labels[is_real]
+
+    def _loss_mask(self, record: dict[str, Any], ids: Array, is_real: Array, used: list[str]) -> Array:
+        if isinstance(stored := find(record, TRAINED), np.ndarray):  # from a dataset
+            used.append(TRAINED)
+            return stored
+        if not _has_labels(record, self._extras):
+            return np.ones(len(ids), LOSS_MASK.dtype)
+        used.append(_LABELS)
+        labels = _labels(record)
+        if labels.shape != ids.shape or ((labels != ids) & (labels != NO_LOSS) & is_real).any():
+            remedy = "Store the labels unshifted, or give --no-loss-mask to train every token"
+            raise BadRecord(Rejection.BAD_LABELS, f"each label must be its own token's id, or {NO_LOSS}", remedy)
+        mask: Array = (labels != NO_LOSS).astype(LOSS_MASK.dtype)
+        return mask
+
+
+def _has_labels(record: dict[str, Any], carried: tuple[Column, ...]) -> bool:
+    """Returns whether a record has a label for each token, which the user has not asked to have carried along."""
+    return all(column.name != _LABELS for column in carried) and holds_ids(find(record, _LABELS), _LABELS)
+
+
+def _labels(record: dict[str, Any]) -> Array:
+    return _numbers(find(record, _LABELS), _LABELS)
+
+
+def _attended(record: dict[str, Any], length: int) -> Array:
+    mask = _numbers(find(record, _ATTENTION_MASK), _ATTENTION_MASK)
+    if mask.shape != (length,) or not np.isin(mask, (0, 1)).all():
+        raise BadRecord(Rejection.BAD_LABELS, f"`{_ATTENTION_MASK}` must have a 0 or a 1 for each token")
+    is_real: Array = mask == 1
+    return is_real
+
+
+def _token_ids(value: Any, name: str, vocab_size: int) -> Array:
+    """Returns a column's value as an array, if it is a flat list of ids in the vocabulary."""
+    ids = _numbers(value, name)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise BadRecord(Rejection.NOT_TOKEN_IDS, f"`{name}`")
+    if ids.size and not 0 <= ids.min() <= ids.max() < vocab_size:
+        outside = ids.min() if ids.min() < 0 else ids.max()
+        detail = f"{outside}, where there are {vocab_size} tokens"
+        raise BadRecord(Rejection.ID_OUTSIDE_VOCABULARY, detail, "Give the --tokenizer that made the ids")
+    return ids
+
+
+def _numbers(value: Any, name: str) -> Array:
+    if isinstance(value, str) and value.startswith("["):
+        with suppress(ValueError, RecursionError):  # numpy prints no commas
+            value = json.loads(_BETWEEN_NUMBERS.sub(",", value))
+    try:
+        values = np.asarray(value)
+    except ValueError:
+        raise BadRecord(Rejection.RAGGED_LISTS, f"`{name}`") from None
+    if values.ndim == 0 or values.dtype.kind not in "iufb":
+        raise BadRecord(Rejection.NOT_NUMBERS, f"`{name}` is {describe(value)}")
+    return values
+
+
+def _per_token_values(record: dict[str, Any], column: Column, length: int) -> Array:
+    """Returns a record's values in the column's shape and type. A float may be rounded, but not overflow."""
+    values = _numbers(require(record, column.name), column.name)
+    shape = (length, *column.shape)
+    if values.shape not in (shape, (np.prod(shape),)):
+        raise BadRecord(Rejection.TOKEN_COLUMN_SHAPE, f"`{column.name}` is {values.shape}, not {shape}")
+    values = values.reshape(shape)
+    with np.errstate(all="ignore"):
+        stored = values.astype(column.dtype)
+    is_float = stored.dtype.kind == "f"
+    fits = np.isfinite(stored) == np.isfinite(values) if is_float else stored == values
+    if not fits.all():
+        remedy = f"Give a wider type, such as --token-columns {column.name}:float32"
+        raise BadRecord(Rejection.TOKEN_COLUMN_TYPE, f"`{column.name}` as {stored.dtype}", remedy)
+    return stored

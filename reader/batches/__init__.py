@@ -1,0 +1,1 @@
+"""Rows to the arrays of a batch, and their delivery."""

@@ -1,0 +1,143 @@
+"""One step's batch for this host: its rows are found, read, decoded and placed."""
+
+import math
+import sys
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from reader.batches.assembly import Batch, arrays_by_role, as_one_segment, assemble, has_targets, with_kept_numbers
+from reader.batches.sampling import as_text, left_padded
+from reader.batches.splitting import cut_rows
+from reader.io.pool import ShardPool
+from reader.ordering.schedule import Schedule
+from reader.settings import Settings
+from reader.sources import Request
+from shard_format.arithmetic import Array
+from shard_format.rows.codec import EMPTY_ROW, decode_rows
+from shard_format.rows.layout import Layout, Rows
+
+SOURCE_IDS = "source_ids"
+
+
+class _Slots:
+    """A slot is a row's place in a batch, counted through the microbatches. A local slot is its place on this host."""
+
+    def __init__(self, settings: Settings, batch_size: int) -> None:
+        self.lead_shape = settings.lead_shape(batch_size)
+        self.own_rows = settings.placement.own_rows(self.lead_shape)
+        count = math.prod(self.lead_shape)
+        self.own = np.arange(count).reshape(self.lead_shape)[..., self.own_rows]
+        self.has_any_row = bool((self.own < batch_size).any())
+        self.local = np.full(count, -1)  # by global slot; -1 where another host has it
+        self.local[self.own.ravel()] = np.arange(self.own.size)
+
+
+class _Read:
+    """What has been read for each local slot. One with no row has an empty record."""
+
+    def __init__(self, count: int) -> None:
+        self.records = [EMPTY_ROW] * count
+        self.starts = np.zeros(count, np.int64)  # in its record
+        self.source_numbers = np.zeros(count, np.int32)
+        self.slots_by_layout: dict[Layout, list[int]] = defaultdict(list)
+
+
+class Batches:
+    """A Grain source whose element i is the whole batch of step `first_step + i`. Row by row, Grain is far slower."""
+
+    def __init__(self, settings: Settings, schedule: Schedule, pool: ShardPool, first_step: int) -> None:
+        self._settings = settings
+        self._layout = settings.layout
+        self._schedule = schedule
+        self._pool = pool
+        self._first_step = first_step
+        self._slots = {size: _Slots(settings, size) for size in settings.batch_sizes.values}
+
+    def __len__(self) -> int:
+        end = self._schedule.end(self._settings.ending)
+        return sys.maxsize if end is None else max(0, end - self._first_step)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        step = self._first_step + index
+        slots = self._slots[self._schedule.phase_at(step).batch_size]
+        if slots.has_any_row:
+            oldest_unfinished = self._first_step + max(0, index - self._settings.loading_threads)
+            self._pool.look_ahead(self._schedule, self._settings.sources, oldest_unfinished)
+        batch = self._assemble(self._read(step, slots))
+        shaped = {key: array.reshape(*slots.own.shape, *array.shape[1:]) for key, array in batch.items()}
+        return self._settings.placement.deliver(shaped, slots.lead_shape, slots.own_rows)
+
+    def _read(self, step: int, slots: _Slots) -> _Read:
+        read = _Read(slots.own.size)
+        requests: list[Request] = []
+        filled: list[int] = []
+        for drawn in self._schedule.batch_rows(step, self._settings.sources):
+            source = drawn.source
+            local_slots = slots.local[drawn.slots]
+            is_ours = local_slots >= 0
+            ours = local_slots[is_ours]
+            shards, offsets = source.locate(drawn.rows[is_ours])
+            requests += [(source, shard, row) for shard, row in zip(shards.tolist(), offsets.tolist(), strict=True)]
+            filled += ours.tolist()
+            read.slots_by_layout[source.layout] += ours.tolist()
+            read.source_numbers[ours] = self._settings.source_numbers.get(source.id, 0)
+            if drawn.starts is not None:
+                read.starts[ours] = drawn.starts[is_ours]
+        for slot, record in zip(filled, self._records(requests), strict=True):
+            read.records[slot] = record
+        return read
+
+    def _records(self, requests: list[Request]) -> list[bytes]:
+        if not self._settings.split_length:
+            return self._pool.read(requests)
+        distinct = list(dict.fromkeys(requests))
+        found = dict(zip(distinct, self._pool.read(distinct), strict=True))
+        return [found[request] for request in requests]
+
+    def _assemble(self, read: _Read) -> Batch:
+        every_slot = list(range(len(read.records)))
+        by_layout = read.slots_by_layout
+        if len(by_layout) <= 1:
+            return self._arrays(next(iter(by_layout), self._layout), read, every_slot)
+        # A mixture of sources that are stored differently, such as text and chats. Empty slots go with the first.
+        next(iter(by_layout.values())).extend(set(every_slot).difference(*by_layout.values()))
+        parts = [self._arrays(layout, read, slots) for layout, slots in by_layout.items()]
+        order = np.argsort([slot for slots in by_layout.values() for slot in slots])
+        return {key: np.concatenate([part[key] for part in parts])[order] for key in parts[0]}
+
+    def _arrays(self, stored: Layout, read: _Read, slots: list[int]) -> Batch:
+        records = [read.records[slot] for slot in slots]
+        length = self._layout.length
+        if stored.length == length and not read.starts.any():
+            rows = self._decoded(stored, records)
+        else:
+            numbers: dict[bytes, int] = {}
+            which = np.array([numbers.setdefault(record, len(numbers)) for record in records], np.int64)
+            rows = cut_rows(self._decoded(stored, list(numbers)), which, read.starts[slots], length, stored.pad_id)
+        settings = self._settings
+        if settings.for_sampling:
+            batch = left_padded(rows, stored)
+        elif has_targets(stored):
+            batch = assemble(rows, replace(stored, length=length), shift=settings.shift)
+        else:
+            batch = arrays_by_role(rows, self._layout, self._layout.role_widths)
+        if settings.with_text:
+            batch |= as_text(rows, stored, settings.first_source.snapshot_on_disk().model)
+        if settings.with_source_ids:
+            is_packed = has_targets(stored) and not settings.for_sampling
+            batch[SOURCE_IDS] = _source_ids(read.source_numbers[slots], rows.lengths, length if is_packed else 1)
+        return batch
+
+    def _decoded(self, layout: Layout, records: list[bytes]) -> Rows:
+        rows = with_kept_numbers(decode_rows(layout, records), layout)
+        return as_one_segment(rows) if self._settings.merge_segments else rows
+
+
+def _source_ids(numbers: Array, lengths: Array, width: int) -> Array:
+    """Gives each token its row's source, and padding -1. A row of one example may have a width of 1."""
+    filled = np.minimum(lengths, width)
+    values = np.column_stack([numbers, np.full_like(numbers, -1)])
+    return np.repeat(values, np.column_stack([filled, width - filled]).ravel()).reshape(-1, width)

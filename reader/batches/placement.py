@@ -1,0 +1,51 @@
+"""Which rows of the global batch this host reads, and what it hands over."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from reader.batches.assembly import Batch
+from shard_format import UsageError
+from shard_format.arithmetic import Array
+
+
+class Placement(Protocol):
+    """`lead` is the global shape before a row's own: `(batch,)`, or `(microbatches, batch / microbatches)`."""
+
+    def check(self, lead: tuple[int, ...], shapes: dict[str, tuple[int, ...]]) -> None:
+        """Raises `UsageError` if arrays of these shapes cannot be divided among the hosts."""
+
+    def own_rows(self, lead: tuple[int, ...]) -> Array:
+        """Returns this host's rows along the last axis of `lead`, ascending."""
+
+    def deliver(self, batch: Batch, lead: tuple[int, ...], own_rows: Array) -> dict[str, Any]:
+        """Turns this host's rows into what the trainer is given."""
+
+    def agree(self, lead: tuple[int, ...], facts: dict[str, object]) -> None:
+        """Raises if the hosts' facts differ."""
+
+
+@dataclass(frozen=True)
+class HostSlice:
+    """One of `count` equal slices of each batch, as numpy."""
+
+    index: int
+    count: int
+
+    def check(self, lead: tuple[int, ...], shapes: dict[str, tuple[int, ...]]) -> None:
+        if lead[-1] % self.count:
+            raise UsageError(f"A {describe(lead)} does not divide among {self.count} hosts.")
+
+    def own_rows(self, lead: tuple[int, ...]) -> Array:
+        return np.arange(lead[-1]).reshape(self.count, -1)[self.index]
+
+    def deliver(self, batch: Batch, lead: tuple[int, ...], own_rows: Array) -> dict[str, Any]:
+        return batch
+
+    def agree(self, lead: tuple[int, ...], facts: dict[str, object]) -> None:
+        """Does nothing: without a mesh there is no way to reach the other hosts."""
+
+
+def describe(lead: tuple[int, ...]) -> str:
+    return f"{'microbatch' if len(lead) > 1 else 'batch'} of {lead[-1]} rows"

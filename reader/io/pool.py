@@ -1,0 +1,101 @@
+"""One place from which the rows of all of a reader's sources are read."""
+
+import resource
+from collections.abc import Sequence
+from concurrent.futures import Future
+from functools import lru_cache
+
+from reader.io.remote.by_row import KeyedLocks, with_retries
+from reader.io.remote.rows import RemoteRows
+from reader.io.threads import Threads
+from reader.ordering.schedule import Schedule
+from reader.settings import ReadLimits, Settings
+from reader.sources import Request, Source
+from shard_format import DatasetError
+from shard_format.errors import MissingFile
+from shard_format.io.native_calls import native_call
+
+
+class ShardPool:
+    def __init__(self, settings: Settings) -> None:
+        remote = [source for source in settings.sources.values() if source.is_remote]
+        self._local = _LocalRows(settings.limits)
+        self._remote = RemoteRows(remote, settings.shuffle, settings.limits) if remote else None
+
+    def look_ahead(self, schedule: Schedule, sources: dict[str, Source], step: int) -> None:
+        """Tells the pool that the steps from this one on are coming, and that no earlier one is."""
+        if self._remote:
+            self._remote.look_ahead(schedule, sources, step)
+
+    def read(self, requests: Sequence[Request]) -> list[bytes]:
+        """Returns the rows' records, in the order of the requests."""
+        try:
+            return self._read(requests)
+        except MissingFile:
+            for source in {source for source, _, _ in requests}:
+                if source.stored and source.stored.has_been_purged():
+                    raise DatasetError(
+                        f"Records have been purged from {source.name} since this reader opened it, and the shards "
+                        "that held them are gone. Restart from your last checkpoint: its state goes on without them."
+                    ) from None
+            raise
+
+    def _read(self, requests: Sequence[Request]) -> list[bytes]:
+        if self._remote is None:
+            return self._local.read(requests)
+        remote = iter(self._remote.read([request for request in requests if request[0].is_remote]))
+        local = iter(self._local.read([request for request in requests if not request[0].is_remote]))
+        return [next(remote if source.is_remote else local) for source, _, _ in requests]
+
+    def close(self) -> None:
+        self._local.close()
+        if self._remote:
+            self._remote.close()
+
+
+class _LocalRows:
+    """Opens shards on first use, and closes the one that was used longest ago."""
+
+    def __init__(self, limits: ReadLimits) -> None:
+        self._limits = limits
+        self._open = lru_cache(maxsize=limits.max_open_shards or _default_open_shards())(Source.open_shard)
+        self._opening = KeyedLocks()
+        self._threads = Threads(limits.threads) if limits.threads else None  # they pay only on a network mount
+
+    def read(self, requests: Sequence[Request]) -> list[bytes]:
+        if self._threads is None:
+            opened = self._open
+            return [opened(source, shard).read(row) for source, shard, row in requests]
+        futures = [self._threads.submit(self._read_with_retries, *request) for request in requests]
+        return [self._result(future, request) for future, request in zip(futures, requests, strict=True)]
+
+    def close(self) -> None:
+        if self._threads:
+            self._threads.close()
+        self._open.cache_clear()
+
+    def _result(self, future: Future[bytes], request: Request) -> bytes:
+        try:
+            return future.result(self._limits.timeout)
+        except TimeoutError:
+            source, shard, _ = request
+            path = source.stored.shard_path(shard) if source.stored else source.name
+            raise DatasetError(f"Shard {path} gave no answer in {self._limits.timeout:g} seconds.") from None
+
+    @native_call()
+    def _read_with_retries(self, source: Source, shard: int, row: int) -> bytes:
+        try:
+            with self._opening[source, shard]:
+                reader = self._open(source, shard)
+            return reader.read(row)
+        except DatasetError:
+            if self._limits.attempts == 1:
+                raise
+        # The fault may lie in the open reader, so each later attempt opens the file anew.
+        return with_retries(self._limits.attempts - 1, lambda: source.open_shard(shard).read(row))
+
+
+def _default_open_shards() -> int:
+    """Returns 512, or an eighth of the process's limit on open files if that is less."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return 512 if limit == resource.RLIM_INFINITY else min(512, limit // 8)

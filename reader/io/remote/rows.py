@@ -1,0 +1,130 @@
+"""The rows of a reader's remote sources: from the cache where it has room, and otherwise by a request each."""
+
+import os
+import threading
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from reader.io.remote.by_row import RowRequests
+from reader.io.remote.cache import ShardCache, default_folder
+from reader.io.remote.downloads import Downloads
+from reader.io.remote.working_sets import as_many_as_fit, plan_cache
+from reader.io.threads import Threads
+from reader.ordering.order import Shuffle, Window, windows_ahead
+from reader.ordering.schedule import Schedule
+from reader.settings import ReadLimits
+from reader.sources import Request, Source
+from shard_format import UsageError
+
+_THREADS = 64
+_STEPS_AHEAD = 16
+_STEPS_BETWEEN_LOOKS = 4
+_SECONDS_WITHOUT_THE_CACHE = 30  # after it has failed
+
+
+class SlowReadWarning(UserWarning):
+    """The batches will be right, but will come slowly. The message says why, and what to change."""
+
+
+class RemoteRows:
+    def __init__(self, sources: list[Source], shuffle: Shuffle | None, limits: ReadLimits) -> None:
+        self._threads = Threads(limits.threads or _THREADS)
+        self._by_row = RowRequests(limits)
+        self._downloads: Downloads | None = None
+        self._cached: frozenset[str] = frozenset()
+        self._cache_failed_at: float | None = None
+        self._looking = threading.Lock()
+        self._last_look: tuple[Schedule, int] | None = None
+        self._windows: list[Window] = []
+        try:
+            cache = _open_cache(limits)
+        except OSError as error:
+            _warn_of_failed_cache(error)
+            return
+        plan = plan_cache(sources, shuffle, cache.budget)
+        if plan.warning:
+            warnings.warn(plan.warning, SlowReadWarning, stacklevel=2)
+        manifests = [source.snapshot_on_disk().manifest for source in sources]
+        self._cached = plan.cached
+        self._downloads = Downloads(cache, limits, max(manifest.bytes // manifest.shards for manifest in manifests))
+
+    def look_ahead(self, schedule: Schedule, sources: dict[str, Source], step: int) -> None:
+        """Starts to fetch the shards that the steps from this one on will need, and releases those before it."""
+        with self._looking:
+            if self._downloads is None or not self._is_time_to_look(schedule, step):
+                return
+            self._last_look = (schedule, step)
+            by_source = [
+                list(windows_ahead(sources[key], cursor, count, schedule.shuffle, epochs))
+                for key, cursor, count, epochs in schedule.coming(step, _STEPS_AHEAD)
+                if key in self._cached
+            ]
+            # Every source's present window comes before any source's next one.
+            ranked = [(rank, window) for windows in by_source for rank, window in enumerate(windows)]
+            windows = [window for _, window in sorted(ranked, key=lambda pair: pair[0])]
+            if windows != self._windows:
+                self._windows = windows
+                self._downloads.want(as_many_as_fit(windows, self._downloads.cache.budget))
+
+    def read(self, requests: Sequence[Request]) -> list[bytes]:
+        """Returns the rows' records, in the order of the requests."""
+        found = self._from_cache(requests)
+        absent = dict.fromkeys(request[:2] for request, record in zip(requests, found, strict=True) if record is None)
+        if absent and self._fetch([(source, shard) for source, shard in absent if source.id in self._cached]):
+            found = [record or self._from_cache([request])[0] for request, record in zip(requests, found, strict=True)]
+        others = [request for request, record in zip(requests, found, strict=True) if record is None]
+        requested = iter(self._threads.map(self._by_row.read, others))
+        return [record or next(requested) for record in found]
+
+    def close(self) -> None:
+        self._threads.close()
+        self._by_row.close()
+        if self._downloads:
+            self._downloads.close()
+
+    def _is_time_to_look(self, schedule: Schedule, step: int) -> bool:
+        if self._last_look is None:
+            return True
+        last_schedule, last_step = self._last_look
+        return schedule is not last_schedule or abs(step - last_step) >= _STEPS_BETWEEN_LOOKS
+
+    def _from_cache(self, requests: Sequence[Request]) -> list[bytes | None]:
+        if self._downloads is None:
+            return [None] * len(requests)
+        read = self._downloads.read
+        return [read(source, shard, row) if source.id in self._cached else None for source, shard, row in requests]
+
+    def _fetch(self, shards: list[tuple[Source, int]]) -> bool:
+        """Waits for these shards. Returns False if it did not try, as the cache has just failed."""
+        failed_at = self._cache_failed_at
+        if self._downloads is None or (failed_at and time.monotonic() - failed_at < _SECONDS_WITHOUT_THE_CACHE):
+            return False
+        try:
+            self._threads.map(self._downloads.fetch, shards)
+        except OSError as error:
+            if failed_at is None and not self._downloads.cache.is_closed:
+                _warn_of_failed_cache(error)
+            self._cache_failed_at = time.monotonic()
+        return True
+
+
+def _open_cache(limits: ReadLimits) -> ShardCache:
+    """Opens the folder that the settings name, or else the environment, or else the default one."""
+    folder = limits.cache_dir or os.environ.get("TOKENMILL_CACHE_DIR")
+    budget = limits.cache_bytes
+    if budget is None and (text := os.environ.get("TOKENMILL_CACHE_BYTES")):
+        if not text.isdecimal():
+            raise UsageError(f"TOKENMILL_CACHE_BYTES must be a whole number of bytes, not {text!r}.")
+        budget = int(text)
+    return ShardCache(Path(folder).expanduser().absolute() if folder else default_folder(), budget)
+
+
+def _warn_of_failed_cache(error: OSError) -> None:
+    warnings.warn(
+        f"The shard cache cannot be used: {error}. Reading will be slow: each row that is not cached costs a request. "
+        "Set TOKENMILL_CACHE_DIR to a local disk with room, and TOKENMILL_CACHE_BYTES to what all its readers may use.",
+        SlowReadWarning,
+        stacklevel=2,
+    )

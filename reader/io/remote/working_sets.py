@@ -1,0 +1,106 @@
+"""How much of each source is in use at once, and so whether its shards can be kept in the cache."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from reader.io.remote.cache import SMALLEST_CHARGE, size_text
+from reader.io.remote.entries import bytes_a_row
+from reader.ordering.order import Shuffle, Window
+from reader.sources import Source
+
+_SHARE_OF_THE_BUDGET = 0.9  # shards differ in size
+_MOST_SHARDS_IN_A_FULL_SHUFFLE = 4096  # past this, hardly two rows of a batch share a download
+_SLOW_START_BYTES = 4 << 30
+_USUAL_WINDOW = 64
+_USUAL_WINDOW_BYTES = 8 << 30
+
+
+@dataclass(frozen=True)
+class CachePlan:
+    cached: frozenset[str]  # the ids of the sources that are read in whole shards; the others are read row by row
+    warning: str | None
+
+
+def mean_shard_bytes(source: Source) -> int:
+    """Estimates what one of a source's shards takes in the cache."""
+    manifest = source.snapshot_on_disk().manifest
+    return max(SMALLEST_CHARGE, bytes_a_row(manifest) * manifest.rows // manifest.shards)
+
+
+def window_for(sources: Iterable[Source], window_bytes: int = _USUAL_WINDOW_BYTES) -> int:
+    """Returns the largest window, up to 64, at which the sources' present windows together fit that many bytes."""
+    return max(1, min(_USUAL_WINDOW, window_bytes // sum(map(mean_shard_bytes, sources))))
+
+
+def is_large(sources: list[Source]) -> bool:
+    """Returns whether a full shuffle would need more of these sources at once than two of their usual windows."""
+    shards = [source.snapshot_on_disk().manifest.shards for source in sources]
+    return max(shards) > 2 * window_for(sources)
+
+
+def plan_cache(sources: list[Source], shuffle: Shuffle | None, budget: int) -> CachePlan:
+    """Gives the budget to the sources with the smallest working sets first, and says what will be slow."""
+    is_full_shuffle = shuffle is not None and shuffle.window is None
+    needs = {source: _shards_in_use(source, shuffle) * mean_shard_bytes(source) for source in sources}
+    room = budget * _SHARE_OF_THE_BUDGET
+    cached = []
+    by_row = []
+    for source in sorted(sources, key=lambda source: needs[source]):
+        is_too_scattered = is_full_shuffle and _shards_in_use(source, shuffle) > _MOST_SHARDS_IN_A_FULL_SHUFFLE
+        if needs[source] <= room and not is_too_scattered:
+            cached.append(source)
+            room -= needs[source]
+        else:
+            by_row.append(source)
+
+    warning = None
+    download = sum(source.snapshot_on_disk().manifest.bytes for source in cached)
+    if by_row:
+        in_use = f"{sum(_shards_in_use(source, shuffle) for source in sources):,} shards"
+        warning = (
+            f"Reading {_names(by_row)} will be slow: each row costs a request or two. This order uses {in_use} "
+            f"({size_text(sum(needs.values()))}) at a time, and the cache's budget is {size_text(budget)}. "
+            + _remedy(sources, shuffle, budget)
+        )
+    elif is_full_shuffle and download > _SLOW_START_BYTES:
+        warning = (
+            f"The first batches of {_names(cached)} will be slow: a full shuffle needs all {size_text(download)} "
+            "to be downloaded at the start. " + _remedy(sources, shuffle, budget)
+        )
+    return CachePlan(frozenset(source.id for source in cached), warning)
+
+
+def as_many_as_fit(windows: list[Window], budget: int) -> Iterator[tuple[Source, int]]:
+    """Yields the windows' shards in order, until they would fill the cache."""
+    room = budget * _SHARE_OF_THE_BUDGET
+    seen = set()  # the next epoch may start with the same shards
+    for window in windows:
+        shard_bytes = mean_shard_bytes(window.source)
+        for shard in window.shards():
+            if (window.source, shard) not in seen:
+                room -= shard_bytes
+                if room < 0:
+                    return
+                seen.add((window.source, shard))
+                yield window.source, shard
+
+
+def _shards_in_use(source: Source, shuffle: Shuffle | None) -> int:
+    """Counts the shards of the present window and of the next one, which is fetched meanwhile."""
+    shards = source.snapshot_on_disk().manifest.shards
+    if shuffle is None:
+        return min(shards, 2)
+    return shards if shuffle.window is None else min(shards, 2 * shuffle.window)
+
+
+def _remedy(sources: list[Source], shuffle: Shuffle | None, budget: int) -> str:
+    more_room = "a larger cache (TOKENMILL_CACHE_DIR and TOKENMILL_CACHE_BYTES)"
+    window_bytes = budget // 4  # two windows, and as much again for the steps that span several
+    if shuffle is None or window_bytes < sum(map(mean_shard_bytes, sources)):
+        return f"Give the reader {more_room}."
+    window = window_for(sources, min(window_bytes, _USUAL_WINDOW_BYTES))
+    return f"In a new run, use shuffle(seed, window={window}). To keep this order, use a local copy or {more_room}."
+
+
+def _names(sources: list[Source]) -> str:
+    return sources[0].name if len(sources) == 1 else f"{sources[0].name} and {len(sources) - 1} more"

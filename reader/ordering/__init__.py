@@ -1,0 +1,1 @@
+"""Which rows make up each step. It is all arithmetic, and reads no row."""

@@ -1,0 +1,185 @@
+"""Which rows make up the batch at each step.
+
+A run is a short list of phases. A new one starts at a stage of a mixture or of the batch size, at a skip, and wherever
+a run resumed with other settings.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+from reader.batches.splitting import WHOLE_ROWS, Split, before_unfinished_row
+from reader.ordering.interleave import SHARE_BITS
+from reader.ordering.order import Cursor, Shuffle, next_rows
+from reader.ordering.phase import Phase, Steering
+from reader.ordering.timeline import Moment
+from reader.settings import Ending, Settings, WeightsBy
+from reader.sources import Source
+from shard_format import UsageError
+from shard_format.arithmetic import Array, ceil_div
+
+
+class Drawn(NamedTuple):
+    """A source's part of a global batch."""
+
+    source: Source
+    slots: Array
+    rows: Array  # the stored row for each slot
+    starts: Array | None  # the token of that row at which each starts, if rows are split
+
+
+@dataclass(frozen=True)
+class Schedule:
+    shuffle: Shuffle | None
+    phases: tuple[Phase, ...]
+
+    @classmethod
+    def begin(cls, settings: Settings) -> "Schedule":
+        return cls(settings.shuffle, ()).continued(0, settings)
+
+    def continued(self, step: int, settings: Settings) -> "Schedule":
+        """Keeps what came before `step`, and goes on from there with these settings and their snapshots."""
+        phases = [phase for phase in self.phases if phase.step <= step]
+        step_of = partial(step_at, phases, settings)
+        while True:
+            weights, batch_size = settings.weights.at(step, step_of), settings.batch_sizes.at(step, step_of)
+            if new_phase := _phase_for(step, weights, batch_size, settings, phases):
+                phases[:] = [*(phase for phase in phases if phase.step < step), new_phase]
+            schedule = Schedule(self.shuffle, tuple(phases))
+            changes = settings.weights.changes_after(step, step_of) + settings.batch_sizes.changes_after(step, step_of)
+            end = schedule.end(settings.ending)
+            if not changes or (end is not None and end < min(changes)):
+                return schedule
+            step = min(changes)
+
+    def skipping(self, step: int, count: int, settings: Settings) -> "Schedule":
+        """Gives `step` the batch that would have come `count` later, were nothing to change meanwhile."""
+        earlier = [phase for phase in self.phases if phase.step < step]
+        return Schedule(self.shuffle, (*earlier, self.phase_at(step).going_on(step, count))).continued(step, settings)
+
+    def phase_at(self, step: int) -> Phase:
+        return self.phases[bisect_right(self.phases, step, key=lambda phase: phase.step) - 1]
+
+    def end(self, ending: Ending) -> int | None:
+        """Returns the step after the last, or None if the run never ends."""
+        phase = self.phases[-1]
+        if phase.rows is None or ending is Ending.PAD_FOREVER:
+            return None
+        return phase.step + ending.batches_in(phase.rows, phase.batch_size)
+
+    def step_leaving(self, rows: float, since: int) -> int:
+        """In a run that ends, returns the first step at which no more than so many rows are left."""
+        phases = self.phases[self.phases.index(self.phase_at(since)) :]
+        for phase, next_step in zip(phases, [*(phase.step for phase in phases[1:]), math.inf], strict=True):
+            step = phase.step + math.ceil(max(0, (phase.rows or 0) - rows) / phase.batch_size)
+            if step <= next_step:
+                break
+        return step
+
+    def batch_rows(self, step: int, sources: Mapping[str, Source]) -> Iterator[Drawn]:
+        """Yields each source in a step's global batch, with the rows that it gives."""
+        phase = self.phase_at(step)
+        for key, cursor, slots in phase.draws(step, phase.batch_size):
+            if not len(slots):
+                continue
+            if key not in sources or sources[key].snapshot < cursor.snapshot:
+                wanted = f"snapshot {cursor.snapshot} of the dataset with id {key}"
+                raise UsageError(f"Step {step} read {wanted}, which is not among the sources given.")
+            source = sources[key]
+            if key in phase.steering.splits:
+                cursor, which, starts = phase.split_of(key).next_pieces(cursor, len(slots))
+                yield Drawn(source, slots, next_rows(source, cursor, int(which[-1]) + 1, self.shuffle)[which], starts)
+            else:
+                yield Drawn(source, slots, next_rows(source, cursor, len(slots), self.shuffle), None)
+
+    def coming(self, step: int, steps: int) -> Iterator[tuple[str, Cursor, int, int | None]]:
+        """For the next few steps, yields each source, its cursor, the stored rows that it will give, and its epochs."""
+        last_step = step + steps
+        for phase in (self.phase_at(step), *(phase for phase in self.phases if step < phase.step < last_step)):
+            first_step = max(step, phase.step)
+            for key, cursor, slots in phase.draws(first_step, (last_step - first_step) * phase.batch_size):
+                rows = ceil_div(len(slots), phase.split_of(key).pieces_of_a_row)
+                yield key, before_unfinished_row(cursor), rows, phase.epochs
+
+
+def tokens_a_step(phase: Phase, settings: Settings) -> int:
+    """Counts as a trainer does: the batch size times the length, with padding."""
+    lengths = [split.length for split in phase.steering.splits.values()]
+    lengths += [settings.sources[key].layout.length for key in phase.shares if key in settings.sources]
+    return phase.batch_size * next(iter(lengths), settings.layout.length)
+
+
+def step_at(phases: Sequence[Phase], settings: Settings, moment: Moment) -> int:
+    """Returns the first step from a moment on, if the last phase were to go on for ever."""
+    if not moment.is_in_tokens or not phases:
+        return moment.amount
+    tokens = moment.amount
+    reaching = phases[-1]
+    for phase, following in pairwise(phases):
+        in_phase = (following.step - phase.step) * tokens_a_step(phase, settings)
+        if tokens <= in_phase:
+            reaching = phase
+            break
+        tokens -= in_phase
+    return reaching.step + ceil_div(tokens, tokens_a_step(reaching, settings))
+
+
+def _phase_for(
+    step: int, weights: dict[str, float], size: int, settings: Settings, earlier: list[Phase]
+) -> Phase | None:
+    """Returns the phase that starts at a step, or None if the last one can simply go on."""
+    last = earlier[-1] if earlier else None
+    reached = last.cursors_at(step) if last else {}
+    cursors = dict(reached)
+    for key, source in settings.sources.items():
+        if key not in cursors:
+            cursors[key] = Cursor.at_start(source)
+        elif cursors[key].snapshot != source.snapshot:
+            cursors[key] = cursors[key].moved_to(source)
+    splits = _splits(settings, cursors)
+    caps = {}
+    for key, cap in sorted(settings.caps.items()):
+        history = [*(phase.cursors[key] for phase in earlier if key in phase.cursors), cursors[key]]
+        caps[key] = cap.rows(settings.sources[key], _rows_never_read(history))
+    shares = _row_shares(weights, splits, settings)
+    phase = Phase(step, size, settings.epochs, shares, dict(sorted(cursors.items())), Steering(0, caps, splits))
+    if last is None or _terms(phase) != _terms(last):
+        return phase
+    if cursors == reached:
+        return None
+    has_the_same_rows = all(key in reached and reached[key].rows == cursor.rows for key, cursor in cursors.items())
+    return replace(last.going_on(step), cursors=phase.cursors) if has_the_same_rows else phase  # as after a removal
+
+
+def _rows_never_read(history: list[Cursor]) -> int:
+    """A cursor stands at `epoch * rows + position`, but the epochs before an append had fewer rows."""
+    return sum(later.epoch * (later.rows - cursor.rows) for cursor, later in pairwise(history))
+
+
+def _terms(phase: Phase) -> tuple[object, ...]:
+    """A split into whole rows serves only to finish a row, so it changes nothing once that is done."""
+    splits = {key: split for key, split in phase.steering.splits.items() if split.pieces_of_a_row > 1}
+    return phase.batch_size, phase.epochs, phase.shares, phase.steering.caps, splits
+
+
+def _splits(settings: Settings, cursors: Mapping[str, Cursor]) -> dict[str, Split]:
+    length = settings.layout.length
+    sources = sorted(settings.sources.items())
+    split = [(key, source) for key, source in sources if source.layout.length > length or cursors[key].resume_at]
+    return {key: Split(source.layout.length, length) for key, source in split}
+
+
+def _row_shares(weights: dict[str, float], splits: dict[str, Split], settings: Settings) -> dict[str, int]:
+    """Turns shares of tokens or examples into shares of rows: a source with emptier rows needs more of them."""
+    rates = {}
+    for key, weight in sorted(weights.items()):
+        source = settings.sources[key]
+        if weight:
+            amount = source.tokens if settings.weights_by is WeightsBy.TOKENS else source.examples
+            rates[key] = weight * (source.rows * splits.get(key, WHOLE_ROWS).pieces_of_a_row) / amount
+    total = math.fsum(rates.values())  # `sum` rounds differently from Python 3.12 on
+    return {key: max(1, round(rate / total * (1 << SHARE_BITS))) for key, rate in rates.items()}

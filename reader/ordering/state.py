@@ -1,0 +1,162 @@
+"""The reader's state: a schedule and a step as plain JSON, and how a reader goes on from one."""
+
+import json
+import os
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from reader.ordering.history import History
+from reader.ordering.order import Cursor, Shuffle
+from reader.ordering.permutation import ORDER_VERSION
+from reader.ordering.phase import Phase
+from reader.ordering.schedule import Schedule
+from reader.settings import Settings
+from reader.sources import Source
+from shard_format import UsageError
+from shard_format.io import stored_json
+from shard_format.tally import Count
+
+STATE_VERSION = 3  # older ones can be read too
+
+
+class RemovalWarning(UserWarning):
+    """Records have been removed from a dataset since a state was saved."""
+
+
+@dataclass(frozen=True)
+class _Versions:
+    version: int
+    order: int
+
+
+@dataclass(frozen=True)
+class _State(_Versions):
+    step: int
+    shuffle: Shuffle | None
+    phases: tuple[Phase, ...] = ()  # in version 1
+    history: History | None = None  # from version 2 on
+    paths: dict[str, str] = field(default_factory=dict)  # where a mixture's sources were, by id
+
+
+def state_of(schedule: Schedule, step: int, settings: Settings) -> dict[str, Any]:
+    """Returns the state of a run that is about to give this step."""
+    state: dict[str, Any] = {
+        "version": STATE_VERSION,
+        "order": ORDER_VERSION,
+        "step": step,
+        "shuffle": schedule.shuffle,
+    }
+    state["history"] = History.of(schedule.phases)
+    if settings.is_mixture:
+        state["paths"] = {key: source.snapshot_on_disk().root for key, source in sorted(settings.sources.items())}
+    plain: dict[str, Any] = json.loads(stored_json.encode(state))
+    return plain
+
+
+def parse_state(given: Mapping[str, Any]) -> tuple[Schedule, int]:
+    """Returns a state's schedule and step. Raises `UsageError` for anything else, and for a state that is too new."""
+    state = _parse(given)
+    return Schedule(state.shuffle, state.phases), state.step
+
+
+def _parse(given: Mapping[str, Any]) -> _State:
+    try:
+        ours = {each.name: given[each.name] for each in fields(_State) if each.name in given}
+        plain = json.loads(json.dumps(ours, default=_as_json), parse_float=_as_whole_number)
+        versions = stored_json.from_plain(plain, _Versions)
+        is_too_new = versions.version > STATE_VERSION or versions.order > ORDER_VERSION
+        state = None if is_too_new else stored_json.from_plain(plain, _State)
+        if state and state.history:
+            state = replace(state, phases=state.history.phases())
+        if state and (not state.phases or state.step < 0):
+            raise ValueError("it has no phases, or a step below 0")
+    except (ValueError, TypeError, AttributeError, LookupError) as error:
+        raise UsageError(f"This is not a state from a tokenmill reader's get_state(): {error!r}") from None
+    if state is None:
+        raise UsageError("The reader state is from a newer version of tokenmill. Upgrade tokenmill.")
+    return state
+
+
+def _as_json(value: Any) -> Any:
+    """Converts what a checkpoint library may have made of a state's values: its own mappings, and arrays."""
+    return dict(value) if isinstance(value, Mapping) else value.tolist()
+
+
+def _as_whole_number(text: str) -> int | float:
+    """Reads `2.0` as 2: a state has only whole numbers, but some stores keep them as floats."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+def restore(state: Mapping[str, Any], settings: Settings) -> tuple[Schedule, int, Settings]:
+    """Returns the schedule and step to go on with, and the settings with each source at the state's snapshot."""
+    parsed = _parse(state)
+    schedule, step = Schedule(parsed.shuffle, parsed.phases), parsed.step
+    if schedule.shuffle != settings.shuffle:
+        raise UsageError(
+            f"The state is from a reader with {_describe(schedule.shuffle)}, "
+            f"but this one has {_describe(settings.shuffle)}."
+        )
+    cursors = schedule.phase_at(step).cursors
+    if cursors.keys().isdisjoint(settings.sources) and not (settings.is_mixture and settings.rebuilt):
+        ours = ", ".join(f"{source.name} has id {key}" for key, source in settings.sources.items())
+        raise UsageError(f"The state is from another dataset: it has id {', '.join(cursors)}, but {ours}.")
+    _check_for_rebuilt_sources(schedule.phase_at(step), parsed.paths, settings)
+    sources = dict(settings.sources)
+    for key in cursors.keys() & sources.keys():
+        cursor = cursors[key]
+        source = sources[key]
+        if settings.is_pinned and cursor.snapshot != source.snapshot:
+            raise UsageError(
+                f"The state is at snapshot {cursor.snapshot} of {source.name}, but snapshot={source.snapshot} was "
+                "asked for. Leave `snapshot` out, restore, and then call move_to_snapshot()."
+            )
+        sources[key] = source_at(source, cursor)
+        _warn_of_removals(sources[key], cursor, newest=source)
+    settings = replace(settings, sources=sources)
+    return schedule.continued(step, settings), step, settings
+
+
+def _check_for_rebuilt_sources(phase: Phase, paths: dict[str, str], settings: Settings) -> None:
+    """Refuses a source that stands where another stood: it would start again from its first row."""
+    gone = phase.shares.keys() - settings.sources.keys()
+    for key, source in settings.sources.items():
+        if key in phase.cursors or source.stored is None or source.stored.root in settings.rebuilt:
+            continue
+        remedy = f"If that is meant, call allow_rebuilt({source.name!r}), or give MaxText's adapter --allow-rebuilt."
+        if os.path.realpath(source.stored.root) in map(os.path.realpath, paths.values()):
+            raise UsageError(
+                f"{source.name} has been rebuilt since the state was saved, so it would start again from its first "
+                f"row. Put the old dataset back. {remedy}"
+            )
+        if gone - paths.keys():  # an older state, with no paths
+            message = f"The state has a source that is gone, and {source.name} starts from its first row. {remedy}"
+            warnings.warn(message, stacklevel=4)
+
+
+def source_at(source: Source, cursor: Cursor) -> Source:
+    """Opens the snapshot that a cursor is in, as its run sees it, and checks that it still has the same rows."""
+    source = source.at(cursor.snapshot)
+    before_purges = source.stored.manifest.digests_before_purges if source.stored else {}
+    if cursor.digest not in (source.digest, *before_purges):
+        raise UsageError(f"Snapshot {cursor.snapshot} of {source.name} has other rows than the one in the state had.")
+    return source if source.view == cursor.view else replace(source, view=cursor.view)
+
+
+def _warn_of_removals(source: Source, cursor: Cursor, newest: Source) -> None:
+    if source.stored is None or newest.stored is None:
+        return
+    removed = source.stored.manifest.counts[Count.RECORDS_REMOVED]
+    if cursor.digest != source.digest:
+        purged = removed - source.stored.manifest.digests_before_purges[cursor.digest]
+        message = f"Records have been purged from {source.name} since the state was saved: {purged:,} in its snapshot."
+        warnings.warn(f"{message} Their rows are shorter, and all else is as it was.", RemovalWarning, stacklevel=4)
+    if (still_there := newest.stored.manifest.counts[Count.RECORDS_REMOVED] - removed) > 0:
+        message = f"Records were removed from {source.name} after the state's snapshot: {still_there:,}."
+        warnings.warn(f"{message} Call move_to_snapshot() to go on without them.", RemovalWarning, stacklevel=4)
+
+
+def _describe(shuffle: Shuffle | None) -> str:
+    return f"shuffle seed {shuffle.seed} and window {shuffle.window}" if shuffle else "no shuffle (and so no seed)"

@@ -1,0 +1,340 @@
+"""Reads, listings and atomic writes, on a local disk or an object store. Every request to a store is made here."""
+
+import fcntl
+import os
+import re
+import shutil
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import fsspec
+
+from shard_format.errors import MissingFile, StorageError, UsageError
+from shard_format.io.storage_errors import translated
+
+DRAFT_SUFFIX = ".draft"
+_UPLOAD_BLOCK = 256 << 20  # S3 takes 10,000 of them for a file
+_EXTRAS = {"gs": "gcp", "gcs": "gcp", "s3": "s3", "s3a": "s3"}
+_AT_A_COMMIT = re.compile(r"hf://[^@]*@[0-9a-f]{40}(/|$)")
+_clients_before_a_fork: list[Any] = []
+_inherited_clients: list[Any] = []
+
+T = TypeVar("T")
+Info = dict[str, Any]  # what fsspec says of a file: its name, size and type, and the store's own keys
+
+
+def locate(path: str | os.PathLike[str]) -> str:
+    """Returns the one spelling of a path: absolute if local, and with no trailing slash."""
+    text = os.fspath(path).removeprefix("file://")
+    if is_local(text):
+        return os.path.abspath(os.path.expanduser(text))
+    return text.rstrip("/")
+
+
+def is_local(path: str) -> bool:
+    return "://" not in path
+
+
+def filesystem(path: str) -> Any:
+    """Returns the fsspec file system that holds a path. A process has one for each store, and so one client."""
+    if is_local(path):
+        return fsspec.filesystem("file")
+    try:
+        if _inherited_clients and path.startswith(("gs://", "gcs://")):
+            return sys.modules["gcsfs.core"].GCSFileSystem()
+        return fsspec.core.url_to_fs(path)[0]
+    except (ImportError, ValueError) as error:
+        extra = _EXTRAS.get(path.partition("://")[0])
+        remedy = f" Install tokenmill with its `{extra}` extra." if extra else ""
+        raise UsageError(f"Cannot reach {path}: {str(error).rstrip('.')}.{remedy}") from error
+
+
+def _after_a_fork() -> None:
+    """gcsfs's default class talks gRPC, which hangs in the child of a process that has used it.
+
+    So such a child, as a DataLoader's worker is, takes the class that has only HTTP. It holds its parent's clients, as
+    freeing them would call gRPC too.
+    """
+    _inherited_clients.extend(_clients_before_a_fork)
+
+
+def _before_a_fork() -> None:
+    default_class = getattr(sys.modules.get("gcsfs"), "GCSFileSystem", None)
+    _clients_before_a_fork[:] = default_class._cache.values() if default_class else ()
+
+
+os.register_at_fork(before=_before_a_fork, after_in_parent=_clients_before_a_fork.clear, after_in_child=_after_a_fork)
+
+
+def without_scheme(path: str) -> str:
+    """Returns a path as its file system spells it in listings: `gs://bucket/a` gives `bucket/a`."""
+    return str(fsspec.core.strip_protocol(path))
+
+
+def read(path: str) -> bytes:
+    """Reads a file as it is now. A client would answer from its cached listing that a new one is missing."""
+    return bytes(_request(path, "read", lambda fs: fs.cat_file(path), fresh=True))
+
+
+def read_dataset_file(path: str) -> bytes:
+    """Reads a file that a dataset lists, or raises `MissingFile`."""
+    try:
+        return read(path)
+    except FileNotFoundError:
+        raise MissingFile.at(path) from None
+
+
+def read_range(path: str, start: int, stop: int, timeout: float | None = None) -> bytes:
+    """Reads exactly these bytes, in one request. Raises `StorageError` if the store gives more or fewer."""
+    return checked_range(path, request_range(path, start, stop, timeout), start, stop)
+
+
+def request_range(path: str, start: int, stop: int, timeout: float | None = None) -> bytes:
+    """Asks for these bytes, and returns whatever the store gives."""
+
+    def request(fs: Any) -> bytes:
+        limit = {"timeout": timeout} if timeout and fs.async_impl else {}
+        try:
+            return bytes(fs.cat_file(path, start=start, end=stop, **limit))
+        except TimeoutError:
+            if not limit:
+                raise
+            raise StorageError(f"{path} gave no answer in {timeout:g} seconds.") from None
+
+    return _request(path, "read", request)
+
+
+def checked_range(path: str, data: bytes, start: int, stop: int) -> bytes:
+    """Returns a store's answer to a request for a range, if it has the right length."""
+    if len(data) != stop - start:
+        raise StorageError(
+            f"Cannot read {path}: the store gave {len(data):,} bytes for a range of {stop - start:,}. The transfer was "
+            "cut off, or the file has changed, or the store decompresses it (Content-Encoding) or serves no ranges."
+        )
+    return data
+
+
+def info(path: str, *, fresh: bool = True) -> Info:
+    """Returns what the store says of a file or folder. Without `fresh`, a recent listing may answer."""
+    found: Info = _request(path, "look up", lambda fs: fs.info(path), fresh=fresh)
+    return found
+
+
+def exists(path: str) -> bool:
+    return _type_of(path) is not None
+
+
+def is_file(path: str) -> bool:
+    return _type_of(path) == "file"
+
+
+def is_folder(path: str) -> bool:
+    return _type_of(path) == "directory"
+
+
+def _type_of(path: str) -> str | None:
+    """Looks a path up. fsspec's own `exists` and `isfile` would take a refusal or an outage for an absent file."""
+    if is_local(path):
+        if not os.path.exists(path):
+            return None
+        return "directory" if os.path.isdir(path) else "file"
+    try:
+        return str(info(path)["type"])
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def find(folder: str) -> dict[str, Info]:
+    """Returns every file below a folder, by its path with no scheme."""
+    return _request(folder, "list", lambda fs: dict(fs.find(folder, detail=True)), fresh=True)
+
+
+def glob(pattern: str) -> dict[str, Info]:
+    """Returns the files and folders that match, by their paths with no scheme."""
+    return _request(pattern, "list", lambda fs: dict(fs.glob(pattern, detail=True)), fresh=True)
+
+
+def listing(folder: str) -> dict[str, Info]:
+    """Returns every file below a folder, by its relative path. It is empty if there is no such folder."""
+    prefix = without_scheme(folder) + "/"
+    return {name.removeprefix(prefix): found for name, found in find(folder).items() if name.startswith(prefix)}
+
+
+def sizes(folder: str) -> dict[str, int]:
+    """Returns the size of each file in a folder that has no subfolders, in less memory than `listing` takes."""
+    if not is_local(folder):
+        return {name: found["size"] for name, found in listing(folder).items()}
+    found = {}
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+        for entry in entries:
+            with suppress(FileNotFoundError):  # a draft that has just been published
+                found[entry.name] = entry.stat().st_size
+    return found
+
+
+def modified(found: Info) -> float:
+    """Returns when a listed file was last written. One whose store gives no time is taken to be new."""
+    stamp = found.get("mtime") or found.get("LastModified") or found.get("created") or time.time()
+    return stamp.timestamp() if isinstance(stamp, datetime) else float(stamp)
+
+
+def remove(path: str) -> None:
+    """Deletes a file, if it is there."""
+    with suppress(FileNotFoundError):
+        _request(path, "delete", lambda fs: fs.rm_file(path))
+
+
+def remove_folder(folder: str) -> None:
+    """Deletes a folder with all that it holds, if it is there."""
+    with suppress(FileNotFoundError):
+        _request(folder, "delete", lambda fs: _remove_listed(fs, folder), fresh=True)
+
+
+def _remove_listed(fs: Any, folder: str) -> None:
+    if is_local(folder):
+        shutil.rmtree(folder)
+    elif files := fs.find(folder):
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(fs.rm_file, files))
+
+
+def move(path: str, place: str) -> None:
+    """Moves a file within one store. It appears whole."""
+    if is_local(path):
+        os.replace(path, place)
+    else:
+        _request(place, "write to", lambda fs: fs.cp_file(path, place))
+        remove(path)
+
+
+def write_stream(path: str, parts: Iterable[bytes]) -> None:
+    """Like `write`, for a file that neither memory nor the temporary folder may have room for."""
+    if is_local(path):
+        with draft(path) as local:
+            with local.open("wb") as file:
+                file.writelines(parts)
+            publish(local, path)
+        return
+    upload = _request(path, "write to", lambda fs: fs.open(path, "wb", block_size=_UPLOAD_BLOCK, autocommit=False))
+    for part in parts:
+        _request(path, "write to", partial(_write_to, upload, part))
+    _request(path, "write to", lambda _: (upload.close(), upload.commit()))
+
+
+def _write_to(upload: Any, part: bytes, _: object) -> None:
+    upload.write(part)
+
+
+def write(path: str, content: bytes) -> None:
+    """Replaces a file in one step: a reader sees the old content or the new, never a part."""
+    if not is_local(path):
+        _upload(path, lambda fs: fs.pipe_file(path, content))
+        return
+    with draft(path) as local:
+        local.write_bytes(content)
+        publish(local, path)
+
+
+def create(path: str, content: bytes) -> None:
+    """Like `write`, but raises `FileExistsError` if the file is there with other content.
+
+    A store may keep a write and still answer with an error, and then refuse the client's retry. So after any failure,
+    the file itself says whether this write was kept.
+    """
+    try:
+        _create(path, content)
+    except (FileExistsError, StorageError) as error:
+        if not exists(path):
+            raise
+        if read(path) != content:
+            raise FileExistsError(path) from error
+
+
+def _create(path: str, content: bytes) -> None:
+    if not is_local(path):
+        _upload(path, lambda fs: fs.pipe_file(path, content, mode="create"))
+        return
+    with draft(path) as local:
+        local.write_bytes(content)
+        _flush(local)
+        os.link(local, path)
+
+
+@contextmanager
+def draft(path: str) -> Iterator[Path]:
+    """Yields a local name to write to, from which `publish` can move the file to the folder of `path`.
+
+    Until the context ends, the file `is_held`, wherever it has been moved.
+    """
+    folder = Path(path).parent if is_local(path) else Path(tempfile.gettempdir())
+    folder.mkdir(parents=True, exist_ok=True)
+    local = folder / f".{uuid.uuid4().hex}{DRAFT_SUFFIX}"
+    try:
+        with local.open("xb") as file:
+            with suppress(OSError):  # some network mounts have no locks
+                fcntl.flock(file, fcntl.LOCK_EX)
+            yield local
+    finally:
+        local.unlink(missing_ok=True)
+
+
+def is_held(path: str) -> bool | None:
+    """Returns whether a living process holds a file that it drafted, or None where nothing can tell."""
+    if not is_local(path):
+        return None
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return None
+    return False
+
+
+def publish(local: Path, path: str) -> None:
+    """Moves or uploads a finished draft to its place, in one step."""
+    if is_local(path):
+        _flush(local)
+        local.replace(path)
+    else:
+        _upload(path, lambda fs: fs.put_file(str(local), path))
+
+
+def _upload(path: str, call: Callable[[Any], object]) -> None:
+    """Writes to a store, where an object appears whole or not at all."""
+    try:
+        _request(path, "write to", call)
+    except FileNotFoundError as error:
+        raise StorageError(f"Cannot write to {path}: its bucket does not exist.") from error
+
+
+def _flush(local: Path) -> None:
+    """Forces a file to disk. Without this, a power cut could leave its new name on an empty file."""
+    with local.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def _request(path: str, action: str, call: Callable[[Any], T], *, fresh: bool = False) -> T:
+    """Calls the path's file system. `fresh` first drops its cached listings, unless they cannot have changed."""
+    if is_local(path):
+        return call(filesystem(path))
+
+    def request() -> T:
+        fs = filesystem(path)
+        if fresh and not _AT_A_COMMIT.match(path):
+            fs.invalidate_cache()
+        return call(fs)
+
+    return translated(path, action, request)

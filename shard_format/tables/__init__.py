@@ -1,0 +1,1 @@
+"""What a dataset stores beside its rows."""

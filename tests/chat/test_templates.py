@@ -1,0 +1,35 @@
+"""Every real template gives the outcome that docs/templates.md claims for it, on each kind of chat."""
+
+import re
+
+import pytest
+
+from tests.chat import conformance
+from tests.fixtures import ROOT, TEMPLATES, needs_assets, needs_data
+
+pytestmark = needs_assets
+PAGE = (ROOT / "docs/templates.md").read_text()
+TABLE = re.findall(r"^\| ([a-z0-9_, ]+) \| (.+) \|$", PAGE, re.MULTILINE)
+DOCUMENTED = {name: refusals for names, refusals in TABLE for name in names.split(", ")}
+OTHER_TABLE = re.findall(r"^\| (\w+/[^|]+) \| (.+) \|$", PAGE, re.MULTILINE)
+OTHERS = {name: refusals for names, refusals in OTHER_TABLE for name in names.split(", ")}
+
+
+@pytest.mark.parametrize("name", conformance.template_names())
+def test_a_real_template_is_exact_but_for_its_documented_refusals(name):
+    assert conformance.refusals(conformance.check(TEMPLATES / f"{name}.jinja")) == DOCUMENTED[name]
+
+
+@needs_data
+@pytest.mark.parametrize("name", conformance.other_templates())
+def test_a_template_from_elsewhere_is_exact_on_all_that_transformers_renders(name):
+    outcomes = conformance.check(conformance.other_templates()[name])
+    assert conformance.our_refusals(outcomes) == OTHERS.get(name, "none")
+
+
+def test_the_page_lists_every_template_and_its_totals_are_the_tables():
+    assert sorted(DOCUMENTED) == conformance.template_names()
+    runs = len(DOCUMENTED) * len(conformance.CHATS)
+    kinds = [kinds for cell in DOCUMENTED.values() for kinds in re.findall(r"(?:^|; )([a-z, ]+):", cell)]
+    refused = sum(len(each.split(", ")) for each in kinds)
+    assert f"Of those {runs} runs, {runs - refused} are exact and {refused} are refused" in PAGE

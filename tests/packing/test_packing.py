@@ -1,0 +1,73 @@
+"""One contract for every packer, and the row codec, on seeded random blocks."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from beam_jobs.packing import PACKERS, pack
+from beam_jobs.recipe.choices import Packing
+from shard_format.rows.codec import decode_rows, encode_rows
+from shard_format.rows.layout import NO_TOKEN, SEGMENT, Chunks, Column, Layout, token_column
+
+
+def random_chunks(rng, length):
+    """Whole documents, in which a token's value is its place in the block."""
+    sizes = rng.integers(1, rng.choice([2, length // 3 + 2, length + 1]), rng.integers(1, 80)).clip(max=length)
+    segments = np.zeros(len(sizes), SEGMENT)
+    segments["length"], segments["next"], segments["record"] = sizes, NO_TOKEN, np.arange(len(sizes))
+    return Chunks({"tokens": np.arange(sizes.sum())}, np.cumsum(sizes) - sizes, segments)
+
+
+def rows_of(chunks, bounds):
+    return [chunks.segments[a:b] for a, b in pairwise(bounds)]
+
+
+@pytest.mark.parametrize("packing", PACKERS)
+def test_every_token_is_placed_once_within_the_limits(packing):
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        length, cap = int(rng.integers(1, 40)), rng.choice([None, 1, 2, 5])
+        given = random_chunks(rng, length)
+        chunks, bounds = pack(given, packing, length, cap)
+        assert all(0 < row["length"].sum() <= length and len(row) <= (cap or length) for row in rows_of(chunks, bounds))
+        placed = [np.arange(a, a + n) for a, n in zip(chunks.starts, chunks.segments["length"], strict=True)]
+        assert np.array_equal(np.sort(np.concatenate(placed)), given.values["tokens"])
+        assert np.array_equal(chunks.starts, given.starts[chunks.segments["record"]] + chunks.segments["offset"])
+        if packing is not Packing.CONCAT:
+            assert len(chunks.segments) == len(given.segments)
+        elif cap is None:
+            assert len(bounds) - 1 == -(-len(given.values["tokens"]) // length)
+
+
+@pytest.mark.parametrize("packing", [Packing.BEST_FIT, Packing.FIRST_FIT])
+def test_rows_are_as_full_as_the_textbook_algorithm_makes_them(packing):
+    rng = np.random.default_rng(1)
+    for _ in range(100):
+        given, fills = random_chunks(rng, 30), []
+        sizes = given.segments["length"].tolist()
+        for size in sorted(sizes, reverse=True) if packing is Packing.BEST_FIT else sizes:
+            fitting = [n for n, fill in enumerate(fills) if fill + size <= 30]
+            if not fitting:
+                fills.append(size)
+            else:
+                fills[max(fitting, key=fills.__getitem__) if packing is Packing.BEST_FIT else fitting[0]] += size
+        assert sorted(row["length"].sum() for row in rows_of(*pack(given, packing, 30, None))) == sorted(fills)
+
+
+@pytest.mark.parametrize("vocab_size", [1 << 16, (1 << 16) + 1, 1 << 31])
+def test_rows_come_back_from_their_records(vocab_size):
+    rng = np.random.default_rng(2)
+    layout = Layout("pretrain", 30, None, vocab_size, 7, (token_column(vocab_size), Column("extra", "<f4", (2,))))
+    for _ in range(50):
+        chunks, bounds = pack(random_chunks(rng, 30), Packing.FIRST_FIT, 30, None)
+        size = len(chunks.values["tokens"])
+        chunks.values.update(tokens=vocab_size - 1 - rng.integers(0, 9, size), extra=rng.random((size, 2), np.float32))
+        chunks.segments["offset"], chunks.segments["record"] = 1 << 40, 1 << 33
+        rows = decode_rows(layout, list(encode_rows(layout, chunks, bounds)))
+        assert np.array_equal(rows.segments, chunks.segments)
+        places = zip(rows.segment_rows(), rows.segment_starts(), chunks.starts, rows.segments["length"], strict=True)
+        for row, at, start, length in places:
+            for name, values in chunks.values.items():
+                assert np.array_equal(rows.values[name][row, at : at + length], values[start : start + length])
+        assert (rows.values["tokens"][np.arange(30) >= rows.lengths[:, None]] == 7).all()

@@ -1,0 +1,1 @@
+"""What the commands show, in the terminal and in the report."""

@@ -1,0 +1,100 @@
+"""The report's account of curation: where the records went, examples of each drop, and the benchmarks' hits."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
+
+from shard_format.reasons import Stage
+from shard_format.snapshot import Snapshot
+from shard_format.tables.attachments import Hit
+from shard_format.tables.drop_lists import DropLists, Listed
+from shard_format.tally import Count, Group
+
+_INPUTS_SHOWN = 25
+_EXAMPLES = 2  # of each reason
+_DROPS_SEARCHED = 200_000  # for those, in each stage
+_REJECTED, _HELD_OUT = "rejected", "held out"
+
+
+class Step(NamedTuple):
+    name: str
+    lost: int
+    left: int
+
+
+@dataclass
+class InputTotals:
+    name: str
+    lost: Counter[str] = field(default_factory=Counter)  # by the step's name
+    kept: int = 0
+    tokens: int = 0
+
+    @property
+    def read(self) -> int:
+        return self.kept + self.lost.total()
+
+
+def steps(snapshot: Snapshot) -> list[Step]:
+    """Returns each step that took any records, and how many were left after it."""
+    tally = snapshot.manifest.counts
+    by_stage = tally.dropped_by_stage()
+    lost = {_REJECTED: tally.sum_of(Group.REJECTED), **{stage.value: by_stage[stage] for stage in Stage}}
+    found = []
+    left = tally[Count.RECORDS_READ]
+    for name, count in (lost | {_HELD_OUT: tally.held_out}).items():
+        if count:
+            left -= count
+            found.append(Step(name, count, left))
+    return found
+
+
+def totals_by_input(snapshot: Snapshot) -> list[InputTotals]:
+    """Returns the totals of the inputs with the most records, and then of all the others together."""
+    by_path: dict[str, InputTotals] = {}
+    for line in snapshot.inputs:
+        totals = by_path.setdefault(line.piece.path, InputTotals(line.piece.path))
+        totals.lost.update({**dict(line.dropped), _REJECTED: line.rejected})
+        totals.kept += line.records_kept
+        totals.tokens += line.tokens
+    if held_out := snapshot.held_out():
+        for line in held_out.inputs:
+            by_path[line.piece.path].lost[_HELD_OUT] += (
+                line.records_kept + line.rejected + sum(dict(line.dropped).values())
+            )
+    largest_first = sorted(by_path.values(), key=lambda totals: (-totals.read, -totals.tokens))
+    shown, others = largest_first[:_INPUTS_SHOWN], largest_first[_INPUTS_SHOWN:]
+    if others:
+        rest = InputTotals(f"{len(others):,} other inputs")
+        for totals in others:
+            rest.lost.update(totals.lost)
+            rest.kept += totals.kept
+            rest.tokens += totals.tokens
+        shown.append(rest)
+    return shown
+
+
+def examples(snapshot: Snapshot) -> list[Listed]:
+    """Returns the first drops for each reason."""
+    lists = DropLists(snapshot)
+    counts = snapshot.manifest.counts.group(Group.DROPPED)
+    firsts: list[Listed] = []
+    for stage in snapshot.manifest.counts.dropped_by_stage():
+        wanted = Counter({reason: min(_EXAMPLES, n) for reason, n in counts.items() if Stage.of(reason) is stage})
+        del wanted[_HELD_OUT]
+        for listed in islice(lists.all(stage.__eq__), _DROPS_SEARCHED):
+            if wanted[listed.drop.reason]:
+                wanted[listed.drop.reason] -= 1
+                firsts.append(listed)
+                if not wanted.total():
+                    break
+    return list(lists.with_matches(firsts))
+
+
+def hits_by_benchmark(snapshot: Snapshot) -> dict[str, Counter[Hit]]:
+    """Returns how many records held each test item."""
+    found: dict[str, Counter[Hit]] = defaultdict(Counter)
+    for listed in DropLists(snapshot).all(Stage.CONTAMINATED.__eq__):
+        for hit in listed.drop.hits:
+            found[hit.benchmark][hit] += 1
+    return found

@@ -1,0 +1,93 @@
+"""What a removal did, and the near copies that it leaves to the user."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+from beam_jobs.maintain.near_copies import NearCopy, holders_of, matches_of
+from beam_jobs.recipe.choices import Dedup
+from beam_jobs.snapshots.removal.remove import Removal
+from beam_jobs.snapshots.search.history import first_versions
+from beam_jobs.snapshots.search.lookup import Key, Located, Lookup, StoredBlock
+from shard_format.snapshot import Snapshot
+from tokenmill.terminal import counted
+from tokenmill.views.drops import record_name
+from tokenmill.views.summary import records_kept
+
+_SHOWN = 20
+_BYTES_SEARCHED_AT_ONCE = 32 << 20  # of shards, which take about half a second
+
+
+def removal_lines(done: Removal, snapshot: Snapshot) -> Iterator[str]:
+    takedown = done.takedown
+    yield from _first_few(f"{_name(each)}: {_fate(each, done)}" for each in takedown.named)
+    yield from _first_few(
+        f"{_name(each)}{_where(each, snapshot)}: erased, as another version" for each in takedown.versions
+    )
+    yield from _first_few(
+        f"{_name(each)}{_where(each, snapshot)}: removed, as an exact copy" for each in takedown.copies
+    )
+    yield from _first_few(f"{_name(each)}: its {each.reason}, which stays out" for each in takedown.duplicates)
+    yield from _first_few(
+        f"{record_name(*record.source)}: its copies could not be searched for, as {cause}. `find --text` finds them."
+        for record, cause in takedown.evidence.failures
+    )
+    if count := records_kept(done.before) - records_kept(done.after):
+        yield f"Snapshot {done.after.snapshot} has {counted(count, 'record')} fewer. Runs need move_to_snapshot()."
+    if done.erased is None:
+        yield "Older snapshots still hold the text. --purge erases it."
+    else:
+        yield f"Rewrote {counted(done.erased.snapshots, 'snapshot')}, and deleted {counted(done.erased.files, 'file')}."
+        if lost := done.erased.lost_shards:
+            yield f"Older snapshots had lost {counted(lost, 'shard')} that may have held it. No repair restores those."
+
+
+def near_copy_lines(done: Removal, snapshot: Snapshot) -> Iterator[str]:
+    """A large dataset is read only for a purge, and not if deduplication has already compared its records."""
+    found: Iterable[NearCopy] = matches_of(done.takedown.named, snapshot)
+    holders = holders_of([*done.tokens.values(), *done.takedown.evidence.tokens], _searched(snapshot, done))
+    size = sum(split.manifest.bytes for split in snapshot.splits())
+    if size <= _BYTES_SEARCHED_AT_ONCE:
+        found = chain(found, holders)
+    elif done.after.row_setting("dedup") != Dedup.NEAR and not done.erased:
+        yield "Near copies were not searched for, as that reads every shard. --purge does."
+    elif done.after.row_setting("dedup") != Dedup.NEAR:
+        yield f"The purge is complete. Reading {size / 1e9:,.1f} GB of shards for near copies; Ctrl-C skips that."
+        found = chain(found, holders)
+    first_found: dict[Key, NearCopy] = {}
+    for each in found:
+        first_found.setdefault(each.record.key, each)
+    nearest = sorted(first_found.values(), key=lambda each: -each.share)
+    yield from _first_few(
+        f"{_name(record)}{_where(record, snapshot)}: a near copy, with about {share:.0%} of the text, which stays"
+        for record, share in nearest
+    )
+    if nearest:
+        is_old = any(_where(record, snapshot) for record, _ in nearest)
+        yield f"To remove a near copy too, give its --id or --record{', and its --snapshot' if is_old else ''}."
+
+
+def _searched(newest: Snapshot, done: Removal) -> Iterator[StoredBlock]:
+    """After a purge, the versions of files that only older snapshots have come too."""
+    yield from Lookup(newest).blocks()
+    if done.erased:
+        whole = {lines[0].unit for _, lines in newest.units() if not any(line.is_replaced for line in lines)}
+        yield from (block for each in first_versions(newest.root) for block in each.blocks() if block.unit not in whole)
+
+
+def _fate(record: Located, done: Removal) -> str:
+    if record.reason:
+        return f"was out already ({record.reason})"
+    return "removed" if done.erased or record.key in done.tokens else "is only in older snapshots"
+
+
+def _where(record: Located, newest: Snapshot) -> str:
+    return "" if record.is_present_in(newest) else f", in snapshot {record.block.main.manifest.snapshot}"
+
+
+def _name(record: Located) -> str:
+    return record_name(*record.source) + (" (held out)" if record.is_held_out else "")
+
+
+def _first_few(lines: Iterable[str]) -> list[str]:
+    every = list(lines)
+    return every[:_SHOWN] + ([f"and {len(every) - _SHOWN:,} more"] if len(every) > _SHOWN else [])

@@ -1,0 +1,129 @@
+"""The figures of a dataset, as `inspect` and `prepare` print them."""
+
+from typing import Any
+
+from shard_format.manifest import HOLDOUT, Manifest
+from shard_format.reasons import Drop, Stage
+from shard_format.tally import Count, Group, Tally
+from tokenmill.terminal import counted, printable_lines
+from tokenmill.views.usage import usage_figures, usage_lines
+from tokenmill.views.warnings import warnings_for, warnings_for_records
+
+NO_DUPLICATES_YET = "Duplicates are still included: only the whole job can find them."
+_COUNTS = (
+    Count.SEGMENTS,
+    Count.TOKENS,
+    Count.TOKENS_TRAINED,
+    Count.TOKENS_CUT,
+    Count.RECORDS_READ,
+    Count.RECORDS_ADDED,
+    Count.RECORDS_KEPT,
+    Count.RECORDS_REMOVED,
+    Count.DOCUMENTS_WITH_FIM,
+    Count.DOCUMENTS_TO_REFERENCE,
+)
+
+
+def figures(manifest: Manifest) -> dict[str, Any]:
+    """Returns what `inspect --json` prints. Programs read these keys, so none may be removed."""
+    tally = manifest.counts
+    layout = manifest.layout
+    return {
+        "id": manifest.id,
+        "snapshot": manifest.snapshot,
+        "format_version": manifest.format_version,
+        "fingerprint": manifest.fingerprint,
+        "task": layout.task,
+        "max_target_length": layout.length,
+        "operation": manifest.operation,
+        "rows": manifest.rows_to_read,
+        "rows_skipped": manifest.skipped_rows,
+        **{count.value: tally[count] for count in _COUNTS},
+        "records_dropped": tally.sum_of(Group.DROPPED),
+        "records_held_out": tally.held_out,  # they are among the dropped ones
+        "records_rejected": tally.sum_of(Group.REJECTED),
+        "fill": manifest.tokens / max(1, manifest.rows_to_read * layout.capacity),
+        "shards": manifest.shards,
+        "bytes": manifest.bytes,
+        "seconds": manifest.seconds,
+        "dropped": tally.group(Group.DROPPED),
+        "rejected": tally.group(Group.REJECTED),
+        "noted": tally.group(Group.NOTED),
+        "benchmark_hits": tally.group(Group.HITS),
+        "engines": tally.group(Group.ENGINE),
+        "kept_columns": {column.name: "number" if column.is_number else "json" for column in layout.kept_columns},
+        "usage": usage_figures(manifest.usage),
+        "rejects_files": manifest.rejects,
+        "warnings": list(warnings_for(manifest)),
+        "recipe": manifest.recipe,
+    }
+
+
+def summary_text(root: str, manifest: Manifest) -> str:
+    """Returns the figures as a few labelled lines."""
+    facts = figures(manifest)
+    held_out = records_kept(manifest) - facts["records_kept"]
+    records = [f"{facts['records_read']:,} read", f"{facts['records_kept']:,} kept"]
+    records += [f"{held_out:,} held out"] if manifest.holdout else []
+    records += [f"{facts['records_dropped'] - held_out:,} dropped", f"{facts['records_rejected']:,} rejected"]
+    lines = [("dataset", f"{root} ({facts['task']}, snapshot {facts['snapshot']})"), ("records", ", ".join(records))]
+    if added := facts[Count.RECORDS_ADDED]:
+        lines.append(
+            ("formatter", f"it gave several records for some, so {added:,} more were read than the files have")
+        )
+    lines += usage_lines(manifest.usage)
+    if kept := facts["kept_columns"]:
+        lines.append(("kept", "columns " + ", ".join(f"{name}:{kind}" for name, kind in kept.items())))
+    lines += [(fate, f"{count:,}: {what}") for fate, what, count in fates(manifest.counts)]
+    lines += [
+        ("hits", f"{counted(count, 'record')} with items of {name}") for name, count in facts["benchmark_hits"].items()
+    ]
+    if with_fim := facts[Count.DOCUMENTS_WITH_FIM]:
+        lines.append(("fim", f"{with_fim:,} documents were rearranged"))
+    lines += [("rejects", f"{root}/{name}") for name in manifest.rejects]
+    engines = ", ".join(facts["engines"]) or "none: the input was tokenized"
+    if to_reference := facts[Count.DOCUMENTS_TO_REFERENCE]:
+        engines += f"; {to_reference:,} documents went to the reference"
+    seconds = max(manifest.seconds, 0.01)
+    lines += [
+        ("tokens", "{tokens:,}, of which {tokens_trained:,} are trained; {tokens_cut:,} cut".format(**facts)),
+        ("rows", "{rows:,} of length {max_target_length:,}, fill {fill:.2%}".format(**facts)),
+        ("shards", f"{manifest.shards:,}, {manifest.bytes / 1e6:,.1f} MB"),
+        ("engine", engines),
+        ("speed", f"{seconds:,.1f} s, {manifest.tokens / seconds:,.0f} tokens/s"),
+    ]
+    if manifest.skipped_rows:
+        lines.append(("emptied", f"{counted(manifest.skipped_rows, 'more row')}, which a new run does not read"))
+    if manifest.restores:
+        lines.append(("undone", f"this snapshot has the rows of snapshot {manifest.restores}"))
+    if manifest.holdout:
+        lost = facts["records_held_out"] - held_out
+        lines.append(
+            ("held out", f"{root}/{HOLDOUT}" + (f", where {lost:,} more were dropped or removed" if lost else ""))
+        )
+    lines += [("warning", text) for text in facts["warnings"]]
+    return labelled(lines)
+
+
+def records_kept(manifest: Manifest) -> int:
+    """Counts those of both splits."""
+    return sum(split.counts[Count.RECORDS_KEPT] for split in (manifest, manifest.holdout) if split)
+
+
+def fates(tally: Tally) -> list[tuple[str, str, int]]:
+    """Returns each drop, rejection and note with its count. A held-out record is not lost, so it is not here."""
+    by_stage = sorted(tally.ranked(Group.DROPPED), key=lambda each: tuple(Stage).index(Stage.of(each[0])))
+    drops = [(Group.DROPPED.value, reason, count) for reason, count in by_stage if reason != Drop.HELD_OUT]
+    groups = (Group.REJECTED, Group.NOTED)
+    return drops + [(group.value, what, count) for group in groups for what, count in tally.group(group).items()]
+
+
+def sample_text(usage: Tally, *, holds_documents: bool) -> str:
+    """Returns what a look at a few records has shown of the input."""
+    warnings = [("warning", text) for text in warnings_for_records(usage, holds_documents=holds_documents)]
+    drops = [(fate, f"{count:,}: {what}") for fate, what, count in fates(usage) if fate == Group.DROPPED]
+    return labelled([*usage_lines(usage), *drops, *warnings])
+
+
+def labelled(lines: list[tuple[str, str]]) -> str:
+    return printable_lines(f"{label:<9} {text}" for label, text in lines)
