@@ -5,7 +5,7 @@ TOOLS := .tools
 # Many container images set this. Each process of a test or a benchmark would then compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test lint test-programs test-runners test-maxtext test-torch test-tokens test-races bench docs constraints
+.PHONY: setup demo test lint test-slow test-runners test-maxtext test-torch test-tokens test-races bench docs constraints
 
 setup: $(VENV)/.installed
 
@@ -27,8 +27,8 @@ $(TOOLS)/assets: | setup
 test: setup $(TOOLS)/assets
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-test-programs: setup $(TOOLS)/assets
-	$(BIN)/pytest --numprocesses 2 -m programs
+test-slow: setup $(TOOLS)/assets
+	$(BIN)/pytest --numprocesses 2 -m slow --dist loadfile
 
 # Prism is the engine that Beam itself picks for `DirectRunner` when it is online. Building it needs Go.
 $(TOOLS)/prism: constraints.txt

@@ -48,7 +48,7 @@ def test_ones_own_records_are_committed_once_under_retries(tmp_path, tokenizer):
     assert summary(job.root)["shards"] > 2
 
 
-@pytest.mark.programs
+@pytest.mark.slow
 def test_the_tiny_transformer_learns_and_resumes_with_the_same_losses(web, tmp_path):
     def losses(steps, *flags):
         output = python(ROOT / "examples/train.py", web, f"--steps={steps}", *flags)
@@ -59,7 +59,7 @@ def test_the_tiny_transformer_learns_and_resumes_with_the_same_losses(web, tmp_p
     assert whole[-1] < whole[0] - 1
 
 
-@pytest.mark.programs
+@pytest.mark.slow
 def test_the_tiny_transformer_logs_its_loss_by_source(mill, tmp_path):
     easy, hard = (
         mill(texts, holdout_fraction=0.2) for texts in ([f"{n}" + " mill" * 60 for n in range(60)], documents(60))
@@ -100,7 +100,7 @@ def test_every_public_chat_and_pair_is_kept(mill, folder, task, records):
 
 
 @pytest.mark.parametrize("how", ["wheel", "git"])
-@pytest.mark.programs
+@pytest.mark.slow
 def test_the_installed_package_runs_the_main_job_away_from_the_checkout(tmp_path, tokenizer, how):
     source = tmp_path / "source"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "out", "build", "*.egg-info", "__pycache__"))
@@ -129,7 +129,7 @@ def test_the_installed_package_runs_the_main_job_away_from_the_checkout(tmp_path
     assert texts(tmp_path / "out") == documents(20)
 
 
-@pytest.mark.programs
+@pytest.mark.slow
 def test_the_reader_installs_alone(tmp_path, web):
     source = tmp_path / "source"
     for folder in ("reader-only", "reader", "shard_format"):

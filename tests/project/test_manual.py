@@ -28,7 +28,7 @@ def follow_in(folder, *pages):
     return int(done.stdout.split()[-5])
 
 
-@pytest.mark.programs
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", ["concepts", *(f"guides/{each.stem}" for each in PAGES if each.parent.name == "guides")]
 )
@@ -36,12 +36,12 @@ def test_a_guide_gives_the_results_that_it_shows(tmp_path, page):
     assert follow_in(tmp_path, f"docs/{page}.md") >= 3
 
 
-@pytest.mark.programs
+@pytest.mark.slow
 def test_the_readme_and_the_topics_run_one_after_another(tmp_path):
     assert follow_in(tmp_path, "README.md", *(f"docs/{name}.md" for name in TOPICS)) >= 2
 
 
-@pytest.mark.programs
+@pytest.mark.slow
 def test_the_example_of_each_command_runs(tmp_path):
     follow_in(tmp_path, "docs/reference/commands.md")
     assert {"pages.html", "pages-megatron.idx"} <= {path.name for path in (tmp_path / "out").iterdir()}

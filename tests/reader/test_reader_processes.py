@@ -7,7 +7,7 @@ import pytest
 
 from tests.fixtures import ROOT
 
-pytestmark = pytest.mark.programs
+pytestmark = pytest.mark.slow
 START = """
 import os, sys, grain
 from reader import GrainPipelineBuilder, UsageError

@@ -65,7 +65,7 @@ def test_a_full_disk_at_each_write_loses_nothing(settings, tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize("victim", ["launcher", "worker"])
-@pytest.mark.programs
+@pytest.mark.slow
 def test_a_real_kill_costs_only_the_unfinished_work(settings, tmp_path, victim):
     settings |= {"input": write_jsonl(tmp_path / "b.jsonl", documents(6000)), "engine": "reference"}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]

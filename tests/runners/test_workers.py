@@ -15,7 +15,7 @@ import pytest
 
 from tests.fixtures import documents, summary, write_jsonl
 
-pytestmark = pytest.mark.programs
+pytestmark = pytest.mark.slow
 DOCUMENTS = documents(6000)
 
 
