@@ -11,7 +11,7 @@ from reader.batches.assembly import batch_shapes, has_targets
 from reader.batches.placement import HostSlice, Placement
 from reader.batches.sampling import check_sources, sampling_shapes
 from reader.mixtures import Weights, held_out_settings, mixture_settings, with_caps
-from reader.ordering.order import Shuffle
+from reader.ordering.order import Order
 from reader.ordering.schedule import Schedule
 from reader.ordering.timeline import Timeline
 from reader.planning import Plan, plan_run
@@ -88,8 +88,7 @@ class GrainPipelineBuilder:
 
     def shuffle(self, seed: int = 0, *, window: int | None = None) -> Self:
         """Puts all rows in a new order each epoch. With `window`, only that many shards are in use at a time."""
-        shuffle = Shuffle(whole("seed", seed, 0), optional_whole("window", window, 1))
-        return self._then("shuffle", shuffle=shuffle)
+        return self._then("shuffle", order=Order.of(whole("seed", seed, 0), optional_whole("window", window, 1)))
 
     def repeat(self, epochs: int | None = None) -> Self:
         """Reads that many epochs, or with `None`, for ever. Batches run on across the end of an epoch.
@@ -143,7 +142,7 @@ class GrainPipelineBuilder:
         length = whole("the length of split rows", length, 1)
         for source in self._settings.sources.values():
             _check_splittable(source, length)
-        return self._then("split_rows", split_length=length)
+        return self._then("split_rows", cut_length=length)
 
     def with_source_ids(self) -> Self:
         """Adds `source_ids` to each batch: for each token its source's place in `mix()`, and -1 on padding."""
@@ -156,7 +155,7 @@ class GrainPipelineBuilder:
 
     def held_out(self) -> Self:
         """Returns a new builder, for one pass over every source's holdout. It keeps `split_rows` and the source ids."""
-        calls = ("split_rows",) if self._settings.split_length else ()
+        calls = ("split_rows",) if self._settings.cut_length else ()
         return self._of(held_out_settings(self._settings), calls)
 
     def start_at(self, step: int) -> Self:
@@ -288,9 +287,7 @@ class GrainPipelineBuilder:
     def _placed(self, call: str, placement: Placement) -> Self:
         self._batched(call)
         builder = self._then(call, placement=placement)
-        builder._check_placement(
-            with_lengths=self._settings.split_length is not None or not self._has_several_lengths()
-        )
+        builder._check_placement(with_lengths=self._settings.cut_length is not None or not self._has_several_lengths())
         return builder
 
     def _has_several_lengths(self) -> bool:

@@ -82,7 +82,7 @@ def held_out_settings(settings: Settings) -> Settings:
         source_numbers=numbers,
         labels=labels,
         is_mixture=True,
-        split_length=settings.split_length,
+        cut_length=settings.cut_length,
     )
 
 

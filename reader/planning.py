@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from reader.ordering.order import Cursor
+from reader.ordering.cursor import Cursor
 from reader.ordering.schedule import Schedule, step_at, tokens_a_step
 from reader.ordering.timeline import Moment
 from reader.settings import Settings

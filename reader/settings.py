@@ -6,7 +6,7 @@ from enum import Enum, StrEnum, auto
 from functools import cached_property
 
 from reader.batches.placement import HostSlice, Placement
-from reader.ordering.order import Shuffle
+from reader.ordering.order import Order
 from reader.ordering.timeline import Timeline
 from reader.sources import Source
 from shard_format import UsageError
@@ -71,11 +71,11 @@ class Settings:
     is_mixture: bool = False
     is_pinned: bool = False  # the user named the snapshot, so a state may not choose another
     rebuilt: tuple[str, ...] = ()  # the folders of a mixture's sources that may be other datasets than a state knew
-    shuffle: Shuffle | None = None
+    order: Order = Order()
     epochs: int | None = 1
     is_repeated: bool = False  # repeat() gave the epochs, so a trainer may not choose them
     batch_sizes: Timeline[int] = Timeline(0)
-    split_length: int | None = None
+    cut_length: int | None = None
     filled_size: int | None = None  # the rows that are delivered, if that is more than are read
     microbatches: int | None = None
     ending: Ending = Ending.DROP_REMAINDER
@@ -96,8 +96,8 @@ class Settings:
     def layout(self) -> Layout:
         """That of the rows as they are delivered. Raises `UsageError` if the sources' lengths differ."""
         first = self.first_source
-        if self.split_length:
-            return replace(first.layout, length=self.split_length)
+        if self.cut_length:
+            return replace(first.layout, length=self.cut_length)
         for other in self.sources.values():
             if other.layout.length != first.layout.length:
                 lengths = (first.layout.length, other.layout.length)

@@ -101,7 +101,7 @@ def trace_step(schedule: Schedule, sources: Mapping[str, Source], step: int, end
     phase = schedule.phase_at(step)
     segments: list[Segment] = []
     for source, slots, rows, starts in schedule.batch_rows(step, sources):
-        length = phase.split_of(source.id).length
+        length = phase.cut_of(source.id).length
         source = source.at(phase.cursors[source.id].snapshot)  # a later one may lack a record that was removed
         whole = _segments(source, rows, slots.tolist())
         if starts is None:
@@ -112,7 +112,7 @@ def trace_step(schedule: Schedule, sources: Mapping[str, Source], step: int, end
 
 
 def _within(segments: Iterable[Segment], starts: Mapping[int, int], length: int) -> Iterator[Segment]:
-    """Yields the parts of the segments that fall in their rows' pieces. `starts` are the pieces', by batch row."""
+    """Trims the segments to their rows' fragments, which begin at `starts`, by batch row."""
     for segment in segments:
         start = starts[segment.batch_row]
         first = max(0, start - segment.start)

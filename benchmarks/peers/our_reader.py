@@ -9,14 +9,15 @@ import jax
 import numpy as np
 
 from reader import GrainPipelineBuilder
-from reader.ordering.order import Cursor, Shuffle, next_rows
+from reader.ordering.cursor import Cursor
+from reader.ordering.order import Order, next_rows
 from reader.sources import Source
 from shard_format.io.array_records import open_local
 
 jax.config.update("jax_num_cpu_devices", 8)
 source = Source.open(sys.argv[1])
 builder = GrainPipelineBuilder(sys.argv[1]).shuffle(0).batch(256, drop_remainder=False).shift()
-shards, offsets = source.locate(next_rows(source, Cursor.at_start(source), source.rows, Shuffle(0)))
+shards, offsets = source.locate(next_rows(source, Cursor.at_start(source), source.rows, Order.of(0)))
 places = list(zip(shards.tolist(), offsets.tolist(), strict=True))
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from reader.batches.assembly import Batch, arrays_by_role, as_one_segment, assemble, has_targets, with_kept_numbers
+from reader.batches.cutting import cut_rows
 from reader.batches.sampling import as_text, left_padded
-from reader.batches.splitting import cut_rows
 from reader.io.pool import ShardPool
 from reader.ordering.schedule import Schedule
 from reader.settings import Settings
@@ -91,7 +91,7 @@ class Batches:
         return read
 
     def _records(self, requests: list[Request]) -> list[bytes]:
-        if not self._settings.split_length:
+        if not self._settings.cut_length:
             return self._pool.read(requests)
         distinct = list(dict.fromkeys(requests))
         found = dict(zip(distinct, self._pool.read(distinct), strict=True))

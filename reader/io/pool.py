@@ -20,7 +20,7 @@ class ShardPool:
     def __init__(self, settings: Settings) -> None:
         remote = [source for source in settings.sources.values() if source.is_remote]
         self._local = _LocalRows(settings.limits)
-        self._remote = RemoteRows(remote, settings.shuffle, settings.limits) if remote else None
+        self._remote = RemoteRows(remote, settings.order, settings.limits) if remote else None
 
     def look_ahead(self, schedule: Schedule, sources: dict[str, Source], step: int) -> None:
         """Tells the pool that the steps from this one on are coming, and that no earlier one is."""

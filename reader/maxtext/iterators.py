@@ -68,8 +68,8 @@ class TrainingIterator(MaxTextIterator):
 
     def restore(self, state: Mapping[str, Any]) -> None:
         schedule, _ = parse_state(state)
-        if schedule.shuffle:
-            self._use_window(schedule.shuffle.window)
+        if schedule.order.is_shuffled:
+            self._use_window(schedule.order.window)
         super().restore(state)
         self.is_restored = True
         if self._takes_newest:

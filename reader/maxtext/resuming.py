@@ -128,5 +128,5 @@ def _go_on_from(iterator: TrainingIterator, state: dict[str, Any], checkpoint: s
 
 
 def _is_the_same_order(theirs: Schedule, ours: Schedule) -> bool:
-    has_the_same_seed = (theirs.shuffle and theirs.shuffle.seed) == (ours.shuffle and ours.shuffle.seed)
+    has_the_same_seed = theirs.order.seed == ours.order.seed
     return has_the_same_seed and not theirs.phases[-1].cursors.keys().isdisjoint(ours.phases[-1].cursors)

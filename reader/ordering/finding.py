@@ -1,10 +1,11 @@
-"""The steps at which a run reads a stretch of a stored row."""
+"""The steps at which a run reads some tokens of a stored row."""
 
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from reader.ordering.order import Cursor, position_of
+from reader.ordering.cursor import Cursor
+from reader.ordering.order import EpochPart
 from reader.ordering.phase import Phase
 from reader.ordering.schedule import Schedule
 from reader.settings import Ending
@@ -16,9 +17,9 @@ _Place = tuple[int, int, float]  # an epoch, the rows that it has begun, and the
 
 
 def steps_of(schedule: Schedule, now: int, source: Source, row: int, tokens: range) -> list[int]:
-    """Returns every step before `now` that had any of these tokens of a stored row, and those of its next turn.
+    """Returns every step before `now` that had any of these tokens of a stored row, and those that next will.
 
-    Only the phases in this snapshot of the source count. A turn that was skipped has no step.
+    Only the phases in this snapshot of the source count. A reading that was skipped has no step.
     """
     found: list[int] = []
     number = source.numbering.number_of(row)
@@ -27,15 +28,16 @@ def steps_of(schedule: Schedule, now: int, source: Source, row: int, tokens: ran
     end = schedule.end(Ending.FILL_LAST)
     stops = [*(phase.step for phase in schedule.phases[1:]), _PAST_ANY_RUN if end is None else end]
     for phase, stop in zip(schedule.phases, stops, strict=True):
-        if source.id in phase.shares and phase.cursors[source.id].snapshot == source.snapshot:
-            for steps in _turns(schedule, phase, range(phase.step, stop), source, number, tokens):
+        cursor = phase.cursors[source.id] if source.id in phase.shares else None
+        if cursor and cursor.snapshot == source.snapshot and number < cursor.rows:
+            for steps in _steps_by_epoch(schedule, phase, range(phase.step, stop), source, number, tokens):
                 found += steps
                 if steps and steps[0] >= now:
                     return sorted(set(found))
     return sorted(set(found))
 
 
-def _turns(
+def _steps_by_epoch(
     schedule: Schedule, phase: Phase, steps: range, source: Source, row: int, tokens: range
 ) -> Iterator[list[int]]:
     """Yields the phase's steps that have the tokens, for each of its epochs."""
@@ -48,15 +50,15 @@ def _turns(
 
     start = phase.cursors[source.id]
     last_epoch, _, _ = reached(steps.stop)
-    for epoch in range(start.epoch, last_epoch + 1) if row < start.rows else ():
-        parts = start.parts if epoch == start.epoch else (start.rows,)
-        begun = position_of(source, parts, epoch, row, schedule.shuffle) + 1
+    for epoch in range(start.epoch, last_epoch + 1):
+        part = EpochPart.holding(row, source, epoch, start.parts if epoch == start.epoch else (start.rows,))
+        begun = part.first + schedule.order.position_of(part, row) + 1
         first, last = max((epoch, begun, tokens[0]), _place(start)), (epoch, begun, tokens[-1])
-        turn = []
+        found = []
         while first <= last and (step := step_with(first)) < steps.stop:
-            turn.append(step)
+            found.append(step)
             first = reached(step + 1)
-        yield turn
+        yield found
 
 
 def _place(cursor: Cursor) -> _Place:

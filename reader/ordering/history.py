@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import NamedTuple
 
-from reader.ordering.order import Cursor
+from reader.ordering.cursor import Cursor
 from reader.ordering.phase import Phase, Steering
 
 

@@ -1,109 +1,164 @@
-"""The order of one source's rows: where a run stands in it, and which rows come next.
+"""The order in which an epoch reads a source's rows: unshuffled, shuffled in full, or shuffled in windows.
 
 Rows have the numbers of `numbering.py` here, unless they are called stored.
 """
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Self
+from typing import NamedTuple
 
 import numpy as np
 
-from reader.ordering.numbering import View
+from reader.ordering.cursor import Cursor
 from reader.ordering.permutation import permute, unpermute
 from reader.sources import Source
-from shard_format import UsageError
 from shard_format.arithmetic import Array, bounds_of
 
 _PAGE = 4096  # positions that are permuted together: a call costs about the same for one as for thousands
 
 
-@dataclass(frozen=True)
-class Shuffle:
-    seed: int
-    window: int | None = None  # how many shards are shuffled together; None is all
+class EpochPart(NamedTuple):
+    """Rows that an epoch orders among themselves: all that it began with, or those that one move added."""
 
-    def key(self, epoch: int, first_row: int) -> str:
-        """Returns the key of the permutation of one part of one epoch."""
-        return f"{self.seed}/{epoch}/{first_row}"
-
-
-@dataclass(frozen=True)
-class Cursor:
-    """A place in a source. At the end of an epoch it stays there, so that appended rows can still join that epoch."""
-
-    snapshot: int
-    digest: str
-    parts: tuple[int, ...]  # this epoch reads rows 0 to parts[0], then those that each move to a newer snapshot added
-    epoch: int = 0
-    position: int = 0  # the rows that have been begun
-    resume_at: int = 0  # the token at which the last of those goes on, if it is being split; or else 0
-    view: View = View()
+    source: Source
+    epoch: int
+    first: int
+    stop: int
 
     @classmethod
-    def at_start(cls, source: Source) -> Self:
-        if not source.tokens:
-            raise UsageError(f"Every record of {source.name} has been removed. Leave it out, or add to it first.")
-        return cls(source.snapshot, source.digest, (source.rows,), view=source.view)
+    def holding(cls, number: int, source: Source, epoch: int, stops: tuple[int, ...]) -> "EpochPart":
+        """Returns the part with this row, which is also the part with this position."""
+        index = bisect_right(stops, number)
+        return cls(source, epoch, stops[index - 1] if index else 0, stops[index])
 
     @property
-    def rows(self) -> int:
-        return self.parts[-1]
+    def size(self) -> int:
+        return self.stop - self.first
 
-    def advanced(self, count: int) -> Self:
-        """Returns the place that many rows on, which may be in a later epoch."""
-        position = self.position + count
-        if position <= self.rows:
-            return replace(self, position=position)
-        epochs, last = divmod(position - 1, self.rows)
-        return replace(self, parts=(self.rows,), epoch=self.epoch + epochs, position=last + 1)
-
-    def next_row(self) -> tuple[int, int, int, int]:
-        """Returns the next row's epoch, the first row of its part and the row past it, and its position in the part."""
-        after = self.advanced(1)  # in the next epoch, if this one has ended
-        position = after.position - 1
-        part = bisect_right(after.parts, position)
-        first = after.parts[part - 1] if part > 0 else 0
-        return after.epoch, first, after.parts[part], position - first
-
-    def moved_to(self, source: Source) -> Self:
-        """Returns the same place in a newer snapshot. An epoch that has begun gets the added rows as a last part."""
-        earlier_parts = self.parts if self.position > 0 else ()
-        parts = tuple(sorted({*earlier_parts, source.rows}))
-        return replace(self, snapshot=source.snapshot, digest=source.digest, parts=parts, view=source.view)
+    @property
+    def shard_bounds(self) -> Array:
+        """Where each of its shards begins, and where the last one ends."""
+        low, high = np.searchsorted(self.source.shard_bounds, [self.first, self.stop]).tolist()
+        return self.source.shard_bounds[low : high + 1]
 
 
-def position_of(source: Source, parts: tuple[int, ...], epoch: int, row: int, shuffle: Shuffle | None) -> int:
-    """Returns how many rows come before this one in an epoch that has these parts. It undoes `_page`."""
-    if shuffle is None:
-        return row
-    part = bisect_right(parts, row)
-    first, stop = (parts[part - 1] if part else 0), parts[part]
-    key = shuffle.key(epoch, first)
-    if shuffle.window is None:
-        return first + unpermute(row - first, stop - first, key)
-    shard_starts, shard_bounds = _shard_order(source, first, stop, key)
-    shard_start = source.shard_bounds[np.searchsorted(source.shard_bounds, row, side="right") - 1]
-    place, offset = int(np.flatnonzero(shard_starts == shard_start)[0]), row - shard_start
-    window = place // shuffle.window
-    low = int(shard_bounds[window * shuffle.window])
-    high = int(shard_bounds[min((window + 1) * shuffle.window, len(shard_starts))])
-    return first + low + unpermute(int(shard_bounds[place] + offset) - low, high - low, f"{key}/{window}")
+@dataclass(frozen=True)
+class Order:
+    """The stored order, and the base of the shuffles. Positions count from the start of a part."""
+
+    seed: int | None = None
+    window: int | None = None  # how many shards are shuffled together
+
+    @staticmethod
+    def of(seed: int | None = None, window: int | None = None) -> "Order":
+        if seed is None:
+            return Order()
+        return _FullShuffle(seed) if window is None else _WindowShuffle(seed, window)
+
+    @property
+    def is_shuffled(self) -> bool:
+        return self.seed is not None
+
+    def rows_at(self, part: EpochPart, positions: Array) -> Array:
+        """Returns the row that is read at each position."""
+        return part.first + positions
+
+    def position_of(self, part: EpochPart, row: int) -> int:
+        """Undoes `rows_at`."""
+        return row - part.first
+
+    def window_at(self, part: EpochPart, position: int) -> tuple[Array, int]:
+        """Returns the first row of each shard in a position's window, and the position at which that window ends."""
+        bounds = part.shard_bounds
+        shard = _interval_of(part.first + position, bounds)
+        return bounds[shard : shard + 1], int(bounds[shard + 1]) - part.first
+
+    def shards_in_a_window(self) -> int | None:
+        """None stands for all of a source's."""
+        return 1
+
+    def __str__(self) -> str:
+        return (
+            "no shuffle (and so no seed)" if self.seed is None else f"shuffle seed {self.seed} and window {self.window}"
+        )
+
+    def _key(self, part: EpochPart) -> str:
+        return f"{self.seed}/{part.epoch}/{part.first}"
 
 
-def next_rows(source: Source, cursor: Cursor, count: int, shuffle: Shuffle | None) -> Array:
+class _FullShuffle(Order):
+    def rows_at(self, part: EpochPart, positions: Array) -> Array:
+        return part.first + permute(positions, part.size, self._key(part))
+
+    def position_of(self, part: EpochPart, row: int) -> int:
+        return unpermute(row - part.first, part.size, self._key(part))
+
+    def window_at(self, part: EpochPart, position: int) -> tuple[Array, int]:
+        return part.shard_bounds[:-1], part.size
+
+    def shards_in_a_window(self) -> None:
+        return None
+
+
+@dataclass(frozen=True)
+class _WindowShuffle(Order):
+    """Lines the shards up in a new order each epoch, and shuffles the rows of each `window` of them together."""
+
+    window: int = 1
+
+    def rows_at(self, part: EpochPart, positions: Array) -> Array:
+        first_rows, shard_bounds, window_bounds = self._lined_up(part)
+        windows = np.searchsorted(window_bounds, positions, side="right") - 1
+        in_line = np.empty_like(positions)
+        for window in np.unique(windows).tolist():
+            is_inside = windows == window
+            low, high = window_bounds[window : window + 2].tolist()
+            in_line[is_inside] = low + permute(positions[is_inside] - low, high - low, f"{self._key(part)}/{window}")
+        shards = np.searchsorted(shard_bounds, in_line, side="right") - 1
+        rows: Array = first_rows[shards] + in_line - shard_bounds[shards]
+        return rows
+
+    def position_of(self, part: EpochPart, row: int) -> int:
+        first_rows, shard_bounds, window_bounds = self._lined_up(part)
+        first_row = part.shard_bounds[_interval_of(row, part.shard_bounds)]
+        (shard,) = np.flatnonzero(first_rows == first_row).tolist()
+        in_line, window = int(shard_bounds[shard] + row - first_row), shard // self.window
+        low, high = map(int, window_bounds[window : window + 2])
+        return low + unpermute(in_line - low, high - low, f"{self._key(part)}/{window}")
+
+    def window_at(self, part: EpochPart, position: int) -> tuple[Array, int]:
+        first_rows, _, window_bounds = self._lined_up(part)
+        window = _interval_of(position, window_bounds)
+        return first_rows[window * self.window :][: self.window], int(window_bounds[window + 1])
+
+    def shards_in_a_window(self) -> int:
+        return self.window
+
+    @lru_cache(maxsize=128)  # noqa: B019  An order is two numbers, which cost nothing to keep.
+    def _lined_up(self, part: EpochPart) -> tuple[Array, Array, Array]:
+        """Shuffles the shards. Returns each one's first row, and the bounds of the shards and windows in that line."""
+        bounds = part.shard_bounds
+        shards = permute(np.arange(len(bounds) - 1), len(bounds) - 1, f"{self._key(part)}/shards")
+        in_line = bounds_of(np.diff(bounds)[shards])
+        return bounds[shards], in_line, np.append(in_line[: -1 : self.window], in_line[-1])
+
+
+Shuffle = Order.of  # as benchmarks/buckets.py calls it
+
+
+def next_rows(source: Source, cursor: Cursor, count: int, order: Order) -> Array:
     """Returns the next `count` stored rows after a cursor."""
-    runs = [np.empty(0, np.int64)]
+    found = [np.empty(0, np.int64)]
     while count:
-        epoch, first, stop, position = cursor.next_row()
+        part, position = _next_position(source, cursor)
         page, start = divmod(position, _PAGE)
-        run = _stored_page(source, first, stop, epoch, page, shuffle)[start : start + count]
-        runs.append(run)
-        cursor = cursor.advanced(len(run))
-        count -= len(run)
-    return np.concatenate(runs)
+        rows = _stored_page(order, part, page)[start : start + count]
+        found.append(rows)
+        cursor = cursor.advanced(len(rows))
+        count -= len(rows)
+    return np.concatenate(found)
 
 
 @dataclass(frozen=True)
@@ -118,78 +173,32 @@ class Window:
         return list(shards.tolist())
 
 
-def windows_ahead(
-    source: Source, cursor: Cursor, count: int, shuffle: Shuffle | None, epochs: int | None
-) -> Iterator[Window]:
+def windows_ahead(source: Source, cursor: Cursor, count: int, order: Order, epochs: int | None) -> Iterator[Window]:
     """Yields the windows that the next `count` rows come from, and one more, but none past the last epoch."""
-    is_last = False
     needed = min(max(count, 1), source.rows)
-    while not is_last:
-        is_last = needed <= 0
-        epoch, first, stop, position = cursor.next_row()
-        if epochs is not None and epoch >= epochs:
+    while True:
+        part, position = _next_position(source, cursor)
+        if epochs is not None and part.epoch >= epochs:
             return
-        first_rows, rows_left = _window_at(source, first, stop, epoch, position, shuffle)
+        first_rows, stop = order.window_at(part, position)
         yield Window(source, first_rows.tobytes())
-        cursor = cursor.advanced(rows_left)
-        needed -= rows_left
+        if needed <= 0:
+            return
+        cursor = cursor.advanced(stop - position)
+        needed -= stop - position
 
 
-def _window_at(
-    source: Source, first: int, stop: int, epoch: int, position: int, shuffle: Shuffle | None
-) -> tuple[Array, int]:
-    """Returns the first row of each shard in a position's window, and how many rows the window has from there on."""
-    bounds = source.shard_bounds
-    if shuffle is None:
-        shard = int(np.searchsorted(bounds, first + position, side="right")) - 1
-        return bounds[shard : shard + 1], int(bounds[shard + 1]) - first - position
-    if shuffle.window is None:
-        low, high = np.searchsorted(bounds, [first, stop]).tolist()
-        return bounds[low:high], stop - first - position
-    shard_starts, shard_bounds = _shard_order(source, first, stop, shuffle.key(epoch, first))
-    place = int(np.searchsorted(shard_bounds, position, side="right")) - 1
-    low = place - place % shuffle.window
-    high = min(low + shuffle.window, len(shard_starts))
-    return shard_starts[low:high], int(shard_bounds[high]) - position
+def _next_position(source: Source, cursor: Cursor) -> tuple[EpochPart, int]:
+    after = cursor.advanced(1)  # in the next epoch, if this one has ended
+    part = EpochPart.holding(after.position - 1, source, after.epoch, after.parts)
+    return part, after.position - 1 - part.first
 
 
 @lru_cache(maxsize=256)
-def _stored_page(source: Source, first: int, stop: int, epoch: int, page: int, shuffle: Shuffle | None) -> Array:
-    return source.numbering.stored_rows(_page(source, first, stop, epoch, page, shuffle))
+def _stored_page(order: Order, part: EpochPart, page: int) -> Array:
+    positions = np.arange(page * _PAGE, min((page + 1) * _PAGE, part.size))
+    return part.source.numbering.stored_rows(order.rows_at(part, positions))
 
 
-def _page(source: Source, first: int, stop: int, epoch: int, page: int, shuffle: Shuffle | None) -> Array:
-    """Returns one page of the order in which an epoch reads the rows `first` to `stop`."""
-    positions = np.arange(page * _PAGE, min((page + 1) * _PAGE, stop - first))
-    if shuffle is None:
-        return first + positions
-    key = shuffle.key(epoch, first)
-    if shuffle.window is None:
-        return first + permute(positions, stop - first, key)
-    # The shards are put in a new order each epoch, and the rows of each `window` of them are shuffled together.
-    shard_starts, shard_bounds = _shard_order(source, first, stop, key)
-    window_bounds = np.append(shard_bounds[: -1 : shuffle.window], shard_bounds[-1])
-    positions = _permute_within(positions, window_bounds, key)
-    shards = np.searchsorted(shard_bounds, positions, side="right") - 1
-    rows: Array = shard_starts[shards] + positions - shard_bounds[shards]
-    return rows
-
-
-def _permute_within(positions: Array, window_bounds: Array, key: str) -> Array:
-    """Moves each position to another in its own window."""
-    windows = np.searchsorted(window_bounds, positions, side="right") - 1
-    permuted = np.empty_like(positions)
-    for window in np.unique(windows).tolist():
-        is_inside = windows == window
-        low, high = window_bounds[window : window + 2].tolist()
-        permuted[is_inside] = low + permute(positions[is_inside] - low, high - low, f"{key}/{window}")
-    return permuted
-
-
-@lru_cache(maxsize=128)
-def _shard_order(source: Source, first: int, stop: int, key: str) -> tuple[Array, Array]:
-    """Shuffles the shards that hold these rows. Returns each one's first row, and the running total of their rows."""
-    low, high = np.searchsorted(source.shard_bounds, [first, stop]).tolist()
-    shards = low + permute(np.arange(high - low), high - low, f"{key}/shards")
-    starts = source.shard_bounds[shards]
-    return starts, bounds_of(source.shard_bounds[shards + 1] - starts)
+def _interval_of(number: int, bounds: Array) -> int:
+    return int(np.searchsorted(bounds, number, side="right")) - 1

@@ -1,25 +1,25 @@
 """A phase is a run of steps in which nothing changes, so that any of them is a little arithmetic away."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+import msgspec
 import numpy as np
 
-from reader.batches.splitting import WHOLE_ROWS, Split
-from reader.ordering.order import Cursor
-from reader.ordering.stretches import Stretch, stretches
+from reader.ordering.cursor import WHOLE_ROWS, Cursor, Cut
+from reader.ordering.interleave import Stretch, stretches
 from shard_format.arithmetic import Array
 
 
-@dataclass(frozen=True)
-class Steering:
-    """What only some phases have."""
+class Steering(msgspec.Struct, frozen=True, rename={"interleaved": "mixed", "cuts": "splits"}):
+    """What only some phases have. `rename` gives the keys that a state has."""
 
-    mixed: int = 0  # how far the interleave had gone, if it goes on from the phase before
-    caps: dict[str, int] = field(default_factory=dict)  # on a source's stored rows, over the whole run
-    splits: dict[str, Split] = field(default_factory=dict)
+    interleaved: int = 0  # how far the interleave had gone, if it goes on from the phase before
+    caps: dict[str, int] = {}  # on a source's stored rows, over the whole run
+    cuts: dict[str, Cut] = {}
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class Phase:
         """How many rows are left to deliver at the start of the phase, or None if they never end."""
         return self._stretches[-1].stop if self._stretches else 0
 
-    def split_of(self, source: str) -> Split:
-        return self.steering.splits.get(source, WHOLE_ROWS)
+    def cut_of(self, source: str) -> Cut:
+        return self.steering.cuts.get(source, WHOLE_ROWS)
 
     def draws(self, step: int, count: int) -> Iterator[tuple[str, Cursor, Array]]:
         """Yields each source, its cursor at `step`, and its slots in the next `count` rows."""
@@ -46,11 +46,12 @@ class Phase:
         for stretch in self._stretches:
             first = max(start, stretch.start)
             stop = start + count if stretch.stop is None else min(start + count, stretch.stop)
-            for source, slots in stretch.slots(first, stop - first) if first < stop else ():
-                slots_of[source].append(slots + (first - start))
+            if first < stop:
+                for source, slots in stretch.slots(first, stop - first):
+                    slots_of[source].append(slots + (first - start))
         given = self._given_before(start)
-        for source, parts in slots_of.items():
-            yield source, self._advanced(source, given[source]), np.concatenate(parts)
+        for source, slots_by_stretch in slots_of.items():
+            yield source, self._advanced(source, given[source]), np.concatenate(slots_by_stretch)
 
     def cursors_at(self, step: int) -> dict[str, Cursor]:
         """Returns where every source stands at the start of a step."""
@@ -61,24 +62,24 @@ class Phase:
         """Returns a phase from `step` on, with the batches that this one has from `step + skipped_steps` on."""
         row = self._rows_before(step + skipped_steps)
         stretch = self._stretch_at(row)
-        mixed = stretch.place(row) if stretch and len(stretch.shares) > 1 else 0
+        interleaved = stretch.place(row) if stretch and len(stretch.shares) > 1 else 0
         cursors = self.cursors_at(step + skipped_steps)
-        return replace(self, step=step, cursors=cursors, steering=replace(self.steering, mixed=mixed))
+        steering = msgspec.structs.replace(self.steering, interleaved=interleaved)
+        return replace(self, step=step, cursors=cursors, steering=steering)
 
     @cached_property
     def _stretches(self) -> list[Stretch]:
         limits = {source: limit for source in self.shares if (limit := self._rows_left(source)) is not None}
-        return stretches(self.shares, limits, self.steering.mixed)
+        return stretches(self.shares, limits, self.steering.interleaved)
 
     def _rows_left(self, source: str) -> int | None:
         cursor = self.cursors[source]
-        ends = [] if self.epochs is None else [self.epochs * cursor.rows]
-        ends += [self.steering.caps[source]] if source in self.steering.caps else []
-        if not ends:
+        end = min(self.steering.caps.get(source, math.inf), (self.epochs or math.inf) * cursor.rows)
+        if end == math.inf:
             return None
-        stored_rows = min(ends) - cursor.epoch * cursor.rows - cursor.position
-        split = self.split_of(source)
-        return stored_rows * split.pieces_of_a_row + split.pieces_left(cursor) if stored_rows >= 0 else 0
+        stored_rows = int(end) - cursor.epoch * cursor.rows - cursor.position
+        cut = self.cut_of(source)
+        return stored_rows * cut.fragments_of_a_row + cut.fragments_left(cursor) if stored_rows >= 0 else 0
 
     def _rows_before(self, step: int) -> int:
         rows = (step - self.step) * self.batch_size
@@ -92,4 +93,4 @@ class Phase:
         return stretch.given_before(row) if stretch else {}
 
     def _advanced(self, source: str, count: int) -> Cursor:
-        return self.split_of(source).advanced(self.cursors[source], count)
+        return self.cut_of(source).advanced(self.cursors[source], count)

@@ -12,9 +12,9 @@ from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
-from reader.batches.splitting import WHOLE_ROWS, Split, before_unfinished_row
+from reader.ordering.cursor import WHOLE_ROWS, Cursor, Cut
 from reader.ordering.interleave import SHARE_BITS
-from reader.ordering.order import Cursor, Shuffle, next_rows
+from reader.ordering.order import Order, next_rows
 from reader.ordering.phase import Phase, Steering
 from reader.ordering.timeline import Moment
 from reader.settings import Ending, Settings, WeightsBy
@@ -23,23 +23,23 @@ from shard_format import UsageError
 from shard_format.arithmetic import Array, ceil_div
 
 
-class Drawn(NamedTuple):
+class SourceRows(NamedTuple):
     """A source's part of a global batch."""
 
     source: Source
     slots: Array
     rows: Array  # the stored row for each slot
-    starts: Array | None  # the token of that row at which each starts, if rows are split
+    starts: Array | None  # the token of that row at which each starts, if rows are cut
 
 
 @dataclass(frozen=True)
 class Schedule:
-    shuffle: Shuffle | None
+    order: Order
     phases: tuple[Phase, ...]
 
     @classmethod
     def begin(cls, settings: Settings) -> "Schedule":
-        return cls(settings.shuffle, ()).continued(0, settings)
+        return cls(settings.order, ()).continued(0, settings)
 
     def continued(self, step: int, settings: Settings) -> "Schedule":
         """Keeps what came before `step`, and goes on from there with these settings and their snapshots."""
@@ -49,7 +49,7 @@ class Schedule:
             weights, batch_size = settings.weights.at(step, step_of), settings.batch_sizes.at(step, step_of)
             if new_phase := _phase_for(step, weights, batch_size, settings, phases):
                 phases[:] = [*(phase for phase in phases if phase.step < step), new_phase]
-            schedule = Schedule(self.shuffle, tuple(phases))
+            schedule = Schedule(self.order, tuple(phases))
             changes = settings.weights.changes_after(step, step_of) + settings.batch_sizes.changes_after(step, step_of)
             end = schedule.end(settings.ending)
             if not changes or (end is not None and end < min(changes)):
@@ -59,7 +59,7 @@ class Schedule:
     def skipping(self, step: int, count: int, settings: Settings) -> "Schedule":
         """Gives `step` the batch that would have come `count` later, were nothing to change meanwhile."""
         earlier = [phase for phase in self.phases if phase.step < step]
-        return Schedule(self.shuffle, (*earlier, self.phase_at(step).going_on(step, count))).continued(step, settings)
+        return Schedule(self.order, (*earlier, self.phase_at(step).going_on(step, count))).continued(step, settings)
 
     def phase_at(self, step: int) -> Phase:
         return self.phases[bisect_right(self.phases, step, key=lambda phase: phase.step) - 1]
@@ -80,7 +80,7 @@ class Schedule:
                 break
         return step
 
-    def batch_rows(self, step: int, sources: Mapping[str, Source]) -> Iterator[Drawn]:
+    def batch_rows(self, step: int, sources: Mapping[str, Source]) -> Iterator[SourceRows]:
         """Yields each source in a step's global batch, with the rows that it gives."""
         phase = self.phase_at(step)
         for key, cursor, slots in phase.draws(step, phase.batch_size):
@@ -90,11 +90,13 @@ class Schedule:
                 wanted = f"snapshot {cursor.snapshot} of the dataset with id {key}"
                 raise UsageError(f"Step {step} read {wanted}, which is not among the sources given.")
             source = sources[key]
-            if key in phase.steering.splits:
-                cursor, which, starts = phase.split_of(key).next_pieces(cursor, len(slots))
-                yield Drawn(source, slots, next_rows(source, cursor, int(which[-1]) + 1, self.shuffle)[which], starts)
+            if key in phase.steering.cuts:
+                cursor, which, starts = phase.cut_of(key).next_fragments(cursor, len(slots))
+                yield SourceRows(
+                    source, slots, next_rows(source, cursor, int(which[-1]) + 1, self.order)[which], starts
+                )
             else:
-                yield Drawn(source, slots, next_rows(source, cursor, len(slots), self.shuffle), None)
+                yield SourceRows(source, slots, next_rows(source, cursor, len(slots), self.order), None)
 
     def coming(self, step: int, steps: int) -> Iterator[tuple[str, Cursor, int, int | None]]:
         """For the next few steps, yields each source, its cursor, the stored rows that it will give, and its epochs."""
@@ -102,15 +104,15 @@ class Schedule:
         for phase in (self.phase_at(step), *(phase for phase in self.phases if step < phase.step < last_step)):
             first_step = max(step, phase.step)
             for key, cursor, slots in phase.draws(first_step, (last_step - first_step) * phase.batch_size):
-                rows = ceil_div(len(slots), phase.split_of(key).pieces_of_a_row)
-                yield key, before_unfinished_row(cursor), rows, phase.epochs
+                rows = ceil_div(len(slots), phase.cut_of(key).fragments_of_a_row)
+                yield key, cursor.before_unfinished_row(), rows, phase.epochs
 
 
 def tokens_a_step(phase: Phase, settings: Settings) -> int:
     """Counts as a trainer does: the batch size times the length, with padding."""
-    lengths = [split.length for split in phase.steering.splits.values()]
+    lengths = [cut.length for cut in phase.steering.cuts.values()]
     lengths += [settings.sources[key].layout.length for key in phase.shares if key in settings.sources]
-    return phase.batch_size * next(iter(lengths), settings.layout.length)
+    return phase.batch_size * (lengths[0] if lengths else settings.layout.length)
 
 
 def step_at(phases: Sequence[Phase], settings: Settings, moment: Moment) -> int:
@@ -118,14 +120,14 @@ def step_at(phases: Sequence[Phase], settings: Settings, moment: Moment) -> int:
     if not moment.is_in_tokens or not phases:
         return moment.amount
     tokens = moment.amount
-    reaching = phases[-1]
     for phase, following in pairwise(phases):
         in_phase = (following.step - phase.step) * tokens_a_step(phase, settings)
         if tokens <= in_phase:
-            reaching = phase
             break
         tokens -= in_phase
-    return reaching.step + ceil_div(tokens, tokens_a_step(reaching, settings))
+    else:
+        phase = phases[-1]
+    return phase.step + ceil_div(tokens, tokens_a_step(phase, settings))
 
 
 def _phase_for(
@@ -140,14 +142,14 @@ def _phase_for(
             cursors[key] = Cursor.at_start(source)
         elif cursors[key].snapshot != source.snapshot:
             cursors[key] = cursors[key].moved_to(source)
-    splits = _splits(settings, cursors)
+    cuts = _cuts(settings, cursors)
     caps = {}
     for key, cap in sorted(settings.caps.items()):
         history = [*(phase.cursors[key] for phase in earlier if key in phase.cursors), cursors[key]]
         caps[key] = cap.rows(settings.sources[key], _rows_never_read(history))
-    shares = _row_shares(weights, splits, settings)
-    phase = Phase(step, size, settings.epochs, shares, dict(sorted(cursors.items())), Steering(0, caps, splits))
-    if last is None or _terms(phase) != _terms(last):
+    shares = _row_shares(weights, cuts, settings)
+    phase = Phase(step, size, settings.epochs, shares, dict(sorted(cursors.items())), Steering(0, caps, cuts))
+    if last is None or _settings_of(phase) != _settings_of(last):
         return phase
     if cursors == reached:
         return None
@@ -160,26 +162,28 @@ def _rows_never_read(history: list[Cursor]) -> int:
     return sum(later.epoch * (later.rows - cursor.rows) for cursor, later in pairwise(history))
 
 
-def _terms(phase: Phase) -> tuple[object, ...]:
-    """A split into whole rows serves only to finish a row, so it changes nothing once that is done."""
-    splits = {key: split for key, split in phase.steering.splits.items() if split.pieces_of_a_row > 1}
-    return phase.batch_size, phase.epochs, phase.shares, phase.steering.caps, splits
+def _settings_of(phase: Phase) -> tuple[object, ...]:
+    """A cut into whole rows serves only to finish a row, so it changes nothing once that is done."""
+    cuts = {key: cut for key, cut in phase.steering.cuts.items() if cut.fragments_of_a_row > 1}
+    return phase.batch_size, phase.epochs, phase.shares, phase.steering.caps, cuts
 
 
-def _splits(settings: Settings, cursors: Mapping[str, Cursor]) -> dict[str, Split]:
+def _cuts(settings: Settings, cursors: Mapping[str, Cursor]) -> dict[str, Cut]:
     length = settings.layout.length
-    sources = sorted(settings.sources.items())
-    split = [(key, source) for key, source in sources if source.layout.length > length or cursors[key].resume_at]
-    return {key: Split(source.layout.length, length) for key, source in split}
+    return {
+        key: Cut(source.layout.length, length)
+        for key, source in sorted(settings.sources.items())
+        if source.layout.length > length or cursors[key].resume_at
+    }
 
 
-def _row_shares(weights: dict[str, float], splits: dict[str, Split], settings: Settings) -> dict[str, int]:
+def _row_shares(weights: dict[str, float], cuts: dict[str, Cut], settings: Settings) -> dict[str, int]:
     """Turns shares of tokens or examples into shares of rows: a source with emptier rows needs more of them."""
     rates = {}
     for key, weight in sorted(weights.items()):
         source = settings.sources[key]
         if weight:
             amount = source.tokens if settings.weights_by is WeightsBy.TOKENS else source.examples
-            rates[key] = weight * (source.rows * splits.get(key, WHOLE_ROWS).pieces_of_a_row) / amount
+            rates[key] = weight * (source.rows * cuts.get(key, WHOLE_ROWS).fragments_of_a_row) / amount
     total = math.fsum(rates.values())  # `sum` rounds differently from Python 3.12 on
     return {key: max(1, round(rate / total * (1 << SHARE_BITS))) for key, rate in rates.items()}

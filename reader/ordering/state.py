@@ -4,11 +4,12 @@ import json
 import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
+from reader.ordering.cursor import Cursor
 from reader.ordering.history import History
-from reader.ordering.order import Cursor, Shuffle
+from reader.ordering.order import Order
 from reader.ordering.permutation import ORDER_VERSION
 from reader.ordering.phase import Phase
 from reader.ordering.schedule import Schedule
@@ -34,7 +35,7 @@ class _Versions:
 @dataclass(frozen=True)
 class _State(_Versions):
     step: int
-    shuffle: Shuffle | None
+    shuffle: Order | None  # None if unshuffled
     phases: tuple[Phase, ...] = ()  # in version 1
     history: History | None = None  # from version 2 on
     paths: dict[str, str] = field(default_factory=dict)  # where a mixture's sources were, by id
@@ -42,41 +43,33 @@ class _State(_Versions):
 
 def state_of(schedule: Schedule, step: int, settings: Settings) -> dict[str, Any]:
     """Returns the state of a run that is about to give this step."""
-    state: dict[str, Any] = {
-        "version": STATE_VERSION,
-        "order": ORDER_VERSION,
-        "step": step,
-        "shuffle": schedule.shuffle,
-    }
-    state["history"] = History.of(schedule.phases)
+    state: dict[str, Any] = {"version": STATE_VERSION, "order": ORDER_VERSION, "step": step}
+    state |= {"shuffle": schedule.order if schedule.order.is_shuffled else None, "history": History.of(schedule.phases)}
     if settings.is_mixture:
         state["paths"] = {key: source.snapshot_on_disk().root for key, source in sorted(settings.sources.items())}
-    plain: dict[str, Any] = json.loads(stored_json.encode(state))
-    return plain
+    return dict(json.loads(stored_json.encode(state)))
 
 
 def parse_state(given: Mapping[str, Any]) -> tuple[Schedule, int]:
     """Returns a state's schedule and step. Raises `UsageError` for anything else, and for a state that is too new."""
-    state = _parse(given)
-    return Schedule(state.shuffle, state.phases), state.step
+    schedule, state = _parse(given)
+    return schedule, state.step
 
 
-def _parse(given: Mapping[str, Any]) -> _State:
+def _parse(given: Mapping[str, Any]) -> tuple[Schedule, _State]:
     try:
         ours = {each.name: given[each.name] for each in fields(_State) if each.name in given}
         plain = json.loads(json.dumps(ours, default=_as_json), parse_float=_as_whole_number)
         versions = stored_json.from_plain(plain, _Versions)
-        is_too_new = versions.version > STATE_VERSION or versions.order > ORDER_VERSION
-        state = None if is_too_new else stored_json.from_plain(plain, _State)
-        if state and state.history:
-            state = replace(state, phases=state.history.phases())
-        if state and (not state.phases or state.step < 0):
-            raise ValueError("it has no phases, or a step below 0")
+        if versions.version <= STATE_VERSION and versions.order <= ORDER_VERSION:
+            state = stored_json.from_plain(plain, _State)
+            phases = state.history.phases() if state.history else state.phases
+            if not phases or state.step < 0:
+                raise ValueError("it has no phases, or a step below 0")
+            return Schedule(Order.of(**asdict(state.shuffle)) if state.shuffle else Order(), phases), state
     except (ValueError, TypeError, AttributeError, LookupError) as error:
         raise UsageError(f"This is not a state from a tokenmill reader's get_state(): {error!r}") from None
-    if state is None:
-        raise UsageError("The reader state is from a newer version of tokenmill. Upgrade tokenmill.")
-    return state
+    raise UsageError("The reader state is from a newer version of tokenmill. Upgrade tokenmill.")
 
 
 def _as_json(value: Any) -> Any:
@@ -92,13 +85,10 @@ def _as_whole_number(text: str) -> int | float:
 
 def restore(state: Mapping[str, Any], settings: Settings) -> tuple[Schedule, int, Settings]:
     """Returns the schedule and step to go on with, and the settings with each source at the state's snapshot."""
-    parsed = _parse(state)
-    schedule, step = Schedule(parsed.shuffle, parsed.phases), parsed.step
-    if schedule.shuffle != settings.shuffle:
-        raise UsageError(
-            f"The state is from a reader with {_describe(schedule.shuffle)}, "
-            f"but this one has {_describe(settings.shuffle)}."
-        )
+    schedule, parsed = _parse(state)
+    step = parsed.step
+    if schedule.order != settings.order:
+        raise UsageError(f"The state is from a reader with {schedule.order}, but this one has {settings.order}.")
     cursors = schedule.phase_at(step).cursors
     if cursors.keys().isdisjoint(settings.sources) and not (settings.is_mixture and settings.rebuilt):
         ours = ", ".join(f"{source.name} has id {key}" for key, source in settings.sources.items())
@@ -106,8 +96,7 @@ def restore(state: Mapping[str, Any], settings: Settings) -> tuple[Schedule, int
     _check_for_rebuilt_sources(schedule.phase_at(step), parsed.paths, settings)
     sources = dict(settings.sources)
     for key in cursors.keys() & sources.keys():
-        cursor = cursors[key]
-        source = sources[key]
+        cursor, source = cursors[key], sources[key]
         if settings.is_pinned and cursor.snapshot != source.snapshot:
             raise UsageError(
                 f"The state is at snapshot {cursor.snapshot} of {source.name}, but snapshot={source.snapshot} was "
@@ -156,7 +145,3 @@ def _warn_of_removals(source: Source, cursor: Cursor, newest: Source) -> None:
     if (still_there := newest.stored.manifest.counts[Count.RECORDS_REMOVED] - removed) > 0:
         message = f"Records were removed from {source.name} after the state's snapshot: {still_there:,}."
         warnings.warn(f"{message} Call move_to_snapshot() to go on without them.", RemovalWarning, stacklevel=4)
-
-
-def _describe(shuffle: Shuffle | None) -> str:
-    return f"shuffle seed {shuffle.seed} and window {shuffle.window}" if shuffle else "no shuffle (and so no seed)"

@@ -12,7 +12,7 @@ from reader.io.remote.cache import ShardCache, default_folder
 from reader.io.remote.downloads import Downloads
 from reader.io.remote.working_sets import as_many_as_fit, plan_cache
 from reader.io.threads import Threads
-from reader.ordering.order import Shuffle, Window, windows_ahead
+from reader.ordering.order import Order, Window, windows_ahead
 from reader.ordering.schedule import Schedule
 from reader.settings import ReadLimits
 from reader.sources import Request, Source
@@ -29,7 +29,7 @@ class SlowReadWarning(UserWarning):
 
 
 class RemoteRows:
-    def __init__(self, sources: list[Source], shuffle: Shuffle | None, limits: ReadLimits) -> None:
+    def __init__(self, sources: list[Source], order: Order, limits: ReadLimits) -> None:
         self._threads = Threads(limits.threads or _THREADS)
         self._by_row = RowRequests(limits)
         self._downloads: Downloads | None = None
@@ -43,7 +43,7 @@ class RemoteRows:
         except OSError as error:
             _warn_of_failed_cache(error)
             return
-        plan = plan_cache(sources, shuffle, cache.budget)
+        plan = plan_cache(sources, order, cache.budget)
         if plan.warning:
             warnings.warn(plan.warning, SlowReadWarning, stacklevel=2)
         manifests = [source.snapshot_on_disk().manifest for source in sources]
@@ -57,7 +57,7 @@ class RemoteRows:
                 return
             self._last_look = (schedule, step)
             by_source = [
-                list(windows_ahead(sources[key], cursor, count, schedule.shuffle, epochs))
+                list(windows_ahead(sources[key], cursor, count, schedule.order, epochs))
                 for key, cursor, count, epochs in schedule.coming(step, _STEPS_AHEAD)
                 if key in self._cached
             ]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from reader.io.remote.cache import SMALLEST_CHARGE, size_text
 from reader.io.remote.entries import bytes_a_row
-from reader.ordering.order import Shuffle, Window
+from reader.ordering.order import Order, Window
 from reader.sources import Source
 
 _SHARE_OF_THE_BUDGET = 0.9  # shards differ in size
@@ -38,15 +38,15 @@ def is_large(sources: list[Source]) -> bool:
     return max(shards) > 2 * window_for(sources)
 
 
-def plan_cache(sources: list[Source], shuffle: Shuffle | None, budget: int) -> CachePlan:
+def plan_cache(sources: list[Source], order: Order, budget: int) -> CachePlan:
     """Gives the budget to the sources with the smallest working sets first, and says what will be slow."""
-    is_full_shuffle = shuffle is not None and shuffle.window is None
-    needs = {source: _shards_in_use(source, shuffle) * mean_shard_bytes(source) for source in sources}
+    needs_all_at_once = order.shards_in_a_window() is None
+    needs = {source: _shards_in_use(source, order) * mean_shard_bytes(source) for source in sources}
     room = budget * _SHARE_OF_THE_BUDGET
     cached = []
     by_row = []
     for source in sorted(sources, key=lambda source: needs[source]):
-        is_too_scattered = is_full_shuffle and _shards_in_use(source, shuffle) > _MOST_SHARDS_IN_A_FULL_SHUFFLE
+        is_too_scattered = needs_all_at_once and _shards_in_use(source, order) > _MOST_SHARDS_IN_A_FULL_SHUFFLE
         if needs[source] <= room and not is_too_scattered:
             cached.append(source)
             room -= needs[source]
@@ -56,16 +56,16 @@ def plan_cache(sources: list[Source], shuffle: Shuffle | None, budget: int) -> C
     warning = None
     download = sum(source.snapshot_on_disk().manifest.bytes for source in cached)
     if by_row:
-        in_use = f"{sum(_shards_in_use(source, shuffle) for source in sources):,} shards"
+        in_use = f"{sum(_shards_in_use(source, order) for source in sources):,} shards"
         warning = (
             f"Reading {_names(by_row)} will be slow: each row costs a request or two. This order uses {in_use} "
             f"({size_text(sum(needs.values()))}) at a time, and the cache's budget is {size_text(budget)}. "
-            + _remedy(sources, shuffle, budget)
+            + _remedy(sources, order, budget)
         )
-    elif is_full_shuffle and download > _SLOW_START_BYTES:
+    elif needs_all_at_once and download > _SLOW_START_BYTES:
         warning = (
             f"The first batches of {_names(cached)} will be slow: a full shuffle needs all {size_text(download)} "
-            "to be downloaded at the start. " + _remedy(sources, shuffle, budget)
+            "to be downloaded at the start. " + _remedy(sources, order, budget)
         )
     return CachePlan(frozenset(source.id for source in cached), warning)
 
@@ -85,18 +85,16 @@ def as_many_as_fit(windows: list[Window], budget: int) -> Iterator[tuple[Source,
                 yield window.source, shard
 
 
-def _shards_in_use(source: Source, shuffle: Shuffle | None) -> int:
+def _shards_in_use(source: Source, order: Order) -> int:
     """Counts the shards of the present window and of the next one, which is fetched meanwhile."""
     shards = source.snapshot_on_disk().manifest.shards
-    if shuffle is None:
-        return min(shards, 2)
-    return shards if shuffle.window is None else min(shards, 2 * shuffle.window)
+    return min(shards, 2 * (order.shards_in_a_window() or shards))
 
 
-def _remedy(sources: list[Source], shuffle: Shuffle | None, budget: int) -> str:
+def _remedy(sources: list[Source], order: Order, budget: int) -> str:
     more_room = "a larger cache (TOKENMILL_CACHE_DIR and TOKENMILL_CACHE_BYTES)"
     window_bytes = budget // 4  # two windows, and as much again for the steps that span several
-    if shuffle is None or window_bytes < sum(map(mean_shard_bytes, sources)):
+    if not order.is_shuffled or window_bytes < sum(map(mean_shard_bytes, sources)):
         return f"Give the reader {more_room}."
     window = window_for(sources, min(window_bytes, _USUAL_WINDOW_BYTES))
     return f"In a new run, use shuffle(seed, window={window}). To keep this order, use a local copy or {more_room}."

@@ -15,6 +15,7 @@ import torch
 
 from reader.batches.assembly import has_targets
 from reader.builder import GrainPipelineBuilder
+from reader.ordering.order import Order
 from reader.ordering.schedule import Schedule
 from reader.ordering.timeline import Timeline
 from reader.pytorch.dataset import TorchDataset
@@ -144,7 +145,7 @@ class Evaluation:
         self.settings = replace(
             settings,
             caps={},
-            shuffle=None,
+            order=Order(),
             epochs=1,
             first_step=0,
             microbatches=None,

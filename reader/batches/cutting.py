@@ -1,0 +1,46 @@
+"""Cuts decoded rows into the shorter ones that `split_rows` asks for."""
+
+import numpy as np
+
+from shard_format.arithmetic import Array, places_in_runs, starts_of
+from shard_format.rows.layout import NO_TOKEN, TOKENS, TRAINED, Rows
+
+
+def cut_rows(rows: Rows, which: Array, starts: Array, length: int, pad_id: int) -> Rows:
+    """Returns the fragments of these rows from these places.
+
+    `a b E p q r` gives `a b E p` and `q r` at length 4. The segment `p` keeps `q` as its next token.
+    """
+    counts = rows.segment_counts[which]
+    fragments = np.repeat(np.arange(len(which)), counts)  # from here on, for each segment of each fragment's row
+    numbers = np.repeat(starts_of(rows.segment_counts)[which], counts) + places_in_runs(counts)
+    whole_starts = rows.segment_starts()[numbers]
+    whole_stops = whole_starts + rows.segments["length"][numbers]
+    firsts = np.maximum(whole_starts, starts[fragments])
+    stops = np.minimum(whole_stops, starts[fragments] + length)
+    is_inside = firsts < stops
+
+    segments = rows.segments[numbers]
+    segments["length"] = np.maximum(stops - firsts, 0)
+    is_cut = is_inside & (stops < whole_stops)
+    following = (which[fragments[is_cut]], stops[is_cut])
+    is_target = rows.values[TRAINED][following] > 0 if TRAINED in rows.values else True
+    segments["next"][is_cut] = np.where(is_target, rows.values[TOKENS][following].astype(np.uint32), NO_TOKEN)
+    return Rows(
+        values={
+            name: _sliced(each, which, starts, length, pad_id if name == TOKENS else 0)
+            for name, each in rows.values.items()
+        },
+        lengths=np.clip(rows.lengths[which] - starts, 0, length),
+        segment_counts=np.bincount(fragments[is_inside], minlength=len(which)),
+        segments=segments[is_inside],
+        completions=[],
+    )
+
+
+def _sliced(values: Array, which: Array, starts: Array, length: int, fill: int) -> Array:
+    lacking = int(starts.max(initial=0)) + length - values.shape[1]
+    if lacking > 0:
+        values = np.pad(values, [(0, 0), (0, lacking), *[(0, 0)] * (values.ndim - 2)], constant_values=fill)
+    slices = np.lib.stride_tricks.sliding_window_view(values, length, axis=1)
+    return np.moveaxis(slices[which, starts], -1, 1)
