@@ -1,21 +1,22 @@
 """The reader's public face."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from reader.arguments import optional_whole, token_count, whole
-from reader.batches.assembly import batch_shapes, has_targets
+from reader.batches.assembly import has_targets
+from reader.batches.cutting import check_can_be_cut
 from reader.batches.placement import HostSlice, Placement
-from reader.batches.sampling import check_sources, sampling_shapes
+from reader.batches.sampling import check_sources
 from reader.mixtures import Weights, held_out_settings, mixture_settings, with_caps
 from reader.ordering.order import Order
 from reader.ordering.schedule import Schedule
 from reader.ordering.timeline import Timeline
 from reader.planning import Plan, plan_run
 from reader.pytorch.keys import ToTorch, check_names
+from reader.run_file import RunFile
 from reader.settings import Ending, ReadLimits, Settings
 from reader.sources import Source
 from reader.tracing import Segment, trace_step
@@ -26,10 +27,9 @@ from shard_format.rows.layout import Layout
 if TYPE_CHECKING:
     from jax.sharding import Mesh, PartitionSpec
 
-
 Path = str | os.PathLike[str]
 # These calls mean something else in another order. The rest may come anywhere.
-_ORDER = {"shuffle": 0, "repeat": 1, "batch": 2, "fill_to": 3, "for_host": 4, "to_mesh": 4, "to_torch": 4}
+_CALL_SEQUENCE = {"shuffle": 0, "repeat": 1, "batch": 2, "fill_to": 3, "for_host": 4, "to_mesh": 4, "to_torch": 4}
 
 
 class GrainPipelineBuilder:
@@ -42,7 +42,7 @@ class GrainPipelineBuilder:
     def __init__(self, path: Path, snapshot: int | None = None) -> None:
         """Opens the given snapshot. The default is the newest, or the one in a restored state."""
         source = Source.open(path, optional_whole("snapshot", snapshot, 1))
-        self._settings = replace(_single(source), is_pinned=snapshot is not None)
+        self._settings = Settings.of(source, is_pinned=snapshot is not None)
         self._calls: tuple[str, ...] = ()
 
     @classmethod
@@ -64,9 +64,7 @@ class GrainPipelineBuilder:
     @classmethod
     def from_file(cls, path: Path) -> "GrainPipelineBuilder":
         """Returns the mixture that a run file describes: shuffled, repeated and batched as it says."""
-        from reader.run_file import RunFile
-
-        return RunFile.load(path).builder()
+        return builder_of(RunFile.load(path))
 
     @classmethod
     def synthetic(cls, max_target_length: int, vocab_size: int = 32000, rows: int = 1 << 40) -> Self:
@@ -74,7 +72,7 @@ class GrainPipelineBuilder:
         source = Source.synthetic(
             whole("max_target_length", max_target_length, 1), whole("vocab_size", vocab_size, 1), whole("rows", rows, 1)
         )
-        return cls._of(_single(source))
+        return cls._of(Settings.of(source))
 
     @property
     def layout(self) -> Layout:
@@ -106,9 +104,8 @@ class GrainPipelineBuilder:
         `microbatches`, arrays are `[microbatches, size / microbatches, ...]`.
         """
         given = size if isinstance(size, Mapping) else {0: size}
-        sizes = Timeline.of(
-            {key: whole("the batch size", each, 1) for key, each in given.items()}, "The batch schedule"
-        )
+        checked = {moment: whole("the batch size", each, 1) for moment, each in given.items()}
+        sizes = Timeline.of(checked, "The batch schedule")
         microbatches = optional_whole("microbatches", microbatches, 1)
         for each in sizes.values:
             if microbatches and each % microbatches:
@@ -141,7 +138,7 @@ class GrainPipelineBuilder:
         """Delivers each stored row of text as several of this length, with the same trained pairs."""
         length = whole("the length of split rows", length, 1)
         for source in self._settings.sources.values():
-            _check_splittable(source, length)
+            check_can_be_cut(source, length)
         return self._then("split_rows", cut_length=length)
 
     def with_source_ids(self) -> Self:
@@ -199,8 +196,7 @@ class GrainPipelineBuilder:
 
     def for_host(self, index: int, count: int) -> Self:
         """Delivers the `index`-th of `count` contiguous slices of each global batch, as numpy."""
-        index = whole("the host index", index, 0)
-        count = whole("the host count", count, 1)
+        index, count = whole("the host index", index, 0), whole("the host count", count, 1)
         if index >= count:
             raise UsageError(f"The host index must be below the host count {count}, not {index}.")
         return self._placed("for_host", HostSlice(index, count))
@@ -231,15 +227,26 @@ class GrainPipelineBuilder:
     def build(self) -> Any:
         """Returns a `BatchDataset`, or after `to_torch` a `TorchDataset`. Each `iter()` starts from the beginning."""
         settings = self._batched("build")
-        self._check_placement()
-        if Schedule.begin(settings).end(settings.ending) == 0:
-            rows = Schedule.begin(settings).phases[0].rows
+        settings.check_placement()
+        schedule = Schedule.begin(settings)
+        if schedule.end(settings.ending) == 0:
             name = "The mixture" if settings.is_mixture else settings.first_source.name
             raise UsageError(
-                f"{name} has {rows} rows, too few for one batch of {settings.batch_sizes.first}. "
+                f"{name} has {schedule.phases[0].rows} rows, too few for one batch of {settings.batch_sizes.first}. "
                 "Use a smaller batch, repeat(), or drop_remainder=False."
             )
-        return _dataset(settings)
+        if settings.for_sampling and (settings.shift or getattr(settings.placement, "padding_free", False)):
+            raise UsageError("for_sampling() gives padded prompts with no targets: leave out shift() and padding_free.")
+        # Only the framework that is asked for is imported: Grain imports JAX wherever that is installed.
+        if isinstance(settings.placement, ToTorch):
+            if not (settings.layout.row_kind.has_loss or settings.layout.row_kind.roles or settings.for_sampling):
+                raise UsageError("Prompts have no labels to train on. Call for_sampling() before to_torch().")
+            from reader.pytorch.dataset import TorchDataset
+
+            return TorchDataset(settings)
+        from reader.iterator import BatchDataset
+
+        return BatchDataset(settings)
 
     def steps_per_epoch(self) -> int:
         """Returns the number of batches in one pass over the rows."""
@@ -279,7 +286,7 @@ class GrainPipelineBuilder:
         if call in self._calls:
             raise UsageError(f"{call}() was already called on this builder.")
         for earlier in self._calls:
-            if call in _ORDER and _ORDER.get(earlier, -1) >= _ORDER[call]:
+            if call in _CALL_SEQUENCE and _CALL_SEQUENCE.get(earlier, -1) >= _CALL_SEQUENCE[call]:
                 order = "shuffle, repeat, batch, fill_to, then one of for_host, to_mesh and to_torch"
                 raise UsageError(f"{call}() cannot follow {earlier}(). The order is {order}.")
         return self._of(replace(self._settings, **changes), (*self._calls, call))
@@ -287,18 +294,10 @@ class GrainPipelineBuilder:
     def _placed(self, call: str, placement: Placement) -> Self:
         self._batched(call)
         builder = self._then(call, placement=placement)
-        builder._check_placement(with_lengths=self._settings.cut_length is not None or not self._has_several_lengths())
+        lengths = {source.layout.length for source in self._settings.sources.values()}
+        knows_its_length = len(lengths) == 1 or bool(self._settings.cut_length)  # else split_rows may yet come
+        builder._settings.check_placement(with_lengths=knows_its_length)
         return builder
-
-    def _has_several_lengths(self) -> bool:
-        return len({source.layout.length for source in self._settings.sources.values()}) > 1
-
-    def _check_placement(self, *, with_lengths: bool = True) -> None:
-        settings = self._settings
-        shapes_of = sampling_shapes if settings.for_sampling else batch_shapes
-        shapes = shapes_of(self.layout) if with_lengths else {}
-        for size in settings.batch_sizes.values:
-            settings.placement.check(settings.lead_shape(size), shapes)
 
     def _batched(self, call: str) -> Settings:
         """Returns the settings, for a call that needs the batch size."""
@@ -313,35 +312,27 @@ class GrainPipelineBuilder:
         return self
 
 
-def _dataset(settings: Settings) -> Any:
-    """Imports only the framework that is asked for: Grain imports JAX wherever that is installed."""
-    if settings.for_sampling and (settings.shift or getattr(settings.placement, "padding_free", False)):
-        raise UsageError("for_sampling() gives padded prompts with no targets: leave out shift() and padding_free.")
-    if isinstance(settings.placement, ToTorch):
-        if not (settings.layout.row_kind.has_loss or settings.layout.row_kind.roles or settings.for_sampling):
-            raise UsageError("Prompts have no labels to train on. Call for_sampling() before to_torch().")
-        from reader.pytorch.dataset import TorchDataset
-
-        return TorchDataset(settings)
-    from reader.iterator import BatchDataset
-
-    return BatchDataset(settings)
+def builder_of(run: RunFile) -> GrainPipelineBuilder:
+    builder = shuffled_and_repeated(mixture_of(run), run.seed, run.window, run.epochs)
+    return builder if run.batch is None else builder.batch(run.batch)
 
 
-def _single(source: Source) -> Settings:
-    return Settings({source.id: source}, Timeline({source.id: 1.0}))
+def mixture_of(run: RunFile) -> GrainPipelineBuilder:
+    """Returns a run file's sources under its names for them, with no order and no batch size yet."""
+    sources = run.sources.values()
+    builder = GrainPipelineBuilder.mix(
+        {source.path: source.weight for source in sources},
+        stages={moment: run.by_path(weights) for moment, weights in run.stages.items()},
+        by=run.weights_by,
+        max_epochs={source.path: source.max_epochs for source in sources if source.max_epochs is not None},
+        max_tokens={source.path: source.max_tokens for source in sources if source.max_tokens is not None},
+    )
+    named = zip(run.sources, builder._settings.sources.values(), strict=True)
+    builder = builder._then("labels", sources={source.id: replace(source, label=name) for name, source in named})
+    return builder if run.split_rows is None else builder.split_rows(run.split_rows)
 
 
-def _check_splittable(source: Source, length: int) -> None:
-    layout = source.layout
-    if length > layout.length:
-        raise UsageError(f"{source.name} has rows of {layout.length}, which cannot be split into rows of {length}.")
-    if length < layout.length and not layout.row_kind.holds_documents:
-        raise UsageError(
-            f"split_rows({length}) would cut the {layout.task} examples of {source.name} from their prompts. It is "
-            f"only for text: prepare them again with --max-target-length {length}."
-        )
-    if length < layout.length and source.stored and source.stored.manifest.row_setting("bos_every_chunk"):
-        warnings.warn(
-            f"{source.name} has BOS in every chunk, but most split rows will not start with it.", stacklevel=3
-        )
+def shuffled_and_repeated(
+    builder: GrainPipelineBuilder, seed: int | None, window: int | None, epochs: int | None
+) -> GrainPipelineBuilder:
+    return (builder if seed is None else builder.shuffle(seed, window=window)).repeat(epochs)

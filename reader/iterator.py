@@ -13,7 +13,7 @@ import jax
 
 from reader.batches.loading import Batches
 from reader.io.pool import ShardPool
-from reader.position import Position
+from reader.progress import Progress
 from reader.settings import Settings
 from shard_format import UsageError
 
@@ -41,7 +41,7 @@ class BatchDataset(grain.IterDataset):
         return f"BatchDataset({', '.join(source.name for source in self._settings.sources.values())})"
 
 
-class BatchIterator(Position, grain.DatasetIterator):
+class BatchIterator(Progress, grain.DatasetIterator):
     """Gives the batches. Its state counts those that were handed over, not those that were prefetched."""
 
     def __init__(self, settings: Settings) -> None:
@@ -55,7 +55,7 @@ class BatchIterator(Position, grain.DatasetIterator):
     def __next__(self) -> dict[str, Any]:
         self._assert_not_closed()
         if not self._hosts_agree:
-            self._settings.placement.agree(self._lead_shape(), self._facts())
+            self._settings.placement.agree(self._lead_shape(), self._shared_by_all_hosts())
             self._hosts_agree = True
         try:
             batch: dict[str, Any] = next(self._batches())

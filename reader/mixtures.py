@@ -34,66 +34,54 @@ def mixture_settings(weights: Weights, later_stages: Mapping[Any, Weights], by: 
     timeline = Timeline.of({key: _weights_by_id(stage, opened) for key, stage in stages.items()}, "stages")
     _check_mixable(opened.values())
     _warn_of_two_templates(list(opened.values()))
-    sources = {source.id: source for source in opened.values()}
-    numbers = {key: number for number, key in enumerate(sources)}
-    return Settings(
-        sources, timeline, WeightsBy(by), source_numbers=numbers, labels=_labels(sources), is_mixture=True, epochs=None
-    )
+    distinct = list({source.id: source for source in opened.values()}.values())
+    sources = {
+        source.id: replace(source, number=number, label=label)
+        for number, (source, label) in enumerate(zip(distinct, _labels(distinct), strict=True))
+    }
+    return Settings(sources, timeline, WeightsBy(by), is_mixture=True, epochs=None)
 
 
 def with_caps(settings: Settings, max_epochs: Mapping[Any, float], max_tokens: Mapping[Any, float | str]) -> Settings:
     """Returns a mixture's settings with these limits on its sources, which are given by their paths."""
     ids = {source.snapshot_on_disk().root: key for key, source in settings.sources.items()}
-    caps: dict[str, Cap] = {}
-    for path in (*max_epochs, *max_tokens):
+
+    def id_of(path: Any) -> str:
         if storage.locate(path) not in ids:
             raise UsageError(f"{path} has a cap, but is not a source of the mixture.")
-        key = ids[storage.locate(path)]
-        cap = caps.get(key, Cap())
-        if path in max_epochs:
-            cap = replace(cap, epochs=_epochs(path, max_epochs[path]))
-        if path in max_tokens:
-            cap = replace(cap, tokens=token_count(f"max_tokens of {path}", max_tokens[path]))
-        caps[key] = cap
-    return replace(settings, caps=caps)
+        return ids[storage.locate(path)]
+
+    epochs = {id_of(path): _epochs(path, value) for path, value in max_epochs.items()}
+    tokens = {id_of(path): token_count(f"max_tokens of {path}", value) for path, value in max_tokens.items()}
+    return replace(settings, caps={key: Cap(epochs.get(key), tokens.get(key)) for key in epochs | tokens})
 
 
 def held_out_settings(settings: Settings) -> Settings:
     """Returns one pass over the holdout of each source that has one. Each keeps its source's number and label."""
-    sources, numbers, labels, without = {}, {}, {}, []
-    for key, source in settings.sources.items():
+    sources, without = {}, []
+    for source in settings.sources.values():
         stored = source.snapshot_on_disk().held_out()
-        if not (stored and stored.manifest.tokens):
+        if stored and stored.manifest.tokens:
+            held_out = Source.open(stored.root, source.snapshot)
+            sources[held_out.id] = replace(held_out, number=source.number, label=source.label)
+        else:
             without.append(source.name)
-            continue
-        held_out = Source.open(stored.root, source.snapshot)
-        sources[held_out.id] = held_out
-        numbers[held_out.id] = settings.source_numbers.get(key, 0)
-        if key in settings.labels:
-            labels[held_out.id] = settings.labels[key]
     if not sources:
         raise UsageError(f"No source has held-out rows. Prepare {' or '.join(without)} with --holdout-fraction.")
     if without:
         warnings.warn(f"The evaluation leaves out {' and '.join(without)}, with no held-out rows.", stacklevel=3)
     in_proportion = Timeline({key: float(source.tokens) for key, source in sources.items()})
-    return Settings(
-        sources,
-        in_proportion,
-        source_numbers=numbers,
-        labels=labels,
-        is_mixture=True,
-        cut_length=settings.cut_length,
-    )
+    return Settings(sources, in_proportion, is_mixture=True, cut_length=settings.cut_length)
 
 
-def _labels(sources: dict[str, Source]) -> dict[str, str]:
+def _labels(sources: list[Source]) -> list[str]:
     """Names each source by as few of its path's last parts as tell them all apart."""
-    paths = {key: source.snapshot_on_disk().root.removesuffix(f"/{HOLDOUT}") for key, source in sources.items()}
-    for count in range(1, max(path.count("/") for path in paths.values()) + 1):
-        labels = {key: "/".join(path.split("/")[-count:]) for key, path in paths.items()}
-        if len(set(labels.values())) == len(labels):
+    paths = [source.snapshot_on_disk().root.removesuffix(f"/{HOLDOUT}") for source in sources]
+    for count in range(1, max(path.count("/") for path in paths) + 1):
+        labels = ["/".join(path.split("/")[-count:]) for path in paths]
+        if len(set(labels)) == len(labels):
             return labels
-    return {key: source.name for key, source in sources.items()}
+    return [source.name for source in sources]
 
 
 def _epochs(path: Any, value: Any) -> float:

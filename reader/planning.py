@@ -11,7 +11,7 @@ from shard_format import UsageError
 
 
 @dataclass(frozen=True)
-class Reading:
+class SourceUse:
     tokens: int  # without padding, at the source's mean fill
     epochs: float
 
@@ -22,7 +22,7 @@ class PlannedStage:
     steps: int
     batch_size: int
     tokens: int  # with padding
-    sources: dict[str, Reading]  # by name
+    sources: dict[str, SourceUse]  # by name
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,13 @@ class Plan:
         return sum(stage.tokens for stage in self.stages)
 
     @property
-    def totals(self) -> dict[str, Reading]:
-        names = dict.fromkeys(name for stage in self.stages for name in stage.sources)
-        readings = {name: [stage.sources[name] for stage in self.stages] for name in names}
-        return {
-            name: Reading(sum(each.tokens for each in own), sum(each.epochs for each in own))
-            for name, own in readings.items()
-        }
+    def totals(self) -> dict[str, SourceUse]:
+        totals: dict[str, SourceUse] = {}
+        for stage in self.stages:
+            for name, use in stage.sources.items():
+                so_far = totals.get(name, SourceUse(0, 0))
+                totals[name] = SourceUse(so_far.tokens + use.tokens, so_far.epochs + use.epochs)
+        return totals
 
 
 def plan_run(settings: Settings, tokens: int | None) -> Plan:
@@ -59,16 +59,14 @@ def plan_run(settings: Settings, tokens: int | None) -> Plan:
     stages = []
     for phase, stop in zip(phases, [*(phase.step for phase in phases[1:]), last], strict=False):
         after = phase.cursors_at(stop)
-        readings = {
-            source.name: _reading(source, phase.cursors[key], after[key]) for key, source in settings.sources.items()
+        uses = {
+            source.name: _use_of(source, phase.cursors[key], after[key]) for key, source in settings.sources.items()
         }
         steps = stop - phase.step
-        stages.append(
-            PlannedStage(phase.step, steps, phase.batch_size, steps * tokens_a_step(phase, settings), readings)
-        )
+        stages.append(PlannedStage(phase.step, steps, phase.batch_size, steps * tokens_a_step(phase, settings), uses))
     return Plan(stages, ends_early=wanted is not None and last < wanted)
 
 
-def _reading(source: Source, before: Cursor, after: Cursor) -> Reading:
+def _use_of(source: Source, before: Cursor, after: Cursor) -> SourceUse:
     epochs = after.epoch - before.epoch + (after.position - before.position) / source.rows
-    return Reading(round(epochs * source.tokens), epochs)
+    return SourceUse(round(epochs * source.tokens), epochs)

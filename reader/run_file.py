@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import msgspec
 
-from reader.builder import GrainPipelineBuilder
 from shard_format import UsageError
 from shard_format.io.yaml_files import load_mapping
 
@@ -39,9 +38,9 @@ class RunFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 f"The run file {path}: {error}. Its keys are {', '.join(cls.__struct_fields__)}, "
                 f"and a source's are {', '.join(RunSource.__struct_fields__)}."
             ) from None
-        for name in (name for weights in run.stages.values() for name in weights if name not in run.sources):
+        if unknown := [name for weights in run.stages.values() for name in weights if name not in run.sources]:
             raise UsageError(
-                f"The run file {path}: a stage names `{name}`, but the sources are {', '.join(run.sources)}."
+                f"The run file {path}: a stage names `{unknown[0]}`, but the sources are {', '.join(run.sources)}."
             )
         if len({source.path for source in run.sources.values()}) < len(run.sources):
             raise UsageError(f"The run file {path} lists one dataset twice.")
@@ -53,25 +52,5 @@ class RunFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def has_an_end(self) -> bool:
         return bool(self.epochs) or all(source.max_epochs or source.max_tokens for source in self.sources.values())
 
-    def builder(self) -> GrainPipelineBuilder:
-        builder = self.ordered(self.mixture(), self.window)
-        return builder if self.batch is None else builder.batch(self.batch)
-
-    def mixture(self) -> GrainPipelineBuilder:
-        sources = self.sources.values()
-        builder = GrainPipelineBuilder.mix(
-            {source.path: source.weight for source in sources},
-            stages={moment: self._by_path(weights) for moment, weights in self.stages.items()},
-            by=self.weights_by,
-            max_epochs={source.path: source.max_epochs for source in sources if source.max_epochs is not None},
-            max_tokens={source.path: source.max_tokens for source in sources if source.max_tokens is not None},
-        )
-        builder = builder._then("labels", labels=dict(zip(builder._settings.sources, self.sources, strict=True)))
-        return builder if self.split_rows is None else builder.split_rows(self.split_rows)
-
-    def ordered(self, mixture: GrainPipelineBuilder, window: int | None) -> GrainPipelineBuilder:
-        shuffled = mixture if self.seed is None else mixture.shuffle(self.seed, window=window)
-        return shuffled.repeat(self.epochs)
-
-    def _by_path(self, weights: Mapping[str, float]) -> dict[str, float]:
+    def by_path(self, weights: Mapping[str, float]) -> dict[str, float]:
         return {self.sources[name].path: weight for name, weight in weights.items()}

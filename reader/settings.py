@@ -4,8 +4,11 @@ import math
 from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum, auto
 from functools import cached_property
+from typing import Any
 
+from reader.batches.assembly import batch_shapes
 from reader.batches.placement import HostSlice, Placement
+from reader.batches.sampling import sampling_shapes
 from reader.ordering.order import Order
 from reader.ordering.timeline import Timeline
 from reader.sources import Source
@@ -66,8 +69,6 @@ class Settings:
     weights: Timeline[dict[str, float]]  # by id
     weights_by: WeightsBy = WeightsBy.TOKENS
     caps: dict[str, Cap] = field(default_factory=dict)
-    source_numbers: dict[str, int] = field(default_factory=dict)  # each one's place in mix()
-    labels: dict[str, str] = field(default_factory=dict)  # a mixture's short name for each, in a trainer's metrics
     is_mixture: bool = False
     is_pinned: bool = False  # the user named the snapshot, so a state may not choose another
     rebuilt: tuple[str, ...] = ()  # the folders of a mixture's sources that may be other datasets than a state knew
@@ -88,6 +89,10 @@ class Settings:
     placement: Placement = HostSlice(0, 1)
     limits: ReadLimits = ReadLimits()
 
+    @classmethod
+    def of(cls, source: Source, **others: Any) -> "Settings":
+        return cls({source.id: source}, Timeline({source.id: 1.0}), **others)
+
     @property
     def first_source(self) -> Source:
         return next(iter(self.sources.values()))
@@ -98,6 +103,7 @@ class Settings:
         first = self.first_source
         if self.cut_length:
             return replace(first.layout, length=self.cut_length)
+        layouts = [source.layout for source in self.sources.values()]
         for other in self.sources.values():
             if other.layout.length != first.layout.length:
                 lengths = (first.layout.length, other.layout.length)
@@ -105,9 +111,7 @@ class Settings:
                     f"{first.name} and {other.name} have different lengths: {lengths[0]} and {lengths[1]}. "
                     f"Text can be read at a shorter length, with split_rows({min(lengths)})."
                 )
-        return (
-            _widest([source.layout for source in self.sources.values()]) if first.layout.role_widths else first.layout
-        )
+        return _widest(layouts) if first.layout.role_widths else first.layout
 
     @cached_property
     def is_packed(self) -> bool:
@@ -127,6 +131,13 @@ class Settings:
         if self.microbatches:
             return self.microbatches, batch_size // self.microbatches
         return (self.filled_size or batch_size,)
+
+    def check_placement(self, *, with_lengths: bool = True) -> None:
+        """Raises `UsageError` unless every batch divides among the hosts and devices."""
+        shapes_of = sampling_shapes if self.for_sampling else batch_shapes
+        shapes = shapes_of(self.layout) if with_lengths else {}
+        for size in self.batch_sizes.values:
+            self.placement.check(self.lead_shape(size), shapes)
 
 
 def _widest(layouts: list[Layout]) -> Layout:

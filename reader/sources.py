@@ -31,6 +31,8 @@ class Source:
     layout: Layout
     stored: Snapshot | None = None  # None for synthetic rows
     view: View = View()
+    number: int = 0  # its place in mix()
+    label: str | None = None  # a mixture's short name for it, in a trainer's metrics
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], snapshot: int | None = None) -> Self:
@@ -68,10 +70,18 @@ class Source:
         other = Source.open(self.stored.root, snapshot)
         if other.id != self.id:
             raise DatasetError(f"{self.name} was replaced by another dataset while it was open.")
-        return replace(other, name=self.name)
+        return replace(other, name=self.name, number=self.number, label=self.label)
 
-    def followed_by(self, later: "Source") -> "Source":
-        """Returns a later snapshot as a run sees it that comes from this one."""
+    def moved_to(self, snapshot: int | None) -> "Source":
+        """Opens a later snapshot, as a run sees it that comes from this one."""
+        later = self.at(snapshot)
+        if later.snapshot < self.snapshot:
+            raise UsageError(f"The reader is at snapshot {self.snapshot}, and cannot go back to {snapshot}.")
+        if later.stored and not later.stored.extends(self.snapshot_on_disk()):
+            raise UsageError(
+                f"The reader is at snapshot {self.snapshot} of {self.name}, some of whose rows were undone "
+                f"by snapshot {later.snapshot}. Stay there, or restore a state from before those rows, and move."
+            )
         if later.stored is None or later.snapshot == self.snapshot:
             return self
         layers, lacking = self.view.layers, self.numbering.lacking(later.stored)
@@ -152,7 +162,7 @@ def _examples(manifest: Manifest) -> tuple[int, int]:
     return counts[Count.SEGMENTS], counts[Count.SEGMENTS_REMOVED]  # a chat may give one for each turn
 
 
-Request = tuple[Source, int, int]  # a source, a shard of it, and a row of that shard
+RowAddress = tuple[Source, int, int]  # a source, a shard of it, and a row of that shard
 
 
 class _SyntheticRows:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from reader.decoding import decode_runs, decoder_for
+from reader.decoding import decode_runs
 from reader.ordering.schedule import Schedule
 from reader.ordering.state import parse_state, source_at
 from reader.settings import Ending
@@ -78,17 +78,17 @@ class Segment:
     @property
     def text(self) -> str:
         """Its tokens, decoded."""
-        return decoder_for(self._stored)(self.tokens.tolist())
+        return self.model.decode(self.tokens.tolist())
 
     @property
     def runs(self) -> list[tuple[str, bool]]:
         """The text in stretches, each with whether it is trained."""
-        return decode_runs(decoder_for(self._stored), self.tokens, self.trained)
+        return decode_runs(self.model.decode, self.tokens, self.trained)
 
     @property
     def completion_text(self) -> str:
         """The reference completion, decoded."""
-        return decoder_for(self._stored)(self.completion.tolist())
+        return self.model.decode(self.completion.tolist())
 
 
 def trace_step(schedule: Schedule, sources: Mapping[str, Source], step: int, ending: Ending) -> list[Segment]:
@@ -128,11 +128,11 @@ def _within(segments: Iterable[Segment], starts: Mapping[int, int], length: int)
             )
 
 
-def row_segments(source: Source, row: int, batch_row: int = 0) -> Iterator[Segment]:
+def row_segments(source: Source, row: int) -> Iterator[Segment]:
     """Reads one row, and yields its segments."""
     if not 0 <= row < source.stored_rows:
         raise UsageError(f"{source.name} has rows 0 to {source.stored_rows - 1}, so there is no row {row}.")
-    yield from _segments(source, np.array([row]), [batch_row])
+    yield from _segments(source, np.array([row]), [0])
 
 
 def _segments(source: Source, rows: Array, batch_rows: Sequence[int]) -> Iterator[Segment]:

@@ -23,7 +23,7 @@ class RunSteps:
             raise UsageError(f"The state is from a run that has not read {dataset.root}.")
 
     def of(self, record: Located) -> tuple[list[int] | None, list[int]]:
-        """Returns the steps that have trained on a record (None if a purge hides them), and those of its next turn.
+        """Returns the steps that have trained on a record (None if a purge hides them), and those that next will.
 
         Each snapshot that the run has been in is looked at by itself, as a removal moves or ends a row's segments.
         """

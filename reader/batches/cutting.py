@@ -1,9 +1,28 @@
 """Cuts decoded rows into the shorter ones that `split_rows` asks for."""
 
+import warnings
+
 import numpy as np
 
+from reader.sources import Source
+from shard_format import UsageError
 from shard_format.arithmetic import Array, places_in_runs, starts_of
 from shard_format.rows.layout import NO_TOKEN, TOKENS, TRAINED, Rows
+
+
+def check_can_be_cut(source: Source, length: int) -> None:
+    layout = source.layout
+    if length > layout.length:
+        raise UsageError(f"{source.name} has rows of {layout.length}, which cannot be split into rows of {length}.")
+    if length < layout.length and not layout.row_kind.holds_documents:
+        raise UsageError(
+            f"split_rows({length}) would cut the {layout.task} examples of {source.name} from their prompts. It is "
+            f"only for text: prepare them again with --max-target-length {length}."
+        )
+    if length < layout.length and source.stored and source.stored.manifest.row_setting("bos_every_chunk"):
+        warnings.warn(
+            f"{source.name} has BOS in every chunk, but most split rows will not start with it.", stacklevel=3
+        )
 
 
 def cut_rows(rows: Rows, which: Array, starts: Array, length: int, pad_id: int) -> Rows:

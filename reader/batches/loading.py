@@ -14,7 +14,7 @@ from reader.batches.sampling import as_text, left_padded
 from reader.io.pool import ShardPool
 from reader.ordering.schedule import Schedule
 from reader.settings import Settings
-from reader.sources import Request
+from reader.sources import RowAddress
 from shard_format.arithmetic import Array
 from shard_format.rows.codec import EMPTY_ROW, decode_rows
 from shard_format.rows.layout import Layout, Rows
@@ -35,7 +35,7 @@ class _Slots:
         self.local[self.own.ravel()] = np.arange(self.own.size)
 
 
-class _Read:
+class _Records:
     """What has been read for each local slot. One with no row has an empty record."""
 
     def __init__(self, count: int) -> None:
@@ -70,9 +70,9 @@ class Batches:
         shaped = {key: array.reshape(*slots.own.shape, *array.shape[1:]) for key, array in batch.items()}
         return self._settings.placement.deliver(shaped, slots.lead_shape, slots.own_rows)
 
-    def _read(self, step: int, slots: _Slots) -> _Read:
-        read = _Read(slots.own.size)
-        requests: list[Request] = []
+    def _read(self, step: int, slots: _Slots) -> _Records:
+        read = _Records(slots.own.size)
+        addresses: list[RowAddress] = []
         filled: list[int] = []
         for drawn in self._schedule.batch_rows(step, self._settings.sources):
             source = drawn.source
@@ -80,24 +80,24 @@ class Batches:
             is_ours = local_slots >= 0
             ours = local_slots[is_ours]
             shards, offsets = source.locate(drawn.rows[is_ours])
-            requests += [(source, shard, row) for shard, row in zip(shards.tolist(), offsets.tolist(), strict=True)]
+            addresses += [(source, shard, row) for shard, row in zip(shards.tolist(), offsets.tolist(), strict=True)]
             filled += ours.tolist()
             read.slots_by_layout[source.layout] += ours.tolist()
-            read.source_numbers[ours] = self._settings.source_numbers.get(source.id, 0)
+            read.source_numbers[ours] = source.number
             if drawn.starts is not None:
                 read.starts[ours] = drawn.starts[is_ours]
-        for slot, record in zip(filled, self._records(requests), strict=True):
+        for slot, record in zip(filled, self._records(addresses), strict=True):
             read.records[slot] = record
         return read
 
-    def _records(self, requests: list[Request]) -> list[bytes]:
+    def _records(self, addresses: list[RowAddress]) -> list[bytes]:
         if not self._settings.cut_length:
-            return self._pool.read(requests)
-        distinct = list(dict.fromkeys(requests))
+            return self._pool.read(addresses)
+        distinct = list(dict.fromkeys(addresses))
         found = dict(zip(distinct, self._pool.read(distinct), strict=True))
-        return [found[request] for request in requests]
+        return [found[address] for address in addresses]
 
-    def _assemble(self, read: _Read) -> Batch:
+    def _assemble(self, read: _Records) -> Batch:
         every_slot = list(range(len(read.records)))
         by_layout = read.slots_by_layout
         if len(by_layout) <= 1:
@@ -108,7 +108,7 @@ class Batches:
         order = np.argsort([slot for slots in by_layout.values() for slot in slots])
         return {key: np.concatenate([part[key] for part in parts])[order] for key in parts[0]}
 
-    def _arrays(self, stored: Layout, read: _Read, slots: list[int]) -> Batch:
+    def _arrays(self, stored: Layout, read: _Records, slots: list[int]) -> Batch:
         records = [read.records[slot] for slot in slots]
         length = self._layout.length
         if stored.length == length and not read.starts.any():

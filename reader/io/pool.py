@@ -10,7 +10,7 @@ from reader.io.remote.rows import RemoteRows
 from reader.io.threads import Threads
 from reader.ordering.schedule import Schedule
 from reader.settings import ReadLimits, Settings
-from reader.sources import Request, Source
+from reader.sources import RowAddress, Source
 from shard_format import DatasetError
 from shard_format.errors import MissingFile
 from shard_format.io.native_calls import native_call
@@ -27,7 +27,7 @@ class ShardPool:
         if self._remote:
             self._remote.look_ahead(schedule, sources, step)
 
-    def read(self, requests: Sequence[Request]) -> list[bytes]:
+    def read(self, requests: Sequence[RowAddress]) -> list[bytes]:
         """Returns the rows' records, in the order of the requests."""
         try:
             return self._read(requests)
@@ -40,7 +40,7 @@ class ShardPool:
                     ) from None
             raise
 
-    def _read(self, requests: Sequence[Request]) -> list[bytes]:
+    def _read(self, requests: Sequence[RowAddress]) -> list[bytes]:
         if self._remote is None:
             return self._local.read(requests)
         remote = iter(self._remote.read([request for request in requests if request[0].is_remote]))
@@ -62,7 +62,7 @@ class _LocalRows:
         self._opening = KeyedLocks()
         self._threads = Threads(limits.threads) if limits.threads else None  # they pay only on a network mount
 
-    def read(self, requests: Sequence[Request]) -> list[bytes]:
+    def read(self, requests: Sequence[RowAddress]) -> list[bytes]:
         if self._threads is None:
             opened = self._open
             return [opened(source, shard).read(row) for source, shard, row in requests]
@@ -74,7 +74,7 @@ class _LocalRows:
             self._threads.close()
         self._open.cache_clear()
 
-    def _result(self, future: Future[bytes], request: Request) -> bytes:
+    def _result(self, future: Future[bytes], request: RowAddress) -> bytes:
         try:
             return future.result(self._limits.timeout)
         except TimeoutError:

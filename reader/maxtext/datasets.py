@@ -3,105 +3,94 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from jax.sharding import Mesh, PartitionSpec
 
 from reader.arguments import is_run_file
 from reader.batches.assembly import has_targets
-from reader.builder import GrainPipelineBuilder
+from reader.builder import GrainPipelineBuilder, mixture_of, shuffled_and_repeated
 from reader.io.remote.working_sets import is_large, window_for
 from reader.iterator import BatchDataset
 from reader.maxtext.refusals import refuse_another_order, refuse_conflicts
+from reader.run_file import RunFile
 from reader.sources import Source
 from shard_format import UsageError
-
-if TYPE_CHECKING:
-    from reader.run_file import RunFile
 
 _WEIGHTED = re.compile(r".*,[\d.]+")
 
 
-@dataclass(frozen=True)
-class _BatchSize:
-    """MaxText loads `loaded` rows a step, and trains on only the first `used` of them."""
+class DataFiles:
+    """What `grain_train_files` or `grain_eval_files` names: a path, a run file, or `path,weight;path,weight`."""
 
-    used: int
-    loaded: int
+    def __init__(self, files: str, rebuilt: Sequence[str] = ()) -> None:
+        self.run = RunFile.load(files) if is_run_file(files) else None
+        weights = {} if self.run else _parse_mixture(files)
+        self.is_weighted_list = bool(weights)  # which repeats for ever
+        if self.run:
+            builder = mixture_of(self.run)
+        else:
+            builder = GrainPipelineBuilder.mix(weights) if weights else GrainPipelineBuilder(files)
+        self.builder = builder.allow_rebuilt(*rebuilt) if rebuilt else builder
+
+    def in_order(self, seed: int | None, window: int | None, epochs: int) -> GrainPipelineBuilder:
+        """A run file's own seed and epochs take the place of these."""
+        if self.run:
+            return shuffled_and_repeated(self.builder, self.run.seed, window, self.run.epochs)
+        return shuffled_and_repeated(self.builder, seed, window, None if self.is_weighted_list else epochs)
+
+    def to_evaluate(self) -> GrainPipelineBuilder:
+        return self.builder.held_out() if self.run else self.builder
 
 
 class Datasets:
-    """One path, a run file, or MaxText's `path,weight;path,weight`, checked against the config."""
+    """The files' batches as the config asks for them. MaxText may load more rows than it uses, and those are empty."""
 
     def __init__(self, files: str, config: Any, mesh: Mesh, rebuilt: Sequence[str] = ()) -> None:
         self._config = config
         self._mesh = mesh
-        self._builder, self._run, self._is_mixture = open_files(files)
-        if rebuilt:
-            self._builder = self._builder.allow_rebuilt(*rebuilt)
-        self._sources = [Source.open(path) for path in self._builder.source_names]
-        self._layout = self._builder.layout
+        self._files = DataFiles(files, rebuilt)
+        self._sources = [Source.open(path) for path in self._files.builder.source_names]
+        self._layout = self._files.builder.layout
         self._check(files)
 
     def default_window(self) -> int | None:
         """Returns the window for a new run: none, unless the data is remote and too large to shuffle in full."""
-        if self._run:
-            return self._run.window
+        if self._files.run:
+            return self._files.run.window
         remote = [source for source in self._sources if source.is_remote]
         return window_for(remote) if remote and is_large(remote) else None
 
     def for_training(self, window: int | None) -> BatchDataset:
-        config = self._config
-        builder = self._builder
-        if self._run:
-            refuse_another_order(config, self._run)
-            builder = self._run.ordered(builder, window)
-        else:
-            if config.enable_data_shuffling:
-                builder = builder.shuffle(config.data_shuffle_seed, window=window)
-            builder = builder.repeat(None if self._is_mixture else config.num_epoch)
+        config, files, run = self._config, self._files, self._files.run
+        if run:
+            refuse_another_order(config, run)
+        seed = config.data_shuffle_seed if config.enable_data_shuffling else None
+        builder = files.in_order(seed, window, config.num_epoch)
         # Where Tunix accumulates the gradients, it loads each microbatch on its own.
-        parts = config.gradient_accumulation_steps if getattr(config, "use_tunix_gradient_accumulation", False) else 1
-        size = self._batch_size(
-            config.global_batch_size_to_train_on // parts, config.global_batch_size_to_load // parts
-        )
-        is_on_tunix = parts > 1 or getattr(config, "use_dpo", False) or getattr(config, "teacher_config", None)
+        loads = config.gradient_accumulation_steps if getattr(config, "use_tunix_gradient_accumulation", False) else 1
+        loaded = int(config.global_batch_size_to_load // loads)
+        used = self._rows_used(config.global_batch_size_to_train_on // loads, loaded)
+        is_on_tunix = loads > 1 or getattr(config, "use_dpo", False) or getattr(config, "teacher_config", None)
         batches_a_step = getattr(config, "gradient_accumulation_steps", 1) if is_on_tunix else 1
-        rows = (
-            self._checked_schedule(self._run.batch, size, batches_a_step)
-            if self._run and self._run.batch
-            else size.used
-        )
-        has_an_end = self._run.has_an_end if self._run else not self._is_mixture
+        rows = _checked_schedule(run.batch, used, batches_a_step) if run and run.batch else used
+        has_an_end = run.has_an_end if run else not files.is_weighted_list
         if config.generate_padding_batch_train and has_an_end:
-            return self._placed(builder.batch(rows, drop_remainder=False).pad_forever(), size)
-        if self._is_mixture and not self._run:
+            return self._placed(builder.batch(rows, drop_remainder=False).pad_forever(), loaded)
+        if files.is_weighted_list:
             self._check_epochs(builder.batch(rows), getattr(config, "steps", 0) * batches_a_step)
-        return self._placed(builder.batch(rows), size)
+        return self._placed(builder.batch(rows), loaded)
 
     def for_evaluation(self) -> BatchDataset:
-        config = self._config
-        is_endless = self._is_mixture and not self._run
+        config, is_endless = self._config, self._files.is_weighted_list
         if (is_endless or config.generate_padding_batch_eval) and config.eval_steps <= 0:
             raise UsageError("This evaluation would never end. Set eval_steps.")
-        size = self._batch_size(config.global_batch_size_to_eval_on, config.global_batch_size_to_load_eval)
-        builder = (self._builder.held_out() if self._run else self._builder).batch(size.used, drop_remainder=False)
+        loaded = int(config.global_batch_size_to_load_eval)
+        used = self._rows_used(config.global_batch_size_to_eval_on, loaded)
+        builder = self._files.to_evaluate().batch(used, drop_remainder=False)
         if config.generate_padding_batch_eval and not is_endless:
             builder = builder.pad_forever()
-        return self._placed(builder, size)
-
-    def _checked_schedule(self, batch: int | dict[Any, int], size: _BatchSize, parts: int) -> int | dict[Any, int]:
-        """MaxText's arrays have one shape, so a smaller batch is filled with rows that have no loss."""
-        sizes = set(batch.values()) if isinstance(batch, dict) else {batch}
-        if max(sizes) != size.used:
-            raise UsageError(
-                f"The run file's largest batch is {max(sizes)} rows, but MaxText takes {size.used} at a time. Change "
-                "per_device_batch_size, or leave `batch` out of the file."
-            )
-        if len(sizes) > 1 and parts > 1:
-            raise UsageError("A batch schedule does not work with Tunix's gradient accumulation.")
-        return batch
+        return self._placed(builder, loaded)
 
     def _check_epochs(self, mixture: GrainPipelineBuilder, steps: int) -> None:
         """MaxText's own mixture would end where a source has been read `num_epoch` times."""
@@ -112,24 +101,23 @@ class Datasets:
                 f"num_epoch={math.ceil(epochs)}, or give that source `max_epochs` in a run file."
             )
 
-    def _batch_size(self, used: int, loaded: int) -> _BatchSize:
-        """Returns the rows of a step. The trainer of pairs uses all that it loads, whatever the config says."""
-        return _BatchSize(int(used if has_targets(self._layout) else loaded), int(loaded))
+    def _rows_used(self, used: int, loaded: int) -> int:
+        """The trainer of pairs uses all that it loads, whatever the config says."""
+        return int(used if has_targets(self._layout) else loaded)
 
-    def _placed(self, builder: GrainPipelineBuilder, size: _BatchSize) -> BatchDataset:
-        """Splits rows over the axes of `data_sharding`, as MaxText's own loader does. It reshards them as it needs."""
+    def _placed(self, builder: GrainPipelineBuilder, loaded: int) -> BatchDataset:
+        """Divides rows over the axes of `data_sharding`, as MaxText's own loader does. It reshards them as it needs."""
         axes = self._config.data_sharding[0]
         names = tuple(name for name in ([axes] if isinstance(axes, str) else axes) if name in self._mesh.axis_names)
         if has_targets(self._layout):
             builder = builder.shift()
         if has_targets(self._layout) and not getattr(self._config, "reset_attention_mask", True):
             builder = builder.merge_segments()
-        dataset: BatchDataset = builder.fill_to(size.loaded).to_mesh(self._mesh, PartitionSpec(names)).build()
+        dataset: BatchDataset = builder.fill_to(loaded).to_mesh(self._mesh, PartitionSpec(names)).build()
         return dataset
 
     def _check(self, files: str) -> None:
-        config = self._config
-        layout = self._layout
+        config, layout = self._config, self._layout
         if layout.length != config.max_target_length:
             raise UsageError(
                 f"{files} has rows of {layout.length}, but max_target_length is {config.max_target_length}."
@@ -140,33 +128,23 @@ class Datasets:
         by_token = [column.name for column in layout.extra_columns]
         by_token += layout.kept_numbers if has_targets(layout) else ()
         if is_reordered and by_token:
-            column = by_token[0]
             raise UsageError(
-                f"MaxText reorders the tokens for context parallelism, but not the column `{column}` of {files}, "
+                f"MaxText reorders the tokens for context parallelism, but not the column `{by_token[0]}` of {files}, "
                 "which would then be out of line with them. Set context_parallel_load_balance=false."
             )
 
 
-class Files(NamedTuple):
-    builder: GrainPipelineBuilder
-    run: "RunFile | None"
-    is_mixture: bool
-
-
-def open_files(files: str) -> Files:
-    """Opens what `grain_train_files` or `grain_eval_files` names."""
-    if run := _load_run(files):
-        return Files(run.mixture(), run, is_mixture=True)
-    weights = _parse_mixture(files)
-    return Files(GrainPipelineBuilder.mix(weights) if weights else GrainPipelineBuilder(files), None, bool(weights))
-
-
-def _load_run(files: str) -> "RunFile | None":
-    if not is_run_file(files):
-        return None
-    from reader.run_file import RunFile  # which needs PyYAML
-
-    return RunFile.load(files)
+def _checked_schedule(batch: int | dict[Any, int], used: int, batches_a_step: int) -> int | dict[Any, int]:
+    """MaxText's arrays have one shape, so a smaller batch is filled with rows that have no loss."""
+    sizes = set(batch.values()) if isinstance(batch, dict) else {batch}
+    if max(sizes) != used:
+        raise UsageError(
+            f"The run file's largest batch is {max(sizes)} rows, but MaxText takes {used} at a time. Change "
+            "per_device_batch_size, or leave `batch` out of the file."
+        )
+    if len(sizes) > 1 and batches_a_step > 1:
+        raise UsageError("A batch schedule does not work with Tunix's gradient accumulation.")
+    return batch
 
 
 def _parse_mixture(files: str) -> dict[str, float]:

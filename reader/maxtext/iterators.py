@@ -19,9 +19,12 @@ class MaxTextIterator:
 
     def __init__(self, dataset: BatchDataset, *, saved_for_each_host: bool = False) -> None:
         """`saved_for_each_host` suits a trainer that looks for a state file for each host when it resumes."""
+        self._open(dataset)
+        self.local_iterator = _Saved(self) if saved_for_each_host else _SavedOnce(self)
+
+    def _open(self, dataset: BatchDataset) -> None:
         self.dataloader = dataset
         self.batches = iter(dataset)
-        self.local_iterator = _Saved(self) if saved_for_each_host else _SavedOnce(self)
         self._start = self.batches.get_state()
 
     def reset(self) -> None:
@@ -68,21 +71,14 @@ class TrainingIterator(MaxTextIterator):
 
     def restore(self, state: Mapping[str, Any]) -> None:
         schedule, _ = parse_state(state)
-        if schedule.order.is_shuffled:
-            self._use_window(schedule.order.window)
+        if schedule.order.is_shuffled and schedule.order.window != self._window:
+            self.batches.close()
+            self._window = schedule.order.window
+            self._open(self._with_window(self._window))
         super().restore(state)
         self.is_restored = True
         if self._takes_newest:
             self.batches.move_to_snapshot()
-
-    def _use_window(self, window: int | None) -> None:
-        """Starts again with another window."""
-        if window != self._window:
-            self.batches.close()
-            self._window = window
-            self.dataloader = self._with_window(window)
-            self.batches = iter(self.dataloader)
-            self._start = self.batches.get_state()
 
 
 class EvaluationIterator(MaxTextIterator):

@@ -1,14 +1,12 @@
 """MaxText's data settings that the adapter cannot honour. None of them is ignored."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from reader.run_file import RunFile
 from reader.sources import Source
 from shard_format import UsageError
 from shard_format.tally import Count
-
-if TYPE_CHECKING:
-    from reader.run_file import RunFile
 
 # Each setting with MaxText's default, and what to do in place of another value.
 UNSUPPORTED: dict[str, tuple[object, str]] = {
@@ -44,15 +42,18 @@ def refuse_unsupported(config: Any) -> None:
 def refuse_conflicts(config: Any, sources: list[Source]) -> None:
     """Refuses a setting that says other than how the rows were prepared."""
     for source in sources:
-        for conflict in (*_with_the_task(config, source), *_with_the_recipe(config, source)):
-            raise UsageError(f"{source.name} {conflict}")
+        if conflicts := [*_with_the_task(config, source), *_with_the_recipe(config, source)]:
+            raise UsageError(f"{source.name} {conflicts[0]}")
 
 
-def refuse_another_order(config: Any, run: "RunFile") -> None:
+def refuse_another_order(config: Any, run: RunFile) -> None:
     """A run file takes the place of MaxText's defaults, but not of other values."""
-    theirs = {"num_epoch": (1, run.epochs), "enable_data_shuffling": (True, run.seed is not None)}
-    for name, values in (theirs | {"data_shuffle_seed": (0, run.seed)}).items():
-        if getattr(config, name) not in values:
+    for name, default, in_the_file in (
+        ("num_epoch", 1, run.epochs),
+        ("enable_data_shuffling", True, run.seed is not None),
+        ("data_shuffle_seed", 0, run.seed),
+    ):
+        if getattr(config, name) not in (default, in_the_file):
             raise UsageError(f"The run file has its own `seed` and `epochs`. Leave {name}={getattr(config, name)} out.")
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from reader.batches.sampling import PROMPTS
 from reader.builder import GrainPipelineBuilder
 from reader.iterator import BatchIterator
-from reader.maxtext.datasets import open_files
+from reader.maxtext.datasets import DataFiles
 from reader.maxtext.refusals import refuse_unsupported
 from reader.maxtext.resuming import RunHistory
 from reader.ordering.state import parse_state
@@ -25,7 +25,7 @@ _DEFAULT_SEED = 42  # of rl.yml
 
 
 @dataclass(frozen=True)
-class Strings:
+class Prompts:
     """Gives the same batches on each pass, as evaluation needs. Tunix resumes by passing over the first ones."""
 
     builder: GrainPipelineBuilder
@@ -56,31 +56,27 @@ class Strings:
                 yield example | {PROMPTS: batch[QUESTION if self.is_unrendered else PROMPTS][row]}
 
 
-def prepare_datasets(config: Any, tokenizer: Any) -> tuple[Strings, Strings | None]:
+def prepare_datasets(config: Any, tokenizer: Any) -> tuple[Prompts, Prompts | None]:
     """Returns the training and the test prompts, as MaxText's function of this name does."""
     if not config.grain_train_files or (config.num_test_batches > 0 and not config.grain_eval_files):
         raise UsageError("Name the prompts with grain_train_files, and grain_eval_files unless num_test_batches=0.")
     refuse_unsupported(config)
-    files = open_files(config.grain_train_files)
-    builder = _checked(files.builder, config, tokenizer)
-    if files.run:
-        if config.data_shuffle_seed not in (_DEFAULT_SEED, files.run.seed):
-            raise UsageError("The run file has its own `seed`. Leave data_shuffle_seed out.")
-        builder = files.run.ordered(builder, files.run.window)
-    else:
-        builder = builder.shuffle(config.data_shuffle_seed).repeat(None if files.is_mixture else config.num_epoch)
+    files = DataFiles(config.grain_train_files)
+    files.builder = _checked(files.builder, config, tokenizer)
+    if files.run and config.data_shuffle_seed not in (_DEFAULT_SEED, files.run.seed):
+        raise UsageError("The run file has its own `seed`. Leave data_shuffle_seed out.")
+    builder = files.in_order(config.data_shuffle_seed, files.run.window if files.run else None, config.num_epoch)
     state = _first_state(_reader(builder, config.batch_size).get_state(), config)
     prompts = int(config.num_batches * config.batch_size * config.train_fraction) * config.num_epoch
     is_agentic = getattr(config.rl, "use_agentic_rollout", False)
-    training = Strings(builder, config.batch_size, prompts // config.batch_size, is_unrendered=is_agentic, state=state)
+    training = Prompts(builder, config.batch_size, prompts // config.batch_size, is_unrendered=is_agentic, state=state)
     if config.num_test_batches <= 0:
         return training, None
 
-    files = open_files(config.grain_eval_files)
-    builder = _checked(files.builder.held_out() if files.run else files.builder, config, tokenizer)
+    builder = _checked(DataFiles(config.grain_eval_files).to_evaluate(), config, tokenizer)
     size = config.eval_batch_size if config.eval_batch_size > 0 else config.batch_size
     first = config.test_batch_start_index  # despite its name, MaxText counts prompts with it
-    return training, Strings(builder, size, (config.num_test_batches * size - first) // size, first)
+    return training, Prompts(builder, size, (config.num_test_batches * size - first) // size, first)
 
 
 def _reader(builder: GrainPipelineBuilder, size: int) -> BatchIterator:
@@ -118,10 +114,8 @@ def _checked(builder: GrainPipelineBuilder, config: Any, tokenizer: Any) -> Grai
             f"{config.max_prefill_predict_length}. Raise that, or prepare it with a lower --max-prompt-length."
         )
     first = next(iter(builder.batch(1).build()))
-    if (
-        tokenizer.encode(first[PROMPTS][0], add_special_tokens=False)
-        != first["prompt_ids"][first["prompt_mask"] > 0].tolist()
-    ):
+    stored_ids = first["prompt_ids"][first["prompt_mask"] > 0].tolist()
+    if tokenizer.encode(first[PROMPTS][0], add_special_tokens=False) != stored_ids:
         warnings.warn(f"The model's tokenizer gives other ids than {name} has. Is it the same one?", stacklevel=3)
     return builder
 

@@ -60,9 +60,9 @@ class Numbering:
         return rows
 
     def number_of(self, row: int) -> int | None:
-        for place in np.flatnonzero((self._edges[::2] <= row) & (row < self._edges[1::2])).tolist():
-            return int(self._bounds[place] + row - self._edges[2 * place])
-        return None
+        starts, stops = self._edges[::2], self._edges[1::2]
+        holding = np.flatnonzero((starts <= row) & (row < stops))
+        return int(self._bounds[holding[0]] + row - starts[holding[0]]) if len(holding) else None
 
     def shard_bounds(self, stored_bounds: Array) -> Array:
         """Returns the numbers at which another shard begins, and the count. A shard with no row here has none."""

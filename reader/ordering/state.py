@@ -5,13 +5,13 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 from reader.ordering.cursor import Cursor
-from reader.ordering.history import History
 from reader.ordering.order import Order
 from reader.ordering.permutation import ORDER_VERSION
-from reader.ordering.phase import Phase
+from reader.ordering.phase import Phase, Steering
 from reader.ordering.schedule import Schedule
 from reader.settings import Settings
 from reader.sources import Source
@@ -26,6 +26,80 @@ class RemovalWarning(UserWarning):
     """Records have been removed from a dataset since a state was saved."""
 
 
+class _Move(NamedTuple):
+    """A source's new snapshot. Its epoch and position follow from the phase before."""
+
+    snapshot: int
+    digest: str
+    parts_kept: int
+    parts_added: tuple[int, ...]
+
+
+class _Change(NamedTuple):
+    step: int
+    batch_size: int
+    epochs: int | None
+    shares: tuple[int, ...]  # for each source; 0 if it is not being read
+    moves: tuple[_Move | None, ...]
+    steering: Steering | None = None
+    cursors: dict[str, Cursor] | None = None  # those that do not follow from the phase before, as after a skip
+
+
+@dataclass(frozen=True)
+class _StoredPhases:
+    """Each phase as what changed since the one before. Version 1 gave every cursor, and grew with the moves squared."""
+
+    sources: tuple[str, ...]
+    changes: tuple[_Change, ...]
+
+    @classmethod
+    def of(cls, phases: tuple[Phase, ...]) -> "_StoredPhases":
+        sources = tuple(phases[-1].cursors)
+        changes = []
+        for last, phase in zip((None, *phases), phases, strict=False):
+            before = last.cursors if last else {}
+            shares = tuple(phase.shares.get(key, 0) for key in sources)
+            moves = tuple(_move(before.get(key), phase.cursors.get(key)) for key in sources)
+            steering = None if phase.steering == Steering() else phase.steering
+            change = _Change(phase.step, phase.batch_size, phase.epochs, shares, moves, steering)
+            expected = _phase_after(last, change, sources).cursors
+            others = {key: cursor for key, cursor in phase.cursors.items() if cursor != expected.get(key)}
+            changes.append(change._replace(cursors=others or None))
+        return cls(sources, tuple(changes))
+
+    def phases(self) -> tuple[Phase, ...]:
+        phases: list[Phase] = []
+        for change in self.changes:
+            phases.append(_phase_after(phases[-1] if phases else None, change, self.sources))
+        return tuple(phases)
+
+
+def _phase_after(last: Phase | None, change: _Change, sources: tuple[str, ...]) -> Phase:
+    cursors = last.cursors_at(change.step) if last else {}
+    for key, move in zip(sources, change.moves, strict=True):
+        if move:
+            cursors[key] = _moved(cursors.get(key), last.cursors.get(key) if last else None, move)
+    cursors = dict(sorted((cursors | (change.cursors or {})).items()))
+    shares = {key: share for key, share in zip(sources, change.shares, strict=True) if share}
+    return Phase(change.step, change.batch_size, change.epochs, shares, cursors, change.steering or Steering())
+
+
+def _move(before: Cursor | None, cursor: Cursor | None) -> _Move | None:
+    if cursor is None or (before and before.snapshot == cursor.snapshot):
+        return None
+    pairs = zip(before.parts if before else (), cursor.parts, strict=False)
+    kept = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    return _Move(cursor.snapshot, cursor.digest, kept, cursor.parts[kept:])
+
+
+def _moved(reached: Cursor | None, before: Cursor | None, move: _Move) -> Cursor:
+    """Applies a move. `before` is the cursor at the start of the phase before, and `reached` at its end."""
+    if reached is None or before is None:
+        return Cursor(move.snapshot, move.digest, move.parts_added)
+    parts = before.parts[: move.parts_kept] + move.parts_added
+    return replace(reached, snapshot=move.snapshot, digest=move.digest, parts=parts)
+
+
 @dataclass(frozen=True)
 class _Versions:
     version: int
@@ -37,14 +111,15 @@ class _State(_Versions):
     step: int
     shuffle: Order | None  # None if unshuffled
     phases: tuple[Phase, ...] = ()  # in version 1
-    history: History | None = None  # from version 2 on
+    history: _StoredPhases | None = None  # from version 2 on
     paths: dict[str, str] = field(default_factory=dict)  # where a mixture's sources were, by id
 
 
 def state_of(schedule: Schedule, step: int, settings: Settings) -> dict[str, Any]:
     """Returns the state of a run that is about to give this step."""
     state: dict[str, Any] = {"version": STATE_VERSION, "order": ORDER_VERSION, "step": step}
-    state |= {"shuffle": schedule.order if schedule.order.is_shuffled else None, "history": History.of(schedule.phases)}
+    state["shuffle"] = schedule.order if schedule.order.is_shuffled else None
+    state["history"] = _StoredPhases.of(schedule.phases)
     if settings.is_mixture:
         state["paths"] = {key: source.snapshot_on_disk().root for key, source in sorted(settings.sources.items())}
     return dict(json.loads(stored_json.encode(state)))

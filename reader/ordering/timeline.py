@@ -44,8 +44,9 @@ class Timeline(Generic[T]):
 
     def at(self, step: int, step_of: StepOf) -> T:
         """Returns the value that began last."""
-        begun = sorted((step_of(moment), place) for place, (moment, _) in enumerate(self.later, 1))
-        return self.values[next((place for first_step, place in reversed(begun) if first_step <= step), 0)]
+        by_step = sorted(self.later, key=lambda change: step_of(change[0]))
+        begun = [value for moment, value in by_step if step_of(moment) <= step]
+        return begun[-1] if begun else self.first
 
     def changes_after(self, step: int, step_of: StepOf) -> list[int]:
         return [first_step for moment, _ in self.later if (first_step := step_of(moment)) > step]

@@ -18,11 +18,10 @@ from reader.batches.loading import Batches
 from reader.io.pool import ShardPool
 from reader.io.threads import Threads
 from reader.ordering.schedule import Schedule
-from reader.position import Position
+from reader.progress import Progress
 from reader.pytorch.keys import ToTorch, with_transformers_keys
 from reader.pytorch.ranks import World, in_world, launched_as, process_group
 from reader.settings import Settings
-from reader.tracing import Segment
 from shard_format import UsageError
 from shard_format.io.native_calls import native_call
 
@@ -30,7 +29,7 @@ _WORKER = "worker"  # in the state of one worker, as torchdata's StatefulDataLoa
 _USE_LOADER = "Read through dataset.loader(num_workers=N), which keeps the place"
 
 
-class TorchDataset(Position, IterableDataset):
+class TorchDataset(Progress, IterableDataset):
     """Its elements are whole batches, so a DataLoader needs `batch_size=None`. Workers take the steps in turn.
 
     A pass starts where the last `load_state_dict`, `skip` or `move_to_snapshot` left it. Once a pass has reached the
@@ -90,7 +89,11 @@ class TorchDataset(Position, IterableDataset):
     @property
     def step(self) -> int:
         """The number of the next batch, from 0."""
-        self._check_is_counted()
+        if self._is_read_uncounted and get_worker_info() is None:
+            raise UsageError(
+                f"A DataLoader's workers read copies of this dataset, so it does not know its step. {_USE_LOADER}, or "
+                "give the step to state_dict() or trace()."
+            )
         return self._step
 
     def loader(self, **options: Any) -> "Loader":
@@ -101,7 +104,7 @@ class TorchDataset(Position, IterableDataset):
         """Returns the reader's usual state: after the batches that were handed over, or else before this step."""
         at_step = copy.copy(self)
         at_step._step = self.step if step is None else whole("step", step, 0)
-        state = Position.get_state(at_step)
+        state = Progress.get_state(at_step)
         worker = get_worker_info()
         return state | {_WORKER: f"{worker.id} of {worker.num_workers}"} if worker else state
 
@@ -116,27 +119,13 @@ class TorchDataset(Position, IterableDataset):
 
     get_state, set_state = state_dict, load_state_dict
 
-    def skip(self, count: int) -> None:
-        """Passes over that many batches. Call it on every rank."""
-        self._check_is_counted()
-        super().skip(count)
-
-    def move_to_snapshot(self, snapshot: int | None = None) -> None:
-        """Goes on in a newer snapshot, the newest by default. Call it on every rank."""
-        self._check_is_counted()
-        super().move_to_snapshot(snapshot)
-
-    def trace(self, step: int | None = None) -> list[Segment]:
-        """Returns every segment of a step's global batch. The default is the last batch given."""
-        return super().trace(self.step - 1 if step is None else step)
-
     def check_ranks(self, group: Any = None) -> None:
         """Raises on every rank of the group if their snapshots, settings or steps differ. All must call it.
 
         With no `group`, it also raises if some slice of the batch is no rank's.
         """
         placement = cast(ToTorch, self._in_its_world().placement)
-        ours = self._facts() | {"world size": placement.count}
+        ours = self._shared_by_all_hosts() | {"world size": placement.count}
         everyones: list[Any] = [None] * torch.distributed.get_world_size(group)
         torch.distributed.all_gather_object(everyones, (ours, placement.index), group)
         if differing := [name for name in ours if any(theirs[name] != ours[name] for theirs, _ in everyones)]:
@@ -170,13 +159,6 @@ class TorchDataset(Position, IterableDataset):
             self._schedule, self._step = self._start_of_a_pass()
             self._moved()
             self._is_moved = self._is_one_workers_place = False
-
-    def _check_is_counted(self) -> None:
-        if self._is_read_uncounted and get_worker_info() is None:
-            raise UsageError(
-                f"A DataLoader's workers read copies of this dataset, so it does not know its step. {_USE_LOADER}, or "
-                "give the step to state_dict() or trace()."
-            )
 
     def _batches(self, stride: int, ahead: int) -> Iterator[Any]:
         """Yields each `stride`-th batch from the present step on."""
@@ -222,12 +204,11 @@ class TorchDataset(Position, IterableDataset):
 
     def _as_tensors(self, batch: Batch) -> Any:
         """Returns a dict, or with microbatches a list of them, as their lengths may differ."""
-        if count := self._settings.microbatches:
-            return [self._one_batch({key: array[number] for key, array in batch.items()}) for number in range(count)]
-        return self._one_batch(batch)
-
-    def _one_batch(self, batch: Batch) -> dict[str, Any]:
-        return as_tensors(with_transformers_keys(batch, self._settings))
+        settings = self._settings
+        if not settings.microbatches:
+            return model_inputs(batch, settings)
+        microbatches = ({key: array[number] for key, array in batch.items()} for number in range(settings.microbatches))
+        return [model_inputs(each, settings) for each in microbatches]
 
 
 class Loader(DataLoader):
@@ -263,8 +244,8 @@ class Loader(DataLoader):
         return batches
 
 
-def as_tensors(batch: dict[str, Any]) -> dict[str, Any]:
-    return {key: _as_tensor(value) for key, value in batch.items()}
+def model_inputs(batch: Batch, settings: Settings) -> dict[str, Any]:
+    return {key: _as_tensor(value) for key, value in with_transformers_keys(batch, settings).items()}
 
 
 def _as_tensor(value: Any) -> Any:

@@ -39,7 +39,6 @@ def in_world(settings: Settings, world: World) -> Settings:
         index = world[0] % count
     if index >= count:
         raise UsageError(f"rank must be below the world_size {count}, not {index}.")
-    placement = replace(placement, index=index, count=count)
-    for size in settings.batch_sizes.values:
-        placement.check(settings.lead_shape(size), {})
-    return replace(settings, placement=placement)
+    settings = replace(settings, placement=replace(placement, index=index, count=count))
+    settings.check_placement(with_lengths=False)
+    return settings

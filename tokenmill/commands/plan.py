@@ -37,9 +37,10 @@ def run(options: argparse.Namespace) -> None:
 
 
 def batched_run(path: str, batch_size: int | None) -> "GrainPipelineBuilder":
+    from reader.builder import builder_of
     from reader.run_file import RunFile
 
     run_file = RunFile.load(path)
     if (run_file.batch is None) == (batch_size is None):
         raise UsageError(f"Give the batch size once: as `batch` in {path}, or with --batch-size.")
-    return run_file.builder() if batch_size is None else run_file.builder().batch(batch_size)
+    return builder_of(run_file) if batch_size is None else builder_of(run_file).batch(batch_size)

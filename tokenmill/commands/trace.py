@@ -39,15 +39,21 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from tokenmill.views.segments import print_segments
 
-    if options.state and any(getattr(options, name) is not None for name in _SETTINGS):
+    if options.state and _settings_given(options):
         raise UsageError("A state holds the reader's settings: give one or the other.")
     if options.state:
         segments = _from_state(options)
+    elif any(map(is_run_file, options.datasets)):
+        segments = _from_run_file(options)
     else:
-        segments = _from_run_file(options) if any(map(is_run_file, options.datasets)) else _from_settings(options)
+        segments = _from_settings(options)
     if not segments:
         raise UsageError(f"The data had ended before step {options.step}.")
     print_segments(segments, as_json=options.json, in_batch=True)
+
+
+def _settings_given(options: argparse.Namespace) -> set[str]:
+    return {name for name in _SETTINGS if getattr(options, name) is not None}
 
 
 def _from_state(options: argparse.Namespace) -> "list[Segment]":
@@ -64,9 +70,7 @@ def _from_state(options: argparse.Namespace) -> "list[Segment]":
 def _from_run_file(options: argparse.Namespace) -> "list[Segment]":
     from tokenmill.commands.plan import batched_run
 
-    if len(options.datasets) > 1 or any(
-        getattr(options, name) is not None for name in _SETTINGS if name != "batch_size"
-    ):
+    if len(options.datasets) > 1 or _settings_given(options) - {"batch_size"}:
         raise UsageError("A run file holds the datasets and the reader's settings: give it alone.")
     return batched_run(options.datasets[0], options.batch_size).trace(options.step)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from reader.planning import Plan, Reading
+from reader.planning import Plan, SourceUse
 from tokenmill.terminal import printable_lines
 
 _MOST_EPOCHS = 4  # past this, more repeats teach little (Muennighoff et al., 2023)
@@ -21,17 +21,17 @@ def plan_text(plan: Plan) -> str:
 
 
 def plan_warnings(plan: Plan) -> Iterator[str]:
-    for name, reading in plan.totals.items():
-        if round(reading.epochs, 6) > _MOST_EPOCHS:
-            yield f"{name} repeats {reading.epochs:,.1f} times, more than four. Lower its weight, or cap it."
+    for name, use in plan.totals.items():
+        if round(use.epochs, 6) > _MOST_EPOCHS:
+            yield f"{name} repeats {use.epochs:,.1f} times, more than four. Lower its weight, or cap it."
     if plan.ends_early:
         yield f"The data ends after {plan.steps:,} steps, before the tokens that were asked for."
 
 
-def _table(readings: dict[str, Reading]) -> list[str]:
-    width = max(map(len, readings), default=0)
-    total = max(1, sum(reading.tokens for reading in readings.values()))
+def _table(uses: dict[str, SourceUse]) -> list[str]:
+    width = max(map(len, uses), default=0)
+    total = max(1, sum(use.tokens for use in uses.values()))
     return [
         f"  {name:<{width}}  {each.tokens:>17,} tokens  {each.tokens / total:6.1%}  {each.epochs:10,.2f} epochs"
-        for name, each in readings.items()
+        for name, each in uses.items()
     ]

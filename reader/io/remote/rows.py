@@ -15,7 +15,7 @@ from reader.io.threads import Threads
 from reader.ordering.order import Order, Window, windows_ahead
 from reader.ordering.schedule import Schedule
 from reader.settings import ReadLimits
-from reader.sources import Request, Source
+from reader.sources import RowAddress, Source
 from shard_format import UsageError
 
 _THREADS = 64
@@ -68,7 +68,7 @@ class RemoteRows:
                 self._windows = windows
                 self._downloads.want(as_many_as_fit(windows, self._downloads.cache.budget))
 
-    def read(self, requests: Sequence[Request]) -> list[bytes]:
+    def read(self, requests: Sequence[RowAddress]) -> list[bytes]:
         """Returns the rows' records, in the order of the requests."""
         found = self._from_cache(requests)
         absent = dict.fromkeys(request[:2] for request, record in zip(requests, found, strict=True) if record is None)
@@ -90,7 +90,7 @@ class RemoteRows:
         last_schedule, last_step = self._last_look
         return schedule is not last_schedule or abs(step - last_step) >= _STEPS_BETWEEN_LOOKS
 
-    def _from_cache(self, requests: Sequence[Request]) -> list[bytes | None]:
+    def _from_cache(self, requests: Sequence[RowAddress]) -> list[bytes | None]:
         if self._downloads is None:
             return [None] * len(requests)
         read = self._downloads.read

@@ -52,7 +52,7 @@ def settings_of(data: Any, world: World) -> Settings:
     return replace(settings, placement=placement, shift=has_targets(layout), filled_size=None)
 
 
-class Run:
+class TrainingFeed:
     """Gives each optimizer step one global batch, as microbatches. Each of a trainer's epochs goes on from the last."""
 
     def __init__(self, data: Any, args: Any, world: World, checkpoint: str | None) -> None:
@@ -84,10 +84,8 @@ class Run:
         if self._end is None:
             return
         if self._end < self.steps or (self._args.max_steps <= 0 and self._lengths()[0] > self.steps):
-            message = (
-                f"The run was planned for {self.steps:,} steps, and after a skip or a move its data has {self._end:,}."
-            )
-            warnings.warn(message, stacklevel=3)
+            planned = f"The run was planned for {self.steps:,} steps"
+            warnings.warn(f"{planned}, and after a skip or a move its data has {self._end:,}.", stacklevel=3)
 
     @property
     def _end(self) -> int | None:
@@ -136,7 +134,7 @@ class Run:
         return args.max_steps if args.max_steps > 0 else steps, ceil_div(end, epochs)
 
 
-class Evaluation:
+class EvaluationFeed:
     """Gives every row once, one source after another, so that all ranks make the same calls."""
 
     def __init__(self, data: Any, args: Any, world: World) -> None:
@@ -162,7 +160,7 @@ class Evaluation:
     def __iter__(self) -> Iterator[Inputs]:
         for key, dataset in self._passes.items():
             for batch in dataset.loader(**_loader_options(self._args)):
-                yield batch | {SOURCE: self.settings.labels.get(key)}
+                yield batch | {SOURCE: self.settings.sources[key].label}
 
     def __len__(self) -> int:
         return sum(map(len, self._passes.values()))
@@ -171,14 +169,14 @@ class Evaluation:
 def _for_training(settings: Settings, args: Any, world: World) -> Settings:
     if not settings.batch_sizes.first:
         raise UsageError("Call batch(size), or give the run file a `batch`: the rows of one step, over all processes.")
-    parts = args.gradient_accumulation_steps
-    if settings.microbatches not in (None, parts):
-        raise UsageError(f"gradient_accumulation_steps is {parts}, so leave microbatches={settings.microbatches} out.")
+    count = args.gradient_accumulation_steps
+    if settings.microbatches not in (None, count):
+        raise UsageError(f"gradient_accumulation_steps is {count}, so leave microbatches={settings.microbatches} out.")
     for size in settings.batch_sizes.values:
-        if size % (parts * world[1]):
+        if size % (count * world[1]):
             raise UsageError(
                 f"batch({size}) gives the rows of one optimizer step, which do not divide among {world[1]} processes "
-                f"with gradient_accumulation_steps={parts}. Change one of them."
+                f"with gradient_accumulation_steps={count}. Change one of them."
             )
     if not _has_own_epochs(settings):
         settings = replace(settings, epochs=None if args.max_steps > 0 else math.ceil(args.num_train_epochs))
@@ -187,7 +185,7 @@ def _for_training(settings: Settings, args: Any, world: World) -> Settings:
             "A mixture, or a dataset after repeat(), has its own epochs. Give them to repeat() or the run file, or "
             f"give max_steps, and leave num_train_epochs={args.num_train_epochs} out."
         )
-    return replace(settings, microbatches=parts)
+    return replace(settings, microbatches=count)
 
 
 def _has_own_epochs(settings: Settings) -> bool:

@@ -6,8 +6,8 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from reader.pytorch.dataset import as_tensors
-from reader.pytorch.keys import ToTorch, with_transformers_keys
+from reader.pytorch.dataset import model_inputs
+from reader.pytorch.keys import ToTorch
 from reader.settings import Settings
 from shard_format import UsageError
 from shard_format.arithmetic import Array
@@ -15,8 +15,6 @@ from shard_format.arithmetic import Array
 _EXAMPLE = 8  # tokens
 _TIMES_THE_NOISE = 10
 _ROUNDING = 2e-6  # of the largest logit
-
-
 LogitsOf = Callable[[dict[str, Any]], torch.Tensor]
 
 
@@ -25,8 +23,9 @@ def refuse_if_it_leaks(logits_of: LogitsOf, settings: Settings) -> None:
     if not (settings.is_packed or padding_free):
         return
     if symptom := _symptom(logits_of, settings):
-        remedies = ["prepare the dataset with --packing none"] * settings.is_packed
-        remedies += ["leave padding_free off"] * padding_free
+        remedies = ["prepare the dataset with --packing none"] if settings.is_packed else []
+        if padding_free:
+            remedies.append("leave padding_free off")
         raise UsageError(
             f"Packed examples would leak into each other on this model: in a trial, {symptom} So that each has a row "
             f"to itself, {' and '.join(remedies)}. With convolutions or linear attention, a model may also pack once "
@@ -43,8 +42,7 @@ def _symptom(logits_of: LogitsOf, settings: Settings) -> str | None:
     first, second, third, other = np.random.default_rng(0).integers(vocabulary // 4, vocabulary // 2 + 1, (4, _EXAMPLE))
 
     def seconds_logits(*examples: Array) -> torch.Tensor:
-        inputs = as_tensors(with_transformers_keys(_row(examples), settings))
-        return logits_of(inputs)[0, _EXAMPLE : 2 * _EXAMPLE].float()
+        return logits_of(model_inputs(_row(examples), settings))[0, _EXAMPLE : 2 * _EXAMPLE].float()
 
     try:
         logits = seconds_logits(first, second, third)

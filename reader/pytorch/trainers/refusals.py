@@ -1,12 +1,18 @@
-"""A trainer's arguments that cannot be honoured with the reader's batches."""
+"""A trainer's arguments, tokenizer and vocabulary that do not fit the reader's batches."""
 
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from reader.pytorch.ranks import process_group
-from shard_format import UsageError
+import numpy as np
 
+from reader.pytorch.ranks import process_group
+from reader.sources import Source
+from shard_format import UsageError
+from shard_format.snapshot import Snapshot
+
+_TOKENS_COMPARED = 32
+_REMEDY = "Prepare the dataset with the model's tokenizer, or call the model's resize_token_embeddings()."
 _UNUSABLE = (
     "data_collator",
     "formatting_func",
@@ -45,3 +51,53 @@ def refuse_another_parallelism(trainer: Any) -> None:
         )
     if trainer.args.n_gpu > 1 or trainer.get_cp_size() * trainer.get_sp_size() > 1:
         raise UsageError("A batch cannot be cut up again. Use one process for each GPU, and no sequence parallelism.")
+
+
+def refuse_another_tokenizer(source: Source, model: Any, processing_class: Any) -> None:
+    """A tokenizer may end in markers that its model lacks, as Gemma 3 1B's does. Those matter only in a batch."""
+    size, known = source.layout.vocab_size, _vocab_size(model)
+    stored = _with_its_tokenizer(source)
+    if known and known < size and not (stored and _are_optional(range(known, size), stored)):
+        raise UsageError(f"{source.name} has a vocabulary of {size:,} tokens, and the model only {known:,}. {_REMEDY}")
+    candidates = processing_class, getattr(processing_class, "tokenizer", None)  # a processor holds one
+    tokenizer = next((each for each in candidates if hasattr(each, "get_vocab")), None)
+    if stored and tokenizer is not None and not _agree(stored, tokenizer):
+        raise UsageError(
+            f"{source.name} is from another tokenizer than the trainer's. Give the job and the trainer the same one."
+        )
+
+
+def refuse_unknown_ids(batch: Mapping[str, Any], model: Any) -> None:
+    """On a GPU, such an id would end in an assertion that names no cause."""
+    highest = max(int(batch[key].max()) for key in ("input_ids", "shift_labels") if key in batch)
+    if (known := _vocab_size(model)) and highest >= known:
+        raise UsageError(f"A batch has the id {highest:,}, and the model only {known:,} tokens. {_REMEDY}")
+
+
+def _vocab_size(model: Any) -> int | None:
+    config = getattr(model, "config", None)
+    return getattr(config.get_text_config(), "vocab_size", None) if config else None
+
+
+def _with_its_tokenizer(source: Source) -> Snapshot | None:
+    """Returns the stored dataset, if its tokenizer can be loaded."""
+    try:
+        return source.stored if source.stored and source.stored.model else None
+    except ImportError:  # of SentencePiece, which training itself does not need
+        return None
+
+
+def _are_optional(ids: range, stored: Snapshot) -> bool:
+    info = stored.manifest.tokenizer
+    return (stored.model.markers().keys() - {info.pad_id, info.bos_id, info.eos_id}).issuperset(ids)
+
+
+def _agree(stored: Snapshot, tokenizer: Any) -> bool:
+    """Compares BOS, EOS and a sample of the rest. Either side may have added tokens, or renamed reserved ones."""
+    info, markers, theirs = stored.manifest.tokenizer, stored.model.markers(), tokenizer.get_vocab()
+    if any(theirs.get(text, each) != each for each, text in markers.items() if each in (info.bos_id, info.eos_id)):
+        return False
+    sample = set(np.linspace(info.vocab_size // 2, info.vocab_size - 1, _TOKENS_COMPARED, dtype=int).tolist())
+    shared = sample.intersection(theirs.values())
+    agreeing = sum(stored.model.decode([each]).strip() == tokenizer.decode([each]).strip() for each in shared)
+    return bool(agreeing >= 0.75 * len(sample))

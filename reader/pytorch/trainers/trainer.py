@@ -18,11 +18,23 @@ from transformers.trainer_utils import unwrap_peft_model
 from reader.pytorch.dataset import TorchDataset
 from reader.pytorch.keys import MODEL_KEYS
 from reader.pytorch.ranks import World
-from reader.pytorch.trainers.feeds import SOURCE, Evaluation, Inputs, Run, newest_whole_checkpoint, settings_of
+from reader.pytorch.trainers.feeds import (
+    SOURCE,
+    EvaluationFeed,
+    Inputs,
+    TrainingFeed,
+    newest_whole_checkpoint,
+    settings_of,
+)
 from reader.pytorch.trainers.leaks import refuse_if_it_leaks
 from reader.pytorch.trainers.means import Means, Measured
-from reader.pytorch.trainers.refusals import refuse_another_parallelism, refuse_unusable, warn_of_unused
-from reader.pytorch.trainers.vocabulary import refuse_another_tokenizer, refuse_unknown_ids
+from reader.pytorch.trainers.refusals import (
+    refuse_another_parallelism,
+    refuse_another_tokenizer,
+    refuse_unknown_ids,
+    refuse_unusable,
+    warn_of_unused,
+)
 from reader.settings import Settings
 from shard_format import UsageError
 from shard_format.arithmetic import ceil_div
@@ -50,14 +62,15 @@ class Trainer(transformers.Trainer):
         data = given.pop("train_dataset", None)
         super().__init__(**given, train_dataset=self._stand_in_dataset())
         refuse_another_parallelism(self)
-        self._run: Run | None = None
+        self._feed: TrainingFeed | None = None
         self.train_dataset = data
         self._means = Means()  # of training, since it was last logged
         self._to_log: dict[str, float] = {}
         self._untried: list[Settings] = []  # the data on which the model has yet to be tried
         if data is not None:
             self._check(settings_of(data, self._world))
-            self.args.gradient_accumulation_steps = _accumulation(self.args, data._settings)
+            if self.args.gradient_accumulation_steps <= 1:
+                self.args.gradient_accumulation_steps = data._settings.microbatches or 1
 
     @property
     def reader(self) -> TorchDataset:
@@ -69,25 +82,25 @@ class Trainer(transformers.Trainer):
         if resume_from_checkpoint is True:
             resume_from_checkpoint = newest_whole_checkpoint(self.args.output_dir)
         checkpoint = os.fspath(resume_from_checkpoint) if resume_from_checkpoint else None
-        self._run = Run(self.train_dataset, self.args, self._world, checkpoint)
+        self._feed = TrainingFeed(self.train_dataset, self.args, self._world, checkpoint)
         if self.args.world_size > 1:
             self.reader.check_ranks()
         self._untried.append(self.reader._settings)
         warn_of_unused(self.args, self._rows_in_a_step // (self._world[1] * self.args.gradient_accumulation_steps))
         with patch.object(self.args, "ignore_data_skip", False):  # nothing is skipped, but the epochs count by this
             output = super().train(checkpoint, *arguments, **named)
-        self._run.warn_of_another_end()
+        self._feed.warn_of_another_end()
         return output
 
-    def get_train_dataloader(self) -> Run:
-        if self._run is None:
-            self._run = Run(self.train_dataset, self.args, self._world, None)
-        return self._run
+    def get_train_dataloader(self) -> TrainingFeed:
+        if self._feed is None:
+            self._feed = TrainingFeed(self.train_dataset, self.args, self._world, None)
+        return self._feed
 
-    def get_resumed_dataloader(self, dataloader: Run, num_batches: int) -> Run:
+    def get_resumed_dataloader(self, dataloader: TrainingFeed, num_batches: int) -> TrainingFeed:
         return dataloader
 
-    def set_initial_training_values(self, args: Any, dataloader: Run) -> tuple[int, ...]:
+    def set_initial_training_values(self, args: Any, dataloader: TrainingFeed) -> tuple[int, ...]:
         steps, in_an_epoch, rows = dataloader.steps, dataloader.steps_an_epoch, self._rows_in_a_step
         return ceil_div(steps, in_an_epoch), in_an_epoch, in_an_epoch * rows, steps * rows, rows, len(dataloader), steps
 
@@ -114,17 +127,17 @@ class Trainer(transformers.Trainer):
         self._to_log = {}
         super().log(logs, *arguments, **named)
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Evaluation:
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> EvaluationFeed:
         data = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset or self.eval_dataset
-        evaluation = Evaluation(data, self.args, self._world)
+        evaluation = EvaluationFeed(data, self.args, self._world)
         self._check(evaluation.settings)
         self._untried.append(evaluation.settings)
         return evaluation
 
-    def get_test_dataloader(self, test_dataset: Any) -> Evaluation:
+    def get_test_dataloader(self, test_dataset: Any) -> EvaluationFeed:
         return self.get_eval_dataloader(test_dataset)
 
-    def evaluation_loop(self, dataloader: Evaluation, *arguments: Any, **named: Any) -> Any:
+    def evaluation_loop(self, dataloader: EvaluationFeed, *arguments: Any, **named: Any) -> Any:
         self._evaluated = Means()
         output = super().evaluation_loop(dataloader, *arguments, **named)
         prefix = named.get("metric_key_prefix", "eval")
@@ -228,8 +241,3 @@ class Trainer(transformers.Trainer):
     def _world(self) -> World:
         """The processes that share a model's layers take the same slice."""
         return self.args.process_index // self.get_tp_size(), self.args.world_size // self.get_tp_size()
-
-
-def _accumulation(args: Any, settings: Settings) -> int:
-    given = int(args.gradient_accumulation_steps)
-    return given if given > 1 else settings.microbatches or 1

@@ -1,7 +1,5 @@
 """A reader's place in its run, and the ways to save, restore and change it. It needs neither Grain nor JAX."""
 
-import hashlib
-import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,9 +10,10 @@ from reader.ordering.state import restore, state_of
 from reader.settings import Settings
 from reader.tracing import Segment, trace_step
 from shard_format import UsageError
+from shard_format.io.stored_json import digest
 
 
-class Position:
+class Progress:
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self._settings = settings
@@ -37,8 +36,9 @@ class Position:
 
     def skip(self, count: int) -> None:
         """Passes over that many batches, in constant time. The step's number stays, as it counts a trainer's steps."""
+        step = self.step
         if whole("the number of batches to skip", count, 0):
-            self._schedule = self._schedule.skipping(self._step, int(count), self._settings)
+            self._schedule = self._schedule.skipping(step, int(count), self._settings)
             self._moved()
 
     def move_to_snapshot(self, snapshot: int | None = None) -> None:
@@ -46,26 +46,17 @@ class Position:
 
         Records that were removed meanwhile are left out from here on, and no other row moves.
         """
-        old = self._settings.sources
+        step, old = self.step, self._settings.sources
         if snapshot is not None and len(old) > 1:
             raise UsageError("A mixture's sources move to their newest snapshots: give no number.")
-        sources = {key: source.at(snapshot) for key, source in old.items()}
-        for key, source in sources.items():
-            if source.snapshot < old[key].snapshot:
-                raise UsageError(f"The reader is at snapshot {old[key].snapshot}, and cannot go back to {snapshot}.")
-            if source.stored and not source.stored.extends(old[key].snapshot_on_disk()):
-                raise UsageError(
-                    f"The reader is at snapshot {old[key].snapshot} of {source.name}, some of whose rows were undone "
-                    f"by snapshot {source.snapshot}. Stay there, or restore a state from before those rows, and move."
-                )
-        sources = {key: old[key].followed_by(source) for key, source in sources.items()}
+        sources = {key: source.moved_to(snapshot) for key, source in old.items()}
         self._settings = replace(self._settings, sources=sources, is_pinned=False)
-        self._schedule = self._schedule.continued(self._step, self._settings)
+        self._schedule = self._schedule.continued(step, self._settings)
         self._moved()
 
     def trace(self, step: int | None = None) -> list[Segment]:
         """Returns every segment of a step's global batch, with its source. The default is the last batch given."""
-        step = self._step - 1 if step is None else step
+        step = self.step - 1 if step is None else step
         return trace_step(self._schedule, self._settings.sources, step, self._settings.ending)
 
     def _moved(self) -> None:
@@ -78,10 +69,8 @@ class Position:
     def _lead_shape(self) -> tuple[int, ...]:
         return self._settings.lead_shape(self._schedule.phase_at(self._step).batch_size)
 
-    def _facts(self) -> dict[str, object]:
-        """Returns all that must be the same on every host."""
-        settings = self._settings
-        state = self.get_state()
+    def _shared_by_all_hosts(self) -> dict[str, object]:
+        settings, state = self._settings, self.get_state()
         return {
             "datasets": sorted(settings.sources),
             "snapshots": [source.snapshot for _, source in sorted(settings.sources.items())],
@@ -91,9 +80,5 @@ class Position:
             "options": [settings.epochs, settings.ending.name, settings.shift, settings.merge_segments],
             "sampling": settings.for_sampling,
             "source ids": settings.with_source_ids and list(settings.sources),
-            "weights or history": _digest(state["history"]),
+            "weights or history": digest(state["history"], 12),
         }
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
