@@ -1,9 +1,9 @@
 """Keeps whatever rewrites or deletes apart from every other writer, in a folder or a bucket.
 
-Each command leaves a mark under `locks/`, and then looks for the others'. So of two, at least one sees the other.
+Each command leaves a lock file under `locks/`, and then looks for the others'. So of two, at least one sees the other.
 Commits do not exclude each other, as only one can create a snapshot's file. A purge or a `clean` excludes all.
 
-On its own machine, the kernel says whether a mark's process lives. Elsewhere a mark is a lease: its holder keeps
+On its own machine, the kernel says whether a lock's process lives. Elsewhere a lock is a lease: its holder keeps
 writing a second file, and is taken for dead after `_LEASE_SECONDS` of silence, by the store's own clock.
 """
 
@@ -35,7 +35,7 @@ class Busy(DataError):
 
 
 class Lock:
-    """One command's mark: `locks/TIME-RANDOM-HOST.OPERATION`."""
+    """One command's lock file: `locks/TIME-RANDOM-HOST.OPERATION`."""
 
     def __init__(self, root: str, operation: Operation) -> None:
         self.root = root
@@ -57,52 +57,52 @@ class Lock:
             list(pool.map(delete_one, paths))
 
     @contextmanager
-    def marking(self) -> Iterator[None]:
+    def held(self) -> Iterator[None]:
         path, done = self._path(self._name), threading.Event()
-        heart = threading.Thread(target=self._keep_renewing, args=(done,), daemon=True)
+        renewer = threading.Thread(target=self._keep_renewing, args=(done,), daemon=True)
         with storage.draft(path) as local:
-            heart.start()
+            renewer.start()
             try:
                 storage.publish(local, path)
                 yield
             finally:
                 done.set()
-                heart.join()
+                renewer.join()
                 with suppress(OSError):  # then it is a dead command's
                     storage.remove(path)
                     storage.remove(path + _ALIVE)
 
     def rivals(self) -> list[str]:
-        """Returns the marks of the living commands that this one may not run beside, and deletes the dead ones'.
+        """Returns the locks of the living commands that this one may not run beside, and deletes the dead ones'.
 
-        It looks again after deleting a mark: a holder that has renewed it meanwhile goes on, and shows by that file.
+        It looks again after deleting a lock: a holder that has renewed it meanwhile goes on, and shows by that file.
         """
         while True:
             files = storage.listing(f"{self.root}/locks")
             if self._name not in files:
                 raise self._lost()
             seen: dict[str, float] = {}
-            for name, found in files.items():
-                mark = name.removesuffix(_ALIVE)
-                seen[mark] = max(seen.get(mark, 0), storage.modified(found))
+            for file, found in files.items():
+                name = file.removesuffix(_ALIVE)
+                seen[name] = max(seen.get(name, 0), storage.modified(found))
             now = seen.pop(self._name)
-            rivals = [mark for mark in sorted(seen) if self._excludes(operation_of(mark))]
-            dead = [mark for mark in rivals if not self._is_alive(mark, now - seen[mark])]
+            rivals = [name for name in sorted(seen) if self._excludes(operation_of(name))]
+            dead = [name for name in rivals if not self._is_alive(name, now - seen[name])]
             if not dead:
                 return rivals
-            for mark in dead:
-                storage.remove(self._path(mark if mark in files else mark + _ALIVE))
+            for name in dead:
+                storage.remove(self._path(name if name in files else name + _ALIVE))
 
     def keeps_its_place(self, rivals: list[str]) -> bool:
-        """Of those that wait for each other, all but the earliest purge or `clean` take their marks back."""
-        earlier = (operation_of(mark) for mark in rivals if mark < self._name)
+        """Of those that wait for each other, all but the earliest purge or `clean` take their locks back."""
+        earlier = (operation_of(name) for name in rivals if name < self._name)
         return self.operation in _EXCLUSIVE and not any(operation in _EXCLUSIVE for operation in earlier)
 
     def _excludes(self, other: str) -> bool:
         return other in tuple(Operation) and (other in _EXCLUSIVE or self.operation in _EXCLUSIVE)
 
-    def _is_alive(self, mark: str, silent_seconds: float) -> bool:
-        is_held = storage.is_held(self._path(mark)) if f"-{_HOST}." in mark else None
+    def _is_alive(self, name: str, silent_seconds: float) -> bool:
+        is_held = storage.is_held(self._path(name)) if f"-{_HOST}." in name else None
         return silent_seconds <= _LEASE_SECONDS if is_held is None else is_held
 
     def _keep_renewing(self, done: threading.Event) -> None:
@@ -127,8 +127,8 @@ class Lock:
         return f"{self.root}/locks/{name}"
 
 
-def operation_of(mark: str) -> str:
-    return mark.rpartition(".")[2]
+def operation_of(name: str) -> str:
+    return name.rpartition(".")[2]
 
 
 @contextmanager
@@ -138,7 +138,7 @@ def locked(root: str, operation: Operation, *, waits: bool = True) -> Iterator[L
     has_said_so = False
     while True:
         lock = Lock(root, operation)
-        with lock.marking():
+        with lock.held():
             while rivals := lock.rivals():
                 what = f"Another command is changing {root} ({operation_of(rivals[0])})."
                 if time.monotonic() >= deadline:

@@ -4,7 +4,6 @@ import fcntl
 import os
 import re
 import shutil
-import sys
 import tempfile
 import time
 import uuid
@@ -18,15 +17,13 @@ from typing import Any, TypeVar
 
 import fsspec
 
-from shard_format.errors import MissingFile, StorageError, UsageError
+from shard_format.errors import MissingFile, StorageError
+from shard_format.io.clients import filesystem, is_local
 from shard_format.io.storage_errors import translated
 
 DRAFT_SUFFIX = ".draft"
 _UPLOAD_BLOCK = 256 << 20  # S3 takes 10,000 of them for a file
-_EXTRAS = {"gs": "gcp", "gcs": "gcp", "s3": "s3", "s3a": "s3"}
 _AT_A_COMMIT = re.compile(r"hf://[^@]*@[0-9a-f]{40}(/|$)")
-_clients_before_a_fork: list[Any] = []
-_inherited_clients: list[Any] = []
 
 T = TypeVar("T")
 Info = dict[str, Any]  # what fsspec says of a file: its name, size and type, and the store's own keys
@@ -38,41 +35,6 @@ def locate(path: str | os.PathLike[str]) -> str:
     if is_local(text):
         return os.path.abspath(os.path.expanduser(text))
     return text.rstrip("/")
-
-
-def is_local(path: str) -> bool:
-    return "://" not in path
-
-
-def filesystem(path: str) -> Any:
-    """Returns the fsspec file system that holds a path. A process has one for each store, and so one client."""
-    if is_local(path):
-        return fsspec.filesystem("file")
-    try:
-        if _inherited_clients and path.startswith(("gs://", "gcs://")):
-            return sys.modules["gcsfs.core"].GCSFileSystem()
-        return fsspec.core.url_to_fs(path)[0]
-    except (ImportError, ValueError) as error:
-        extra = _EXTRAS.get(path.partition("://")[0])
-        remedy = f" Install tokenmill with its `{extra}` extra." if extra else ""
-        raise UsageError(f"Cannot reach {path}: {str(error).rstrip('.')}.{remedy}") from error
-
-
-def _after_a_fork() -> None:
-    """gcsfs's default class talks gRPC, which hangs in the child of a process that has used it.
-
-    So such a child, as a DataLoader's worker is, takes the class that has only HTTP. It holds its parent's clients, as
-    freeing them would call gRPC too.
-    """
-    _inherited_clients.extend(_clients_before_a_fork)
-
-
-def _before_a_fork() -> None:
-    default_class = getattr(sys.modules.get("gcsfs"), "GCSFileSystem", None)
-    _clients_before_a_fork[:] = default_class._cache.values() if default_class else ()
-
-
-os.register_at_fork(before=_before_a_fork, after_in_parent=_clients_before_a_fork.clear, after_in_child=_after_a_fork)
 
 
 def without_scheme(path: str) -> str:
@@ -125,8 +87,7 @@ def checked_range(path: str, data: bytes, start: int, stop: int) -> bytes:
 
 def info(path: str, *, fresh: bool = True) -> Info:
     """Returns what the store says of a file or folder. Without `fresh`, a recent listing may answer."""
-    found: Info = _request(path, "look up", lambda fs: fs.info(path), fresh=fresh)
-    return found
+    return _request(path, "look up", lambda fs: dict(fs.info(path)), fresh=fresh)
 
 
 def exists(path: str) -> bool:
@@ -226,22 +187,16 @@ def write_stream(path: str, parts: Iterable[bytes]) -> None:
         return
     upload = _request(path, "write to", lambda fs: fs.open(path, "wb", block_size=_UPLOAD_BLOCK, autocommit=False))
     for part in parts:
-        _request(path, "write to", partial(_write_to, upload, part))
+        translated(path, "write to", partial(upload.write, part))
     _request(path, "write to", lambda _: (upload.close(), upload.commit()))
-
-
-def _write_to(upload: Any, part: bytes, _: object) -> None:
-    upload.write(part)
 
 
 def write(path: str, content: bytes) -> None:
     """Replaces a file in one step: a reader sees the old content or the new, never a part."""
-    if not is_local(path):
+    if is_local(path):
+        write_stream(path, [content])
+    else:
         _upload(path, lambda fs: fs.pipe_file(path, content))
-        return
-    with draft(path) as local:
-        local.write_bytes(content)
-        publish(local, path)
 
 
 def create(path: str, content: bytes) -> None:
@@ -251,22 +206,18 @@ def create(path: str, content: bytes) -> None:
     the file itself says whether this write was kept.
     """
     try:
-        _create(path, content)
+        if is_local(path):
+            with draft(path) as local:
+                local.write_bytes(content)
+                _flush(local)
+                os.link(local, path)
+        else:
+            _upload(path, lambda fs: fs.pipe_file(path, content, mode="create"))
     except (FileExistsError, StorageError) as error:
         if not exists(path):
             raise
         if read(path) != content:
             raise FileExistsError(path) from error
-
-
-def _create(path: str, content: bytes) -> None:
-    if not is_local(path):
-        _upload(path, lambda fs: fs.pipe_file(path, content, mode="create"))
-        return
-    with draft(path) as local:
-        local.write_bytes(content)
-        _flush(local)
-        os.link(local, path)
 
 
 @contextmanager

@@ -74,10 +74,8 @@ def _seconds_to_wait(error: BaseException) -> float | None:
     """Reads `Retry-After: 30`, or the hub's `RateLimit: "api";r=0;t=30`."""
     for cause in _chain(error):
         headers = getattr(getattr(cause, "response", cause), "headers", None) or {}
-        found = re.fullmatch(r"(\d+)", headers.get("Retry-After", "")) or re.search(
-            r"t=(\d+)", headers.get("RateLimit", "")
-        )
-        if found:
+        retry_after, rate_limit = headers.get("Retry-After", ""), headers.get("RateLimit", "")
+        if found := re.fullmatch(r"(\d+)", retry_after) or re.search(r"t=(\d+)", rate_limit):
             return int(found[1]) + 1
     return None
 
