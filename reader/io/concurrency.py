@@ -1,16 +1,20 @@
-"""A pool of threads that cannot hold up an exit, as `concurrent.futures` does while a request is stuck."""
+"""How the reader's I/O is run: on threads, once for each key, and again after a failure."""
 
+import logging
 import threading
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from shard_format.errors import DatasetError, StorageError
+
 T = TypeVar("T")
 
 
 class Threads:
-    """Runs calls in the order that they were submitted. Its threads start as work arrives."""
+    """Runs calls in order, on daemon threads: `concurrent.futures` would hold up an exit while a request is stuck."""
 
     def __init__(self, most: int) -> None:
         self._most = most
@@ -59,3 +63,27 @@ class Threads:
                     future.set_exception(error)
             del call, future, function, arguments  # an idle thread must not keep a reader alive
         self._calls.put(None)  # for the next thread
+
+
+def with_retries(attempts: int, request: Callable[[], T]) -> T:
+    """Makes a request until it succeeds, that many times at most. The last failure is raised as a `DatasetError`."""
+    for attempt in range(1, attempts):
+        try:
+            return request()
+        except (DatasetError, StorageError) as error:
+            logging.getLogger(__name__).warning("Attempt %d of %d failed: %s", attempt, attempts, error)
+            time.sleep(0.1 * 2**attempt)
+    try:
+        return request()
+    except StorageError as error:
+        raise DatasetError(str(error)) from error
+
+
+class KeyedLocks:
+    """A lock for each key, from a fixed set: two keys seldom share one, and then only wait."""
+
+    def __init__(self) -> None:
+        self._locks = [threading.Lock() for _ in range(4096)]
+
+    def __getitem__(self, key: object) -> threading.Lock:
+        return self._locks[hash(key) % len(self._locks)]

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import lru_cache
 
-from reader.io.remote.by_row import KeyedLocks, with_retries
+from reader.io.concurrency import KeyedLocks, Threads, with_retries
 from reader.io.remote.rows import RemoteRows
-from reader.io.threads import Threads
 from reader.ordering.schedule import Schedule
 from reader.settings import ReadLimits, Settings
 from reader.sources import RowAddress, Source
@@ -27,25 +26,22 @@ class ShardPool:
         if self._remote:
             self._remote.look_ahead(schedule, sources, step)
 
-    def read(self, requests: Sequence[RowAddress]) -> list[bytes]:
-        """Returns the rows' records, in the order of the requests."""
+    def read(self, addresses: Sequence[RowAddress]) -> list[bytes]:
+        """Returns the rows' records, in the order of the addresses."""
         try:
-            return self._read(requests)
+            if self._remote is None:
+                return self._local.read(addresses)
+            remote = iter(self._remote.read([address for address in addresses if address[0].is_remote]))
+            local = iter(self._local.read([address for address in addresses if not address[0].is_remote]))
+            return [next(remote if source.is_remote else local) for source, _, _ in addresses]
         except MissingFile:
-            for source in {source for source, _, _ in requests}:
+            for source in {source for source, _, _ in addresses}:
                 if source.stored and source.stored.has_been_purged():
                     raise DatasetError(
                         f"Records have been purged from {source.name} since this reader opened it, and the shards "
                         "that held them are gone. Restart from your last checkpoint: its state goes on without them."
                     ) from None
             raise
-
-    def _read(self, requests: Sequence[RowAddress]) -> list[bytes]:
-        if self._remote is None:
-            return self._local.read(requests)
-        remote = iter(self._remote.read([request for request in requests if request[0].is_remote]))
-        local = iter(self._local.read([request for request in requests if not request[0].is_remote]))
-        return [next(remote if source.is_remote else local) for source, _, _ in requests]
 
     def close(self) -> None:
         self._local.close()
@@ -62,23 +58,23 @@ class _LocalRows:
         self._opening = KeyedLocks()
         self._threads = Threads(limits.threads) if limits.threads else None  # they pay only on a network mount
 
-    def read(self, requests: Sequence[RowAddress]) -> list[bytes]:
+    def read(self, addresses: Sequence[RowAddress]) -> list[bytes]:
         if self._threads is None:
             opened = self._open
-            return [opened(source, shard).read(row) for source, shard, row in requests]
-        futures = [self._threads.submit(self._read_with_retries, *request) for request in requests]
-        return [self._result(future, request) for future, request in zip(futures, requests, strict=True)]
+            return [opened(source, shard).read(row) for source, shard, row in addresses]
+        futures = [self._threads.submit(self._read_with_retries, *address) for address in addresses]
+        return [self._result(future, address) for future, address in zip(futures, addresses, strict=True)]
 
     def close(self) -> None:
         if self._threads:
             self._threads.close()
         self._open.cache_clear()
 
-    def _result(self, future: Future[bytes], request: RowAddress) -> bytes:
+    def _result(self, future: Future[bytes], address: RowAddress) -> bytes:
         try:
             return future.result(self._limits.timeout)
         except TimeoutError:
-            source, shard, _ = request
+            source, shard, _ = address
             path = source.stored.shard_path(shard) if source.stored else source.name
             raise DatasetError(f"Shard {path} gave no answer in {self._limits.timeout:g} seconds.") from None
 

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from reader.arguments import whole
 from reader.batches.assembly import Batch
 from reader.batches.loading import Batches
+from reader.io.concurrency import Threads
 from reader.io.pool import ShardPool
-from reader.io.threads import Threads
 from reader.ordering.schedule import Schedule
 from reader.progress import Progress
 from reader.pytorch.keys import ToTorch, with_transformers_keys
@@ -34,6 +34,11 @@ class TorchDataset(Progress, IterableDataset):
 
     A pass starts where the last `load_state_dict`, `skip` or `move_to_snapshot` left it. Once a pass has reached the
     end, the next starts at the beginning.
+
+    Example:
+        dataset = GrainPipelineBuilder("out/web").batch(8).shift().to_torch().build()
+        batch = next(iter(dataset.loader(num_workers=2)))
+        dataset.load_state_dict(dataset.state_dict())
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -97,11 +102,19 @@ class TorchDataset(Progress, IterableDataset):
         return self._step
 
     def loader(self, **options: Any) -> "Loader":
-        """Returns a DataLoader with these options, under which `state_dict` is right with any number of workers."""
+        """Returns a DataLoader under which `state_dict` is right with any number of workers.
+
+        Args:
+            **options: Those of `DataLoader`, except `batch_size` and `in_order`.
+        """
         return Loader(self, **options)
 
     def state_dict(self, step: int | None = None) -> dict[str, Any]:
-        """Returns the reader's usual state: after the batches that were handed over, or else before this step."""
+        """Returns the reader's usual state.
+
+        Args:
+            step: The step to resume at. By default, the one after the batches that were handed over.
+        """
         at_step = copy.copy(self)
         at_step._step = self.step if step is None else whole("step", step, 0)
         state = Progress.get_state(at_step)
@@ -109,7 +122,11 @@ class TorchDataset(Progress, IterableDataset):
         return state | {_WORKER: f"{worker.id} of {worker.num_workers}"} if worker else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes to a state's place. The world size, the workers and the batch size may have changed."""
+        """Goes to a state's place.
+
+        Args:
+            state: From `state_dict`. The world size, the workers and the batch size may have changed since.
+        """
         super().set_state(state)
         self._is_one_workers_place = _WORKER in state
         if self._is_one_workers_place and self.state_dict() != dict(state):  # each would change at another step
@@ -120,9 +137,10 @@ class TorchDataset(Progress, IterableDataset):
     get_state, set_state = state_dict, load_state_dict
 
     def check_ranks(self, group: Any = None) -> None:
-        """Raises on every rank of the group if their snapshots, settings or steps differ. All must call it.
+        """Raises on every rank if their snapshots, settings or steps differ. All must call it.
 
-        With no `group`, it also raises if some slice of the batch is no rank's.
+        Args:
+            group: The ranks to compare. By default all, and then each slice of the batch must also be some rank's.
         """
         placement = cast(ToTorch, self._in_its_world().placement)
         ours = self._shared_by_all_hosts() | {"world size": placement.count}

@@ -1,47 +1,17 @@
-"""Rows straight from the store, a request each, and the retries that every request of the reader gets."""
+"""Rows straight from the store, a request each."""
 
-import logging
 import threading
-import time
 from collections import OrderedDict
-from collections.abc import Callable
 from concurrent.futures import CancelledError
-from typing import TypeVar
 
+from reader.io.concurrency import KeyedLocks, with_retries
 from reader.settings import ReadLimits
 from reader.sources import Source
 from shard_format import DatasetError
-from shard_format.errors import StorageError
 from shard_format.io.shard_readers import RemoteShard
-
-T = TypeVar("T")
 
 _FOOTER_BYTES = 128 << 20  # about 5 million rows' worth
 _SMALLEST_CHARGE = 4096
-
-
-def with_retries(attempts: int, request: Callable[[], T]) -> T:
-    """Makes a request until it succeeds, that many times at most. The last failure is raised as a `DatasetError`."""
-    for attempt in range(1, attempts):
-        try:
-            return request()
-        except (DatasetError, StorageError) as error:
-            logging.getLogger(__name__).warning("Attempt %d of %d failed: %s", attempt, attempts, error)
-            time.sleep(0.1 * 2**attempt)
-    try:
-        return request()
-    except StorageError as error:
-        raise DatasetError(str(error)) from error
-
-
-class KeyedLocks:
-    """A lock for each key, from a fixed set: two keys seldom share one, and then only wait."""
-
-    def __init__(self) -> None:
-        self._locks = [threading.Lock() for _ in range(4096)]
-
-    def __getitem__(self, key: object) -> threading.Lock:
-        return self._locks[hash(key) % len(self._locks)]
 
 
 class RowRequests:

@@ -5,6 +5,7 @@ It is a subfolder of the one that the user names, whose other files are never to
 shards/SHA256        finished entries; the least recently used go first
 readers/ID/SHA256    a hard link to each entry that this reader holds. An entry with such a link is never evicted.
 readers/ID/alive     locked while the reader lives, so that a dead reader's links can be removed
+downloads/SHA256     locked while a reader downloads that entry, so that the others wait for it
 usage                at least the bytes in the folder. Its lock is taken to add to it, and to evict.
 """
 
@@ -16,15 +17,16 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-LARGEST_DEFAULT_BUDGET = 64 << 30
+_LARGEST_DEFAULT_BUDGET = 64 << 30
 SMALLEST_CHARGE = 64 << 10  # for any file, so that a budget also bounds the number of files
 _KEPT_BY_AN_EVICTION = 0.8  # of the budget
 _LOCK_SECONDS = 10  # a process that is suspended with the lock must not stop the others
+_DOWNLOAD_SECONDS = 30
 _ALIVE = "alive"
 SUBFOLDER = "tokenmill-shard-cache"
 
@@ -53,9 +55,8 @@ class ShardCache:
         with self._locked() as usage:
             used, _ = self._survey()
             _write_count(usage, used)
-        self.budget = (
-            min(LARGEST_DEFAULT_BUDGET, (shutil.disk_usage(folder).free + used) // 2) if budget is None else budget
-        )
+        half_the_room = (shutil.disk_usage(folder).free + used) // 2
+        self.budget = min(_LARGEST_DEFAULT_BUDGET, half_the_room) if budget is None else budget
 
     def held_path(self, name: str) -> str:
         """Returns where to read an entry that this reader holds."""
@@ -84,13 +85,26 @@ class ShardCache:
                 os.unlink(folder / name)
 
     @contextmanager
-    def new_entry(self, name: str, expected_bytes: int) -> Iterator["Draft"]:
-        """Yields a file to write. If all goes well, it then becomes an entry that this reader holds."""
+    def sole_download(self, name: str) -> Iterator[None]:
+        """Waits while another reader downloads this entry, though not for long, as that one may be suspended."""
+        path = self.folder / "downloads" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _file_lock(path, _DOWNLOAD_SECONDS):
+            try:
+                yield
+            finally:
+                path.unlink(missing_ok=True)
+
+    def add(self, name: str, expected_bytes: int, content: Iterable[bytes]) -> None:
+        """Writes an entry, which this reader then holds. It claims more of the budget if it outgrows its estimate."""
         path = self._own / f"{uuid.uuid4().hex}.draft"
         try:
-            self.reserve(path, expected_bytes)
+            self._reserve(path, expected_bytes)
             with path.open("r+b") as file:
-                yield Draft(self, path, file, expected_bytes)
+                for data in content:
+                    if file.tell() + len(data) > expected_bytes:
+                        self._reserve(path, file.tell() + len(data))
+                    file.write(data)
                 file.truncate()
             with suppress(FileExistsError):  # another reader was quicker, with the same bytes
                 os.link(path, self._shards / name)
@@ -99,7 +113,7 @@ class ShardCache:
         finally:
             path.unlink(missing_ok=True)
 
-    def reserve(self, path: Path, size: int) -> None:
+    def _reserve(self, path: Path, size: int) -> None:
         """Grows a file to that size, and first evicts what it must. The file's size is then its claim on the budget."""
         with self._locked() as usage:
             added = _charge(size) - (_charge(path.stat().st_size) if path.exists() else 0)
@@ -129,18 +143,11 @@ class ShardCache:
             if self.is_closed:
                 raise OSError(errno.EBADF, "The reader is closed")
             self._shards.mkdir(parents=True, exist_ok=True)
-            usage = os.open(self.folder / "usage", os.O_RDWR | os.O_CREAT, 0o666)
-            try:
-                deadline = time.monotonic() + _LOCK_SECONDS
-                while not _try_lock(usage):
-                    if time.monotonic() > deadline:
-                        raise OSError(errno.EBUSY, "Another process keeps it locked")
-                    time.sleep(0.005)
+            with _file_lock(self.folder / "usage", _LOCK_SECONDS) as usage:
+                if usage is None:
+                    raise OSError(errno.EBUSY, "Another process keeps it locked")
                 self._register()
                 yield usage
-            finally:
-                fcntl.flock(usage, fcntl.LOCK_UN)  # closing would not do, if a child was forked meanwhile
-                os.close(usage)
 
     def _register(self) -> None:
         """Makes this reader's folder, if it is not there, and marks it as alive."""
@@ -181,23 +188,6 @@ class ShardCache:
         return sum(charges.values()), unheld
 
 
-class Draft:
-    """An entry that is being written. It claims more of the budget if it outgrows what was expected."""
-
-    def __init__(self, cache: ShardCache, path: Path, file: IO[bytes], reserved: int) -> None:
-        self._cache = cache
-        self._path = path
-        self._file = file
-        self._reserved = reserved
-
-    def write(self, data: bytes) -> None:
-        needed = self._file.tell() + len(data)
-        if needed > self._reserved:
-            self._cache.reserve(self._path, needed)
-            self._reserved = needed
-        self._file.write(data)
-
-
 def size_text(size: float) -> str:
     """Returns a number of bytes for a message: `1.5 GiB`, or below 1 GiB, `0.3 MiB`."""
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
@@ -214,6 +204,20 @@ def _files_in(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
             with suppress(FileNotFoundError):
                 if entry.name != _ALIVE:
                     yield entry.path, entry.stat()
+
+
+@contextmanager
+def _file_lock(path: Path, seconds: float) -> Iterator[int | None]:
+    """Yields the locked file's descriptor, or None if another keeps it locked for that long."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        deadline = time.monotonic() + seconds
+        while not (is_locked := _try_lock(descriptor)) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        yield descriptor if is_locked else None
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would not do, if a child was forked meanwhile
+        os.close(descriptor)
 
 
 def _try_lock(descriptor: int) -> bool:

@@ -5,13 +5,14 @@ import threading
 import time
 import warnings
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 
+from reader.io.concurrency import Threads
 from reader.io.remote.by_row import RowRequests
 from reader.io.remote.cache import ShardCache, default_folder
 from reader.io.remote.downloads import Downloads
-from reader.io.remote.working_sets import as_many_as_fit, plan_cache
-from reader.io.threads import Threads
+from reader.io.remote.working_sets import SlowReadWarning, as_many_as_fit, sources_to_cache
 from reader.ordering.order import Order, Window, windows_ahead
 from reader.ordering.schedule import Schedule
 from reader.settings import ReadLimits
@@ -24,16 +25,12 @@ _STEPS_BETWEEN_LOOKS = 4
 _SECONDS_WITHOUT_THE_CACHE = 30  # after it has failed
 
 
-class SlowReadWarning(UserWarning):
-    """The batches will be right, but will come slowly. The message says why, and what to change."""
-
-
 class RemoteRows:
     def __init__(self, sources: list[Source], order: Order, limits: ReadLimits) -> None:
         self._threads = Threads(limits.threads or _THREADS)
         self._by_row = RowRequests(limits)
         self._downloads: Downloads | None = None
-        self._cached: frozenset[str] = frozenset()
+        self._cached: set[str] = set()
         self._cache_failed_at: float | None = None
         self._looking = threading.Lock()
         self._last_look: tuple[Schedule, int] | None = None
@@ -43,11 +40,8 @@ class RemoteRows:
         except OSError as error:
             _warn_of_failed_cache(error)
             return
-        plan = plan_cache(sources, order, cache.budget)
-        if plan.warning:
-            warnings.warn(plan.warning, SlowReadWarning, stacklevel=2)
+        self._cached = sources_to_cache(sources, order, cache.budget)
         manifests = [source.snapshot_on_disk().manifest for source in sources]
-        self._cached = plan.cached
         self._downloads = Downloads(cache, limits, max(manifest.bytes // manifest.shards for manifest in manifests))
 
     def look_ahead(self, schedule: Schedule, sources: dict[str, Source], step: int) -> None:
@@ -62,19 +56,18 @@ class RemoteRows:
                 if key in self._cached
             ]
             # Every source's present window comes before any source's next one.
-            ranked = [(rank, window) for windows in by_source for rank, window in enumerate(windows)]
-            windows = [window for _, window in sorted(ranked, key=lambda pair: pair[0])]
+            windows = [window for rank in zip_longest(*by_source) for window in rank if window]
             if windows != self._windows:
                 self._windows = windows
                 self._downloads.want(as_many_as_fit(windows, self._downloads.cache.budget))
 
-    def read(self, requests: Sequence[RowAddress]) -> list[bytes]:
-        """Returns the rows' records, in the order of the requests."""
-        found = self._from_cache(requests)
-        absent = dict.fromkeys(request[:2] for request, record in zip(requests, found, strict=True) if record is None)
+    def read(self, addresses: Sequence[RowAddress]) -> list[bytes]:
+        """Returns the rows' records, in the order of the addresses."""
+        found = self._from_cache(addresses)
+        absent = dict.fromkeys(address[:2] for address, record in zip(addresses, found, strict=True) if record is None)
         if absent and self._fetch([(source, shard) for source, shard in absent if source.id in self._cached]):
-            found = [record or self._from_cache([request])[0] for request, record in zip(requests, found, strict=True)]
-        others = [request for request, record in zip(requests, found, strict=True) if record is None]
+            found = [record or self._from_cache([address])[0] for address, record in zip(addresses, found, strict=True)]
+        others = [address for address, record in zip(addresses, found, strict=True) if record is None]
         requested = iter(self._threads.map(self._by_row.read, others))
         return [record or next(requested) for record in found]
 
@@ -90,11 +83,11 @@ class RemoteRows:
         last_schedule, last_step = self._last_look
         return schedule is not last_schedule or abs(step - last_step) >= _STEPS_BETWEEN_LOOKS
 
-    def _from_cache(self, requests: Sequence[RowAddress]) -> list[bytes | None]:
+    def _from_cache(self, addresses: Sequence[RowAddress]) -> list[bytes | None]:
         if self._downloads is None:
-            return [None] * len(requests)
+            return [None] * len(addresses)
         read = self._downloads.read
-        return [read(source, shard, row) if source.id in self._cached else None for source, shard, row in requests]
+        return [read(source, shard, row) if source.id in self._cached else None for source, shard, row in addresses]
 
     def _fetch(self, shards: list[tuple[Source, int]]) -> bool:
         """Waits for these shards. Returns False if it did not try, as the cache has just failed."""

@@ -1,7 +1,7 @@
 """How much of each source is in use at once, and so whether its shards can be kept in the cache."""
 
+import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from reader.io.remote.cache import SMALLEST_CHARGE, size_text
 from reader.io.remote.entries import bytes_a_row
@@ -15,10 +15,8 @@ _USUAL_WINDOW = 64
 _USUAL_WINDOW_BYTES = 8 << 30
 
 
-@dataclass(frozen=True)
-class CachePlan:
-    cached: frozenset[str]  # the ids of the sources that are read in whole shards; the others are read row by row
-    warning: str | None
+class SlowReadWarning(UserWarning):
+    """The batches will be right, but will come slowly. The message says why, and what to change."""
 
 
 def mean_shard_bytes(source: Source) -> int:
@@ -38,13 +36,12 @@ def is_large(sources: list[Source]) -> bool:
     return max(shards) > 2 * window_for(sources)
 
 
-def plan_cache(sources: list[Source], order: Order, budget: int) -> CachePlan:
-    """Gives the budget to the sources with the smallest working sets first, and says what will be slow."""
+def sources_to_cache(sources: list[Source], order: Order, budget: int) -> set[str]:
+    """Returns the ids of those to read in whole shards, the smallest working sets first. Warns of what will be slow."""
     needs_all_at_once = order.shards_in_a_window() is None
     needs = {source: _shards_in_use(source, order) * mean_shard_bytes(source) for source in sources}
     room = budget * _SHARE_OF_THE_BUDGET
-    cached = []
-    by_row = []
+    cached, by_row = [], []
     for source in sorted(sources, key=lambda source: needs[source]):
         is_too_scattered = needs_all_at_once and _shards_in_use(source, order) > _MOST_SHARDS_IN_A_FULL_SHUFFLE
         if needs[source] <= room and not is_too_scattered:
@@ -53,21 +50,22 @@ def plan_cache(sources: list[Source], order: Order, budget: int) -> CachePlan:
         else:
             by_row.append(source)
 
-    warning = None
+    cause = None
     download = sum(source.snapshot_on_disk().manifest.bytes for source in cached)
     if by_row:
         in_use = f"{sum(_shards_in_use(source, order) for source in sources):,} shards"
-        warning = (
+        cause = (
             f"Reading {_names(by_row)} will be slow: each row costs a request or two. This order uses {in_use} "
-            f"({size_text(sum(needs.values()))}) at a time, and the cache's budget is {size_text(budget)}. "
-            + _remedy(sources, order, budget)
+            f"({size_text(sum(needs.values()))}) at a time, and the cache's budget is {size_text(budget)}."
         )
     elif needs_all_at_once and download > _SLOW_START_BYTES:
-        warning = (
+        cause = (
             f"The first batches of {_names(cached)} will be slow: a full shuffle needs all {size_text(download)} "
-            "to be downloaded at the start. " + _remedy(sources, order, budget)
+            "to be downloaded at the start."
         )
-    return CachePlan(frozenset(source.id for source in cached), warning)
+    if cause:
+        warnings.warn(f"{cause} {_remedy(sources, order, budget)}", SlowReadWarning, stacklevel=3)
+    return {source.id for source in cached}
 
 
 def as_many_as_fit(windows: list[Window], budget: int) -> Iterator[tuple[Source, int]]:
