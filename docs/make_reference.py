@@ -1,6 +1,8 @@
 """Writes docs/reference/ from the code's own help texts and docstrings. `make docs` runs it."""
 
 import argparse
+import re
+import textwrap
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,7 @@ OTHER_NAMES = {
     "reader.tracing": ["trace_state"],
     "reader.maxtext_adapter": ["install", "create_data_iterator"],
 }
+_SECTION = re.compile(r"^(Args|Attributes|Returns|Yields|Raises|Examples?):$", re.MULTILINE)
 
 
 def commands_page() -> Iterator[str]:
@@ -102,12 +105,41 @@ def python_page() -> Iterator[str]:
         members = [module[name] for name in OTHER_NAMES.get(path) or module.exports]
         yield f"## {path}"
         yield _doc(module).split("\n")[0]
-        if plain := [member for member in members if not _methods(member)]:
-            yield _member_table(plain)
-        for member in filter(_methods, members):
-            yield f"### {member.name}"
-            yield f"{_call(member)}. {_doc(member)}" if member.name in BUILT_BY_USERS else _doc(member)
-            yield _member_table(_methods(member))
+        yield from _members(members, "###")
+
+
+def _members(members: list[Any], heading: str) -> Iterator[str]:
+    """Those that need only a line share a table. Each of the others gets a section."""
+    brief = [each for each in members if not _methods(each) and not _SECTION.search(_doc(each))]
+    if brief:
+        yield _table(("Name", "Meaning"), [(_call(each), _on_one_line(_doc(each))) for each in brief])
+    for member in members:
+        if member not in brief:
+            yield f"{heading} {member.name}"
+            if not member.is_class or member.name in BUILT_BY_USERS or not _methods(member):
+                yield _call(member)
+            yield from _paragraphs(member)
+            yield from _members(_methods(member), f"{heading}#")
+
+
+def _paragraphs(member: Any) -> Iterator[str]:
+    """Renders a Google-style docstring. griffe's parser would take the text before any colon for a type."""
+    prose, *sections = _SECTION.split(_doc(member))
+    yield prose.strip()
+    for title, text in zip(sections[::2], sections[1::2], strict=True):
+        body = textwrap.dedent(text).strip()
+        if title.startswith("Example"):
+            yield f"```python\n{body}\n```"
+        elif title in ("Args", "Attributes", "Raises"):
+            entries = (entry.partition(":") for entry in re.split(r"\n(?=\S)", body))
+            verb = "Raises " if title == "Raises" else ""
+            yield "\n".join(f"- {verb}`{name}`: {_on_one_line(meaning)}" for name, _, meaning in entries)
+        else:
+            yield f"{title}: {_on_one_line(body)}"
+
+
+def _on_one_line(text: str) -> str:
+    return " ".join(text.split())
 
 
 def _methods(member: Any) -> list[Any]:
@@ -117,10 +149,6 @@ def _methods(member: Any) -> list[Any]:
     if member.name in ONLY_METHODS:
         return [member[name] for name in ONLY_METHODS[member.name]]
     return [each for name, each in member.all_members.items() if not name.startswith("_") and each.docstring]
-
-
-def _member_table(members: list[Any]) -> str:
-    return _table(("Name", "Meaning"), [(_call(each), " ".join(_doc(each).split())) for each in members])
 
 
 def _call(member: Any) -> str:

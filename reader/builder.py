@@ -35,12 +35,19 @@ _CALL_SEQUENCE = {"shuffle": 0, "repeat": 1, "batch": 2, "fill_to": 3, "for_host
 class GrainPipelineBuilder:
     """Builds a `grain.IterDataset` of batches. Each call returns a new builder, and only `batch` is required.
 
-    For example, `GrainPipelineBuilder("out/web").shuffle(seed=0).repeat(None).batch(256).shift().build()`.
     The order is `shuffle`, `repeat`, `batch`, then `for_host`, `to_mesh` or `to_torch`. The rest may come anywhere.
+
+    Args:
+        path: The dataset's folder, local or remote.
+        snapshot: By default the newest, or the one in a restored state.
+
+    Example:
+        builder = GrainPipelineBuilder("out/web").shuffle(seed=0).repeat(None).batch(256).shift()
+        batch = next(iter(builder.for_host(0, 4).build()))
+        assert len(batch["inputs"]) == 64
     """
 
     def __init__(self, path: Path, snapshot: int | None = None) -> None:
-        """Opens the given snapshot. The default is the newest, or the one in a restored state."""
         source = Source.open(path, optional_whole("snapshot", snapshot, 1))
         self._settings = Settings.of(source, is_pinned=snapshot is not None)
         self._calls: tuple[str, ...] = ()
@@ -55,20 +62,38 @@ class GrainPipelineBuilder:
         max_epochs: Mapping[Any, float] | None = None,
         max_tokens: Mapping[Any, float | str] | None = None,
     ) -> Self:
-        """Mixes datasets in these shares of tokens, or `by="examples"`. Each repeats for ever, or up to its cap.
+        """Mixes datasets. Each repeats for ever, or up to its cap.
 
-        `stages` gives other weights from a step on, such as `1000`, or from a number of tokens on, such as `"20B"`.
+        Args:
+            weights: Each path's share.
+            stages: Other weights from a step on, such as `1000`, or from a number of tokens on, such as `"20B"`.
+            by: What the weights are shares of: `"tokens"` or `"examples"`.
+            max_epochs: For some paths, the most epochs to read.
+            max_tokens: For some paths, the most tokens to read.
+
+        Example:
+            GrainPipelineBuilder.mix({"out/web": 3, "out/code": 1}, stages={"20B": {"out/code": 1}})
         """
         return cls._of(with_caps(mixture_settings(weights, stages or {}, by), max_epochs or {}, max_tokens or {}))
 
     @classmethod
     def from_file(cls, path: Path) -> "GrainPipelineBuilder":
-        """Returns the mixture that a run file describes: shuffled, repeated and batched as it says."""
+        """Returns the mixture that a run file describes: shuffled, repeated and batched as it says.
+
+        Args:
+            path: The YAML file, local or remote.
+        """
         return builder_of(RunFile.load(path))
 
     @classmethod
     def synthetic(cls, max_target_length: int, vocab_size: int = 32000, rows: int = 1 << 40) -> Self:
-        """Reads random tokens with no I/O, to measure a trainer alone."""
+        """Reads random tokens with no I/O, to measure a trainer alone.
+
+        Args:
+            max_target_length: The tokens in a row.
+            vocab_size: Every id is below it.
+            rows: The rows in an epoch.
+        """
         source = Source.synthetic(
             whole("max_target_length", max_target_length, 1), whole("vocab_size", vocab_size, 1), whole("rows", rows, 1)
         )
@@ -85,23 +110,34 @@ class GrainPipelineBuilder:
         return [source.name for source in self._settings.sources.values()]
 
     def shuffle(self, seed: int = 0, *, window: int | None = None) -> Self:
-        """Puts all rows in a new order each epoch. With `window`, only that many shards are in use at a time."""
+        """Puts all rows in a new order each epoch.
+
+        Args:
+            seed: The same seed gives the same order, on any hosts.
+            window: Keeps only that many shards in use at a time, as suits a bucket. By default all are.
+        """
         return self._then("shuffle", order=Order.of(whole("seed", seed, 0), optional_whole("window", window, 1)))
 
     def repeat(self, epochs: int | None = None) -> Self:
-        """Reads that many epochs, or with `None`, for ever. Batches run on across the end of an epoch.
+        """Reads several epochs. Batches run on across the end of one.
 
-        In a mixture, each source is read that many times. One that has run out leaves its share to the others.
+        Args:
+            epochs: `None` is for ever. In a mixture, a source that has had them leaves its share to the others.
         """
         return self._then("repeat", epochs=optional_whole("epochs", epochs, 1), is_repeated=True)
 
     def batch(
         self, size: int | Mapping[Any, int], drop_remainder: bool = True, *, microbatches: int | None = None
     ) -> Self:
-        """Sets the size of the global batch. `drop_remainder=False` fills the last one with rows that have no loss.
+        """Sets the size of the global batch.
 
-        `{0: 64, 1000: 256}` gives the size from each step on, and a key such as `"2B"` is in tokens. With
-        `microbatches`, arrays are `[microbatches, size / microbatches, ...]`.
+        Args:
+            size: The rows, or the rows from each step on. A key such as `"2B"` is in tokens.
+            drop_remainder: If false, the last batch is filled with rows that have no loss.
+            microbatches: Makes the arrays `[microbatches, size / microbatches, ...]`.
+
+        Example:
+            GrainPipelineBuilder("out/web").batch({0: 64, 1000: 128, "2B": 256}, microbatches=4)
         """
         given = size if isinstance(size, Mapping) else {0: size}
         checked = {moment: whole("the batch size", each, 1) for moment, each in given.items()}
@@ -114,7 +150,11 @@ class GrainPipelineBuilder:
         return self._then("batch", batch_sizes=sizes, microbatches=microbatches, ending=ending)
 
     def fill_to(self, size: int) -> Self:
-        """Adds rows with no loss after each batch's own, up to `size`, for a trainer that uses only the first rows."""
+        """Adds rows with no loss after each batch's own, for a trainer that uses only the first rows.
+
+        Args:
+            size: The rows that each batch then has.
+        """
         settings = self._batched("fill_to")
         if settings.microbatches:
             raise UsageError("fill_to() does not apply to microbatches.")
@@ -135,7 +175,11 @@ class GrainPipelineBuilder:
         return self._with_targets("merge_segments")._then("merge_segments", merge_segments=True)
 
     def split_rows(self, length: int) -> Self:
-        """Delivers each stored row of text as several of this length, with the same trained pairs."""
+        """Delivers each stored row of text as several shorter ones, with the same trained pairs.
+
+        Args:
+            length: The tokens in a delivered row.
+        """
         length = whole("the length of split rows", length, 1)
         for source in self._settings.sources.values():
             check_can_be_cut(source, length)
@@ -146,7 +190,11 @@ class GrainPipelineBuilder:
         return self._then("with_source_ids", with_source_ids=True)
 
     def for_sampling(self, *, with_text: bool = False) -> Self:
-        """Gives prompts padded on the left. `with_text` adds them as strings, and the other kept values."""
+        """Gives prompts padded on the left.
+
+        Args:
+            with_text: Adds them as strings, and the other kept values.
+        """
         check_sources(list(self._settings.sources.values()), with_text=with_text)
         return self._then("for_sampling", for_sampling=True, with_text=with_text)
 
@@ -156,11 +204,19 @@ class GrainPipelineBuilder:
         return self._of(held_out_settings(self._settings), calls)
 
     def start_at(self, step: int) -> Self:
-        """Starts where a run with these settings would be after that many batches."""
+        """Starts where a run with these settings would be at a step.
+
+        Args:
+            step: The number of batches to leave out.
+        """
         return self._then("start_at", first_step=whole("step", step, 0))
 
     def allow_rebuilt(self, *paths: Path) -> Self:
-        """Lets a state be restored although these sources of the mixture were made anew. Each then starts afresh."""
+        """Lets a state be restored although some sources of the mixture were made anew.
+
+        Args:
+            *paths: Those sources. Each starts afresh.
+        """
         if not self._settings.is_mixture:
             raise UsageError("allow_rebuilt() is for a mixture. To read a rebuilt dataset alone, restore no state.")
         folders = tuple(map(storage.locate, paths))
@@ -180,7 +236,17 @@ class GrainPipelineBuilder:
         cache_dir: Path | None = None,
         cache_bytes: int | None = None,
     ) -> Self:
-        """Tunes I/O; no batch depends on it. A bucket's shards are kept in `cache_dir`, up to `cache_bytes`."""
+        """Tunes I/O. No batch depends on it.
+
+        Args:
+            threads: The rows to read at once. By default 64 from a bucket, and one from a disk.
+            prefetch: The batches to load ahead.
+            max_open_shards: The local shards to keep open. By default up to 512.
+            timeout: The seconds to wait for a bucket's answer, or with `threads` for a disk's.
+            attempts: How often such a read is tried.
+            cache_dir: Where a bucket's shards are kept.
+            cache_bytes: The most that they may take there.
+        """
         if not timeout > 0:
             raise UsageError(f"timeout must be above 0 seconds, not {timeout!r}.")
         limits = ReadLimits(
@@ -195,14 +261,27 @@ class GrainPipelineBuilder:
         return self._then("reading", limits=limits)
 
     def for_host(self, index: int, count: int) -> Self:
-        """Delivers the `index`-th of `count` contiguous slices of each global batch, as numpy."""
+        """Delivers one of several equal, contiguous slices of each global batch, as numpy.
+
+        Args:
+            index: This host's, from 0.
+            count: The number of hosts.
+        """
         index, count = whole("the host index", index, 0), whole("the host count", count, 1)
         if index >= count:
             raise UsageError(f"The host index must be below the host count {count}, not {index}.")
         return self._placed("for_host", HostSlice(index, count))
 
     def to_mesh(self, mesh: "Mesh", spec: "PartitionSpec | None" = None) -> Self:
-        """Delivers `jax.Array`s. `spec` splits `[rows, sequence]`; by default, rows over all the mesh's axes."""
+        """Delivers `jax.Array`s. Each host reads only the rows that its devices hold.
+
+        Args:
+            mesh: The trainer's.
+            spec: How `[rows, sequence]` are sharded. By default, rows over all the mesh's axes.
+
+        Example:
+            GrainPipelineBuilder("out/web").batch(256).to_mesh(jax.make_mesh((jax.device_count(),), ("data",)))
+        """
         from jax.sharding import Mesh, PartitionSpec
 
         from reader.batches.mesh import OnMesh
@@ -214,8 +293,10 @@ class GrainPipelineBuilder:
     def to_torch(self, rank: int | None = None, world_size: int | None = None, *, padding_free: bool = False) -> Self:
         """Delivers this rank's slice of each global batch as tensors, under the keys of transformers' models.
 
-        `rank` and `world_size` are by default the process group's. `padding_free` lays a slice's tokens end to end, as
-        `[1, tokens]`.
+        Args:
+            rank: By default the process group's.
+            world_size: By default the process group's.
+            padding_free: Lays a slice's tokens end to end, as `[1, tokens]`.
         """
         rank, world_size = optional_whole("rank", rank, 0), optional_whole("world_size", world_size, 1)
         if rank and world_size and rank >= world_size:
@@ -257,7 +338,11 @@ class GrainPipelineBuilder:
         return Schedule.begin(replace(settings, epochs=1, ending=ending)).end(ending) or 0
 
     def epochs_in(self, steps: int) -> dict[str, float]:
-        """Returns how many epochs of each source a run of that many steps takes."""
+        """Returns how many epochs of each source a run takes, by the source's name.
+
+        Args:
+            steps: The run's length.
+        """
         settings = self._batched("epochs_in")
         cursors = Schedule.begin(settings).phase_at(whole("steps", steps, 0)).cursors_at(steps)
         return {
@@ -266,11 +351,23 @@ class GrainPipelineBuilder:
         }
 
     def plan(self, tokens: int | str | None = None) -> Plan:
-        """Returns what a run reads in each of its stages: up to that many tokens, such as `"20B"`, or to its end."""
+        """Returns what a run reads in each of its stages.
+
+        Args:
+            tokens: The run's length. By default it goes on until its data ends.
+
+        Example:
+            plan = GrainPipelineBuilder("out/web").repeat(None).batch(256).plan("20B")
+            print(plan.steps, plan.totals["out/web"].epochs)
+        """
         return plan_run(self._batched("plan"), None if tokens is None else token_count("tokens", tokens))
 
     def trace(self, step: int) -> list[Segment]:
-        """Returns every segment of that step's global batch, for a run that has always had these settings."""
+        """Returns every segment of a global batch, for a run that has always had these settings.
+
+        Args:
+            step: The batch's number, from 0.
+        """
         settings = self._batched("trace")
         return trace_step(Schedule.begin(settings), settings.sources, step, settings.ending)
 

@@ -42,7 +42,16 @@ class BatchDataset(grain.IterDataset):
 
 
 class BatchIterator(Progress, grain.DatasetIterator):
-    """Gives the batches. Its state counts those that were handed over, not those that were prefetched."""
+    """Gives the batches. Its state counts those that were handed over, not those that were prefetched.
+
+    Example:
+        dataset = GrainPipelineBuilder("out/web").shuffle(seed=0).batch(8).build()
+        batches, resumed = iter(dataset), iter(dataset)
+        next(batches)
+        resumed.set_state(batches.get_state())
+        resumed.skip(2)
+        print(resumed.step, [segment.file for segment in resumed.trace()])
+    """
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)

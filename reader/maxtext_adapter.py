@@ -43,8 +43,12 @@ def create_data_iterator(
 ) -> tuple[MaxTextIterator, MaxTextIterator | None]:
     """Returns the training iterator, and the evaluation's if there is one, as MaxText's function of this name does.
 
-    `window` is the shuffle's, for a new run. By default only a large remote dataset gets one. With
-    `newest_snapshots`, a restored run moves on to those, and so leaves out the records that were removed.
+    Args:
+        config: MaxText's.
+        mesh: The trainer's.
+        window: The shuffle's, for a new run. By default only a large remote dataset gets one.
+        allow_rebuilt: The sources of a mixture that were made anew, and start afresh.
+        newest_snapshots: Moves a restored run on to those, and so leaves out the records that were removed.
     """
     if config.dataset_type != "grain":
         raise UsageError("Set dataset_type=grain: MaxText saves an iterator's state only for that type.")
@@ -67,7 +71,10 @@ def create_data_iterator(
 
 
 def install(*, window: Window = "auto", allow_rebuilt: Sequence[str] = (), newest_snapshots: bool = False) -> None:
-    """Makes MaxText's trainers read through tokenmill, even those that are imported already."""
+    """Makes MaxText's trainers read through tokenmill, even those that are imported already.
+
+    It takes the keyword arguments of `create_data_iterator`.
+    """
     interface: Any = importlib.import_module("maxtext.input_pipeline.input_pipeline_interface")
     theirs = interface.create_data_iterator
     ours = partial(create_data_iterator, window=window, allow_rebuilt=allow_rebuilt, newest_snapshots=newest_snapshots)

@@ -30,21 +30,32 @@ class Progress:
         return state_of(self._schedule, self._step, self._settings)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        """Goes to a state's place, in constant time. The batch size, hosts, epochs and mixture may have changed."""
+        """Goes to a state's place, in constant time.
+
+        Args:
+            state: From `get_state`. The batch size, hosts, epochs and mixture may have changed since.
+        """
         self._schedule, self._step, self._settings = restore(state, self._settings)
         self._moved()
 
     def skip(self, count: int) -> None:
-        """Passes over that many batches, in constant time. The step's number stays, as it counts a trainer's steps."""
+        """Passes over batches, in constant time. Call it on every host.
+
+        Args:
+            count: How many. The step's number stays, as it counts a trainer's steps.
+        """
         step = self.step
         if whole("the number of batches to skip", count, 0):
             self._schedule = self._schedule.skipping(step, int(count), self._settings)
             self._moved()
 
     def move_to_snapshot(self, snapshot: int | None = None) -> None:
-        """Goes on in a newer snapshot (the newest, by default): the rest of this epoch's rows, then the added ones.
+        """Goes on in a newer snapshot: the rest of this epoch's rows, then the added ones. Call it on every host.
 
         Records that were removed meanwhile are left out from here on, and no other row moves.
+
+        Args:
+            snapshot: By default the newest, which a mixture's sources always take.
         """
         step, old = self.step, self._settings.sources
         if snapshot is not None and len(old) > 1:
@@ -55,7 +66,11 @@ class Progress:
         self._moved()
 
     def trace(self, step: int | None = None) -> list[Segment]:
-        """Returns every segment of a step's global batch, with its source. The default is the last batch given."""
+        """Returns every segment of a global batch, with its source.
+
+        Args:
+            step: By default that of the last batch given.
+        """
         step = self.step - 1 if step is None else step
         return trace_step(self._schedule, self._settings.sources, step, self._settings.ending)
 

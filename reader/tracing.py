@@ -177,7 +177,17 @@ def _read(source: Source, shards: list[int], offsets: list[int]) -> list[bytes]:
 
 
 def trace_state(state: Mapping[str, Any], paths: Iterable[str | os.PathLike[str]], step: int) -> list[Segment]:
-    """Traces a step of the run that saved this state. `paths` say where its datasets are now, in any order."""
+    """Returns every segment of a global batch of the run that saved a state.
+
+    Args:
+        state: From that step or a later one.
+        paths: Where the run's datasets are now, in any order.
+        step: The batch's number, from 0.
+
+    Example:
+        state = iter(GrainPipelineBuilder("out/web").batch(8).start_at(5).build()).get_state()
+        print(trace_state(state, ["out/web"], step=3)[0].text)
+    """
     schedule, _ = parse_state(state)
     cursors = schedule.phase_at(max(0, step)).cursors
     sources = {}

@@ -47,8 +47,7 @@ class Trainer(transformers.Trainer):
     The builder's `batch` is the rows of one optimizer step, which the processes and the accumulation divide. All the
     arguments are those of transformers' class.
 
-    For example:
-
+    Example:
         data = GrainPipelineBuilder("out/chats").shuffle(seed=0).batch(16)
         Trainer(model, TrainingArguments("out/model"), train_dataset=data, eval_dataset=data.held_out()).train()
     """
@@ -78,7 +77,11 @@ class Trainer(transformers.Trainer):
         return self.get_train_dataloader().dataset
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **named: Any) -> Any:
-        """Trains. `resume_from_checkpoint=True` takes the newest checkpoint that was written to its end."""
+        """Trains, as transformers' method does.
+
+        Args:
+            resume_from_checkpoint: A checkpoint's folder, or `True` for the newest that was written to its end.
+        """
         if resume_from_checkpoint is True:
             resume_from_checkpoint = newest_whole_checkpoint(self.args.output_dir)
         checkpoint = os.fspath(resume_from_checkpoint) if resume_from_checkpoint else None
