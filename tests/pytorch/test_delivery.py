@@ -105,9 +105,8 @@ def test_prompts_are_not_given_as_if_they_had_labels(made):
 
 def test_two_passes_do_not_disturb_each_other(builder, mesh):
     dataset = builder.to_torch().build()
-    assert [
-        np.array_equal(ids(each), mesh["inputs"]) for each in zip(*zip(dataset, dataset, strict=True), strict=True)
-    ] == [True, True]
+    first, second = zip(*zip(dataset, dataset, strict=True), strict=True)
+    assert np.array_equal(ids(first), mesh["inputs"]) and np.array_equal(ids(second), mesh["inputs"])
 
 
 def test_a_plain_loaders_workers_never_leave_a_stale_place(builder):
@@ -196,8 +195,9 @@ import atexit, sys, traceback
 
 @atexit.register  # before the reader's own, so that it runs later
 def print_whether_loading():
+    from reader.batches import loading
     frames = [frame for top in sys._current_frames().values() for frame in traceback.extract_stack(top)]
-    print(any(frame.filename.endswith("reader/batches/loading.py") for frame in frames))
+    print(any(frame.filename == loading.__file__ for frame in frames))
 
 from reader import GrainPipelineBuilder
 batches = iter(GrainPipelineBuilder("{made}/sft").shuffle(0).repeat(None).batch(20_000).shift().to_torch().build())

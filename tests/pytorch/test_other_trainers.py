@@ -44,7 +44,7 @@ def test_trl_trains_on_the_answers_alone(load, settings, made, model_folder, tok
     assert second < first
 
 
-def test_trl_trains_on_text(load, settings, model_folder):
+def test_trl_takes_exported_text_and_gives_finite_losses(load, settings, model_folder):
     splits = load("pretrain")
     assert list(splits) == ["train", "validation"]
     trainer = trl.SFTTrainer(str(model_folder), trl.SFTConfig(**settings), train_dataset=splits["train"])

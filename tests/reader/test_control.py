@@ -3,13 +3,13 @@
 import json
 import random
 from collections import Counter
+from itertools import islice
 
 import jax
 import numpy as np
 import pytest
 
 from reader import GrainPipelineBuilder, UsageError
-from reader.ordering.permutation import permute, unpermute
 from reader.tracing import trace_state
 from tests.fixtures import chat, documents, everything, row_keys, same, summary, take, trained_pairs
 
@@ -22,6 +22,11 @@ def code(mill):
 @pytest.fixture(scope="module")
 def chats(mill):
     return mill([chat(text[:10], text[10:30]) for text in documents(200, seed=2)], task="sft", holdout_fraction=0.2)
+
+
+@pytest.fixture(scope="module")
+def wider(mill):
+    return mill(documents(10, seed=5), max_target_length=100)
 
 
 def resumed(builder, batches):
@@ -102,11 +107,14 @@ def test_a_stage_in_tokens_counts_the_batches_that_the_run_really_had(web, code)
     assert [batch["source_ids"].max() for batch in before + after] == [0, 0, 0, 0, 1, 1]
 
 
+@pytest.fixture(scope="module", params=[False, True], ids=["plain", "bos_every_chunk"])
+def dataset(request, mill):
+    return mill(documents(25), bos_every_chunk=request.param)
+
+
 @pytest.mark.parametrize("length", [1, 16, 24, 64])
-@pytest.mark.parametrize("settings", [{}, {"bos_every_chunk": True}])
 @pytest.mark.filterwarnings("ignore:.*BOS in every chunk")
-def test_split_rows_train_the_same_pairs(mill, length, settings):
-    dataset = mill(documents(25), **settings)
+def test_split_rows_train_the_same_pairs(dataset, length):
     builder = GrainPipelineBuilder(dataset).shuffle(0).batch(101, drop_remainder=False).shift().split_rows(length)
     found = list(builder.build())
     assert all_pairs(found) == trained_pairs(everything(dataset, shift=True))
@@ -129,18 +137,21 @@ def test_split_rows_keep_masks_and_token_columns_in_line(mill):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_any_changes_of_length_batch_and_hosts_repeat_and_lose_nothing(code, chats, mill, seed):
+def test_any_changes_of_length_batch_and_hosts_repeat_and_lose_nothing(code, wider, seed):
     rng = random.Random(seed)
-    other = mill(documents(10, seed=5), max_target_length=100)
-    sources = [code, other][: 1 + seed % 2]
+    sources = [code, wider][: 1 + seed % 2]
     found, batches = [], None
     while batches is None or len(found[-1]) == 3:
         length = rng.choice([7, 16, 50, 64])
         builder = GrainPipelineBuilder.mix(dict.fromkeys(sources, 1)).shuffle(0, window=1).repeat(2)
         builder = builder if length == 64 and len(sources) == 1 else builder.split_rows(length)
-        builder = builder.batch(rng.choice([1, 5, 9]), drop_remainder=False).shift()
-        batches = resumed(builder, batches) if batches else iter(builder.build())
-        found.append([batch for _, batch in zip(range(3), batches, strict=False)])
+        size, count = rng.choice([(1, 1), (5, 1), (9, 3), (16, 2)])
+        builder = builder.batch(size, drop_remainder=False).shift().reading(prefetch=0)
+        hosts = [builder.for_host(host, count) for host in range(count)]
+        hosts = [resumed(host, batches) if batches else iter(host.build()) for host in hosts]
+        slices = islice(zip(*hosts, strict=True), 3)
+        found.append([{key: np.concatenate([each[key] for each in step]) for key in step[0]} for step in slices])
+        batches = hosts[-1]
     steps = [batch for some in found for batch in some]
     once = all_pairs(everything(source, shift=True) for source in sources)
     assert all_pairs(steps) == once + once
@@ -158,13 +169,13 @@ def test_only_text_is_split_and_lengths_must_agree(web, chats, mill):
     )
     assert counts[0] / counts[1] == pytest.approx(1, abs=0.05)
     pairs = mill([{"prompt": "a", "chosen": " b", "rejected": " c"}], task="dpo")
-    for dataset, length, message in (
+    for refused, length, message in (
         (chats, 32, "only for text"),
         (pairs, 32, "only for text"),
         (web, 65, "cannot be"),
     ):
         with pytest.raises(UsageError, match=message):
-            GrainPipelineBuilder(dataset).split_rows(length)
+            GrainPipelineBuilder(refused).split_rows(length)
 
 
 def test_a_capped_source_gives_exactly_its_rows_and_leaves_its_share(web, code, chats):
@@ -211,10 +222,3 @@ def test_one_pass_over_the_holdouts_gives_each_row_once_under_its_sources_number
         assert np.array_equal(batch["source_ids"] == -1, batch["inputs_segmentation"] == 0)
     with pytest.raises(UsageError, match="No source has held-out rows"):
         GrainPipelineBuilder(web).held_out()
-
-
-@pytest.mark.parametrize("size", [1, 2, 17, 1000])
-def test_the_shuffle_can_be_undone(size):
-    assert [unpermute(value, size, "key") for value in permute(np.arange(size), size, "key").tolist()] == list(
-        range(size)
-    )

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+from functools import cache, partial
 from types import SimpleNamespace
 
 import jax
@@ -11,8 +12,10 @@ import pytest
 
 from beam_jobs.snapshots.removal.remove import remove
 from reader import GrainPipelineBuilder, UsageError
+from reader.io.remote import working_sets
 from reader.maxtext import resuming, rl
 from reader.maxtext_adapter import create_data_iterator
+from reader.sources import Source
 from tests.fixtures import chat, documents, everything, row_keys, same, take, write_jsonl
 from tests.servers import Bucket, as_cloud_storage
 
@@ -29,6 +32,19 @@ def iterators(dataset, used=8, loaded=8, window="auto", newest_snapshots=False, 
     return create_data_iterator(
         SimpleNamespace(**defaults | settings), MESH, window=window, newest_snapshots=newest_snapshots
     )
+
+
+@pytest.fixture(scope="module")
+def other(mill):
+    return mill(documents(30, seed=1))
+
+
+@pytest.fixture
+def large(web, monkeypatch):
+    """The bucket, and `web` in it. A usual window is made so small that this is too large for a full shuffle."""
+    monkeypatch.setattr(working_sets, "_USUAL_WINDOW", 3)
+    with as_cloud_storage(Bucket()) as bucket:
+        yield bucket, bucket.upload(web, "large")
 
 
 def rows(batches):
@@ -78,20 +94,24 @@ def test_a_column_that_context_parallelism_would_leave_behind_is_refused(mill, w
     assert "targets" in next(iterators(web, context_parallel_load_balance=True)[0])
 
 
-def test_only_a_new_run_on_a_large_remote_dataset_gets_a_window(mill, web):
+def test_only_a_new_run_on_a_large_remote_dataset_gets_a_window(large, web, other):
     def window(training):
         return training.local_iterator.get_state()["shuffle"]["window"]
 
-    local = mill(documents(300), block_bytes=500)
-    with as_cloud_storage(Bucket()) as bucket:
-        large, small = bucket.upload(local, "large"), bucket.upload(web, "small")
-        assert [window(iterators(path)[0]) for path in (large, small, local)] == [64, None, None]
-        assert [window(iterators(large, window=given)[0]) for given in (5, None)] == [5, None]
-        earlier, restored = iterators(local)[0], iterators(large)[0]
-        take(earlier, 2)
-        restored.local_iterator.set_state(earlier.local_iterator.get_state())
-        assert rows(restored) == rows(earlier)
-        restored.close()
+    bucket, remote = large
+    assert [window(iterators(path)[0]) for path in (remote, bucket.upload(other, "small"), web)] == [3, None, None]
+    assert [window(iterators(remote, window=given)[0]) for given in (5, None)] == [5, None]
+    earlier, restored = iterators(web)[0], iterators(remote)[0]
+    take(earlier, 2)
+    restored.local_iterator.set_state(earlier.local_iterator.get_state())
+    assert rows(restored) == rows(earlier)
+    restored.close()
+
+
+def test_the_usual_window_is_64_shards_or_as_many_as_fit(web):
+    sources = [Source.open(web)]
+    assert working_sets.window_for(sources) == 64
+    assert working_sets.window_for(sources, 5 * working_sets.mean_shard_bytes(sources[0])) == 5
 
 
 def test_a_trainer_that_saves_no_state_goes_on_from_its_step_even_with_another_batch_size(web, tmp_path):
@@ -116,14 +136,14 @@ def test_any_resumes_with_any_accumulation_read_each_row_once(web, tmp_path):
 
 
 @pytest.mark.parametrize("has_its_state", [False, True])
-def test_another_runs_checkpoint_goes_on_in_its_data_and_starts_other_data(web, mill, tmp_path, has_its_state):
+def test_another_runs_checkpoint_goes_on_in_its_data_and_starts_other_data(web, other, tmp_path, has_its_state):
     first, _ = iterators(web, used=4, loaded=4)
     resuming.go_to_step(first, 0, str(tmp_path / "first"))
     take(first, 3)
     if has_its_state:
         (tmp_path / "first" / resuming.HISTORY_FILE).unlink()
         write_jsonl(tmp_path / "first/2/iter/process_0.json", [first.local_iterator.get_state()])
-    checkpoint, other = f"{tmp_path}/first/2/items", mill(documents(40, seed=1))
+    checkpoint = f"{tmp_path}/first/2/items"
     same_data, other_data = iterators(web)[0], iterators(other)[0]
     resuming.go_to_step(same_data, 3, str(tmp_path / "second"), loaded_from=checkpoint)
     assert rows(take(same_data, 1)) == rows(take(first, 2))
@@ -150,6 +170,13 @@ def test_the_epochs_of_a_mixture_of_pairs_count_tunixs_accumulation(mill):
         iterators(f"{pairs},1", use_dpo=True, steps=5, gradient_accumulation_steps=4, eval_interval=0)
 
 
+@pytest.fixture(scope="module")
+def prepared(mill):
+    """Prepares the same records for any task, once for each recipe."""
+    answers = {"prompt": "a", "completion": "b", "chosen": "c", "rejected": "d"}
+    return cache(partial(mill, [{"text": text} | answers for text in documents(40)]))
+
+
 @pytest.mark.parametrize(
     ("settings", "recipe", "remedy"),
     [
@@ -163,17 +190,15 @@ def test_the_epochs_of_a_mixture_of_pairs_count_tunixs_accumulation(mill):
         ({"dpo": SimpleNamespace(max_prompt_length=40)}, {"task": "dpo"}, {"max_prompt_length": 40}),
     ],
 )
-def test_a_setting_that_the_rows_contradict_is_refused_and_the_remedy_works(mill, settings, recipe, remedy):
-    records = [
-        {"text": text, "prompt": "a", "completion": "b", "chosen": "c", "rejected": "d"} for text in documents(90)
-    ]
+def test_a_setting_that_the_rows_contradict_is_refused_and_the_remedy_works(prepared, settings, recipe, remedy):
     with pytest.raises(UsageError, match=next(iter(settings)).removeprefix("use_")):
-        iterators(mill(records, **recipe), **settings)
-    assert next(iterators(mill(records, task=recipe.get("task", "pretrain"), **remedy), **settings)[0])
+        iterators(prepared(**recipe), **settings)
+    task = {"task": recipe["task"]} if "task" in recipe else {}
+    assert next(iterators(prepared(**task, **remedy), **settings)[0])
 
 
-def test_settings_that_would_be_ignored_are_refused(web, mill, tmp_path):
-    other, run = mill(documents(30, seed=1)), tmp_path / "run.yaml"
+def test_settings_that_would_be_ignored_are_refused(web, other, tmp_path):
+    run = tmp_path / "run.yaml"
     run.write_text(f"{{seed: 7, sources: {{a: {{path: {web}}}}}}}")
     for files, settings, message in [
         (web, {"grain_train_mixture_config_path": "mix.json"}, "cannot honour grain_train_mixture_config_path"),
@@ -185,6 +210,10 @@ def test_settings_that_would_be_ignored_are_refused(web, mill, tmp_path):
     ]:
         with pytest.raises(UsageError, match=message):
             iterators(files, **settings)
+
+
+def test_without_reset_attention_mask_a_row_is_one_segment(web):
+    assert np.asarray(next(iterators(web)[0])["inputs_segmentation"]).max() > 1
     merged = next(iterators(web, reset_attention_mask=False)[0])
     assert np.asarray(merged["inputs_segmentation"]).max() == 1
 
@@ -211,24 +240,22 @@ def test_the_rl_trainer_keeps_its_snapshot_once_it_has_a_checkpoint(mill, oracle
         questions(batch_size=2)
 
 
-def test_a_run_whose_history_file_is_lost_needs_its_window_named(mill, tmp_path):
-    local = mill(documents(300), block_bytes=500)
-    expected = take(iter(GrainPipelineBuilder(local).shuffle(0, window=5).batch(8).shift().build()), 4)[3]
-    with as_cloud_storage(Bucket()) as bucket:
-        remote = bucket.upload(local, "large")
-        with pytest.raises(UsageError, match="tokenmill_reader.json is missing.*--window"):
-            resuming.go_to_step(iterators(remote)[0], 3, str(tmp_path))
-        training = iterators(remote, window=5)[0]
+def test_a_run_whose_history_file_is_lost_needs_its_window_named(large, web, tmp_path):
+    _, remote = large
+    expected = take(iter(GrainPipelineBuilder(web).shuffle(0, window=5).batch(8).shift().build()), 4)[3]
+    with pytest.raises(UsageError, match="tokenmill_reader.json is missing.*--window"):
+        resuming.go_to_step(iterators(remote)[0], 3, str(tmp_path))
+    training = iterators(remote, window=5)[0]
+    with pytest.warns(UserWarning, match="as if from step 3"):
         resuming.go_to_step(training, 3, str(tmp_path))
-        assert same(next(training), expected)
-        (tmp_path / resuming.HISTORY_FILE).write_text("")
-        with pytest.raises(UsageError, match="tokenmill_reader.json is damaged"):
-            resuming.go_to_step(training, 3, str(tmp_path))
-        training.close()
+    assert same(next(training), expected)
+    (tmp_path / resuming.HISTORY_FILE).write_text("")
+    with pytest.raises(UsageError, match="tokenmill_reader.json is damaged"):
+        resuming.go_to_step(training, 3, str(tmp_path))
+    training.close()
 
 
-def test_a_path_that_a_mixture_names_twice_gets_both_weights(web, mill):
-    other = mill(documents(30, seed=1))
+def test_a_path_that_a_mixture_names_twice_gets_both_weights(web, other):
     twice, once = (
         iterators(files, eval_interval=0)[0] for files in (f"{web},1;{web},2;{other},1", f"{web},3;{other},1")
     )

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from reader import GrainPipelineBuilder, UsageError
-from tests.fixtures import CHATML, GPT2, chat, documents, everything, row_keys, same, summary, take
+from tests.fixtures import CHATML, chat, documents, everything, row_keys, same, small_tokenizer, summary, take
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +41,7 @@ def test_chats_keep_their_masks_beside_text(sources):
     alone = {key: mask for source in sources for key, mask in masks(everything(source, shift=True)).items()}
     mixed = masks(next(iter(GrainPipelineBuilder.mix(dict.fromkeys(sources, 1)).batch(32).shift().build())))
     assert mixed == {key: alone[key] for key in mixed}
+    assert mixed.keys() & set(row_keys(everything(sources[2])))
 
 
 def test_every_source_goes_on_from_its_own_cursor_when_the_mixture_changes(sources):
@@ -76,12 +77,19 @@ def test_the_order_of_the_paths_changes_nothing(sources):
     assert same(next(iter(first)), next(iter(second)))
 
 
-def test_what_cannot_be_mixed_is_refused(web, mill):
-    for settings, message in (({"max_target_length": 32}, "different lengths"), ({"tokenizer": GPT2}, "tokenizers")):
+def test_what_cannot_be_mixed_is_refused(web, mill, tmp_path):
+    other = small_tokenizer(tmp_path, added=("<sack>",))
+    for settings, message in (({"max_target_length": 32}, "different lengths"), ({"tokenizer": other}, "tokenizers")):
         with pytest.raises(UsageError, match=message):
             GrainPipelineBuilder.mix({web: 1, mill(documents(5), **settings): 1}).batch(1).build()
-    for weights in ({web: 0}, {web: -1}, {web: float("nan")}, {}, {web: 1, f"{web}/": 1}):
-        with pytest.raises(UsageError):
+    for weights, message in (
+        ({web: 0}, "a weight above 0"),
+        ({}, "a weight above 0"),
+        ({web: -1}, "finite number from 0 up"),
+        ({web: float("nan")}, "finite number from 0 up"),
+        ({web: 1, f"{web}/": 1}, "List it once"),
+    ):
+        with pytest.raises(UsageError, match=message):
             GrainPipelineBuilder.mix(weights)
 
 

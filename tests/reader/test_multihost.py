@@ -3,12 +3,14 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import pytest
 from orbax.checkpoint import v1 as ocp
 
 from reader import GrainPipelineBuilder
 from tests.fixtures import ROOT, documents, free_port, same, summary
 
 
+@pytest.mark.slow
 def test_two_processes_read_only_their_rows_and_one_resumes_from_their_checkpoint(mill, tmp_path):
     for seed in range(2):
         dataset = mill(documents(60, seed), output=tmp_path / "data", append=True)

@@ -1,16 +1,39 @@
-"""The permutation and the interleave. Checkpoints depend on the golden values: never change them."""
+"""The permutation, the orders and the interleave. Checkpoints depend on the golden values: never change them."""
 
 import numpy as np
 import pytest
 
 from reader.ordering.interleave import interleave
-from reader.ordering.permutation import permute
+from reader.ordering.order import EpochPart, Order
+from reader.ordering.permutation import permute, unpermute
+from reader.sources import Source
 
 
 @pytest.mark.parametrize("power", range(19))
 def test_the_permutation_is_a_bijection_around_powers_of_two(power):
     for size in {max(1, (1 << power) + step) for step in (-1, 0, 1)}:
         assert np.array_equal(np.sort(permute(np.arange(size), size, f"{power}")), np.arange(size))
+
+
+@pytest.mark.parametrize("size", [1, 2, 17, 1000])
+def test_the_permutation_can_be_undone(size):
+    values = permute(np.arange(size), size, "key").tolist()
+    assert [unpermute(value, size, "key") for value in values] == list(range(size))
+
+
+@pytest.mark.parametrize("order", [Order.of(), Order.of(1), Order.of(1, window=3)], ids=str)
+def test_an_order_reads_each_row_once_at_the_position_and_in_the_window_that_it_says(web, order):
+    source = Source.open(web)
+    part = EpochPart(source, epoch=2, first=int(source.shard_bounds[1]), stop=source.rows)
+    rows = order.rows_at(part, np.arange(part.size))
+    assert sorted(rows) == list(range(part.first, part.stop))
+    assert all(order.position_of(part, int(rows[position])) == position for position in range(0, part.size, 7))
+    position = 0
+    while position < part.size:
+        first_rows, stop = order.window_at(part, position)
+        assert set(source.locate(rows[position:stop])[0]) == set(source.locate(first_rows)[0])
+        assert len(first_rows) <= (order.shards_in_a_window() or len(first_rows))
+        position = stop
 
 
 def test_golden_values():

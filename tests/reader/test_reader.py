@@ -12,6 +12,7 @@ import pytest
 from jax.sharding import Mesh, PartitionSpec
 
 from reader import DatasetError, GrainPipelineBuilder, UsageError
+from shard_format.io.shard_readers import LocalShard
 from shard_format.snapshot import Snapshot
 from tests.fixtures import documents, everything, row_keys, same, summary, take
 from tests.servers import Bucket, as_cloud_storage
@@ -41,10 +42,14 @@ def test_each_epoch_is_every_row_once_in_a_new_order(web, window):
 def test_a_window_keeps_reads_within_that_many_shards(web):
     def shards(window):
         builder = GrainPipelineBuilder(web).shuffle(1, window=window).batch(16)
-        return {np.searchsorted(bounds, s.row, "right") for s in builder.trace(0)}
+        steps = range(builder.steps_per_epoch())
+        return [{np.searchsorted(bounds, s.row, "right") for s in builder.trace(step)} for step in steps]
 
     bounds = np.cumsum(np.load(next(Path(web).glob("tables/index*")))["rows"])
-    assert len(shards(2)) == 2 < len(shards(None))
+    windowed = shards(2)
+    assert len(windowed[0]) == 2 < len(shards(None)[0])
+    for step in range(1, len(windowed)):  # a shard that is read both before and after a step is in use at it
+        assert len(set().union(*windowed[:step]) & set().union(*windowed[step:])) <= 2
 
 
 def test_host_slices_make_up_the_global_batch_and_all_take_the_same_steps(web):
@@ -58,9 +63,10 @@ def test_host_slices_make_up_the_global_batch_and_all_take_the_same_steps(web):
     assert not whole[-1]["targets_segmentation"][summary(web)["rows"] % 96 :].any()
 
 
-def test_large_batches_that_two_threads_load_are_the_small_ones_joined(web):
+def test_large_batches_that_two_threads_load_are_the_small_ones_joined(web, monkeypatch):
+    monkeypatch.setattr("reader.settings._LARGE_BATCH", 512 * 64)
     builder = GrainPipelineBuilder(web).shuffle(0).repeat(None).shift().reading(max_open_shards=3)
-    large, small = builder.batch(4096), builder.batch(2048)
+    large, small = builder.batch(512), builder.batch(256)
     threads = [each._settings.loading_threads for each in (large, small, large.for_host(0, 2))]
     assert threads == [2, 1, 1]
     halves = take(iter(small.build()), 8)
@@ -95,11 +101,14 @@ def test_the_state_counts_batches_handed_over_and_restores_on_any_hosts(web):
     assert same(next(iter(builder.start_at(5).build())), expected)
 
 
-def test_restoring_far_into_a_run_reads_nothing_before_it(web):
-    builder, rows = GrainPipelineBuilder(web).repeat(None).batch(4), row_keys(everything(web))
+def test_restoring_far_into_a_run_reads_nothing_before_it(web, monkeypatch):
+    builder, rows = GrainPipelineBuilder(web).repeat(None).batch(4).reading(prefetch=0), row_keys(everything(web))
+    reads, read = [], LocalShard.read
+    monkeypatch.setattr(LocalShard, "read", lambda shard, row: reads.append(row) or read(shard, row))
     batches = iter(builder.build())
     batches.set_state(iter(builder.start_at(10**15).build()).get_state())
     assert row_keys(next(batches)) == [rows[(4 * 10**15 + n) % len(rows)] for n in range(4)]
+    assert len(reads) == 4
 
 
 @pytest.mark.parametrize("window", [None, 2])
@@ -138,7 +147,8 @@ def test_padding_goes_on_for_ever_with_no_weight(web):
     builder = GrainPipelineBuilder(web).batch(100, drop_remainder=False)
     batches = take(iter(builder.pad_forever().shift().build()), builder.steps_per_epoch() + 3)
     assert rows_from(batches) == row_keys(everything(web))
-    assert not any(batch["targets_segmentation"].any() for batch in batches[-3:])
+    batches.append(next(iter(builder.pad_forever().shift().start_at(10**12).build())))
+    assert not any(batch["targets_segmentation"].any() for batch in batches[-4:])
 
 
 def test_merged_segments_predict_across_documents(mill):

@@ -1,4 +1,4 @@
-"""One run file gives the builder, `trace`, `plan` and the example the same run."""
+"""One run file gives the builder, `trace` and `plan` the same run."""
 
 import json
 import re
