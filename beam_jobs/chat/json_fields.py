@@ -1,7 +1,8 @@
-"""Lists and objects that a file holds as text, as CSV and Parquet often do."""
+"""A record's lists and objects, which CSV and Parquet often hold as text, or fill with nulls."""
 
 import ast
 import json
+from collections.abc import Container
 from contextlib import suppress
 from typing import Any
 
@@ -35,3 +36,15 @@ def checked_json(value: Any, name: str) -> Any:
     except (TypeError, UnicodeError) as error:
         raise BadRecord(Rejection.NOT_PLAIN_JSON, f"{name}: {error}", "Store it as JSON text") from None
     return value
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def without_keys(fields: dict[str, Any], keys: Container[str]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if key not in keys}

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,18 +15,8 @@ HARMONY_SETTINGS = "harmony settings"  # a key only while a record is read
 THINK, END_THINK = "<think>", "</think>"
 _STARTS_THINKING = re.compile(rf"{THINK}(?! [a-z])|{THINK}.*{END_THINK}\Z", re.DOTALL)  # and not "<think> is a tag"
 _ESCAPED_SPACE = re.compile(r"\\+[nrt]")
-# The keys by which trainers turn a message's loss on or off. torchtune's `masked` is the other way round.
-LOSS_KEYS = (
-    "weight",
-    "loss",
-    "loss_weight",
-    "loss_scale",
-    "loss_mask",
-    "step_loss_mask",
-    "train",
-    "training",
-    "masked",
-)
+_LOSS_SWITCHES = ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "train", "training")
+LOSS_KEYS = (*_LOSS_SWITCHES, "masked")  # by which trainers turn a message's loss on or off
 
 
 @dataclass(frozen=True)
@@ -45,6 +35,17 @@ class Chat:
         return {"messages": self.messages, "tools": self.tools, "is_strings": self.is_strings}
 
 
+def turns_loss_off(key: str, value: Any) -> bool:
+    """Takes one of `LOSS_KEYS`. torchtune's `masked` is the other way round from the rest."""
+    return not value if key in _LOSS_SWITCHES else bool(value)
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Counts the items, such as messages or tokens, with which both start."""
+    differing = (count for count, (ours, theirs) in enumerate(zip(first, second, strict=False)) if ours != theirs)
+    return next(differing, min(len(first), len(second)))
+
+
 def says_something(message: Message) -> bool:
     """Returns whether a message has words or a tool call. Reasoning alone, or cut off, is no answer."""
     words = message["content"].strip()
@@ -53,34 +54,23 @@ def says_something(message: Message) -> bool:
     return bool(words or message.get("tool_calls"))
 
 
-def with_inline_reasoning(message: Message) -> Message:
-    others = {key: value for key, value in message.items() if key != REASONING}
-    return others | {"content": f"{THINK}\n{message[REASONING].strip()}\n{END_THINK}\n\n{message['content']}"}
-
-
-def with_reasoning_apart(message: Message) -> Message:
-    content = message["content"].lstrip()
-    if not content.startswith(THINK) or END_THINK not in content or REASONING in message:
-        return message
-    reasoning, _, answer = content.removeprefix(THINK).partition(END_THINK)
-    return message | {"content": answer.lstrip()} | ({REASONING: reasoning.strip()} if reasoning.strip() else {})
-
-
 def answers_to_nothing(messages: list[Message]) -> set[int]:
     """Returns the numbers of the answers whose prompt is empty. Nemotron has `-` for a first one that it withholds."""
     found = set()
-    is_empty = is_first = True
+    prompt_is_empty = is_first = True
     role_before = None
     for number, message in enumerate(messages):
         role = message["role"]
         if role == "user":
-            is_blank = message["content"].strip() in (("", "-") if is_first else ("",))
-            is_empty, is_first = is_blank and (is_empty or role_before not in ("user", "tool")), False
+            text = message["content"].strip()
+            is_blank = not text or (is_first and text == "-")
+            follows_words = not prompt_is_empty and role_before in ("user", "tool")
+            prompt_is_empty, is_first = is_blank and not follows_words, False
         elif role == ASSISTANT:
-            if is_empty:
+            if prompt_is_empty:
                 found.add(number)
         elif is_first and message["content"].strip():
-            is_empty = False
+            prompt_is_empty = False
         role_before = role
     return found
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from beam_jobs.chat.messages import Chat
+from beam_jobs.chat.messages import END_THINK, Chat
 from beam_jobs.chat.records.layouts import GROUND_TRUTHS, read_chat
 from beam_jobs.chat.records.message_reading import holds_messages
 from beam_jobs.chat.records.shapes import Shapes
@@ -16,13 +16,13 @@ _ANSWERS = ("answer", "answers", "answers.text", "golden_answers")
 _WORKED_OUT = ("solution", "targets")  # as text, these are a completion
 
 
-def read_prompt(offer: TrackedRecord, shapes: Shapes) -> Chat:
+def read_prompt(record: TrackedRecord, shapes: Shapes) -> Chat:
     """Reads a prompt whose answer will be kept. A list of accepted answers is no completion, so it is left out."""
-    name = _answer_column(offer.record, shapes)
-    if name and isinstance(offer.require(name), list):
+    name = _answer_column(record.columns, shapes)
+    if name and isinstance(record.require(name), list):
         shapes = replace(shapes, columns=shapes.columns[:-1])
-        offer.record = {key: value for key, value in offer.record.items() if key.casefold() != name.casefold()}
-    return read_chat(offer, shapes, needs_answer=False)
+        record.columns = {key: value for key, value in record.columns.items() if key.casefold() != name.casefold()}
+    return read_chat(record, shapes, needs_answer=False)
 
 
 def question_and_answer(shapes: Shapes, record: Record, chat: Chat) -> dict[str, Any]:
@@ -39,7 +39,8 @@ def question_and_answer(shapes: Shapes, record: Record, chat: Chat) -> dict[str,
 def _answer_column(record: Record, shapes: Shapes) -> str | None:
     """Returns the column that has the answer, unless that must be taken from the completion."""
     if shapes.columns:
-        return next((name for name in shapes.columns[1:][-1:] if _is_list_of_answers(find(record, name))), None)
+        *others, last = shapes.columns
+        return last if others and _is_list_of_answers(find(record, last)) else None
     for name in (*GROUND_TRUTHS, *_ANSWERS, *_WORKED_OUT):
         value = find(record, name)
         if _is_list_of_answers(value) or (name not in _WORKED_OUT and _is_an_answer(value)):
@@ -61,7 +62,7 @@ def _as_answer(value: Any, separator: str | None) -> str | list[str]:
 
 
 def _without_reasoning(text: str, separator: str | None) -> str:
-    for ending in filter(None, (separator, "</think>")):
+    for ending in filter(None, (separator, END_THINK)):
         if ending in text:
             text = text.rpartition(ending)[2].strip()
     return text

@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from beam_jobs.bad_records import BadRecord
-from beam_jobs.chat.json_fields import checked_json, from_cell
+from beam_jobs.chat.json_fields import as_list, checked_json, from_cell, without_nulls
 from beam_jobs.chat.messages import ASSISTANT, REASONING, SETTING_ROLES, THINK, Chat, Message
 from beam_jobs.chat.records.conventions import in_plain_form
-from beam_jobs.chat.records.message_reading import read_messages, starts_with_a_message
+from beam_jobs.chat.records.message_reading import messages_in, read_messages, starts_with_a_message
 from beam_jobs.chat.records.parts import read_parts
 from beam_jobs.chat.records.shapes import Shapes
 from beam_jobs.chat.records.tools import are_definitions, read_tools, without_foreign_nulls
@@ -29,117 +29,119 @@ _A_SETTING = re.compile(r"\s*\w*\s*", re.ASCII)  # such as `high`, in a column t
 _SHORTEST_QUOTATION = 8  # a shorter text may be in a turn by chance
 
 
-def with_context(offer: TrackedRecord, shapes: Shapes, chat: Chat, *, is_of_a_pair: bool = False) -> Chat:
+def with_context(record: TrackedRecord, shapes: Shapes, chat: Chat, *, is_of_a_pair: bool = False) -> Chat:
     """Returns the whole chat, in the plain form. In a pair's record, reasoning is a judge's."""
-    has_rarer_columns = not offer.as_by_0_2 and offer.has_any(_RARER_COLUMNS)
+    has_rarer_columns = not record.as_by_0_2 and record.has_any(_RARER_COLUMNS)
     given = chat
     if has_rarer_columns and chat.messages:
-        if offer.peek("reasoning") in ("on", "off"):  # Nemotron's word for what the answer shows anyway
-            offer.take("reasoning")
-        is_an_exchange = chat.is_strings and chat.messages[0]["role"] == "user"
-        if is_an_exchange and not shapes.columns and not shapes.has_templates:
-            chat = _with_passages(offer, chat if is_of_a_pair else _with_reasoning(offer, chat))
-        if is_an_exchange or not chat.is_strings:  # two whole texts have no turns
-            chat = _with_instructions(offer, chat)
-    earlier = _system_turn(offer, given, shapes.system if len(chat.messages) == len(given.messages) else None)
-    if given.is_strings and (history := _read_history(offer.take("history"), offer)):
+        chat = _with_rarer_columns(record, shapes, chat, is_of_a_pair)
+    has_got_instructions = len(chat.messages) != len(given.messages)
+    earlier = _system_turn(record, given, None if has_got_instructions else shapes.system)
+    if given.is_strings and (history := _read_history(record.take("history"), record)):
         settings = [message for message in chat.messages if message["role"] in SETTING_ROLES]
         earlier, chat = earlier + settings + history, replace(chat, messages=chat.messages[len(settings) :])
-    tools = read_tools(offer.take(*_TOOLS) or (_more_tools(offer) if has_rarer_columns else None), offer)
-    variables = _read_variables(offer)
+    tools = read_tools(record.take(*_TOOLS) or (_more_tools(record) if has_rarer_columns else None), record)
+    variables = _read_variables(record)
     if earlier or tools or variables:
         is_strings = chat.is_strings and not earlier and not tools
-        chat = without_foreign_nulls(Chat(earlier + chat.messages, tools, is_strings, variables), offer)
-    return chat if offer.as_by_0_2 else in_plain_form(chat, offer)
+        chat = without_foreign_nulls(Chat(earlier + chat.messages, tools, is_strings, variables), record)
+    return chat if record.as_by_0_2 else in_plain_form(chat, record)
 
 
-def _with_passages(offer: TrackedRecord, chat: Chat) -> Chat:
+def _with_rarer_columns(record: TrackedRecord, shapes: Shapes, chat: Chat, is_of_a_pair: bool) -> Chat:
+    if record.peek("reasoning") in ("on", "off"):  # Nemotron's word for what the answer shows anyway
+        record.take("reasoning")
+    if chat.is_strings and chat.messages[0]["role"] != "user":  # two whole texts have no turns
+        return chat
+    if chat.is_strings and not shapes.columns and not shapes.has_templates:
+        chat = _with_passages(record, chat if is_of_a_pair else _with_reasoning(record, chat))
+    return _with_instructions(record, chat)
+
+
+def _with_passages(record: TrackedRecord, chat: Chat) -> Chat:
     question, *rest = chat.messages
-    while name := offer.untaken_text(_PASSAGES):
-        if passage := _unless_said(offer, name, [question]):
+    while name := record.untaken_text(_PASSAGES):
+        if passage := _unless_said(record, name, [question]):
             question = question | {"content": f"{question['content']}\n\n{passage}"}
     return replace(chat, messages=[question, *rest])
 
 
-def _with_reasoning(offer: TrackedRecord, chat: Chat) -> Chat:
-    name, answer = offer.untaken_text(_REASONING), chat.messages[-1]
-    if not name or not chat.is_answered or THINK in answer["content"] or _A_SETTING.fullmatch(offer.peek(name)):
+def _with_reasoning(record: TrackedRecord, chat: Chat) -> Chat:
+    name, answer = record.untaken_text(_REASONING), chat.messages[-1]
+    if not name or not chat.is_answered or THINK in answer["content"] or _A_SETTING.fullmatch(record.peek(name)):
         return chat
-    thought = _unless_said(offer, name, chat.messages)
+    thought = _unless_said(record, name, chat.messages)
     return replace(chat, messages=[*chat.messages[:-1], answer | {REASONING: thought.strip()}]) if thought else chat
 
 
-def _with_instructions(offer: TrackedRecord, chat: Chat) -> Chat:
+def _with_instructions(record: TrackedRecord, chat: Chat) -> Chat:
     """The Responses API's may be messages."""
-    if starts_with_a_message(offer.peek("instructions")):
-        return Chat(read_messages(offer.require("instructions"), "instructions", offer) + chat.messages)
-    name = offer.untaken_text(_INSTRUCTIONS)
-    text = name and _unless_said(offer, name, [each for each in chat.messages if each["role"] != ASSISTANT])
+    if starts_with_a_message(record.peek("instructions")):
+        return Chat(messages_in(record, "instructions").messages + chat.messages)
+    name = record.untaken_text(_INSTRUCTIONS)
+    text = name and _unless_said(record, name, [each for each in chat.messages if each["role"] != ASSISTANT])
     return replace(chat, messages=[{"role": "system", "content": text}, *chat.messages]) if text else chat
 
 
-def _unless_said(offer: TrackedRecord, name: str, messages: list[Message]) -> str | None:
+def _unless_said(record: TrackedRecord, name: str, messages: list[Message]) -> str | None:
     """Takes a column's text, and returns it unless the record or a formatter has put it in these already."""
-    text = as_text(offer.require(name), name)
+    text = as_text(record.require(name), name)
     words, contents = text.strip(), [message["content"].strip() for message in messages]
     is_said = words in contents or (len(words) >= _SHORTEST_QUOTATION and any(words in each for each in contents))
     return None if is_said else text
 
 
-def _more_tools(offer: TrackedRecord) -> Any:
+def _more_tools(record: TrackedRecord) -> Any:
     """Nemotron's `metadata` is JSON as text."""
-    metadata = offer.peek("metadata")
+    metadata = record.peek("metadata")
     if isinstance(metadata, str) and '"tools"' in metadata:
         with suppress(BadRecord):
             parsed = from_cell(metadata, "metadata")
             if isinstance(parsed, dict) and are_definitions(parsed.get("tools")):
-                offer.take("metadata")
+                record.take("metadata")
                 return parsed["tools"]
-    return offer.take(*(name for name in _MORE_TOOLS if are_definitions(offer.peek(name))))
+    return record.take(*(name for name in _MORE_TOOLS if are_definitions(record.peek(name))))
 
 
-def _system_turn(offer: TrackedRecord, chat: Chat, default: str | None) -> list[Message]:
+def _system_turn(record: TrackedRecord, chat: Chat, default: str | None) -> list[Message]:
     """Returns the turn to put first. A chat's own comes before the record's column, and that before --system."""
-    name = offer.first(_SYSTEM)
+    name = record.first(_SYSTEM)
     if name is None and default is None:
         return []
     own = [message["content"] for message in chat.messages if message["role"] == "system"]
-    text = _system_text(offer.peek(name), offer) if name else default
+    text = _system_text(record.peek(name), record) if name else default
     if name and (not own or text in own):
-        offer.take(name)
+        record.take(name)
     has_a_developer_turn = any(message["role"] == "developer" for message in chat.messages)
     return [] if own or (has_a_developer_turn and not name) else [{"role": "system", "content": text}]
 
 
-def _system_text(value: Any, offer: TrackedRecord) -> str:
+def _system_text(value: Any, record: TrackedRecord) -> str:
     """Reads a string, Anthropic's list of parts, or Gemini's object with parts."""
     parts = value.get("parts") if isinstance(value, dict) else value
     if isinstance(parts, list | dict):
-        return "".join(read_parts(parts if isinstance(parts, list) else [parts], offer).texts)
+        return "".join(read_parts(as_list(parts), record).texts)
     return as_text(value, "system")
 
 
-def _read_history(value: Any, offer: TrackedRecord) -> list[Message]:
+def _read_history(value: Any, record: TrackedRecord) -> list[Message]:
     """Reads earlier messages, or Alpaca's list of [prompt, completion] pairs."""
     history = from_cell(value, "history") or []
     if starts_with_a_message(history):
-        return read_messages(history, "history", offer)
+        return read_messages(history, "history", record)
     if not isinstance(history, list) or not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
         raise BadRecord(Rejection.BAD_HISTORY)
-    messages = []
-    for prompt, completion in history:
-        messages.append({"role": "user", "content": as_text(prompt, "history")})
-        messages.append({"role": ASSISTANT, "content": as_text(completion, "history")})
-    return messages
+    turns = (turn for pair in history for turn in zip(("user", ASSISTANT), pair, strict=True))
+    return [{"role": role, "content": as_text(text, "history")} for role, text in turns]
 
 
-def _read_variables(offer: TrackedRecord) -> dict[str, Any]:
+def _read_variables(record: TrackedRecord) -> dict[str, Any]:
     """Reads what TRL passes to the template: `chat_template_kwargs`, and `documents` if that is a list."""
-    given = from_cell(offer.take("chat_template_kwargs"), "chat_template_kwargs") or {}
+    given = from_cell(record.take("chat_template_kwargs"), "chat_template_kwargs") or {}
     if not isinstance(given, dict):
         raise BadRecord(Rejection.BAD_VARIABLES)
-    variables = {name: value for name, value in given.items() if value is not None}
-    documents = offer.peek("documents")
+    variables = without_nulls(given)
+    documents = record.peek("documents")
     if (isinstance(documents, list) and documents) or (isinstance(documents, str) and documents.startswith("[{")):
-        variables["documents"] = from_cell(offer.take("documents"), "documents")
+        variables["documents"] = from_cell(record.take("documents"), "documents")
     return checked_json(variables, "a template's variable") if variables else variables

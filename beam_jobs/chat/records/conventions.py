@@ -1,4 +1,4 @@
-"""Turns each publisher's conventions into the plain form of a chat, by a few steps that hold for all."""
+"""Turns each publisher's conventions into the plain form of a chat."""
 
 import re
 from collections.abc import Callable
@@ -7,16 +7,17 @@ from itertools import groupby, pairwise
 from typing import Any
 
 from beam_jobs.bad_records import BadRecord, Dropped
+from beam_jobs.chat.json_fields import without_keys
 from beam_jobs.chat.messages import ASSISTANT, HARMONY_SETTINGS, OWN_TOOL_KEYS, REASONING, SETTING_ROLES, Chat, Message
 from beam_jobs.chat.records import written_calls
-from beam_jobs.chat.records.items import ITEM_TYPES
+from beam_jobs.chat.records.message_reading import ITEM_TYPES
 from beam_jobs.chat.records.parts import read_parts
 from beam_jobs.chat.records.tools import Call, are_definitions, read_calls, read_tools, with_json_schema
 from beam_jobs.chat.records.tracked_record import TrackedRecord
 from shard_format.reasons import Drop, Rejection
 from shard_format.tally import Group
 
-Step = Callable[[Chat, TrackedRecord], Chat]
+Convention = Callable[[Chat, TrackedRecord], Chat]
 
 _FUNCTIONS = "functions."  # Harmony's namespace for the user's own tools
 _CHANNELS = ("analysis", "commentary", "final")
@@ -28,25 +29,21 @@ _SWE_AGENT_KEYS = {"message_type", "agent", "thought", "action", "tool_call_ids"
 _BY_THE_HARNESS = re.compile(r"Exit due to (?!an? |the )[a-z ]*\b(error|limit|window|timeout|exceeded|cost|context)")
 
 
-def _each(read: Callable[[Message, TrackedRecord], Message]) -> Step:
-    return lambda chat, offer: replace(chat, messages=[read(message, offer) for message in chat.messages])
+def _each(read: Callable[[Message, TrackedRecord], Message]) -> Convention:
+    return lambda chat, record: replace(chat, messages=[read(message, record) for message in chat.messages])
 
 
-def _without(message: Message, keys: set[str]) -> Message:
-    return {key: value for key, value in message.items() if key not in keys}
-
-
-def _as_harmony(chat: Chat, offer: TrackedRecord) -> Chat:
+def _as_harmony(chat: Chat, record: TrackedRecord) -> Chat:
     """Other chats have a `channel` or a `recipient` too, such as `email`."""
     for message, following in pairwise([*chat.messages, {"role": None}]):
         recipient = str(message.get("recipient", ""))
         is_a_call = recipient.startswith(_HARMONYS_RECIPIENTS) or (recipient and following["role"] == "tool")
         if message["role"] == ASSISTANT and (is_a_call or message.get("channel") in _CHANNELS):
-            return _each(_by_channel)(chat, offer)
+            return _each(_by_channel)(chat, record)
     return chat
 
 
-def _by_channel(message: Message, offer: TrackedRecord) -> Message:
+def _by_channel(message: Message, record: TrackedRecord) -> Message:
     """What has a recipient is a call, and what else is on the `analysis` channel is reasoning."""
     message = message | {"type": "message"}
     if message["role"] == "tool" and isinstance(message.get("name"), str):
@@ -58,59 +55,58 @@ def _by_channel(message: Message, offer: TrackedRecord) -> Message:
         raise BadRecord(Rejection.UNKNOWN_CHANNEL, remedy=f"Use {', '.join(_CHANNELS)}")
     if recipient and recipient not in ("all", "user"):
         arguments = {"code": text} if recipient == "python" else text
-        calls = read_calls({"name": str(recipient).removeprefix(_FUNCTIONS), "arguments": arguments}, offer)
+        calls = read_calls({"name": str(recipient).removeprefix(_FUNCTIONS), "arguments": arguments}, record)
         return message | {"content": "", "tool_calls": calls}
     return message | {"content": "", REASONING: text} if channel == "analysis" and text else message
 
 
-def _as_a_step(message: Message, offer: TrackedRecord) -> Message:
+def _from_swe_agent(message: Message, record: TrackedRecord) -> Message:
     """SWE-agent: `thought` and `action` are parsed from the content, and a demonstration is only shown."""
-    plain = _without(message, _SWE_AGENT_KEYS)
+    plain = without_keys(message, _SWE_AGENT_KEYS)
     if isinstance(ids := message.get("tool_call_ids"), list) and ids:
         plain.setdefault("tool_call_id", ids[0])
-    if isinstance(blocks := message.get("thinking_blocks"), list) and (thoughts := read_parts(blocks, offer).thoughts):
+    if isinstance(blocks := message.get("thinking_blocks"), list) and (thoughts := read_parts(blocks, record).thoughts):
         plain.setdefault(REASONING, "".join(thoughts))
     return plain | {"weight": 0} if message.get("is_demo") and message["role"] == ASSISTANT else plain
 
 
-def _with_python_calls(message: Message, offer: TrackedRecord) -> Message:
+def _with_python_calls(message: Message, record: TrackedRecord) -> Message:
     """OLMo 3. The key stays, for a template that reads it."""
     text = message.get("function_calls")
     if not isinstance(text, str) or text.strip() in ("", "null"):
-        return _without(message, {"function_calls"}) if isinstance(text, str) else message
+        return without_keys(message, {"function_calls"}) if isinstance(text, str) else message
     if message["role"] != ASSISTANT:
         raise BadRecord(Rejection.NOT_THE_ASSISTANT, f"a {message['role']} turn does")
-    return {"tool_calls": read_calls(written_calls.in_python(text), offer)} | message
+    return {"tool_calls": read_calls(written_calls.in_python(text), record)} | message
 
 
-def _by_mask(chat: Chat, offer: TrackedRecord) -> Chat:
+def _by_mask(chat: Chat, record: TrackedRecord) -> Chat:
     """Some sets' `mask` is true for what is trained, and others' for what is not. The other turns tell which."""
-    untrained = {
-        message["mask"]
-        for message in chat.messages
-        if message["role"] != ASSISTANT and type(message.get("mask")) is bool
-    }
-    if len(untrained) != 1 or all(message.get("mask") in tuple(untrained) for message in chat.messages):
+    others = [message.get("mask") for message in chat.messages if message["role"] != ASSISTANT]
+    if len(values := {mask for mask in others if type(mask) is bool}) != 1:
+        return chat
+    (untrained,) = values
+    if all(message.get("mask") == untrained for message in chat.messages):
         return chat
 
-    def read(message: Message, _: TrackedRecord) -> Message:
-        is_off = message["role"] == ASSISTANT and message.get("mask") in tuple(untrained)
-        return _without(message, {"mask"}) | ({"weight": 0} if is_off else {})
+    def read(message: Message) -> Message:
+        is_off = message["role"] == ASSISTANT and message.get("mask") == untrained
+        return without_keys(message, {"mask"}) | ({"weight": 0} if is_off else {})
 
-    return _each(read)(chat, offer)
+    return replace(chat, messages=list(map(read, chat.messages)))
 
 
-def _with_own_tools(chat: Chat, offer: TrackedRecord) -> Chat:
+def _with_own_tools(chat: Chat, record: TrackedRecord) -> Chat:
     """Tools, and Harmony's settings, that a message holds are the whole chat's."""
     tools, variables, messages = list(chat.tools or ()), chat.variables, []
     for message in chat.messages:
         for key in filter(message.__contains__, OWN_TOOL_KEYS):
             if are_definitions(message[key]):
-                tools += [tool for tool in read_tools(message[key], offer) or () if tool not in tools]
+                tools += [tool for tool in read_tools(message[key], record) or () if tool not in tools]
                 continue
             if message[key] not in ("", "[]", "null", []):
-                offer.leave(Group.UNREAD_MESSAGE_KEY, key)
-            message = _without(message, {key})
+                record.leave(Group.UNREAD_MESSAGE_KEY, key)
+            message = without_keys(message, {key})
         if HARMONY_SETTINGS not in message:
             messages.append(message)
             continue
@@ -120,13 +116,13 @@ def _with_own_tools(chat: Chat, offer: TrackedRecord) -> Chat:
     return replace(chat, messages=messages, tools=tools or None, variables=variables)
 
 
-def _with_whole_turns(chat: Chat, offer: TrackedRecord) -> Chat:
+def _with_whole_turns(chat: Chat, record: TrackedRecord) -> Chat:
     """Joins reasoning, words and calls, in that order, where they are messages of their own."""
     turns: list[Message] = []
     was_a_fragment = False
     for given in chat.messages:
         is_a_fragment = given.get("type") in _FRAGMENT_TYPES
-        message = _without(given, _FRAGMENT_KEYS) if is_a_fragment else given
+        message = without_keys(given, _FRAGMENT_KEYS) if is_a_fragment else given
         if turns and _continues(turns[-1], message, is_a_fragment and was_a_fragment):
             message = _joined(turns.pop(), message)
         is_unfinished = message["role"] == ASSISTANT and given.get("status") in ("incomplete", "in_progress")
@@ -156,7 +152,7 @@ def _joined(turn: Message, message: Message) -> Message:
     return joined
 
 
-def _with_tools_once(chat: Chat, offer: TrackedRecord) -> Chat:
+def _with_tools_once(chat: Chat, record: TrackedRecord) -> Chat:
     """Hermes writes tools, calls and results in tags. If the system turn explains those, the calls stay as written."""
     tools = list(map(with_json_schema, chat.tools or ())) or None
     setting = "".join(message["content"] for message in chat.messages if message["role"] in SETTING_ROLES)
@@ -174,7 +170,7 @@ def _with_tools_once(chat: Chat, offer: TrackedRecord) -> Chat:
     return replace(chat, messages=messages, tools=tools)
 
 
-def _with_results_in_order(chat: Chat, offer: TrackedRecord) -> Chat:
+def _with_results_in_order(chat: Chat, record: TrackedRecord) -> Chat:
     """Most templates write no ids, so a result belongs to the call in its place."""
     messages: list[Message] = []
     calls: list[Call] = []
@@ -203,7 +199,7 @@ def _in_order(results: list[Message], calls: list[Call]) -> list[Message]:
     return results
 
 
-def _without_the_harness(chat: Chat, offer: TrackedRecord) -> Chat:
+def _without_the_harness(chat: Chat, record: TrackedRecord) -> Chat:
     for at in range(max(3, len(chat.messages) - 2), len(chat.messages)):
         message = chat.messages[at]
         if message["role"] == ASSISTANT and _BY_THE_HARNESS.match(message["content"]):
@@ -212,10 +208,10 @@ def _without_the_harness(chat: Chat, offer: TrackedRecord) -> Chat:
 
 
 _WITH_TOOLS = "a tool or a result"
-# The steps in their order. Each is taken only by a chat in which some message has one of these keys.
-_STEPS: tuple[tuple[set[str], Step], ...] = (
+# In their order. Each is applied only to a chat in which some message has one of these keys.
+_CONVENTIONS: tuple[tuple[set[str], Convention], ...] = (
     ({"channel", "recipient"}, _as_harmony),
-    ({"message_type", "tool_call_ids", "is_demo", "thinking_blocks"}, _each(_as_a_step)),
+    ({"message_type", "tool_call_ids", "is_demo", "thinking_blocks"}, _each(_from_swe_agent)),
     ({"function_calls"}, _each(_with_python_calls)),
     ({"mask"}, _by_mask),
     ({*OWN_TOOL_KEYS, HARMONY_SETTINGS}, _with_own_tools),
@@ -226,11 +222,11 @@ _STEPS: tuple[tuple[set[str], Step], ...] = (
 )
 
 
-def in_plain_form(chat: Chat, offer: TrackedRecord) -> Chat:
+def in_plain_form(chat: Chat, record: TrackedRecord) -> Chat:
     keys = set[str]().union(*chat.messages)
     if chat.tools or "tool" in [message["role"] for message in chat.messages]:
         keys.add(_WITH_TOOLS)
-    for needs, step in _STEPS:
+    for needs, convention in _CONVENTIONS:
         if not needs.isdisjoint(keys) and chat.messages:
-            chat = step(chat, offer)
+            chat = convention(chat, record)
     return chat

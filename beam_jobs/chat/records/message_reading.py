@@ -1,19 +1,18 @@
-"""Reads messages in their many spellings."""
+"""Reads messages in their many spellings, among them the Responses API's items."""
 
 import json
 import re
 from typing import Any, cast
 
-from beam_jobs.bad_records import BadRecord
-from beam_jobs.chat.json_fields import from_cell
-from beam_jobs.chat.messages import ASSISTANT, LOSS_KEYS, OWN_TOOL_KEYS, REASONING, Message
-from beam_jobs.chat.records.items import as_message, is_item
+from beam_jobs.bad_records import BadRecord, Dropped
+from beam_jobs.chat.json_fields import as_list, from_cell, without_keys, without_nulls
+from beam_jobs.chat.messages import ASSISTANT, LOSS_KEYS, OWN_TOOL_KEYS, REASONING, Chat, Message, turns_loss_off
 from beam_jobs.chat.records.media import MEDIA, holds_media, not_supported
 from beam_jobs.chat.records.parts import Parts, read_parts, result_text
 from beam_jobs.chat.records.tools import read_calls
 from beam_jobs.chat.records.tracked_record import TrackedRecord, is_empty
 from beam_jobs.sources.columns import describe
-from shard_format.reasons import Rejection
+from shard_format.reasons import Drop, Rejection
 from shard_format.tally import Group
 
 _CALLING_ROLES = ("function_call", "tool_call")  # an assistant's turn whose content is its calls
@@ -34,6 +33,9 @@ _REASONING_KEYS = (REASONING, "thinking", "reasoning")
 _KEYS_READ_HERE = {"role", "from", "tool_calls", "function_call", "weight", *_CONTENT_KEYS, *_REASONING_KEYS}
 _PARTIAL_LOSS_KEYS = ("train_detail", "training_detail")  # Axolotl's ranges of characters
 _MESSAGE_SHAPES = ({"role", "content"}, {"role", "tool_calls"}, {"role", "parts"}, {"role", "text"}, {"from", "value"})
+ITEM_TYPES = ("reasoning", "function_call", "custom_tool_call", "function_call_output", "custom_tool_call_output")
+# What these items gave the model stays on OpenAI's servers, or has no form that a chat template takes.
+_NOT_IN_THE_RECORD = ("_call", "_call_output", "item_reference", "compaction", "mcp_list_tools")
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _KNOWN_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""")
 
@@ -48,7 +50,7 @@ def holds_messages(value: Any) -> bool:
         items = json.loads(value)
     except (ValueError, RecursionError):
         return _KNOWN_ROLE.search(value) is not None
-    return all(is_item(item) or _has_a_messages_keys(item) for item in items)
+    return all(_is_responses_item(item) or _has_a_messages_keys(item) for item in items)
 
 
 def _has_a_messages_keys(item: Any) -> bool:
@@ -58,10 +60,15 @@ def _has_a_messages_keys(item: Any) -> bool:
 def starts_with_a_message(value: Any) -> bool:
     """Tells a list of messages from any other list, such as one of accepted answers."""
     first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and ("role" in first or is_item(first))
+    return isinstance(first, dict) and ("role" in first or _is_responses_item(first))
 
 
-def read_messages(value: Any, name: str, offer: TrackedRecord) -> list[Message]:
+def messages_in(record: TrackedRecord, name: str) -> Chat:
+    """Takes a column of messages."""
+    return Chat(read_messages(record.require(name), name, record))
+
+
+def read_messages(value: Any, name: str, record: TrackedRecord) -> list[Message]:
     """Reads a column that holds one message, a list of them, or that list as text."""
     items = [value] if isinstance(value, dict) else from_cell(value, name)
     if not isinstance(items, list):
@@ -73,18 +80,40 @@ def read_messages(value: Any, name: str, offer: TrackedRecord) -> list[Message]:
         if len(item) == 2 and item.get("role") in _PLAIN_ROLES and isinstance(item.get("content"), str):  # most are
             messages.append({"role": item["role"], "content": item["content"]})
         elif item.keys() == {"human", ASSISTANT}:  # ms-swift's form of ShareGPT
-            messages += read_messages(
-                [{"role": role, "content": item[role]} for role in ("human", ASSISTANT)], name, offer
-            )
+            exchange = [{"role": role, "content": item[role]} for role in ("human", ASSISTANT)]
+            messages += read_messages(exchange, name, record)
         elif item.get("object") == "response" and isinstance(item.get("output"), list):
-            messages += read_messages(item["output"], name, offer)
+            messages += read_messages(item["output"], name, record)
         elif item.get("role") != _END_OF_A_RUN:
-            item = {key: value for key, value in item.items() if value is not None}
-            _add_message(messages, as_message(item) if is_item(item) else item, offer)
+            item = without_nulls(item)
+            _add_message(messages, _from_responses_item(item) if _is_responses_item(item) else item, record)
     return messages
 
 
-def _add_message(messages: list[Message], item: dict[str, Any], offer: TrackedRecord) -> None:
+def _is_responses_item(value: Any) -> bool:
+    kind = value.get("type") if isinstance(value, dict) and not value.get("role") else None
+    return isinstance(kind, str) and (kind in ITEM_TYPES or kind.endswith(_NOT_IN_THE_RECORD))
+
+
+def _from_responses_item(item: dict[str, Any]) -> Message:
+    """Returns a fragment of a turn, which `conventions.py` joins, with the keys that were not read."""
+    message: Message
+    if item["type"] not in ITEM_TYPES:
+        raise Dropped(Drop.CONTEXT_NOT_IN_RECORD)
+    if item["type"] == "reasoning":
+        content, summary = item.pop("content", None), item.pop("summary", None)  # closed models give only a summary
+        texts = (part.get("text") if isinstance(part, dict) else part for part in as_list(content or summary))
+        message = {"role": ASSISTANT, "content": "", REASONING: "\n\n".join(str(text) for text in texts if text)}
+    elif item["type"].endswith("_output"):
+        message = {"role": "tool", "content": item.pop("output", ""), "tool_call_id": item.pop("call_id", None)}
+    else:
+        arguments = {"input": item.pop("input")} if "input" in item else item.pop("arguments", {})  # free text, or JSON
+        call = {"id": item.pop("call_id", None), "name": item.pop("name", None), "arguments": arguments}
+        message = {"role": ASSISTANT, "tool_calls": [call]}
+    return without_nulls(item | message)
+
+
+def _add_message(messages: list[Message], item: dict[str, Any], record: TrackedRecord) -> None:
     """Adds an item as a message, after any tools' results that it holds. A bare call joins the answer before it."""
     given_role = str(item.get("role", item.get("from", "user" if "parts" in item else ""))).strip().lower()
     if given_role not in _ROLES:
@@ -96,7 +125,7 @@ def _add_message(messages: list[Message], item: dict[str, Any], offer: TrackedRe
     role = _ROLES[given_role]
     if not any(map(item.get, _CONTENT_KEYS)) and (other := next(filter(item.get, _IN_PLACE_OF_CONTENT), None)):
         item["content"] = item.pop(other)
-    body = _read_body(item, given_role, offer)
+    body = _read_body(item, given_role, record)
     if role != ASSISTANT and (body.calls or body.thoughts):
         raise BadRecord(Rejection.NOT_THE_ASSISTANT, f"a {role} turn does")
     if role == ASSISTANT and body.results:
@@ -110,8 +139,8 @@ def _add_message(messages: list[Message], item: dict[str, Any], offer: TrackedRe
         message[REASONING] = "".join(body.thoughts)
     if body.calls:
         message["tool_calls"] = body.calls
-    message |= {key: value for key, value in item.items() if key not in _KEYS_READ_HERE} | body.keys
-    if not _has_loss(item, role, offer):
+    message |= without_keys(item, _KEYS_READ_HERE) | body.keys
+    if not _has_loss(item, role, record):
         message["weight"] = 0
     if given_role in _CALLING_ROLES and messages and messages[-1]["role"] == ASSISTANT:
         messages[-1] = _joined(messages[-1], message)
@@ -125,44 +154,43 @@ def _joined(answer: Message, call: Message) -> Message:
     return call | answer | {"tool_calls": answer.get("tool_calls", []) + call.get("tool_calls", [])}
 
 
-def _has_loss(item: dict[str, Any], role: str, offer: TrackedRecord) -> bool:
+def _has_loss(item: dict[str, Any], role: str, record: TrackedRecord) -> bool:
     if key := next((key for key in _PARTIAL_LOSS_KEYS if item.get(key)), None):
         raise BadRecord(Rejection.PARTIAL_LOSS, f"it has `{key}`", "Give the whole message `train`, true or false")
     has_loss = True
     for key in (key for key in LOSS_KEYS if key in item):
         if item[key] not in (0, 1):
-            raise BadRecord(
-                Rejection.BAD_WEIGHT, repr(item[key])[:40] if key == "weight" else f"`{key}` is {item[key]!r:.40}"
-            )
-        if bool(item[key]) == (key == "masked"):
+            shown = f"{item[key]!r:.40}"
+            raise BadRecord(Rejection.BAD_WEIGHT, shown if key == "weight" else f"`{key}` is {shown}")
+        if turns_loss_off(key, item[key]):
             has_loss = False
         elif role != ASSISTANT and key != "weight":  # many sets give every message a weight of 1
-            offer.leave(Group.UNREAD_MESSAGE_KEY, f"{key} (of a {role} turn)")
+            record.leave(Group.UNREAD_MESSAGE_KEY, f"{key} (of a {role} turn)")
     return has_loss
 
 
-def _read_body(item: dict[str, Any], given_role: str, offer: TrackedRecord) -> Parts:
+def _read_body(item: dict[str, Any], given_role: str, record: TrackedRecord) -> Parts:
     """Returns a message's text, reasoning, tool calls and results."""
     role = _ROLES[given_role]
     content = next((item[key] for key in _CONTENT_KEYS if key in item), None)
-    calls = read_calls(item.get("tool_calls") or item.get("function_call") or [], offer)
+    calls = read_calls(item.get("tool_calls") or item.get("function_call") or [], record)
     reasoning = next((item[key] for key in _REASONING_KEYS if item.get(key)), "")
     if content is None and not calls and not reasoning and not any(map(item.get, _ENOUGH_WITHOUT_CONTENT)):
         others = [key for key, value in item.items() if isinstance(value, str | list | dict) and value]
         listed = ", ".join(sorted(set(others) - {"role", "from", "name", "id", "tool_call_id"}))[:100]
-        if listed or offer.as_by_0_2:  # one of those may be its content
+        if listed or record.as_by_0_2:  # one of those may be its content
             raise BadRecord(Rejection.NO_CONTENT, f"a {role} turn" + (f", which has {listed}" if listed else ""))
     if given_role in _CALLING_ROLES:
-        body = Parts(calls=read_calls(content or [], offer))
+        body = Parts(calls=read_calls(content or [], record))
     elif role == "tool" and "parts" not in item:
-        body = Parts(texts=[result_text("" if content is None else content, offer)])
+        body = Parts(texts=[result_text("" if content is None else content, record)])
     elif isinstance(content, list) or (isinstance(content, dict) and "parts" in item):
-        body = read_parts(content if isinstance(content, list) else [content], offer)
+        body = read_parts(as_list(content), record)
     else:
         is_empty_cell = is_empty(content) or content != content  # pandas writes NaN
         body = Parts(texts=["" if is_empty_cell else cast(str, content)])
     body.calls = calls + body.calls
-    body.thoughts = [thought for thought in ([reasoning] if reasoning else body.thoughts) if thought]
+    body.thoughts = [reasoning] if reasoning else list(filter(None, body.thoughts))
     if not all(isinstance(text, str) for text in body.texts + body.thoughts):
         raise BadRecord(Rejection.CONTENT_NOT_TEXT, f"a {role} turn")
     return body

@@ -6,17 +6,10 @@ from itertools import pairwise
 from typing import Any
 
 from beam_jobs.bad_records import BadRecord
-from beam_jobs.chat.messages import ASSISTANT, SETTING_ROLES, Chat, Message
+from beam_jobs.chat.messages import ASSISTANT, SETTING_ROLES, Chat, Message, shared_length
 from beam_jobs.chat.records.context import with_context
-from beam_jobs.chat.records.message_reading import holds_messages, read_messages
-from beam_jobs.chat.records.shapes import (
-    ANSWER_COLUMNS,
-    CONVERSATIONS,
-    PAIR_PROMPT_COLUMNS,
-    PROMPT_COLUMNS,
-    Shapes,
-    followed_by,
-)
+from beam_jobs.chat.records.message_reading import holds_messages, messages_in, read_messages
+from beam_jobs.chat.records.shapes import CONVERSATIONS, PAIR_PROMPTS, PAIR_SIDES, PROMPTS, Shapes, followed_by
 from beam_jobs.chat.records.tracked_record import TrackedRecord
 from beam_jobs.sources.columns import first_present, has, missing
 from shard_format.reasons import Rejection
@@ -51,55 +44,61 @@ class Pair:
     def starting_at(self, question: int) -> "Pair":
         """Returns the pair without the turns before that one, but for its system turns."""
         kept = [message for message in self.chosen.messages[:question] if message["role"] in SETTING_ROLES]
-        chats = (replace(chat, messages=kept + chat.messages[question:]) for chat in (self.chosen, self.rejected))
-        return Pair(next(chats), next(chats), self.shared - question + len(kept))
+        chosen = replace(self.chosen, messages=kept + self.chosen.messages[question:])
+        rejected = replace(self.rejected, messages=kept + self.rejected.messages[question:])
+        return Pair(chosen, rejected, self.shared - question + len(kept))
 
 
-def _chosen_and_rejected(offer: TrackedRecord, shapes: Shapes) -> Sides | None:
+def _named_columns(record: TrackedRecord, shapes: Shapes) -> Sides | None:
+    return _from_columns(record, shapes, shapes.columns[:-2], shapes.columns[-2:]) if shapes.columns else None
+
+
+def _chosen_and_rejected(record: TrackedRecord, shapes: Shapes) -> Sides | None:
     """TRL, LLaMA-Factory and Axolotl."""
-    for names in (ANSWER_COLUMNS, ("chosen_response", "rejected_response")):
-        if has(offer.record, names[0]):
-            prompt = offer.first(PAIR_PROMPT_COLUMNS) or first_present(offer.record, PAIR_PROMPT_COLUMNS)
-            return _from_columns(offer, shapes, (prompt,) if prompt else (), names)
+    for names in (PAIR_SIDES, ("chosen_response", "rejected_response")):
+        if has(record.columns, names[0]):
+            prompt = record.first(PAIR_PROMPTS) or first_present(record.columns, PAIR_PROMPTS)
+            return _from_columns(record, shapes, (prompt,) if prompt else (), names)
     return None
 
 
-def _openai(offer: TrackedRecord, shapes: Shapes) -> Sides | None:
-    if offer.peek("preferred_output") is None:
+def _openai(record: TrackedRecord, shapes: Shapes) -> Sides | None:
+    if record.peek("preferred_output") is None:
         return None
-    prompt = "input.messages" if isinstance(offer.peek("input"), dict) else "input"
-    return _from_columns(offer, shapes, (prompt,), ("preferred_output", "non_preferred_output"))
+    prompt = "input.messages" if isinstance(record.peek("input"), dict) else "input"
+    return _from_columns(record, shapes, (prompt,), ("preferred_output", "non_preferred_output"))
 
 
-def _gemini(offer: TrackedRecord, shapes: Shapes) -> Sides | None:
-    if offer.peek("contents") is None or not isinstance(offer.peek("completions"), list):
+def _gemini(record: TrackedRecord, shapes: Shapes) -> Sides | None:
+    if record.peek("contents") is None or not isinstance(record.peek("completions"), list):
         return None
-    by_score = {each.get("score"): each.get("completion") for each in offer.require("completions") if _is_scored(each)}
-    if by_score.keys() != {0, 1} or len(offer.peek("completions")) != 2:
+    by_score = {each.get("score"): each.get("completion") for each in record.require("completions") if _is_scored(each)}
+    if by_score.keys() != {0, 1} or len(record.peek("completions")) != 2:
         raise BadRecord(Rejection.NOT_A_PAIR, "`completions` needs one `score` of 1 and one of 0")
-    prompt = Chat(read_messages(offer.require("contents"), "contents", offer))
-    return [followed_by(prompt, Chat(read_messages(by_score[score], "completions", offer))) for score in (1, 0)]
+    prompt = messages_in(record, "contents")
+    return [followed_by(prompt, Chat(read_messages(by_score[score], "completions", record))) for score in (1, 0)]
 
 
-def _ms_swift(offer: TrackedRecord, shapes: Shapes) -> Sides | None:
+def _ms_swift(record: TrackedRecord, shapes: Shapes) -> Sides | None:
     """The chat is the chosen side. `rejected_response` takes the place of all that follows the user's last turn."""
-    other = first_present(offer.record, ("rejected_messages", "rejected_response"))
-    name = offer.first(CONVERSATIONS)
+    other = first_present(record.columns, ("rejected_messages", "rejected_response"))
+    name = record.first(CONVERSATIONS)
     if other == "rejected_response" and name is None:
-        prompt, answer = offer.first(PROMPT_COLUMNS), offer.first(("response", "output", "completion", "answer"))
-        return _from_columns(offer, shapes, (prompt,), (answer, other)) if prompt and answer else None
+        prompt, answer = record.first(PROMPTS), record.first(("response", "output", "completion", "answer"))
+        return _from_columns(record, shapes, (prompt,), (answer, other)) if prompt and answer else None
     if other is None or name is None:
         return None
-    chosen = read_messages(offer.require(name), name, offer)
-    rejected = shapes.completion(offer, other).messages
+    chosen = messages_in(record, name).messages
+    rejected = shapes.completion(record, other).messages
     if other == "rejected_response":
         last_question = max((at for at, message in enumerate(chosen) if message["role"] == "user"), default=-1)
-        is_one_turn = not holds_messages(offer.peek(other)) and bool(chosen) and chosen[-1]["role"] == ASSISTANT
+        is_one_turn = not holds_messages(record.peek(other)) and bool(chosen) and chosen[-1]["role"] == ASSISTANT
         rejected = (chosen[:-1] if is_one_turn else chosen[: last_question + 1]) + rejected
     return [Chat(chosen), Chat(rejected)]
 
 
 LAYOUTS: dict[str, Callable[[TrackedRecord, Shapes], Sides | None]] = {
+    "named columns": _named_columns,
     "chosen and rejected": _chosen_and_rejected,
     "OpenAI preference": _openai,
     "Gemini preference": _gemini,
@@ -107,43 +106,35 @@ LAYOUTS: dict[str, Callable[[TrackedRecord, Shapes], Sides | None]] = {
 }
 
 
-def read_pair(offer: TrackedRecord, shapes: Shapes) -> Pair:
+def read_pair(record: TrackedRecord, shapes: Shapes) -> Pair:
     """Returns the record's two chats, each of them a prompt and then its answer."""
-    chats = _sides(offer, shapes)
-    if has(offer.record, "system"):  # even an empty one, so that all of a file's pairs take one form
+    for name, layout in LAYOUTS.items():
+        if chats := layout(record, shapes):
+            record.layout = name
+            break
+    else:
+        raise missing("no `chosen`, `preferred_output`, `completions` or `rejected_response`", record.columns)
+    if has(record.columns, "system"):  # even an empty one, so that all of a file's pairs take one form
         chats = [replace(chat, is_strings=False) for chat in chats]
-    chosen, rejected = (
-        with_context(own, shapes, chat, is_of_a_pair=True)
-        for own, chat in zip((offer.fork(), offer), chats, strict=True)
-    )
+    chosen = with_context(record.fork(), shapes, chats[0], is_of_a_pair=True)
+    rejected = with_context(record, shapes, chats[1], is_of_a_pair=True)
     if not chosen.is_strings and not any(message["role"] == "user" for message in chosen.messages):
-        raise missing("no prompt", offer.record)
+        raise missing("no prompt", record.columns)
     return Pair(chosen, rejected, _shared_messages(chosen.messages, rejected.messages))
 
 
-def _sides(offer: TrackedRecord, shapes: Shapes) -> Sides:
-    if shapes.columns:
-        offer.layout = "named columns"
-        return _from_columns(offer, shapes, shapes.columns[:-2], shapes.columns[-2:])
-    for name, layout in LAYOUTS.items():
-        if sides := layout(offer, shapes):
-            offer.layout = name
-            return sides
-    raise missing("no `chosen`, `preferred_output`, `completions` or `rejected_response`", offer.record)
-
-
 def _from_columns(
-    offer: TrackedRecord, shapes: Shapes, prompt_names: tuple[str, ...], answer_names: tuple[str, ...]
+    record: TrackedRecord, shapes: Shapes, prompt_names: tuple[str, ...], answer_names: tuple[str, ...]
 ) -> Sides:
-    chats = [shapes.completion(offer, name) for name in answer_names]
-    if not prompt_names and has(offer.record, "prompt") and chats[0].is_strings:
+    chats = [shapes.completion(record, name) for name in answer_names]
+    if not prompt_names and has(record.columns, "prompt") and chats[0].is_strings:
         raise BadRecord(Rejection.NULL_COLUMN, "`prompt`")
     if not prompt_names and not shapes.prompt_template:
         return chats
     if all(chat.messages[0]["role"] == ASSISTANT for chat in chats if chat.messages):
-        prompt = _without_answer(shapes.prompt(offer, prompt_names), chats, prompt_names)
+        prompt = _without_answer(shapes.prompt(record, prompt_names), chats, prompt_names)
         return [followed_by(prompt, answer) for answer in chats]
-    return _with_unrepeated_prompt(offer, prompt_names[0], chats) if prompt_names else chats
+    return _with_unrepeated_prompt(record, prompt_names[0], chats) if prompt_names else chats
 
 
 def _without_answer(prompt: Chat, answers: list[Chat], names: tuple[str, ...]) -> Chat:
@@ -156,14 +147,14 @@ def _without_answer(prompt: Chat, answers: list[Chat], names: tuple[str, ...]) -
     return prompt
 
 
-def _with_unrepeated_prompt(offer: TrackedRecord, name: str, chats: Sides) -> Sides:
+def _with_unrepeated_prompt(record: TrackedRecord, name: str, chats: Sides) -> Sides:
     """For answers that are conversations already, puts before them the turns of the prompt that they do not repeat."""
-    value = offer.peek(name)
+    value = record.peek(name)
     if not holds_messages(value):
         if isinstance(value, str) and any(value.strip() in message["content"] for message in chats[0].messages):
-            offer.take(name)
+            record.take(name)
         return chats
-    prompt = read_messages(offer.require(name), name, offer)
+    prompt = messages_in(record, name).messages
     given, own = _words(prompt), _words(chats[0].messages)
     if any(own[at : at + len(given)] == given for at in range(len(own))):
         return chats
@@ -181,10 +172,9 @@ def _is_scored(item: Any) -> bool:
 
 def _shared_messages(first: list[Message], second: list[Message]) -> int:
     """Counts the messages with which both chats start. Where they part at a tool's result, its call is not counted."""
-    differing = (number for number, (ours, theirs) in enumerate(zip(first, second, strict=False)) if ours != theirs)
-    shared = next(differing, None)
-    if shared is None:
-        return min(len(first), len(second))
+    shared = shared_length(first, second)
+    if shared == min(len(first), len(second)):
+        return shared
     while shared > 0 and "tool" in (first[shared]["role"], second[shared]["role"]):
         shared -= 1
     return shared

@@ -1,16 +1,16 @@
-"""A message's content as a list of parts: OpenAI's and Anthropic's, which have a `type`, and Gemini's."""
+"""A message's content as a list of parts: OpenAI's, Anthropic's and Harmony's, which have a `type`, and Gemini's."""
 
 import json
 from dataclasses import dataclass, field
 from typing import Any
 
 from beam_jobs.bad_records import BadRecord
-from beam_jobs.chat.messages import LOSS_KEYS, Message
-from beam_jobs.chat.records.harmony import read_settings
+from beam_jobs.chat.json_fields import without_nulls
+from beam_jobs.chat.messages import HARMONY_SETTINGS, LOSS_KEYS, Message, turns_loss_off
 from beam_jobs.chat.records.media import MEDIA, not_supported
 from beam_jobs.chat.records.tools import Call, read_calls
 from beam_jobs.chat.records.tracked_record import TrackedRecord, is_empty
-from beam_jobs.sources.columns import describe
+from beam_jobs.sources.columns import as_text, describe
 from shard_format.reasons import Rejection
 from shard_format.tally import Group
 
@@ -19,6 +19,8 @@ _CALLS = ("tool_call", "tool_use", "function_call", "functionCall")
 _GEMINI_RESULTS = ("function_response", "functionResponse")
 _GEMINI_KINDS = (*_CALLS, *_GEMINI_RESULTS, "inlineData", "inline_data", "fileData", "file_data")
 _VALUE_KEYS = ("text", "value", "content")
+_HARMONY_VARIABLES = ("model_identity", "reasoning_effort")  # gpt-oss's template writes the rest of the system turn
+_TAKES_CODE = {"type": "object", "properties": {"code": {"type": "string"}}, "required": ["code"]}
 
 
 @dataclass
@@ -30,15 +32,11 @@ class Parts:
     keys: Message = field(default_factory=dict)  # for the message, from Harmony's settings
 
 
-def read_parts(content: list[Any], offer: TrackedRecord) -> Parts:
+def read_parts(content: list[Any], record: TrackedRecord) -> Parts:
     """Sorts parts by their kind. A bare string is a text part."""
     parts = Parts()
     for item in content:
-        part = (
-            {key: value for key, value in item.items() if value is not None}
-            if isinstance(item, dict)
-            else {"text": item}
-        )
+        part = without_nulls(item) if isinstance(item, dict) else {"text": item}
         kind = _kind_of(part)
         key = next((key for key in (kind, *_VALUE_KEYS) if key in part), None)
         value = part.get(key) if key else None
@@ -46,17 +44,16 @@ def read_parts(content: list[Any], offer: TrackedRecord) -> Parts:
         if any(media in kind for media in _MEDIA_PARTS):
             raise not_supported(f"a part of type {kind[:40]}")
         if kind in _CALLS:
-            parts.calls += read_calls(part if value is None else value, offer)
-            used |= part.keys() if value is None else set()
+            if value is None:  # the part itself is the call
+                value, used = part, set(part)
+            parts.calls += read_calls(value, record)
         elif kind == "tool_result":
-            parts.results.append(_result(value or "", offer, tool_call_id=part.get("tool_use_id")))
+            parts.results.append(_result(value or "", record, part.get("tool_use_id")))
             used.add("tool_use_id")
         elif kind in _GEMINI_RESULTS and isinstance(value, dict):
-            parts.results.append(
-                _result(value.get("response", ""), offer, tool_call_id=value.get("id"), name=value.get("name"))
-            )
+            parts.results.append(_result(value.get("response", ""), record, value.get("id"), value.get("name")))
         elif kind in ("system_content", "developer_content"):
-            text, parts.keys = read_settings(part, offer)
+            text, parts.keys = _read_harmony_settings(part, record)
             parts.texts.append(text)
             used |= part.keys()
         elif kind == "redacted_thinking":
@@ -67,7 +64,7 @@ def read_parts(content: list[Any], offer: TrackedRecord) -> Parts:
             parts.thoughts.append(value)
         else:
             raise BadRecord(Rejection.UNKNOWN_PART, f"type {kind[:40]}, holding {describe(value)}")
-        _leave_others(part, used, offer)
+        _leave_others(part, used, record)
     return parts
 
 
@@ -76,27 +73,26 @@ def _kind_of(part: dict[str, Any]) -> str:
     return str(part.get("type") or next((kind for kind in _GEMINI_KINDS if kind in part), untyped))
 
 
-def _leave_others(part: dict[str, Any], used: set[Any], offer: TrackedRecord) -> None:
+def _leave_others(part: dict[str, Any], used: set[Any], record: TrackedRecord) -> None:
     for key in part.keys() - used:
-        if key in LOSS_KEYS and bool(part[key]) == (key == "masked"):
+        if key in LOSS_KEYS and turns_loss_off(key, part[key]):
             raise BadRecord(Rejection.PARTIAL_LOSS, f"a part has `{key}`", "Make that part a message of its own")
         if part[key] is not False and not is_empty(part[key]):
-            offer.leave(Group.UNREAD_MESSAGE_KEY, f"content.{key}")
+            record.leave(Group.UNREAD_MESSAGE_KEY, f"content.{key}")
 
 
-def result_text(content: Any, offer: TrackedRecord) -> str:
+def result_text(content: Any, record: TrackedRecord) -> str:
     """Returns a tool's result as text. It may be typed parts, or any JSON value."""
     if isinstance(content, str):
         return content
     if _is_typed_parts(content):
-        return "".join(read_parts(content, offer).texts)
+        return "".join(read_parts(content, record).texts)
     return json.dumps(content, ensure_ascii=False, default=str)
 
 
-def _result(content: Any, offer: TrackedRecord, **keys: Any) -> Message:
-    return {"role": "tool", "content": result_text(content, offer)} | {
-        key: value for key, value in keys.items() if value
-    }
+def _result(content: Any, record: TrackedRecord, call_id: Any, name: Any = None) -> Message:
+    names_of_its_call = without_nulls({"tool_call_id": call_id or None, "name": name or None})
+    return {"role": "tool", "content": result_text(content, record)} | names_of_its_call
 
 
 def _is_typed_parts(content: Any) -> bool:
@@ -105,3 +101,25 @@ def _is_typed_parts(content: Any) -> bool:
         return False
     kinds = [str(part.get("type")) if isinstance(part, dict) else "" for part in content]
     return all(kind.endswith("text") or kind.startswith(MEDIA) for kind in kinds)
+
+
+def _read_harmony_settings(part: dict[str, Any], record: TrackedRecord) -> tuple[str, Message]:
+    """These parts hold settings and tools. Returns the instructions, and the keys that the message gets."""
+    for key in part.keys() - {"type", "instructions", "tools", "channel_config", *_HARMONY_VARIABLES}:
+        record.leave(Group.UNREAD_MESSAGE_KEY, f"content.{key}")
+    variables = {name: as_text(part[name], name) for name in _HARMONY_VARIABLES if name in part}
+    if "reasoning_effort" in variables:
+        variables["reasoning_effort"] = variables["reasoning_effort"].lower()
+    try:
+        tools = [tool for name, space in part.get("tools", {}).items() if space for tool in _tools_of(name, space)]
+    except (AttributeError, KeyError, TypeError):
+        raise BadRecord(Rejection.BAD_TOOLS) from None
+    return as_text(part.get("instructions", ""), "instructions"), {HARMONY_SETTINGS: variables, "tools": tools}
+
+
+def _tools_of(name: str, namespace: dict[str, Any]) -> list[dict[str, Any]]:
+    """`python` is a namespace with no functions, which is sent code."""
+    if name == "python":
+        return [{"name": name, "description": namespace.get("description") or "", "parameters": _TAKES_CODE}]
+    prefix = "" if name == "functions" else f"{name}."
+    return [tool | {"name": prefix + tool["name"]} for tool in namespace["tools"]]

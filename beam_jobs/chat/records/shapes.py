@@ -12,10 +12,11 @@ from beam_jobs.sources.columns import as_text, has, missing
 from shard_format.reasons import Rejection
 from shard_format.tally import Group
 
+# The usual names of columns.
 CONVERSATIONS = ("messages", "conversations", "conversation")
-PAIR_PROMPT_COLUMNS = ("prompt", *CONVERSATIONS, "question", "instruction", "input")
-PROMPT_COLUMNS = (*PAIR_PROMPT_COLUMNS, "query", "problem", "inputs")
-ANSWER_COLUMNS = ("chosen", "rejected")
+PAIR_PROMPTS = ("prompt", *CONVERSATIONS, "question", "instruction", "input")
+PROMPTS = (*PAIR_PROMPTS, "query", "problem", "inputs")
+PAIR_SIDES = ("chosen", "rejected")
 _FIELD = re.compile(r"\{([^{}\n]+)\}")
 _NAME = re.compile(r"[^\W\d][\w.]*")
 _WORDS = re.compile(r"[^\W\d][\w. -]*")
@@ -34,64 +35,64 @@ class Shapes:
     @property
     def wanted_columns(self) -> tuple[str, ...]:
         """The columns by which a file's header row can be recognised."""
-        return self.columns or (*PROMPT_COLUMNS, *ANSWER_COLUMNS, *_FIELD.findall(self.prompt_template or ""))
+        return self.columns or (*PROMPTS, *PAIR_SIDES, *_FIELD.findall(self.prompt_template or ""))
 
     @property
     def has_templates(self) -> bool:
         return bool(self.prompt_template or self.completion_template)
 
-    def chat(self, offer: TrackedRecord, names: tuple[str, ...], *, needs_answer: bool) -> Chat:
+    def chat(self, record: TrackedRecord, names: tuple[str, ...], *, needs_answer: bool) -> Chat:
         """Reads the columns as --columns names them. Without `needs_answer`, a prompt alone will do."""
         if len(names) == 1 and not self.has_templates:
-            return self._one_column(offer, names[0], needs_answer)
+            return self._one_column(record, names[0], needs_answer)
         completion_name = names[-1] if len(names) > 1 else ""
-        chat = self.prompt(offer, names[:-1] or names)
+        chat = self.prompt(record, names[:-1] or names)
         if needs_answer or completion_name or self.completion_template:
-            return followed_by(chat, self.completion(offer, completion_name))
+            return followed_by(chat, self.completion(record, completion_name))
         return chat
 
-    def prompt(self, offer: TrackedRecord, names: tuple[str, ...]) -> Chat:
+    def prompt(self, record: TrackedRecord, names: tuple[str, ...]) -> Chat:
         """Returns the prompt: the filled template, one column's messages, or the columns' texts as a user's turn."""
         if self.prompt_template:
-            return one_turn("user", _fill(self.prompt_template, offer))
-        value = offer.require(names[0])
+            return _one_turn("user", _fill(self.prompt_template, record))
+        value = record.require(names[0])
         if names[0] in CONVERSATIONS or holds_messages(value):
-            return Chat(read_messages(value, names[0], offer))
+            return Chat(read_messages(value, names[0], record))
         for name in names:
-            if not has(offer.record, name):
-                raise missing(f"no `{name}`", offer.record)
+            if not has(record.columns, name):
+                raise missing(f"no `{name}`", record.columns)
         if names == ("instruction",):  # Alpaca's two columns
             names = ("instruction", "input")
-        values = {name: offer.take(name) for name in names}
+        values = {name: record.take(name) for name in names}
         texts = [_number_or_text(value, name) for name, value in values.items() if value is not None]
-        return one_turn("user", "\n\n".join(texts))
+        return _one_turn("user", "\n\n".join(texts))
 
-    def completion(self, offer: TrackedRecord, name: str) -> Chat:
+    def completion(self, record: TrackedRecord, name: str) -> Chat:
         """Returns the answer: the filled template, a column's messages, or its text, perhaps split into reasoning."""
         template, separator = self.completion_template, self.reasoning_separator
         if template and not separator:
-            return one_turn(ASSISTANT, _fill(template, offer))
-        value = offer.require(name or "completion")
+            return _one_turn(ASSISTANT, _fill(template, record))
+        value = record.require(name or "completion")
         if holds_messages(value):
-            return Chat(read_messages(value, name, offer))
+            return Chat(read_messages(value, name, record))
         text = _number_or_text(value, name)
         if not separator:
-            return one_turn(ASSISTANT, text)
+            return _one_turn(ASSISTANT, text)
         if separator not in text:
             raise BadRecord(Rejection.NO_REASONING_SEPARATOR, f"no {separator!r} in `{name}`")
         reasoning, _, answer = (part.strip() for part in text.rpartition(separator))
         if template:
-            return one_turn(ASSISTANT, _fill(template, offer, reasoning=reasoning, answer=answer))
+            return _one_turn(ASSISTANT, _fill(template, record, reasoning=reasoning, answer=answer))
         return Chat([{"role": ASSISTANT, "content": answer, REASONING: reasoning}])
 
-    def _one_column(self, offer: TrackedRecord, name: str, needs_answer: bool) -> Chat:
+    def _one_column(self, record: TrackedRecord, name: str, needs_answer: bool) -> Chat:
         """Reads a lone column. It can hold an answer only if it is a list of messages."""
         if not needs_answer:
-            return self.prompt(offer, (name,))
-        value = offer.require(name)
+            return self.prompt(record, (name,))
+        value = record.require(name)
         if isinstance(value, str) and not value.lstrip().startswith("["):
             raise BadRecord(Rejection.NOT_MESSAGES, f"`{name}` is text", "To train on whole texts, use --task pretrain")
-        return Chat(read_messages(value, name, offer))
+        return Chat(read_messages(value, name, record))
 
 
 def followed_by(prompt: Chat, completion: Chat) -> Chat:
@@ -100,7 +101,7 @@ def followed_by(prompt: Chat, completion: Chat) -> Chat:
     return Chat(context + completion.messages, is_strings=prompt.is_strings and completion.is_strings)
 
 
-def one_turn(role: str, text: str) -> Chat:
+def _one_turn(role: str, text: str) -> Chat:
     return Chat([{"role": role, "content": text}], is_strings=True)
 
 
@@ -108,17 +109,17 @@ def _number_or_text(value: Any, name: str) -> str:
     return str(value) if type(value) in (int, float) else as_text(value, name)
 
 
-def _fill(template: str, offer: TrackedRecord, **given: str) -> str:
+def _fill(template: str, record: TrackedRecord, **given: str) -> str:
     """Replaces each `{column}`, once. Other braces, and braces in the data, stay text."""
 
     def value_of(field: re.Match[str]) -> str:
         name = field[1]
         if name in given:
             return given[name]
-        if _NAME.fullmatch(name) or has(offer.record, name):
-            return _number_or_text(offer.require(name), name)
+        if _NAME.fullmatch(name) or has(record.columns, name):
+            return _number_or_text(record.require(name), name)
         if _WORDS.fullmatch(name):
-            offer.leave(Group.UNFILLED_FIELD, field[0])
+            record.leave(Group.UNFILLED_FIELD, field[0])
         return field[0]
 
     return _FIELD.sub(value_of, template)

@@ -1,11 +1,12 @@
 """Tool definitions and tool calls in each provider's spelling, as OpenAI's, which templates expect."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from beam_jobs.bad_records import BadRecord
-from beam_jobs.chat.json_fields import checked_json, from_cell, from_json_text
+from beam_jobs.chat.json_fields import as_list, checked_json, from_cell, from_json_text, without_keys
 from beam_jobs.chat.messages import Chat, Message
 from beam_jobs.chat.records.tracked_record import TrackedRecord, is_empty
 from beam_jobs.sources.columns import describe
@@ -33,7 +34,7 @@ _JSON_TYPES = {
 }
 
 
-def read_tools(value: Any, offer: TrackedRecord) -> list[Tool] | None:
+def read_tools(value: Any, record: TrackedRecord) -> list[Tool] | None:
     """Reads one tool definition or a list of them."""
     items = from_cell(value or None, "tools")
     items = [items] if isinstance(items, dict) else items or []
@@ -45,9 +46,9 @@ def read_tools(value: Any, offer: TrackedRecord) -> list[Tool] | None:
         if not isinstance(tool, dict):
             raise BadRecord(Rejection.BAD_TOOLS)
         declared = next((tool[key] for key in _GEMINI_LISTS if tool.get(key)), None)
-        tools += (read_tools(_with_lower_case_types(declared), offer) or []) if declared else [_as_function(tool)]
+        tools += (read_tools(_with_lower_case_types(declared), record) or []) if declared else [_as_function(tool)]
     checked_json(tools, "`tools`")
-    return [_without_nulls_in_schema(tool, offer) for tool in tools] or None
+    return [_without_nulls_in_schema(tool, record) for tool in tools] or None
 
 
 def are_definitions(value: Any) -> bool:
@@ -60,23 +61,26 @@ def _as_function(tool: Tool) -> Tool:
     """Wraps a bare function, such as Anthropic's, whose parameters are its `input_schema`."""
     if "name" not in tool or tool.get("type", "function") not in ("function", "custom") or "function" in tool:
         return tool
-    renamed = {"parameters" if key == "input_schema" else key: value for key, value in tool.items() if key != "type"}
-    renamed.pop("cache_control", None)
-    return {"type": "function", "function": renamed}
+    renamed = {"parameters" if key == "input_schema" else key: value for key, value in tool.items()}
+    return {"type": "function", "function": without_keys(renamed, ("type", "cache_control"))}
+
+
+def function_of(tool: Tool) -> dict[str, Any]:
+    """Returns a tool's name, parameters and so on, or nothing for one that is no function."""
+    function = tool.get("function")
+    return function if isinstance(function, dict) else {}
 
 
 def with_json_schema(tool: Tool) -> Tool:
     """xLAM lists a tool's parameters with Python's types, such as `List[int], optional`."""
-    function = tool.get("function")
-    listed = function.get("parameters") if isinstance(function, dict) else None
+    listed = function_of(tool).get("parameters")
     if not listed or not isinstance(listed, dict):
         return tool
     if not all(isinstance(each, dict) and isinstance(each.get("type"), str) for each in listed.values()):
         return tool
     properties, required = {}, []
     for name, each in listed.items():
-        rest = {key: value for key, value in each.items() if key not in ("type", "required")}
-        properties[name] = _schema_of(each["type"]) | rest
+        properties[name] = _schema_of(each["type"]) | without_keys(each, ("type", "required"))
         if each.get("required", not re.search("optional|default", each["type"], re.IGNORECASE)):
             required.append(name)
     schema = {"type": "object", "properties": properties, "required": required}
@@ -103,10 +107,10 @@ def _with_lower_case_types(value: Any) -> Any:
     return {key: _with_lower_case_types(item) for key, item in value.items()} | lowered
 
 
-def _without_nulls_in_schema(value: Any, offer: TrackedRecord) -> Any:
+def _without_nulls_in_schema(value: Any, record: TrackedRecord) -> Any:
     """JSON that has been through Arrow gives each schema the keys of all the others, as nulls."""
     if isinstance(value, list):
-        return [_without_nulls_in_schema(item, offer) for item in value]
+        return [_without_nulls_in_schema(item, record) for item in value]
     if not isinstance(value, dict):
         return value
     kept = {}
@@ -114,16 +118,16 @@ def _without_nulls_in_schema(value: Any, offer: TrackedRecord) -> Any:
         if key in _HOLD_ANY_VALUE:
             kept[key] = item
         elif item is None:
-            offer.notes.add(Note.NULLS_LEFT_OUT)
+            record.notes.add(Note.NULLS_LEFT_OUT)
         else:
-            kept[key] = _without_nulls_in_schema(item, offer)
+            kept[key] = _without_nulls_in_schema(item, record)
     return kept
 
 
-def without_foreign_nulls(chat: Chat, offer: TrackedRecord) -> Chat:
+def without_foreign_nulls(chat: Chat, record: TrackedRecord) -> Chat:
     """Removes each null argument that its tool does not declare. It is another tool's, which Arrow has added."""
     declared = {}
-    for function in (tool["function"] for tool in chat.tools or () if isinstance(tool.get("function"), dict)):
+    for function in map(function_of, chat.tools or ()):
         parameters = function.get("parameters")
         if isinstance(parameters, dict) and isinstance(parameters.get("properties"), dict):
             declared[str(function.get("name"))] = parameters["properties"]
@@ -134,32 +138,27 @@ def without_foreign_nulls(chat: Chat, offer: TrackedRecord) -> Chat:
             return call
         kept = {key: value for key, value in arguments.items() if value is not None or key in declared[name]}
         if len(kept) < len(arguments):
-            offer.notes.add(Note.NULLS_LEFT_OUT)
+            record.notes.add(Note.NULLS_LEFT_OUT)
         return with_arguments(call, kept)
 
-    def with_cleaned_calls(message: Message) -> Message:
-        return (
-            message | {"tool_calls": list(map(cleaned, message["tool_calls"]))} if "tool_calls" in message else message
-        )
+    return replace(chat, messages=[with_each_call(each, cleaned) for each in chat.messages]) if declared else chat
 
-    return replace(chat, messages=list(map(with_cleaned_calls, chat.messages))) if declared else chat
+
+def with_each_call(message: Message, change: Callable[[Call], Call]) -> Message:
+    return message | {"tool_calls": list(map(change, message["tool_calls"]))} if "tool_calls" in message else message
 
 
 def with_arguments(call: Call, arguments: Any) -> Call:
     return call | {"function": call["function"] | {"arguments": arguments}}
 
 
-def read_calls(value: Any, offer: TrackedRecord) -> list[Call]:
+def read_calls(value: Any, record: TrackedRecord) -> list[Call]:
     """Reads one tool call or a list. Arguments stay an object or its JSON until the template says which it needs."""
-    value = from_cell(value, "tool_calls")
-    return [
-        _read_call(from_json_text(call, "tool_calls"), offer)
-        for call in (value if isinstance(value, list) else [value])
-    ]
+    return [_read_call(from_json_text(call, "tool_calls"), record) for call in as_list(from_cell(value, "tool_calls"))]
 
 
-def _read_call(call: Any, offer: TrackedRecord) -> Call:
-    function = call.get("function") or call if isinstance(call, dict) else None
+def _read_call(call: Any, record: TrackedRecord) -> Call:
+    function = (call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRecord(Rejection.UNNAMED_TOOL_CALL)
     fields = {key: value for level in (call, function) for key, value in level.items() if not is_empty(value)}
@@ -172,7 +171,7 @@ def _read_call(call: Any, offer: TrackedRecord) -> Call:
     for other in fields.keys() - _CALL_KEYS - {key}:
         if not any(key in level for key in _ARGUMENT_KEYS for level in (call, function)):
             raise BadRecord(Rejection.BAD_ARGUMENTS, f"it has `{other}` and none of {', '.join(_ARGUMENT_KEYS)}")
-        offer.leave(Group.UNREAD_CALL_KEY, other)
+        record.leave(Group.UNREAD_CALL_KEY, other)
     given_id = call.get("id") or call.get("call_id")
     with_id = {"id": given_id} if given_id else {}
     return {**with_id, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

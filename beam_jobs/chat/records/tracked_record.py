@@ -19,37 +19,37 @@ class TrackedRecord:
 
     def __init__(self, record: Record, *, as_by_0_2: bool = False) -> None:
         self.as_by_0_2 = as_by_0_2
-        self.record = {name: "" if _is_nan(value) else value for name, value in record.items()}  # pandas' empty cell
+        self.columns = {name: "" if _is_nan(value) else value for name, value in record.items()}  # pandas' empty cell
         self.layout = ""
         self.notes: set[Note] = set()
         self._taken: dict[str, None] = {}
         self._left: set[tuple[Group, str]] = set()
 
     def fork(self) -> "TrackedRecord":
-        """Returns an offer from which the same columns can be taken again, as for a pair's other side."""
+        """Returns a copy from which the same columns can be taken again, as for a pair's other side."""
         other = copy(self)
         other._taken = dict(self._taken)
         return other
 
     def peek(self, name: str) -> Any:
         """Returns a column's value, or None, without counting it as used."""
-        return find(self.record, name)
+        return find(self.columns, name)
 
     def first(self, names: tuple[str, ...]) -> str | None:
         """Returns the first of these columns that is not empty."""
-        for name in _that_may_be_among(tuple(self.record), names):
+        for name in _that_may_be_among(tuple(self.columns), names):
             if not is_empty(self.peek(name)):
                 return name
         return None
 
     def has_any(self, names: tuple[str, ...]) -> bool:
         """A quick test, which only a record that has none of these columns fails."""
-        return bool(_that_may_be_among(tuple(self.record), names))
+        return bool(_that_may_be_among(tuple(self.columns), names))
 
     def untaken_text(self, names: tuple[str, ...]) -> str | None:
         """Returns the first of these columns that holds words, and that nothing has used."""
-        offered = (name for name in names if isinstance(value := self.peek(name), str) and value.strip())
-        return next((name for name in offered if not _that_may_be_among(tuple(self._taken), (name,))), None)
+        texts = (name for name in names if isinstance(value := self.peek(name), str) and value.strip())
+        return next((name for name in texts if not _that_may_be_among(tuple(self._taken), (name,))), None)
 
     def take(self, *names: str) -> Any:
         """Returns the first of these columns' values that is not empty, or None."""
@@ -58,7 +58,7 @@ class TrackedRecord:
 
     def require(self, name: str) -> Any:
         """Returns a column's value, or raises `BadRecord` if it is missing or null."""
-        value = require(self.record, name)
+        value = require(self.columns, name)
         self._taken[name] = None
         return value
 
@@ -67,8 +67,8 @@ class TrackedRecord:
         self._left.add((group, name))
 
     def report_to(self, usage: Usage) -> None:
-        offered = tuple([name for name, value in self.record.items() if not is_empty(value)])
-        usage.note_record(self.layout, tuple(self._taken), offered)
+        filled = tuple([name for name, value in self.columns.items() if not is_empty(value)])
+        usage.note_record(self.layout, tuple(self._taken), filled)
         for group, name in self._left:
             usage.tally.add(group, name)
         for note in self.notes:

@@ -7,7 +7,7 @@ from typing import Any
 from beam_jobs.bad_records import BadRecord
 from beam_jobs.chat.json_fields import from_cell
 from beam_jobs.chat.messages import END_THINK, Message
-from beam_jobs.chat.records.tools import Call, Tool, read_calls
+from beam_jobs.chat.records.tools import Call, Tool, function_of, read_calls
 from beam_jobs.chat.records.tracked_record import TrackedRecord
 from shard_format.reasons import Rejection
 
@@ -22,7 +22,7 @@ _JSON_WORDS = {"true": True, "false": False, "null": None}
 def lists_tools(text: str, tools: list[Tool]) -> bool:
     """Returns whether a system turn has a `<tools>` block with each of these."""
     block = text.partition("<tools>")[2].rpartition("</tools>")[0]
-    names = (tool["function"].get("name") if isinstance(tool.get("function"), dict) else None for tool in tools)
+    names = (function_of(tool).get("name") for tool in tools)
     return bool(block) and all(f'"{name}"' in block or f"'{name}'" in block for name in names)
 
 

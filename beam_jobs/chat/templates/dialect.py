@@ -4,21 +4,13 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import partial
 from itertools import product
-from typing import Any
 
 from beam_jobs.bad_records import BadRecord
-from beam_jobs.chat.json_fields import checked_json, from_json_text
-from beam_jobs.chat.messages import (
-    ASSISTANT,
-    END_THINK,
-    OWN_TOOL_KEYS,
-    REASONING,
-    Message,
-    with_inline_reasoning,
-    with_reasoning_apart,
-)
-from beam_jobs.chat.records.tools import with_arguments
+from beam_jobs.chat.json_fields import checked_json, from_json_text, without_keys
+from beam_jobs.chat.messages import ASSISTANT, END_THINK, OWN_TOOL_KEYS, REASONING, THINK, Message
+from beam_jobs.chat.records.tools import Call, with_arguments, with_each_call
 from beam_jobs.chat.records.written_calls import RESULT_TAG, untagged, with_calls_parsed
 from beam_jobs.chat.templates import probes
 from beam_jobs.chat.templates.probes import ANSWER_TURN, CALL_TURN, RESULT_TURN, Prober
@@ -69,7 +61,7 @@ class Dialect:
         if self.needs_calls and "tool_calls" not in message:
             message = with_calls_parsed(message)
         if self.parses_think_tags:
-            message = with_reasoning_apart(message)
+            message = _with_reasoning_apart(message)
         if not message.get(REASONING):
             return message
         if not self.shows_reasoning:
@@ -81,7 +73,7 @@ class Dialect:
     def adapt_messages(self, messages: list[Message]) -> list[Message]:
         """Returns new messages, in the form that the template needs."""
         adapted = []
-        unanswered_calls: list[dict[str, Any]] = []
+        unanswered_calls: list[Call] = []
         for number, original in enumerate(messages):
             message = dict(original)
             if self.needs_reasoning and message["role"] == ASSISTANT:
@@ -103,7 +95,7 @@ class Dialect:
             adapted.append(message)
         return adapted
 
-    def _adapt_calls(self, calls: list[dict[str, Any]], message_number: int) -> list[dict[str, Any]]:
+    def _adapt_calls(self, calls: list[Call], message_number: int) -> list[Call]:
         adapted = []
         for place, call in enumerate(calls):
             arguments = call["function"]["arguments"]
@@ -114,16 +106,27 @@ class Dialect:
         return adapted
 
 
+def with_inline_reasoning(message: Message) -> Message:
+    content = f"{THINK}\n{message[REASONING].strip()}\n{END_THINK}\n\n{message['content']}"
+    return without_keys(message, {REASONING}) | {"content": content}
+
+
+def _with_reasoning_apart(message: Message) -> Message:
+    content = message["content"].lstrip()
+    if not content.startswith(THINK) or END_THINK not in content or REASONING in message:
+        return message
+    reasoning, _, answer = content.removeprefix(THINK).partition(END_THINK)
+    return message | {"content": answer.lstrip()} | ({REASONING: reasoning.strip()} if reasoning.strip() else {})
+
+
 def with_parsed_arguments(message: Message) -> Message:
     """Returns the message with its calls' arguments as objects, or raises `BadRecord`."""
-    if "tool_calls" not in message:
-        return message
+    return with_each_call(message, _parsed)
+
+
+def _parsed(call: Call) -> Call:
     what = "a tool call's arguments"
-    calls = []
-    for call in message["tool_calls"]:
-        arguments = from_json_text(call["function"]["arguments"], what)
-        calls.append(with_arguments(call, checked_json(arguments, what)))
-    return message | {"tool_calls": calls}
+    return with_arguments(call, checked_json(from_json_text(call["function"]["arguments"], what), what))
 
 
 def learn_dialect(prober: Prober) -> Dialect:
@@ -133,16 +136,15 @@ def learn_dialect(prober: Prober) -> Dialect:
     dialect = _learn_reasoning_key(prober, dialect)
     dialect = _learn_tool_calls(prober, dialect)
     dialect = _learn_results(prober, dialect)
-    shown_call = _render(prober, dialect, CALL_TURN)
-    reasoned_call = CALL_TURN | {"content": probes.ANSWER, REASONING: probes.THOUGHT}
+    render = partial(_render, prober, dialect)
+    shown_call = render(CALL_TURN)
+    worded_call = CALL_TURN | {"content": probes.ANSWER}
     return replace(
         dialect,
         shows_tools=probes.TOOL_PURPOSE in shown_call,
-        words_beside_reasoned_call=bool(_render(prober, dialect, reasoned_call) or not shown_call),
-        shows_words_beside_call=probes.ANSWER in _render(prober, dialect, CALL_TURN | {"content": probes.ANSWER}),
-        needs_calls=bool(
-            _render(prober, dialect, CALL_TURN, RESULT_TURN) and not _render(prober, dialect, ANSWER_TURN, RESULT_TURN)
-        ),
+        words_beside_reasoned_call=bool(render(worded_call | {REASONING: probes.THOUGHT}) or not shown_call),
+        shows_words_beside_call=probes.ANSWER in render(worded_call),
+        needs_calls=bool(render(CALL_TURN, RESULT_TURN) and not render(ANSWER_TURN, RESULT_TURN)),
         own_tool_keys=tuple(key for key in OWN_TOOL_KEYS if _shows_own_tools(prober, dialect, key)),
     )
 
@@ -201,8 +203,4 @@ def _shows_arguments(text: str) -> bool:
 
 def _render(prober: Prober, dialect: Dialect, *turns: Message) -> str:
     """Renders a question and then these turns. Returns "" if the template refuses them."""
-    messages = [probes.USER_TURN, *turns]
-    try:
-        return prober.render(messages, dialect.adapt_messages).text
-    except BadRecord:
-        return ""
+    return replace(prober, adapt=dialect.adapt_messages).text([probes.USER_TURN, *turns]) or ""

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from beam_jobs.bad_records import BadRecord
+from beam_jobs.chat.messages import shared_length
 from beam_jobs.chat.templates.formatting import Formatted
 from beam_jobs.chat.templates.markers import Markers
-from beam_jobs.chat.templates.rendering import Span
-from beam_jobs.chat.templates.turn_output import no_span
+from beam_jobs.chat.templates.rendering import Span, no_span
 from beam_jobs.tokenizer.audited import AuditedTokenizer
 from shard_format.arithmetic import Array
 from shard_format.manifest import TokenizerInfo
@@ -131,8 +131,7 @@ class ChatEncoder:
         """Returns how many of `ids` lie wholly in the text that `alone` encodes, and how many touch it."""
         decode = self._tokenizer.reference.model.decode
         text = decode(alone)
-        differing = (place for place, (ours, theirs) in enumerate(zip(ids, alone, strict=False)) if ours != theirs)
-        count = next(differing, len(ids))
+        count = shared_length(ids, alone)
         while count < len(ids) and _fits_in(text, decode(ids[: count + 1])):
             count += 1
         is_straddled = count < len(ids) and decode(ids[:count]) != text
@@ -140,12 +139,8 @@ class ChatEncoder:
 
     def _with_bos_and_eos(self, ids: Array, turns: dict[int, list[Span]]) -> Tokenized:
         """Adds BOS to plain text, and EOS if it has an answer, unless they are there. The answer runs to the end."""
-        before = []
-        after = []
-        if self._bos_id is not None and not self._starts_with_bos(ids):
-            before.append(self._bos_id)
-        if self._eos_id is not None and turns and ids[-1:].tolist() != [self._eos_id]:
-            after.append(self._eos_id)
+        before = [] if self._bos_id is None or self._starts_with_bos(ids) else [self._bos_id]
+        after = [] if self._eos_id is None or not turns or ids[-1:].tolist() == [self._eos_id] else [self._eos_id]
         ids = np.concatenate([np.array(before, ids.dtype), ids, np.array(after, ids.dtype)])
         turns = {number: [(spans[0][0] + len(before), len(ids))] for number, spans in turns.items()}
         unterminated = bool(turns) and self._eos_id is None

@@ -8,24 +8,14 @@ from itertools import takewhile
 from typing import Any
 
 from beam_jobs.bad_records import BadRecord
-from beam_jobs.chat.messages import (
-    ASSISTANT,
-    LOSS_KEYS,
-    OWN_TOOL_KEYS,
-    REASONING,
-    SETTING_ROLES,
-    Chat,
-    Message,
-    with_inline_reasoning,
-)
+from beam_jobs.chat.messages import ASSISTANT, LOSS_KEYS, OWN_TOOL_KEYS, REASONING, SETTING_ROLES, Chat, Message
 from beam_jobs.chat.records.tracked_record import is_empty
-from beam_jobs.chat.templates.dialect import Dialect, learn_dialect
+from beam_jobs.chat.templates.dialect import Dialect, learn_dialect, with_inline_reasoning
 from beam_jobs.chat.templates.left_out import find_left_out
 from beam_jobs.chat.templates.markers import Markers
 from beam_jobs.chat.templates.probes import DOCUMENTS, EXCHANGE, Prober
 from beam_jobs.chat.templates.rendering import Render, Span, Template
-from beam_jobs.chat.templates.turn_output import Steps
-from beam_jobs.chat.templates.turns import Turns
+from beam_jobs.chat.templates.turns import TurnFinder
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import UsageError
 from shard_format.reasons import LeftOut, Rejection
@@ -59,7 +49,7 @@ class Formatted:
 @dataclass(frozen=True)
 class _Learned:
     dialect: Dialect
-    turns: Turns
+    turns: TurnFinder
     sample: str  # a render of a short chat
 
 
@@ -131,9 +121,8 @@ class ChatFormatter:
         messages = [each | {"role": "system"} if each["role"] in SETTING_ROLES else each for each in chat.messages]
         leading = list(takewhile(lambda message: message["role"] == "system", messages))
         if leading:
-            messages[: len(leading)] = [
-                leading[-1] | {"content": "\n\n".join(filter(None, (each["content"] for each in leading)))}
-            ]
+            joined = "\n\n".join(each["content"] for each in leading if each["content"])
+            messages[: len(leading)] = [leading[-1] | {"content": joined}]
         formatted = self._format(replace(chat, messages=messages), for_generation)
         shift = len(chat.messages) - len(messages)
         return replace(
@@ -165,22 +154,17 @@ class ChatFormatter:
         whole = render(messages)
         left_out = find_left_out(messages, whole, render)
         for number, what in left_out.items():
-            if (
-                what is LeftOut.ASSISTANT_TEXT
-                and "tool_calls" in messages[number]
-                and not dialect.shows_words_beside_call
-            ):
+            is_beside_call = what is LeftOut.ASSISTANT_TEXT and "tool_calls" in messages[number]
+            if is_beside_call and not dialect.shows_words_beside_call:
                 left_out[number] = LeftOut.WORDS_BESIDE_CALL
         if tools and not dialect.shows_tools:
             left_out[_TOOL_DEFINITIONS] = LeftOut.TOOL_DEFINITIONS
         if for_generation:
             return Formatted(whole.text, {}, left_out=left_out, unused=unused, is_rewritten=is_rewritten)
         turns = {}
-        role_before = None
         for number, message in enumerate(messages):
             if message["role"] == ASSISTANT and left_out.get(number) is not LeftOut.TOOL_CALL:
-                turns[number] = learned.turns.spans(whole, number, role_before)
-            role_before = message["role"]
+                turns[number] = learned.turns.spans(whole, number, messages[number - 1]["role"] if number else None)
         return Formatted(whole.text, turns, left_out=left_out, unused=unused)
 
     def _name_for(self, chat: Chat) -> str:
@@ -208,12 +192,13 @@ class ChatFormatter:
         return Template(self._saved.template(name), variables, self._settings.template_date)
 
     def _learn(self, name: str, with_tools: bool, variables: str) -> _Learned | BadRecord:
-        prober = Prober(self._template(name), self._markers.protect(json.loads(variables)), with_tools=with_tools)
+        prober = Prober(self._template(name), self._markers.protect(json.loads(variables)), with_tools)
+        prober = prober.with_system_turn_if_needed()
         dialect = learn_dialect(prober)
-        steps = Steps(prober, dialect)
+        prober = replace(prober, adapt=dialect.adapt_messages)
         try:
-            turns = Turns(steps, self._markers, self._saved.info.named_tokens.get("eos_token"))
-            return _Learned(dialect, turns, steps.render(EXCHANGE * 2).text)
+            turns = TurnFinder(prober, self._markers, self._saved.info.named_tokens.get("eos_token"))
+            return _Learned(dialect, turns, prober.render(EXCHANGE * 2).text)
         except BadRecord as bad:
             return bad
 
@@ -223,8 +208,8 @@ def _unused(chat: Chat, keys: set[str], variables: dict[str, Any]) -> set[tuple[
     unused = {(Group.UNUSED_VARIABLE, name) for name in chat.variables.keys() - variables.keys()}
     for message in chat.messages:
         if len(message) > 2:
-            offered = (key for key in message.keys() - _KEYS_READ_BY_US - keys if not is_empty(message[key]))
-            unused.update((Group.UNREAD_MESSAGE_KEY, key) for key in offered)
+            filled = (key for key in message.keys() - _KEYS_READ_BY_US - keys if not is_empty(message[key]))
+            unused.update((Group.UNREAD_MESSAGE_KEY, key) for key in filled)
     return unused
 
 

@@ -3,9 +3,8 @@
 from collections import Counter
 from collections.abc import Callable
 
-from beam_jobs.chat.messages import ASSISTANT, REASONING, Message
-from beam_jobs.chat.templates.rendering import Render
-from beam_jobs.chat.templates.turn_output import no_span
+from beam_jobs.chat.messages import ASSISTANT, END_THINK, REASONING, THINK, Message
+from beam_jobs.chat.templates.rendering import Render, no_span
 from beam_jobs.tokenizer.reference import KEY
 from shard_format.reasons import LeftOut
 
@@ -29,7 +28,7 @@ def find_left_out(
         own_text = whole.text_of(number)
         content = message["content"]
         if message["role"] == ASSISTANT:
-            inline, _, content = content.rpartition("</think>")
+            inline, _, content = content.rpartition(END_THINK)
             if _lacks_reasoning(message, inline, own_text):
                 left_out[number] = LeftOut.REASONING
             if "tool_calls" in message and _lacks_a_call(message, own_text):
@@ -46,7 +45,7 @@ def find_left_out(
 
 def _lacks_reasoning(message: Message, inline: str, text: str) -> bool:
     """Returns whether the text lacks the message's reasoning, be it in its own key or inline after `<think>`."""
-    thoughts = (message.get(REASONING, ""), inline.rpartition("<think>")[2])
+    thoughts = (message.get(REASONING, ""), inline.rpartition(THINK)[2])
     return any(thought.strip() not in text for thought in thoughts)
 
 

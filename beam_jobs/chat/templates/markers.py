@@ -9,12 +9,11 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from beam_jobs.chat.messages import Message
+from beam_jobs.chat.messages import END_THINK, THINK, Message
 from beam_jobs.tokenizer.reference import KEY, Reference, alias
 
 _PLACEHOLDER = re.compile(rf"k{KEY}(\d+)k")
 _LOOKS_LIKE_ONE = re.compile(r"<[|｜][^<>\s]+?[|｜]>|<(?:start|end|beginning)_of_\w+>")
-_THINKING = {"<think>", "</think>"}
 
 
 def _any_of(tokens: Iterable[str]) -> str:
@@ -37,7 +36,7 @@ class Markers:
         self._trust_content = trust_content
         self.untrusted = re.compile(_any_of(self.ids.keys() - trusted))
         self._specials = re.compile(_any_of(reference.specials - trusted))
-        in_answers = re.compile(_any_of(reference.specials - trusted - _THINKING))
+        in_answers = re.compile(_any_of(reference.specials - trusted - {THINK, END_THINK}))
         self._hidden_from = {"user": self.untrusted, "tool": self.untrusted, "assistant": in_answers}
 
     def lacking(self, text: str) -> list[str]:

@@ -23,7 +23,12 @@ from shard_format.reasons import Rejection
 Span = tuple[int, int]
 _TRACER = "tokenmill_tracer"
 _OURS = {"messages", "tools", "add_generation_prompt"}  # the variables that no user can set
+_REMEDY = "Mend the record, or give another --chat-template"
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
+
+
+def no_span(why: str) -> BadRecord:
+    return BadRecord(Rejection.TURN_NOT_LOCATED, why, _REMEDY)
 
 
 @dataclass(frozen=True)
@@ -79,8 +84,7 @@ class Template:
             for chunk in self._template.root_render_func(context):  # one by one: the tracer counts them as they come
                 tracer.chunks.append(chunk)
         except Exception as error:  # a template is a program, and may fail in any way
-            remedy = "Mend the record, or give another --chat-template"
-            raise BadRecord(Rejection.TEMPLATE_REFUSES, str(error)[:200], remedy) from None
+            raise BadRecord(Rejection.TEMPLATE_REFUSES, str(error)[:200], _REMEDY) from None
         return Render("".join(tracer.chunks), tracer.runs(messages))
 
 
