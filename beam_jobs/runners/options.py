@@ -29,7 +29,6 @@ def runner_name(options: PipelineOptions) -> str:
 def _refuse_unknown(beam_args: Sequence[str], parser: argparse.ArgumentParser) -> None:
     """Raises `UsageError` for the first argument that Beam's parser of all its options does not know."""
     parser.prog = "tokenmill"
-    parser.allow_abbrev = True  # as the first release did
     _, unknown = parser.parse_known_args(beam_args)
     if not unknown:
         return

@@ -30,9 +30,8 @@ def excerpts_agree(reference: Reference, engine: Encoder, text: str, ids: Array,
         if _holds(stored, inner.tobytes(), is_first, is_last):
             continue
         inner_text = reference.model.decode(inner.tolist()).strip("\ufffd")
-        if not np.array_equal(engine([excerpt])[0], expected) or not _holds(
-            stored_text(), inner_text, is_first, is_last
-        ):
+        is_in_the_stored_text = _holds(stored_text(), inner_text, is_first, is_last)
+        if not is_in_the_stored_text or not np.array_equal(engine([excerpt])[0], expected):
             return False
     return True
 

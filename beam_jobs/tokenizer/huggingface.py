@@ -14,7 +14,7 @@ from typing import Any
 import orjson
 
 from beam_jobs.tokenizer.aside import call_aside
-from beam_jobs.tokenizer.reference import Fetched, Reference, alias
+from beam_jobs.tokenizer.reference import FetchedTokenizer, Reference, alias
 from shard_format import UsageError
 from shard_format.tokenizer_models import HuggingFaceModel, looks_like_markup
 
@@ -28,7 +28,7 @@ class Fetcher:
     token: str | None = field(default=None, repr=False)
     meanwhile: Callable[[], object] | None = None
 
-    def fetch(self, name: str, revision: str | None, add_tokens: tuple[str, ...]) -> Fetched:
+    def fetch(self, name: str, revision: str | None, add_tokens: tuple[str, ...]) -> FetchedTokenizer:
         """Loads a tokenizer from the hub or a folder, and returns its files as transformers saves them."""
         fetch = partial(_fetch, name, revision, self.token, add_tokens)
         if self.meanwhile is None or "transformers" in sys.modules:
@@ -36,7 +36,7 @@ class Fetcher:
         return call_aside(fetch, self.meanwhile)
 
 
-def _fetch(name: str, revision: str | None, token: str | None, add_tokens: tuple[str, ...]) -> Fetched:
+def _fetch(name: str, revision: str | None, token: str | None, add_tokens: tuple[str, ...]) -> FetchedTokenizer:
     loaded = _load(name, revision, token)
     vocabulary = loaded.get_vocab() if add_tokens else {}
     if add_tokens:
@@ -48,7 +48,7 @@ def _fetch(name: str, revision: str | None, token: str | None, add_tokens: tuple
     bos_id, eos_id = loaded.bos_token_id, loaded.eos_token_id
     if bos_id is None and eos_id is None:  # BERT's names for the same roles
         bos_id, eos_id = loaded.cls_token_id, loaded.sep_token_id
-    return Fetched(
+    return FetchedTokenizer(
         kind=HuggingFaceModel.KIND,
         files=files,
         vocab_size=max(loaded.get_vocab().values()) + 1,

@@ -29,7 +29,7 @@ def alias(token_id: int) -> str:
 
 
 @dataclass(frozen=True)
-class Fetched:
+class FetchedTokenizer:
     """A tokenizer as it was found at launch: the files to save, and what they say."""
 
     kind: str
@@ -65,8 +65,8 @@ class Reference(ABC):
 
     def trusted(self, tokens: tuple[str, ...]) -> set[str]:
         """Returns the markers among --trust-tokens. Refuses what is no token at all."""
-        for token in set(tokens) - self.markers.keys() - {*self.added_words, *self.findable}:
-            raise UsageError(f"--trust-tokens: {token} is not a special token. Add it with --add-tokens too.")
+        if unknown := set(tokens).difference(self.markers, self.added_words, self.findable):
+            raise UsageError(f"--trust-tokens: {min(unknown)} is not a special token. Add it with --add-tokens too.")
         return set(tokens) & self.markers.keys()
 
     def encode(self, texts: Sequence[str]) -> list[Array]:

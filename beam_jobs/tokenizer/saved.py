@@ -10,7 +10,7 @@ from typing import Any, Self
 from beam_jobs.recipe.recipe import NO_TEMPLATE
 from beam_jobs.tokenizer import huggingface, sentencepiece_model, tiktoken_ranks
 from beam_jobs.tokenizer.huggingface import Fetcher
-from beam_jobs.tokenizer.reference import Fetched, Reference
+from beam_jobs.tokenizer.reference import FetchedTokenizer, Reference
 from shard_format import UsageError
 from shard_format.io import storage
 from shard_format.io.stored_json import digest
@@ -96,25 +96,27 @@ def _marker_ids(kind: str, files: dict[str, bytes]) -> dict[str, int]:
     return {text: token_id for token_id, text in MODELS[kind](files).markers().items()}
 
 
-def _with_eos(fetched: Fetched, token: str) -> Fetched:
+def _with_eos(fetched: FetchedTokenizer, token: str) -> FetchedTokenizer:
     ids = _marker_ids(fetched.kind, fetched.files)
     if token not in ids:
         similar = "".join(f" Did you mean {text}?" for text in difflib.get_close_matches(token, ids, 1))
         raise UsageError(f"--eos-token: the tokenizer has no special token {token}.{similar} --add-tokens adds one.")
-    pad_id = (fetched.eos_id or 0) if fetched.pad_id is None else fetched.pad_id  # as without the flag, so they mix
+    pad_id = _pad_id(fetched)  # as without the flag, so that the datasets mix
     return replace(fetched, eos_id=ids[token], pad_id=pad_id, named_tokens=fetched.named_tokens | {"eos_token": token})
 
 
-def _describe(fetched: Fetched, files: dict[str, bytes]) -> TokenizerInfo:
+def _pad_id(fetched: FetchedTokenizer) -> int:
+    """Masks come from positions, so any valid id will do."""
+    return (fetched.eos_id or 0) if fetched.pad_id is None else fetched.pad_id
+
+
+def _describe(fetched: FetchedTokenizer, files: dict[str, bytes]) -> TokenizerInfo:
     """Returns the manifest's entry for a tokenizer, with its folder named after all that decides a token."""
-    pad_id = fetched.pad_id
-    if pad_id is None:  # masks come from positions, so any valid id will do
-        pad_id = fetched.eos_id or 0
     facts: dict[str, Any] = {
         "vocab_size": fetched.vocab_size,
         "bos_id": fetched.bos_id,
         "eos_id": fetched.eos_id,
-        "pad_id": pad_id,
+        "pad_id": _pad_id(fetched),
         "unk_id": fetched.unk_id,
         "adds_bos": fetched.adds_bos,
         "named_tokens": fetched.named_tokens,
@@ -131,7 +133,7 @@ def _describe(fetched: Fetched, files: dict[str, bytes]) -> TokenizerInfo:
     )
 
 
-def _fetch(name: str, choice: TokenizerChoice, fetcher: Fetcher) -> Fetched:
+def _fetch(name: str, choice: TokenizerChoice, fetcher: Fetcher) -> FetchedTokenizer:
     """Fetches a model file, a local or remote folder, or a name on the hub."""
     path = storage.locate(name)
     add_tokens = tuple(dict.fromkeys(filter(None, choice.add_tokens)))
@@ -147,8 +149,8 @@ def _fetch(name: str, choice: TokenizerChoice, fetcher: Fetcher) -> Fetched:
     if not storage.is_local(path):
         return _fetch_remote_folder(name, path, add_tokens, fetcher)
     if storage.exists(path):
-        return fetcher.fetch(path, choice.tokenizer_revision, add_tokens)
-    if name.startswith(("/", ".", "~")):
+        name = path
+    elif name.startswith(("/", ".", "~")):
         raise UsageError(f"There is no tokenizer at {name}: the path does not exist.")
     return fetcher.fetch(name, choice.tokenizer_revision, add_tokens)
 
@@ -161,7 +163,7 @@ def _lone_model_in(folder: str) -> str | None:
     return f"{folder}/{models[0]}" if len(models) == 1 and not is_described else None
 
 
-def _fetch_remote_folder(name: str, path: str, add_tokens: tuple[str, ...], fetcher: Fetcher) -> Fetched:
+def _fetch_remote_folder(name: str, path: str, add_tokens: tuple[str, ...], fetcher: Fetcher) -> FetchedTokenizer:
     """Copies a remote folder's tokenizer files, and not a model's weights beside them, and loads the copy."""
     wanted = [file for file in storage.listing(path) if _TOKENIZER_FILE.fullmatch(file)]
     if not wanted:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
-from beam_jobs.tokenizer.reference import Fetched, Reference, alias
+from beam_jobs.tokenizer.reference import FetchedTokenizer, Reference, alias
 from shard_format import UsageError
 from shard_format.tokenizer_models import SentencePieceModel, looks_like_markup
 
@@ -17,7 +17,7 @@ def _parsed(content: bytes) -> Any:
     return ModelProto.FromString(content)
 
 
-def fetch(path: str, content: bytes, add_tokens: tuple[str, ...]) -> Fetched:
+def fetch(path: str, content: bytes, add_tokens: tuple[str, ...]) -> FetchedTokenizer:
     """Checks that the bytes are a model, and reads its special tokens."""
     files = {SentencePieceModel.FILE: content}
     try:
@@ -32,7 +32,7 @@ def fetch(path: str, content: bytes, add_tokens: tuple[str, ...]) -> Fetched:
         files = {SentencePieceModel.FILE: spec.SerializeToString()}
     ids = {"bos": processor.bos_id(), "eos": processor.eos_id(), "pad": processor.pad_id(), "unk": processor.unk_id()}
     present = {role: token_id for role, token_id in ids.items() if token_id >= 0}
-    return Fetched(
+    return FetchedTokenizer(
         kind=SentencePieceModel.KIND,
         files=files,
         vocab_size=processor.vocab_size() + len(new_tokens),

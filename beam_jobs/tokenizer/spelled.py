@@ -38,7 +38,7 @@ class WholeTokens:
     """Tokens that a text may spell, and that no cut may fall inside."""
 
     def __init__(self, tokens: list[str]) -> None:
-        self._finder = AhoCorasick(tokens, MatchKind.LeftmostLongest) if tokens else None
+        self._finder = AhoCorasick(tokens, MatchKind.LeftmostLongest)
         self._longest = max(map(len, tokens), default=0)
 
     def snap(self, text: str, places: list[int]) -> list[int]:
@@ -48,7 +48,7 @@ class WholeTokens:
     def _snapped(self, text: str, place: int) -> int:
         first = max(0, place - self._longest)
         around = text[first : place + self._longest]
-        for _, start, stop in self._finder.find_matches_as_indexes(around) if self._finder else ():
+        for _, start, stop in self._finder.find_matches_as_indexes(around):
             if start < place - first < stop:
                 return first + start
         return place

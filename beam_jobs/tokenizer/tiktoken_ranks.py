@@ -9,7 +9,7 @@ import orjson
 import regex
 import tiktoken
 
-from beam_jobs.tokenizer.reference import KEY, Fetched, Reference, alias
+from beam_jobs.tokenizer.reference import KEY, FetchedTokenizer, Reference, alias
 from shard_format import UsageError
 from shard_format.tokenizer_models import TiktokenModel
 
@@ -51,13 +51,14 @@ _ENCODINGS = {
 }
 
 
-def fetch(path: str, content: bytes, encoding_name: str | None, add_tokens: tuple[str, ...]) -> Fetched:
+def fetch(path: str, content: bytes, encoding_name: str | None, add_tokens: tuple[str, ...]) -> FetchedTokenizer:
     """Checks that the bytes are ranks, and adds the split pattern and special tokens of their encoding."""
     try:
         ranks = max(TiktokenModel.parse_ranks(content).values()) + 1
     except ValueError as error:
         raise UsageError(f"{path} is not a whole tiktoken file: {error}") from None
-    encoding = _find_encoding(encoding_name, ranks)
+    by_size = {encoding.ranks: encoding for encoding in _ENCODINGS.values()}
+    encoding = _ENCODINGS.get(encoding_name) if encoding_name else by_size.get(ranks)
     if encoding is None or ranks > encoding.ranks:
         raise UsageError(
             f"A tiktoken file does not say how text is split, and {path}, with {ranks} ranks, does not fit "
@@ -70,7 +71,7 @@ def fetch(path: str, content: bytes, encoding_name: str | None, add_tokens: tupl
     first_new = max(encoding.specials.values()) + 1
     specials = encoding.specials | {text: token_id for token_id, text in enumerate(new_tokens, first_new)}
     settings = orjson.dumps({"pattern": encoding.pattern, "specials": specials})
-    return Fetched(
+    return FetchedTokenizer(
         kind=TiktokenModel.KIND,
         files={TiktokenModel.FILE: content, TiktokenModel.SETTINGS_FILE: settings},
         vocab_size=first_new + len(new_tokens),
@@ -82,13 +83,6 @@ def fetch(path: str, content: bytes, encoding_name: str | None, add_tokens: tupl
         named_tokens=named_tokens,
         new_tokens=new_tokens,
     )
-
-
-def _find_encoding(name: str | None, ranks: int) -> _Encoding | None:
-    """Returns the named encoding, or with no name, the one that has this many ranks."""
-    if name:
-        return _ENCODINGS.get(name)
-    return next((encoding for encoding in _ENCODINGS.values() if encoding.ranks == ranks), None)
 
 
 class Tiktoken(Reference):

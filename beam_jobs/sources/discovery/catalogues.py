@@ -6,7 +6,7 @@ import os
 import re
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from beam_jobs.recipe.choices import Format
 from shard_format import UsageError
@@ -28,10 +28,7 @@ class Selection:
     format: Format | None
 
 
-@dataclass(frozen=True)
-class Member:
-    """A file of a dataset."""
-
+class DatasetFile(NamedTuple):
     path: str
     format: Format | None
     selection: tuple[int, int] | None = None  # the records that a slice of the split asks for
@@ -42,7 +39,7 @@ def is_name(pattern: str) -> bool:
     return pattern.startswith(("tfds:", "hf:")) and "://" not in pattern
 
 
-def members(pattern: str, selection: Selection) -> list[Member] | None:
+def files_of(pattern: str, selection: Selection) -> list[DatasetFile] | None:
     """Returns the files of the selected split, or None if the pattern is only a path."""
     if is_name(pattern):
         kind, _, name = pattern.partition(":")
@@ -55,7 +52,7 @@ def members(pattern: str, selection: Selection) -> list[Member] | None:
         return None
     if storage.exists(f"{folder}/state.json"):
         files = json.loads(storage.read(f"{folder}/state.json"))["_data_files"]
-        return [Member(f"{folder}/{file['filename']}", Format.ARROW) for file in files]
+        return [DatasetFile(f"{folder}/{file['filename']}", Format.ARROW) for file in files]
     return _tfds(folder, selection) if storage.exists(f"{folder}/features.json") else None
 
 
@@ -72,7 +69,7 @@ def _check_split(dataset: str, split: str, splits: list[str]) -> None:
         raise UsageError(f"{dataset} has no split `{split}`. Give --split: {', '.join(splits)}.")
 
 
-def _tfds(name_or_folder: str, selection: Selection) -> list[Member]:
+def _tfds(name_or_folder: str, selection: Selection) -> list[DatasetFile]:
     """Returns the files of a TFDS split, each with the records that the split takes from it."""
     split = selection.split
     if _MIXED_SLICE.search(split):  # TFDS would silently read both ends as per cent
@@ -94,7 +91,7 @@ def _tfds(name_or_folder: str, selection: Selection) -> list[Member]:
     files = []
     for part in parts:
         stop = part.examples_in_shard if part.take == -1 else part.skip + part.take
-        files.append(Member(str(part.filename), file_format, (part.skip, stop)))
+        files.append(DatasetFile(str(part.filename), file_format, (part.skip, stop)))
     return files
 
 
@@ -110,7 +107,7 @@ def _tfds_builder(builders: Any, name_or_folder: str, data_dir: str | None) -> A
     return builders.builder_from_files(name_or_folder, data_dir=data_dir)
 
 
-def _hub(name: str, selection: Selection) -> list[Member]:
+def _hub(name: str, selection: Selection) -> list[DatasetFile]:
     """Returns the files of a split on the Hugging Face hub, at one commit."""
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
     datasets = import_extra("datasets", "hf")
@@ -128,4 +125,4 @@ def _hub(name: str, selection: Selection) -> list[Member]:
         ) from None
     files = {str(split): urls for split, urls in builder.config.data_files.items()}
     _check_split(name, selection.split, list(files))
-    return [Member(url, selection.format) for url in files[selection.split]]
+    return [DatasetFile(url, selection.format) for url in files[selection.split]]

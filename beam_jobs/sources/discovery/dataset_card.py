@@ -32,8 +32,9 @@ def files_of(folder: str, config: str | None, split: str | None, remarks: Tally)
     globs = [pair for each in defaults or configs for pair in _globs(each)]
     if not globs:
         return None
-    for each in configs if len(defaults or configs) > 1 else ():
-        remarks.mark(Group.SEVERAL_CONFIGS, str(each.get("config_name")))
+    if len(defaults or configs) > 1:
+        for each in configs:
+            remarks.mark(Group.SEVERAL_CONFIGS, str(each.get("config_name")))
     chosen = [glob for name, glob in globs if name is None or split in (None, name)]
     if not chosen:
         splits = ", ".join(dict.fromkeys(str(name) for name, _ in globs))

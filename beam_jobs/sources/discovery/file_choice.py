@@ -8,7 +8,7 @@ from typing import Self
 
 from beam_jobs.recipe.choices import ARCHIVES, Format
 from beam_jobs.sources.discovery import file_names, source_code
-from beam_jobs.sources.discovery.file_names import HELD_OUT, TRAIN, format_of, is_of_split, split_name, split_of
+from beam_jobs.sources.discovery.file_names import HELD_OUT, TRAIN, SplitName, format_of, split_name, split_of
 from shard_format import UsageError
 from shard_format.rows.kinds import Task
 from shard_format.snapshot import Snapshot
@@ -28,7 +28,12 @@ def chosen_as_by_0_2(piece: Piece) -> Piece:
 
 
 def is_chosen_as_by_0_2(piece: Piece) -> bool:
-    return bool(json.loads(piece.settings or "{}").get("split") == SPLIT_OF_0_2)
+    return split_given_for(piece) == SPLIT_OF_0_2
+
+
+def split_given_for(archive: Piece) -> str | None:
+    split: str | None = json.loads(archive.settings or "{}").get("split")
+    return split
 
 
 def refuse_unclear_splits(remarks: Tally, held: Iterable[str] = ()) -> None:
@@ -60,8 +65,7 @@ class FileChoice:
 
         A folder of which the dataset at `output` holds a file stays what it was then, however it has grown.
         """
-        may_be_code = not self.format and task.row_kind.holds_documents and self.split != SPLIT_OF_0_2
-        if not may_be_code or not any(map(source_code.is_program, names)):
+        if self.format or not task.row_kind.holds_documents or not any(map(source_code.is_program, names)):
             return self
         existing = Snapshot.newest(output) if output else None
         pieces = (line.piece for line in existing.read_inputs()) if existing else ()
@@ -118,28 +122,33 @@ class FileChoice:
         return self.without(names, is_side_file, Group.SIDE_FILE)
 
     def _of_the_split(self, names: list[str]) -> list[str]:
-        is_the_splits_folder = self.split and is_of_split(self.folder.rpartition("/")[2], self.split)
+        is_the_splits_folder = self.split and file_names.is_of_split(self.folder.rpartition("/")[2], self.split)
         if self.split == ALL_SPLITS or not names or (is_the_splits_folder and not any(map(split_of, names))):
             return names
         if self.split not in (None, TRAIN, SPLIT_OF_0_2):
             return self._some(self.without(names, self._is_of_another_split, Group.OTHER_SPLIT), names)
         named = {name: found for name in names if (found := split_name(self._telling_part(name)))}
-        if self.split == SPLIT_OF_0_2:
-            named = {name: found for name, found in named.items() if found.split != HELD_OUT}
-        others = {name for name, found in named.items() if found.split != TRAIN}
+        if self.split is None:
+            return self._not_for_evaluation(names, named)
         if self.split == TRAIN:
+            others = {name for name, found in named.items() if found.split != TRAIN}
             return self._some(self.without(names, others.__contains__, Group.OTHER_SPLIT), names)
-        titles = {found.other_words for found in named.values() if found.split == TRAIN}
-        is_by_splits = bool(titles) and len(named) >= len(names) / 2
-        sure = {name for name in others if named[name].other_words in {*titles, ()}}
-        if self.split == SPLIT_OF_0_2:
-            return self.without(names, sure.__contains__, Group.OTHER_SPLIT) if is_by_splits else names
+        # 0.2 knew no holdout by its name, and skipped files only where most were named for splits.
+        named = {name: found for name, found in named.items() if found.split != HELD_OUT}
+        skipped = _surely_for_evaluation(named) if _are_named_by_split(names, named) else set()
+        return self.without(names, skipped.__contains__, Group.OTHER_SPLIT)
+
+    def _not_for_evaluation(self, names: list[str], named: dict[str, SplitName]) -> list[str]:
+        """With no --split, skips the files that are surely for evaluation, and notes those that may be."""
+        others = {name for name, found in named.items() if found.split != TRAIN}
+        sure = _surely_for_evaluation(named)
         # In source code and its manual, `test/` and `testing.md` are ordinary.
         is_chosen_as_code = self.format is Format.CODE and not _is_archive(names[0])
         is_a_project = is_chosen_as_code or sum(map(_is_code, names)) > len(names) / 2
         ordinary = {name for name in others if is_a_project or _is_code(name) or file_names.is_markup(name)}
         ordinary -= {name for name in others if named[name].split == HELD_OUT and not _is_code(name)}
-        sure -= set() if is_by_splits else ordinary
+        if not _are_named_by_split(names, named):
+            sure -= ordinary
         others -= ordinary - sure
         is_all_there_is = len(others) == len(names) and not self.has_siblings
         if is_all_there_is:  # with nothing else to read, one split is what was asked for
@@ -156,7 +165,7 @@ class FileChoice:
     def _is_of_another_split(self, name: str) -> bool:
         """An archive that is named for no split may hold them all."""
         may_hold_all = format_of(name, self.format) in ARCHIVES and split_of(name) is None
-        return not may_hold_all and not is_of_split(name, self.split or TRAIN)
+        return not may_hold_all and not file_names.is_of_split(name, self.split or TRAIN)
 
     def _some(self, chosen: list[str], names: list[str]) -> list[str]:
         if not chosen and not self.has_siblings:
@@ -175,6 +184,16 @@ class FileChoice:
     def _note(self, names: list[str], why: Group) -> None:
         for name in names:
             self.remarks.add(why, f"{self.folder}/{name}")
+
+
+def _are_named_by_split(names: list[str], named: dict[str, SplitName]) -> bool:
+    return len(named) >= len(names) / 2 and any(found.split == TRAIN for found in named.values())
+
+
+def _surely_for_evaluation(named: dict[str, SplitName]) -> set[str]:
+    """Returns the names that are only a split's word, or that differ from a training file's only in that word."""
+    titles = {(), *(found.other_words for found in named.values() if found.split == TRAIN)}
+    return {name for name, found in named.items() if found.split != TRAIN and found.other_words in titles}
 
 
 def _is_code(name: str) -> bool:

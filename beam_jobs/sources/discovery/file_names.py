@@ -7,7 +7,7 @@ from beam_jobs.recipe.choices import ARCHIVES, Format
 from beam_jobs.sources.io.compression import CODECS, full_name
 
 TRAIN, HELD_OUT = "train", "holdout"
-CONTAINERS = (*ARCHIVES, Format.WET)
+_CONTAINERS = (*ARCHIVES, Format.WET)
 
 _EXTENSIONS = {
     **dict.fromkeys(("json", "jsonl", "ndjson", "jsonlines", "traj"), Format.JSON),
@@ -38,21 +38,8 @@ _ABOUT_THE_DATA = (
 )
 _IN_CAPITALS, _IN_ANY_CASE = re.compile(_ABOUT_THE_DATA), re.compile(_ABOUT_THE_DATA, re.IGNORECASE)
 _MARKUP = (".md", ".rst")
-_NEVER_DATA = (
-    ".py",
-    ".sh",
-    ".ipynb",
-    ".yaml",
-    ".yml",
-    ".toml",
-    ".cff",
-    ".bib",
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".svg",
-    ".gif",
-)
+_SCRIPTS_AND_NOTES = (".py", ".sh", ".ipynb", ".yaml", ".yml", ".toml", ".cff", ".bib")
+_PICTURES = (".png", ".jpg", ".jpeg", ".svg", ".gif")
 # The words by which Hugging Face's `datasets` knows a split, and those for a holdout.
 _SPLITS = {
     **dict.fromkeys(("train", "training"), TRAIN),
@@ -74,8 +61,10 @@ def format_of(path: str, given: Format | None = None) -> Format | None:
     for suffix in CODECS:
         name = name.removesuffix(suffix)
     match = _NAME.fullmatch(name)
-    named = _EXTENSIONS.get(match[1]) if match else Format.TAR if _TAR_OF_OPENWEBTEXT.fullmatch(name) else None
-    return named if named in CONTAINERS else given or named
+    if not match:
+        return Format.TAR if _TAR_OF_OPENWEBTEXT.fullmatch(name) else given
+    named = _EXTENSIONS.get(match[1])
+    return named if named in _CONTAINERS else given or named
 
 
 def is_bookkeeping(name: str) -> bool:
@@ -93,7 +82,7 @@ def is_markup(name: str) -> bool:
 
 
 def is_code_or_picture(name: str) -> bool:
-    return name.lower().endswith(_NEVER_DATA)
+    return name.lower().endswith(_SCRIPTS_AND_NOTES + _PICTURES)
 
 
 class SplitName(NamedTuple):

@@ -8,7 +8,7 @@ from itertools import takewhile
 from beam_jobs.recipe.choices import ARCHIVES, Format
 from beam_jobs.recipe.recipe import Recipe
 from beam_jobs.sources.discovery import catalogues
-from beam_jobs.sources.discovery.file_names import format_of, split_of
+from beam_jobs.sources.discovery.file_names import TRAIN, format_of, split_of
 from beam_jobs.sources.discovery.matching import InputFiles, is_remote_glob, matching_files
 from beam_jobs.sources.formats import megatron, prepared, token_arrays
 from beam_jobs.sources.io import hub
@@ -59,9 +59,9 @@ def _note_mixed_splits(patterns: list[str], remarks: Tally) -> None:
     """Notes an input that is named for evaluation, beside one that is not."""
     folders = [pattern.split("/")[:-1] for pattern in patterns]
     shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*folders, strict=False))))
-    splits = {pattern: split_of("/".join(pattern.split("/")[shared:])) or "train" for pattern in patterns}
+    splits = {pattern: split_of("/".join(pattern.split("/")[shared:])) or TRAIN for pattern in patterns}
     if len(set(splits.values())) > 1:
-        for pattern in (pattern for pattern, split in splits.items() if split != "train"):
+        for pattern in (pattern for pattern, split in splits.items() if split != TRAIN):
             remarks.mark(Group.MIXED_SPLIT, pattern)
 
 
@@ -70,7 +70,8 @@ def _files_of(inputs: InputFiles, remarks: Tally) -> list[Piece]:
     if "::" in pattern and "://" in pattern.partition("::")[0]:
         raise UsageError(f"{pattern} is a chain of addresses. Give the archive itself: {pattern.rpartition('::')[2]}")
     try:
-        files = _expand_at_one_commit(pattern, inputs, remarks)
+        spelled, pinned = hub.pin(pattern)  # at one commit, the hub's files cannot change, and need no second look
+        files = _expand(pinned + pattern.removeprefix(spelled), inputs, remarks)
     except StorageError:
         raise
     except OSError as error:  # a network mount may answer the next time
@@ -79,15 +80,8 @@ def _files_of(inputs: InputFiles, remarks: Tally) -> list[Piece]:
         raise DataError(f"Cannot list {pattern}: {error}") from None
     if not files:
         raise UsageError(f"No input file matches {pattern}. Check the path, and quote a glob.")
-    return files
-
-
-def _expand_at_one_commit(pattern: str, inputs: InputFiles, remarks: Tally) -> list[Piece]:
-    """Lists a hub pattern at one commit, so that its files cannot change under the job, and need no second look."""
-    spelled, pinned = hub.pin(pattern)
     if not pinned:
-        return _expand(pattern, inputs, remarks)
-    files = _expand(pinned + pattern.removeprefix(spelled), inputs, remarks)
+        return files
     return [
         replace(file, path=hub.without_revision(spelled + file.url.removeprefix(pinned))) if file.address else file
         for file in files
@@ -100,13 +94,13 @@ def _expand(pattern: str, inputs: InputFiles, remarks: Tally) -> list[Piece]:
         return _plain_files(pattern, inputs, remarks)
     if not catalogues.is_name(pattern) and prepared.is_dataset(storage.locate(pattern)):
         return prepared.pieces(storage.locate(pattern))
-    members = catalogues.members(pattern, inputs)
-    if members is None:
+    listed = catalogues.files_of(pattern, inputs)
+    if listed is None:
         return _plain_files(pattern, inputs, remarks)
     of_the_split = replace(inputs, given_split=None)
     return [
         replace(_piece(each.path, stat(each.path), each.format, of_the_split), selection=each.selection)
-        for each in members
+        for each in listed
     ]
 
 

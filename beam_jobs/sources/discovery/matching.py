@@ -31,7 +31,7 @@ class InputFiles(catalogues.Selection):
     task: Task
 
 
-class Match(NamedTuple):
+class MatchedFile(NamedTuple):
     path: str
     name: str  # below the input's folder
     stat: Stat
@@ -43,14 +43,14 @@ def is_remote_glob(pattern: str) -> bool:
     return not storage.is_local(pattern) and "*" in pattern
 
 
-def matching_files(pattern: str, inputs: InputFiles, remarks: Tally) -> Iterable[Match]:
+def matching_files(pattern: str, inputs: InputFiles, remarks: Tally) -> Iterable[MatchedFile]:
     """Returns a file itself, or the data files in a folder or a glob."""
     is_glob = is_remote_glob(pattern)
     if not is_glob and storage.is_file(pattern):
         folder, _, name = pattern.rpartition("/")
         if inputs.split not in ("train", ALL_SPLITS) and format_of(name, inputs.format) not in ARCHIVES:
             FileChoice(folder, inputs.format, inputs.split, remarks).choose([name])  # refuses one of another split
-        return [Match(pattern, name, stat(pattern), format_of_file(name, inputs.format))]
+        return [MatchedFile(pattern, name, stat(pattern), format_of_file(name, inputs.format))]
     is_folder = not is_glob and not pattern.startswith("http") and storage.is_folder(pattern)
     base = pattern if is_folder else _folder_above_wildcards(pattern)
     if storage.is_local(pattern):
@@ -62,7 +62,7 @@ def matching_files(pattern: str, inputs: InputFiles, remarks: Tally) -> Iterable
 
 def _data_among(
     paths: Iterable[str], stat_of: Callable[[str], Stat], base: str, inputs: InputFiles, remarks: Tally
-) -> Iterator[Match]:
+) -> Iterator[MatchedFile]:
     """Yields the files of the wanted split, by a dataset card if there is one and otherwise by their names."""
     output = storage.locate(inputs.output)
     inside_output = f"{output}/"
@@ -86,7 +86,8 @@ def _data_among(
         remarks.mark(Group.UNUSED_SETTING, "--dataset-config")
     names = choice.choose(names)
     lake_tables.check_live([f"{base}/{name}" for name in names if name.endswith(".parquet")])
-    return (Match(f"{base}/{name}", name, stat_of(f"{base}/{name}"), format_of(name, choice.format)) for name in names)
+    for name in names:
+        yield MatchedFile(f"{base}/{name}", name, stat_of(f"{base}/{name}"), format_of(name, choice.format))
 
 
 def _folder_above_wildcards(pattern: str) -> str:

@@ -1,20 +1,19 @@
 """Reads an archive as the folder that it would unpack to. Its records are numbered through all its members."""
 
 import errno
-import json
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, nullcontext
+from itertools import chain, starmap
 from typing import IO, Any
 
 from beam_jobs.bad_records import BadRecord
 from beam_jobs.recipe.choices import ARCHIVES, TOKEN_FILES, Format
-from beam_jobs.sources.discovery.file_choice import SPLIT_OF_0_2, FileChoice, refuse_unclear_splits
+from beam_jobs.sources.discovery.file_choice import SPLIT_OF_0_2, FileChoice, refuse_unclear_splits, split_given_for
 from beam_jobs.sources.discovery.file_names import format_of, is_bookkeeping, split_name, split_of
-from beam_jobs.sources.io.archive_entries import Allowance, Entry, past_a_limit
-from beam_jobs.sources.io.content import ShareHash, remarks_of
-from beam_jobs.sources.io.streams import Member, open_bytes
+from beam_jobs.sources.io.archive_entries import Allowance, ArchiveEntry, past_a_limit
+from beam_jobs.sources.io.streams import ArchiveMember, ShareHash, open_bytes, remarks_of
 from beam_jobs.sources.reading import Reading, Records
 from shard_format import DataError
 from shard_format.io.array_records import ReadRange
@@ -24,38 +23,65 @@ from shard_format.tally import Group
 _IN_MEMORY = 32 << 20
 _READ_OUT_OF_ORDER = (Format.PARQUET, Format.ARROW, Format.ARRAY_RECORD, *ARCHIVES)
 
-ListEntries = Callable[[IO[bytes], Allowance], list[Entry]]
-ReadMember = Callable[[Member, Reading], Records]
+ListEntries = Callable[[IO[bytes], Allowance], list[ArchiveEntry]]
+ReadMember = Callable[[ArchiveMember, Reading], Records]
 
 
-def read(list_entries: ListEntries, read_member: ReadMember, piece: Piece, reading: Reading) -> Records:
-    allowance = piece.allowance.inside() if isinstance(piece, Member) else Allowance.of(piece.size)
+def read(read_member: ReadMember, list_entries: ListEntries, piece: Piece, reading: Reading) -> Records:
+    allowance = piece.allowance.inside() if isinstance(piece, ArchiveMember) else Allowance.of(piece.size)
+
+    def records_of(entry: ArchiveEntry, name: str, its_format: Format) -> Iterator[Any]:
+        with _range_reader(entry, its_format) as read_range:
+            member = ArchiveMember(
+                f"{piece.path}/{entry.name}",
+                its_format.value,
+                entry.size,
+                "",
+                address="member://",
+                settings=piece.settings if not split_of(name) else "",
+                name=name,
+                has_siblings=not split_of(name),
+                read_range=read_range,
+                allowance=allowance,
+                hash=ShareHash(0, 0),
+                remarks=remarks_of(piece),
+            )
+            has_a_record = False
+            for position, record in read_member(member, reading):
+                if isinstance(record, BadRecord):
+                    record.cause = f"in {entry.name}, at {position + 1}: {record.cause}"
+                if record is not None:
+                    has_a_record = True
+                    yield record
+        if not has_a_record:
+            member.remarks.add(Group.NO_RECORD, member.path)
+
     with open_bytes(piece) as stream:
-        chosen = _chosen(list_entries(stream, allowance), piece, reading)
-        records = (_records(read_member, *each, piece, allowance, reading) for each in chosen)
-        yield from enumerate(record for own in records for record in own)
+        chosen = _data_among(list_entries(stream, allowance), piece, reading)
+        yield from enumerate(chain.from_iterable(starmap(records_of, chosen)))
 
 
-def _chosen(entries: list[Entry], piece: Piece, reading: Reading) -> list[tuple[Entry, str, Format]]:
+def _data_among(entries: list[ArchiveEntry], piece: Piece, reading: Reading) -> list[tuple[ArchiveEntry, str, Format]]:
     """Returns the members that are data, each once, in the archive's order, with their names below its top folder."""
-    remarks = remarks_of(piece)
-    split = json.loads(piece.settings or "{}").get("split")
+    remarks, split = remarks_of(piece), split_given_for(piece)
+    as_by_0_2 = split == SPLIT_OF_0_2  # which read no links, and every version of a member
     files = []
     for entry in entries:
-        if entry.open is None or (entry.is_link and split == SPLIT_OF_0_2):
+        if entry.open is None or (entry.is_link and as_by_0_2):
             remarks.add(Group.BOOKKEEPING, f"{piece.path}/{entry.name}")
-        elif entry.is_superseded and split != SPLIT_OF_0_2:
+        elif entry.is_superseded and not as_by_0_2:
             remarks.add(Group.SUPERSEDED, f"{piece.path}/{entry.name}")
         else:
             files.append(entry)
-    top = _top_folder([entry.name for entry in files], as_by_0_2=split == SPLIT_OF_0_2)
+    top = (_shared_folder if as_by_0_2 else _top_folder)([entry.name for entry in files])
     sizes = {entry.name.removeprefix(top): entry.size for entry in files}
     given_format = None if reading.format in ARCHIVES else reading.format
     choice = FileChoice(f"{piece.path}/{top}".rstrip("/"), given_format, split, remarks, piece.has_siblings)
-    choice = choice.with_code_if_a_project(list(sizes), sizes.__getitem__, reading.task)
+    if not as_by_0_2:
+        choice = choice.with_code_if_a_project(list(sizes), sizes.__getitem__, reading.task)
     names = set(choice.choose(list(sizes)))
     refuse_unclear_splits(remarks)
-    by_place: dict[int, Entry] = {}
+    by_place: dict[int, ArchiveEntry] = {}
     for entry in files:
         if entry.name.removeprefix(top) in names and by_place.setdefault(entry.place, entry) is not entry:
             remarks.add(Group.BOOKKEEPING, f"{piece.path}/{entry.name}")
@@ -65,79 +91,47 @@ def _chosen(entries: list[Entry], piece: Piece, reading: Reading) -> list[tuple[
     ]
 
 
-def _top_folder(names: list[str], *, as_by_0_2: bool) -> str:
+def _top_folder(names: list[str]) -> str:
     """Most archives have one folder around all else. One that is named for a split is part of its files' names."""
-    own = names if as_by_0_2 else [name for name in names if not is_bookkeeping(name)]
-    top = own[0].partition("/")[0] + "/" if own else ""
-    is_a_split = not as_by_0_2 and (found := split_name(top)) is not None and not found.other_words
-    return top if all(name.startswith(top) for name in own) and not is_a_split else ""
+    top = _shared_folder([name for name in names if not is_bookkeeping(name)])
+    return "" if (found := split_name(top)) and not found.other_words else top
 
 
-def _format_of(entry: Entry, given: Format | None, reading: Reading) -> Format:
+def _shared_folder(names: list[str]) -> str:
+    top = names[0].partition("/")[0] + "/" if names else ""
+    return top if all(name.startswith(top) for name in names) else ""
+
+
+def _format_of(entry: ArchiveEntry, given: Format | None, reading: Reading) -> Format:
     found = format_of(entry.name, given) or reading.format  # which may say that a member is an archive too
     if found is None or found in TOKEN_FILES:
         raise DataError(f"its member {entry.name} has no format that can be read there. Give --format, or unpack it.")
     return found
 
 
-def _records(
-    read_member: ReadMember,
-    entry: Entry,
-    name: str,
-    its_format: Format,
-    archive: Piece,
-    allowance: Allowance,
-    reading: Reading,
-) -> Iterator[Any]:
+@contextmanager
+def _range_reader(entry: ArchiveEntry, its_format: Format) -> Iterator[ReadRange]:
+    """Going back in a compressed archive means starting again, so a large member that needs to is unpacked.
+
+    Of any other, the start is kept, as a format may look at it before it reads.
+    """
     assert entry.open is not None
-    has_a_record = False
-    with entry.open() as packed, _access(entry, its_format)(packed, entry.size) as read_range:
-        member = Member(
-            f"{archive.path}/{entry.name}",
-            its_format.value,
-            entry.size,
-            "",
-            address="member://",
-            settings=archive.settings if not split_of(name) else "",
-            name=name,
-            has_siblings=not split_of(name),
-            read_range=read_range,
-            allowance=allowance,
-            hash=ShareHash(0, 0),
-            remarks=remarks_of(archive),
-        )
-        for position, record in read_member(member, reading):
-            if isinstance(record, BadRecord):
-                record.cause = f"in {entry.name}, at {position + 1}: {record.cause}"
-            if record is not None:
-                has_a_record = True
-                yield record
-    if not has_a_record:
-        member.remarks.add(Group.NO_RECORD, member.path)
+    must_unpack = entry.size > _IN_MEMORY and its_format in _READ_OUT_OF_ORDER
+    with entry.open() as packed, _unpacked(packed, entry.size) if must_unpack else nullcontext(packed) as file:
+        head = b"" if must_unpack else _exactly(file, min(entry.size, _IN_MEMORY))
 
+        def read_range(start: int, stop: int) -> bytes:
+            if stop <= len(head):
+                return head[start:stop]
+            if file.tell() != (rest := max(start, len(head))):
+                file.seek(rest)
+            return head[start:] + _exactly(file, stop - rest)
 
-def _access(entry: Entry, its_format: Format) -> Callable[[IO[bytes], int], AbstractContextManager[ReadRange]]:
-    """Going back in a compressed archive means starting again, so a large member that needs to is unpacked."""
-    return _unpacked if entry.size > _IN_MEMORY and its_format in _READ_OUT_OF_ORDER else _in_place
+        yield read_range
 
 
 @contextmanager
-def _in_place(packed: IO[bytes], size: int) -> Iterator[ReadRange]:
-    """The start is kept, as a format may look at it before it reads."""
-    head = _exactly(packed, min(size, _IN_MEMORY))
-
-    def read_range(start: int, stop: int) -> bytes:
-        if stop <= len(head):
-            return head[start:stop]
-        if packed.tell() != (rest := max(start, len(head))):
-            packed.seek(rest)
-        return head[start:] + _exactly(packed, stop - rest)
-
-    yield read_range
-
-
-@contextmanager
-def _unpacked(packed: IO[bytes], size: int) -> Iterator[ReadRange]:
+def _unpacked(packed: IO[bytes], size: int) -> Iterator[IO[bytes]]:
     folder = tempfile.gettempdir()
     no_room = DataError(
         f"a member of {size:,} bytes must be unpacked, and {folder} has no room for it. "
@@ -151,12 +145,7 @@ def _unpacked(packed: IO[bytes], size: int) -> Iterator[ReadRange]:
             file.flush()
         except OSError as error:
             raise no_room if error.errno in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT) else error from None
-
-        def read_range(start: int, stop: int) -> bytes:
-            file.seek(start)
-            return _exactly(file, stop - start)
-
-        yield read_range
+        yield file
 
 
 def _exactly(file: IO[bytes], count: int) -> bytes:

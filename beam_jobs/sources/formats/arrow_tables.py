@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -11,8 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from beam_jobs.bad_records import BadRecord, bad_encoding, too_large
-from beam_jobs.sources.io import misnamed
-from beam_jobs.sources.io.padding import PADDING, skip_padding
+from beam_jobs.sources.io.joined_files import PADDING, may_not_be_joined, skip_padding
 from beam_jobs.sources.io.streams import open_bytes, open_stored
 from beam_jobs.sources.marked_records import columns_with_marks
 from beam_jobs.sources.reading import Range, Reading, Records, even_ranges
@@ -25,7 +24,7 @@ _BATCH_BYTES = 1 << 23
 _JSON = "arrow.json"  # the extension type that holds Hugging Face's `Json`
 _NOT_PLAIN = ("struct<", "binary", _JSON)
 _PARQUET_MARK, _ARROW_MARK = b"PAR1", b"ARROW1"
-_STEP = 1 << 20
+_BYTES_AT_ONCE = 1 << 20
 _OVERLAP = 1 << 12
 
 
@@ -55,7 +54,7 @@ def read_parquet(piece: Piece, reading: Reading) -> Records:
             batch_rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES // row_bytes))
             end = position + group.num_rows
             for batch in table.iter_batches(batch_rows, [number], columns, use_threads=False):
-                yield from _records([batch], position, unread)
+                yield from _records(batch, position, unread)
                 position += len(batch)
             if position != end or (number == table.num_row_groups - 1 and end < table.metadata.num_rows):
                 raise EOFError("it has fewer rows than its footer says")
@@ -81,10 +80,10 @@ def _refuse_joined(file: Any, mark: bytes, unaccounted: int) -> None:
     The last file starts no later than there are bytes that this footer does not account for.
     """
     seam = re.compile(b"...\0%s[%s]*%s" % (mark, PADDING, mark), re.DOTALL)  # a footer's length, its end, and a start
-    for start in range(0, unaccounted, _STEP):
+    for start in range(0, unaccounted, _BYTES_AT_ONCE):
         file.seek(start)
-        if seam.search(file.read(min(_STEP, unaccounted - start) + _OVERLAP)):
-            raise misnamed.joined()
+        if seam.search(file.read(min(_BYTES_AT_ONCE, unaccounted - start) + _OVERLAP)):
+            raise may_not_be_joined()
 
 
 def read_arrow(piece: Piece, reading: Reading) -> Records:
@@ -92,9 +91,10 @@ def read_arrow(piece: Piece, reading: Reading) -> Records:
     with open_bytes(piece) as file, _as_damage():
         for batch in _file_batches(file) if file.peek(1).startswith(_ARROW_MARK) else _stream_batches(file):
             columns = _columns_to_read(batch.schema, reading)
-            _validate(batch.select(columns))
-            slices = (batch.select(columns).slice(start, _BATCH_ROWS) for start in range(0, len(batch), _BATCH_ROWS))
-            yield from _records(slices, position, [name for name in batch.schema.names if name not in columns])
+            unread = [name for name in batch.schema.names if name not in columns]
+            _validate(wanted := batch.select(columns))
+            for start in range(0, len(batch), _BATCH_ROWS):
+                yield from _records(wanted.slice(start, _BATCH_ROWS), position + start, unread)
             position += len(batch)
 
 
@@ -144,20 +144,18 @@ def _columns_to_read(schema: Any, reading: Reading) -> list[str]:
     return names
 
 
-def _records(batches: Iterable[pa.RecordBatch], position: int, unread: list[str]) -> Records:
-    """Yields the rows as records, numbered from `position`. An unread column is there as null, so that it is named."""
+def _records(batch: pa.RecordBatch, first: int, unread: list[str]) -> Records:
+    """Yields the rows as records, numbered from `first`. An unread column is there as null, so that it is named."""
+    try:
+        records = batch.to_pylist()
+    except (UnicodeDecodeError, OverflowError):
+        records = [_one_record(batch, row) for row in range(len(batch))]
     placeholders = dict.fromkeys(unread)
-    for batch in batches:
-        try:
-            records = batch.to_pylist()
-        except (UnicodeDecodeError, OverflowError):
-            records = [_one_record(batch, row) for row in range(len(batch))]
-        nested = [field for field in batch.schema if any(word in str(field.type) for word in _NOT_PLAIN)]
-        for record in records:
-            if placeholders and isinstance(record, dict):
-                record |= placeholders
-            yield position, _as_from_json(record, nested) if nested and isinstance(record, dict) else record
-            position += 1
+    nested = [field for field in batch.schema if any(word in str(field.type) for word in _NOT_PLAIN)]
+    for position, record in enumerate(records, first):
+        if placeholders and isinstance(record, dict):
+            record |= placeholders
+        yield position, _as_from_json(record, nested) if nested and isinstance(record, dict) else record
 
 
 def _one_record(batch: pa.RecordBatch, row: int) -> Any:

@@ -23,7 +23,7 @@ _QUOTE_OR_ESCAPE = re.compile(r'\\["\\]|"')
 
 
 @dataclass(frozen=True)
-class _Header:
+class _HeaderRow:
     line: int  # from 1, so also how many lines come before the data; 0 if the file has no header row
     delimiter: str
     names: list[str]
@@ -46,7 +46,7 @@ def read(piece: Piece, reading: Reading) -> Records:
             for cells in rows:
                 if header.delimiter == "\t" and header.line + rows.line_num > position + 1:
                     _check_is_one_row(cells, position, reading)
-                yield position, _record(header, cells)
+                yield position, _record(header.names, cells)
                 position = header.line + rows.line_num
         except csv.Error as error:
             raise DataError(
@@ -104,7 +104,7 @@ def _first_row(lines: list[str], delimiter: str, reading: Reading) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _given_header(top: list[str], delimiters: str, reading: Reading) -> _Header:
+def _given_header(top: list[str], delimiters: str, reading: Reading) -> _HeaderRow:
     """Takes the names from --header, and the delimiter that cuts most of the first rows into that many cells."""
     names = list(reading.header)
 
@@ -115,7 +115,7 @@ def _given_header(top: list[str], delimiters: str, reading: Reading) -> _Header:
         return rows
 
     delimiter = max(delimiters, key=lambda each: sum(len(cells) == len(names) for cells in rows_by(each)))
-    return _Header(0, delimiter, names, all(_is_spaced(line, delimiter) for line in top if line.strip()))
+    return _HeaderRow(0, delimiter, names, all(_is_spaced(line, delimiter) for line in top if line.strip()))
 
 
 def _is_spaced(line: str, delimiter: str) -> bool:
@@ -123,16 +123,16 @@ def _is_spaced(line: str, delimiter: str) -> bool:
     return delimiter != "\t" and _FIRST_CELL_QUOTED.sub("", line).partition(delimiter)[2].startswith(" ")
 
 
-def _header_in_file(top: list[str], delimiters: str, reading: Reading) -> _Header:
+def _header_in_file(top: list[str], delimiters: str, reading: Reading) -> _HeaderRow:
     """Finds the first line that names a column that the task looks for, or else the first that is not blank."""
     candidates = [
-        _Header(number, delimiter, names)
+        _HeaderRow(number, delimiter, names)
         for number, line in enumerate(top, 1)
         for delimiter in delimiters
         if any(names := _first_row([line], delimiter, reading))
     ]
     if not candidates:
-        return _Header(0, delimiters[0], [])
+        return _HeaderRow(0, delimiters[0], [])
     likely = [each for each in candidates if reading.wanted(each.names) and _is_below_titles(each, top, reading)]
     header = min(likely or candidates, key=lambda each: (each.line, -len(each.names)))
     wanted = [name.casefold() for name in reading.wanted(header.names)]
@@ -142,7 +142,7 @@ def _header_in_file(top: list[str], delimiters: str, reading: Reading) -> _Heade
     return replace(header, is_spaced=all(_is_spaced(line, header.delimiter) for line in first_lines))
 
 
-def _is_below_titles(header: _Header, top: list[str], reading: Reading) -> bool:
+def _is_below_titles(header: _HeaderRow, top: list[str], reading: Reading) -> bool:
     """Returns whether only titles stand above a line. Otherwise it is a row of data that holds a column's name."""
     widths_above = [_filled(_first_row([line], header.delimiter, reading)) for line in top[: header.line - 1]]
     if not widths_above or widths_above[-1] == 0:  # it is the first line, or follows a blank one
@@ -155,11 +155,10 @@ def _filled(cells: list[str]) -> int:
     return len([cell for cell in cells if cell])
 
 
-def _record(header: _Header, cells: list[str]) -> dict[str, str] | BadRecord | None:
+def _record(names: list[str], cells: list[str]) -> dict[str, str] | BadRecord | None:
     """Returns a row as a record, or None for a blank row. A lone `""` is a record with an empty cell."""
     if cells != [""] and not any(cell.strip() for cell in cells):
         return None
-    names = header.names
     if len(names) > 1 and cells[0].strip() == names[0] and [cell.strip() for cell in cells] == names:
         return None  # the header again, in files that were joined
     has_extra_cells = any(cells[len(names) :])

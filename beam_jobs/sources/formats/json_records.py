@@ -90,7 +90,8 @@ def _streamed_values(piece: Piece, reading: Reading) -> Records:
     with open_text(piece, reading.encoding) as text:
         try:
             for value, size in JsonStream(text, limit).items():
-                yield position, too_large(limit) if size > limit else _null_record() if value is None else value
+                value = _null_record() if value is None else value
+                yield position, too_large(limit) if size > limit else value
                 position += 1
         except UnicodeError:
             raise
@@ -101,7 +102,7 @@ def _streamed_values(piece: Piece, reading: Reading) -> Records:
 
 
 def _line_values(piece: Piece, reading: Reading) -> Records:
-    for position, line in enumerate(lines.undecoded_lines(piece, reading)):
+    for position, line in enumerate(lines.read_lines(piece, reading)):
         if isinstance(line, BadRecord):
             yield position, line
             continue

@@ -21,7 +21,7 @@ from shard_format.tables.inputs import Piece
 TOKENS_SUFFIX, INDEX_SUFFIX = ".bin", ".idx"
 _OLDER_MAGIC = b"TNTIDX"
 _DOCUMENTS_AT_ONCE = 1 << 16
-_STEP = 1 << 20
+_BYTES_AT_ONCE = 1 << 20
 
 
 def index_of(path: str) -> str:
@@ -49,7 +49,7 @@ def with_index_version(piece: Piece) -> Piece:
 
 def ranges(piece: Piece, reading: Reading, target: int) -> list[Range]:
     """Cuts a pair into ranges of documents."""
-    index = _Index(piece)
+    index = _MegatronIndex(piece)
     even = even_ranges(index.documents, piece.size, target)
     with ThreadPoolExecutor(16) as pool:
         edges = [0, *pool.map(index.bytes_before, [each.start for each in even[1:]]), piece.size]
@@ -59,7 +59,7 @@ def ranges(piece: Piece, reading: Reading, target: int) -> list[Range]:
 
 def read(piece: Piece, reading: Reading) -> Records:
     """Yields each document, with its sequences joined."""
-    index = _Index(piece)
+    index = _MegatronIndex(piece)
     stop = index.documents if piece.stop is None else piece.stop
     with open_stored(piece, likely_stop=piece.hashed_bytes[1]) as file:
         file.seek(index.bytes_before(piece.start))
@@ -73,15 +73,15 @@ def read(piece: Piece, reading: Reading) -> Records:
     index.check_unchanged()
 
 
-def _read_span(file: Any, index: "_Index", start: int, size: int) -> bytes:
+def _read_span(file: Any, index: "_MegatronIndex", start: int, size: int) -> bytes:
     """Reads one sequence. Only zeros may lie between it and the one before, as any token there would be lost."""
     index.check(start >= file.tell(), f"two sequences overlap at byte {start:,}")
-    while gap := min(start - file.tell(), _STEP):
+    while gap := min(start - file.tell(), _BYTES_AT_ONCE):
         index.check(file.read(gap) == bytes(gap), f"no sequence holds the tokens before byte {start:,}")
     return bytes(file.read(size))
 
 
-class _Index:
+class _MegatronIndex:
     """Reads parts of an `.idx`, which may be too large to hold. Opening it checks its size and both its ends."""
 
     def __init__(self, piece: Piece) -> None:

@@ -25,8 +25,7 @@ from beam_jobs.sources.formats import (
     wet,
 )
 from beam_jobs.sources.io import compression, lines, misnamed, tar_entries, zip_entries
-from beam_jobs.sources.io.content import hashed
-from beam_jobs.sources.io.streams import Member, finish_hash, open_stored
+from beam_jobs.sources.io.streams import ArchiveMember, finish_hash, hashed, open_stored
 from beam_jobs.sources.io.versions import changed_meanwhile, is_a_checksum, is_at_version
 from beam_jobs.sources.reading import Range, Reading, Records
 from shard_format import DataError, TokenmillError
@@ -35,34 +34,16 @@ from shard_format.io import storage
 from shard_format.tables.inputs import OWN_RECORDS, Piece
 from shard_format.tally import Tally
 
-_PARSER_ERRORS: tuple[Any, ...] = (
-    UnicodeError,
-    zlib.error,
-    *compression.ERRORS,
-    pa.ArrowException,
-    tarfile.TarError,
-    zipfile.BadZipFile,
-)
+_ARCHIVE_ERRORS = (zlib.error, tarfile.TarError, zipfile.BadZipFile)
+_PARSER_ERRORS: tuple[Any, ...] = (UnicodeError, pa.ArrowException, *compression.ERRORS, *_ARCHIVE_ERRORS)
 _COMPRESSED_EXPANSION = 3
-
-
-def _no_ranges(piece: Piece, reading: Reading, target: int) -> list[Range]:
-    return []
-
-
-def _always(piece: Piece, reading: Reading) -> bool:
-    return True
-
-
-def _never(piece: Piece, reading: Reading) -> bool:
-    return False
 
 
 @dataclass(frozen=True)
 class SourceFormat:
     read: Callable[[Piece, Reading], Records]
-    ranges: Callable[[Piece, Reading, int], list[Range]] = _no_ranges  # none if the file must be read whole
-    counts_lines: Callable[[Piece, Reading], bool] = _never  # whether a record's position is a line number
+    ranges: Callable[[Piece, Reading, int], list[Range]] = lambda *_: []  # none if the file must be read whole
+    counts_lines: Callable[[Piece, Reading], bool] = lambda *_: False  # whether a record's position is a line number
     count_before: Callable[[Piece, Reading], int] | None = None  # the positions before a range, if ranges are bytes
     expansion: int = 1  # roughly, bytes of data for each byte of the file
 
@@ -71,27 +52,26 @@ class SourceFormat:
         return self.count_before is not None
 
 
-def _read_member(member: Member, reading: Reading) -> Records:
+def _read_member(member: ArchiveMember, reading: Reading) -> Records:
     with errors_naming_file(member):
         yield from FORMATS[member.format].read(member, reading)
 
 
-_TEXT = SourceFormat(text.read, text.ranges, counts_lines=_always, count_before=lines.count_before)
+_read_archive = partial(archives.read, _read_member)
+_TEXT = SourceFormat(text.read, text.ranges, counts_lines=lambda *_: True, count_before=lines.count_before)
 FORMATS: dict[str, SourceFormat] = {
     "json": SourceFormat(json_records.read, json_records.ranges, json_records.has_lines, lines.count_before),
     "text": _TEXT,
     "code": _TEXT,
-    "csv": SourceFormat(delimited.read, counts_lines=_always),
-    "tsv": SourceFormat(delimited.read, counts_lines=_always),
+    "csv": SourceFormat(delimited.read, counts_lines=lambda *_: True),
+    "tsv": SourceFormat(delimited.read, counts_lines=lambda *_: True),
     "parquet": SourceFormat(arrow_tables.read_parquet, arrow_tables.parquet_ranges, expansion=2),
     "arrow": SourceFormat(arrow_tables.read_arrow),
     "tfrecord": SourceFormat(tf_records.read_tfrecord),
     "array_record": SourceFormat(tf_records.read_array_record, tf_records.array_record_ranges, expansion=2),
     "wet": SourceFormat(wet.read),
-    "tar": SourceFormat(partial(archives.read, tar_entries.list_entries, _read_member)),
-    "zip": SourceFormat(
-        partial(archives.read, zip_entries.list_entries, _read_member), expansion=_COMPRESSED_EXPANSION
-    ),
+    "tar": SourceFormat(partial(_read_archive, tar_entries.list_entries)),
+    "zip": SourceFormat(partial(_read_archive, zip_entries.list_entries), expansion=_COMPRESSED_EXPANSION),
     "megatron": SourceFormat(megatron.read, megatron.ranges),
     "tokens": SourceFormat(token_arrays.read, token_arrays.ranges, count_before=token_arrays.count_before),
     prepared.FORMAT: SourceFormat(prepared.read),
@@ -167,7 +147,7 @@ def errors_naming_file(piece: Piece) -> Iterator[None]:
         misnamed.check_readable(piece.path, _head(piece))
         if isinstance(error, UnicodeError) and piece.format in TEXT_FORMATS:
             raise DataError(f"{piece.path} is not in the encoding that --encoding gives: {error}.") from None
-        kind = DataError if storage.is_local(piece.url) or isinstance(piece, Member) else UnreadableError
+        kind = DataError if storage.is_local(piece.url) or isinstance(piece, ArchiveMember) else UnreadableError
         cause = str(error).strip().rstrip(".") or "it does not parse"
         raise kind(
             f"{piece.path} is cut short, damaged or unreadable as {piece.format}: {cause}. "

@@ -1,15 +1,15 @@
 """TFRecord and ArrayRecord files of tf.Example."""
 
 import struct
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import IO, Any
 
 import google_crc32c
 
 from beam_jobs.bad_records import too_large
 from beam_jobs.sources.formats.tf_example import parse_example
-from beam_jobs.sources.io import misnamed
+from beam_jobs.sources.io.joined_files import may_not_be_joined
 from beam_jobs.sources.io.streams import open_bytes, range_reader
 from beam_jobs.sources.reading import Range, Reading, Records, even_ranges
 from shard_format import DataError
@@ -62,53 +62,34 @@ def _masked_crc(data: bytes) -> int:
 
 def array_record_ranges(piece: Piece, reading: Reading, target: int) -> list[Range]:
     """Cuts a file's selected records into ranges."""
-    with _as_parser_errors():
-        total = _open_array_record(piece).record_count
-    first, stop = piece.selection or (0, total)
+    with _open_array_record(piece) as (total, _):
+        first, stop = piece.selection or (0, total)
     data_bytes = 2 * piece.size * (stop - first) // max(1, total)
     return even_ranges(stop - first, data_bytes, target, first)
 
 
 def read_array_record(piece: Piece, reading: Reading) -> Records:
-    with _as_parser_errors():
-        file = _open_array_record(piece)
-        if piece.stop is None:
-            first, stop = piece.selection or (0, file.record_count)
-        else:
-            first, stop = piece.start, piece.stop
-        with file.open(first, stop) as reader:
+    with _open_array_record(piece) as (total, open_range):
+        first, stop = (piece.selection or (0, total)) if piece.stop is None else (piece.start, piece.stop)
+        with open_range(first, stop) as reader:
             for start in range(first, stop, _BATCH):
                 batch = reader.read(start, min(start + _BATCH, stop))
                 yield from enumerate(map(parse_example, batch), start)
 
 
-class _LocalArrayRecord:
-    """Has the interface of `RemoteArrayRecord`."""
-
-    def __init__(self, path: str) -> None:
-        self._reader = open_local(path)
-        self.record_count: int = self._reader.num_records()
-        self.is_joined = is_joined_locally(path)
-
-    def open(self, first: int, stop: int) -> AbstractContextManager[Any]:
-        return nullcontext(self._reader)
-
-
-def _open_array_record(piece: Piece) -> _LocalArrayRecord | RemoteArrayRecord:
-    file = (
-        _LocalArrayRecord(piece.url)
-        if storage.is_local(piece.url)
-        else RemoteArrayRecord(piece.size, range_reader(piece))
-    )
-    if file.is_joined:  # the library would read only the first
-        raise misnamed.joined()
-    return file
-
-
 @contextmanager
-def _as_parser_errors() -> Iterator[None]:
-    """ArrayRecord reports a damaged file as a `RuntimeError`, which could also be a bug of ours elsewhere."""
+def _open_array_record(piece: Piece) -> Iterator[tuple[int, Callable[[int, int], Any]]]:
+    """Yields the count of records, and a function that opens a reader for a range of them."""
     try:
-        yield
-    except RuntimeError as error:
+        file: tuple[int, Callable[[int, int], Any]]
+        if storage.is_local(piece.url):
+            local = open_local(piece.url)
+            file, is_joined = (local.num_records(), lambda *_: nullcontext(local)), is_joined_locally(piece.url)
+        else:
+            remote = RemoteArrayRecord(piece.size, range_reader(piece))
+            file, is_joined = (remote.record_count, remote.open), remote.is_joined
+        if is_joined:  # the library would read only the first
+            raise may_not_be_joined()
+        yield file
+    except RuntimeError as error:  # ArrayRecord's word for damage, which elsewhere could be a bug of ours
         raise OSError(str(error)) from None

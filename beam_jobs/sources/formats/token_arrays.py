@@ -27,7 +27,7 @@ _NO_EOS = "If another token than the tokenizer's EOS ends its documents, give --
 
 
 @dataclass(frozen=True)
-class _Ids:
+class _StoredIds:
     """Where a file's ids are."""
 
     dtype: np.dtype[Any]
@@ -55,15 +55,14 @@ def read(piece: Piece, reading: Reading) -> Records:
     stop = ids.count if piece.stop is None else ids.number_at(piece.stop)
     with open_stored(piece, likely_stop=piece.stop) as file:
         for position, document in enumerate(_documents(file, ids, first, stop, reading.max_record_bytes)):
-            is_the_first = first == 0 and position == 0
-            problem = (
-                document if isinstance(document, BadRecord) else _why_no_document(document, ids, is_the_first, reading)
-            )
+            problem = _why_no_document(document, ids, first == position == 0, reading)
             yield position, problem or {reading.text_column: document}
 
 
-def _why_no_document(tokens: Any, ids: _Ids, is_the_first: bool, reading: Reading) -> BadRecord | None:
+def _why_no_document(tokens: Any, ids: _StoredIds, is_the_first: bool, reading: Reading) -> BadRecord | None:
     """A file may end within a document. But it must have an EOS somewhere, and zeros after the last are unused room."""
+    if isinstance(tokens, BadRecord):
+        return tokens
     if tokens[-1] == ids.eos_id:
         return None
     if is_the_first and not reading.add_eos:
@@ -89,7 +88,7 @@ def count_before(piece: Piece, reading: Reading) -> int:
     return count
 
 
-def _documents(file: Any, ids: _Ids, first: int, stop: int, limit: int) -> Iterator[Array | BadRecord]:
+def _documents(file: Any, ids: _StoredIds, first: int, stop: int, limit: int) -> Iterator[Array | BadRecord]:
     """Yields the documents whose first ids are among those from `first` to `stop`. None is held past the limit."""
     place = max(0, first - 1)  # the document that holds the id before the range belongs to the range before
     is_ours = first == 0
@@ -110,7 +109,7 @@ def _documents(file: Any, ids: _Ids, first: int, stop: int, limit: int) -> Itera
             is_ours = is_ours or is_ended
 
 
-def _ids_in(piece: Piece, reading: Reading) -> _Ids:
+def _ids_in(piece: Piece, reading: Reading) -> _StoredIds:
     """Reads the start of a file, and refuses one whose ids are not of the type that it would be read with."""
     tokenizer = reading.tokenizer
     if tokenizer is None:
@@ -143,7 +142,7 @@ def _ids_in(piece: Piece, reading: Reading) -> _Ids:
             f"{piece.path} is cut short, or does not hold {reading.token_dtype} ids of this tokenizer. If they are "
             f"{other}, give --token-dtype {other}."
         )
-    return _Ids(dtype, 0, count, tokenizer.eos_id)
+    return _StoredIds(dtype, 0, count, tokenizer.eos_id)
 
 
 def _are_halves(values: Array, vocab_size: int) -> bool:
@@ -155,17 +154,17 @@ def has_llm_c_header(head: bytes) -> bool:
     return len(head) >= _LLM_C_HEADER.size and _LLM_C_HEADER.unpack_from(head)[:2] in _LLM_C_DTYPES
 
 
-def _after_llm_c_header(piece: Piece, head: bytes, eos_id: int) -> _Ids:
+def _after_llm_c_header(piece: Piece, head: bytes, eos_id: int) -> _StoredIds:
     """llm.c and modded-nanogpt put EOS before each document, so the first one ends none."""
     magic, version, count = _LLM_C_HEADER.unpack_from(head)
     dtype = np.dtype(_LLM_C_DTYPES[magic, version])
     if _LLM_C_HEADER_BYTES + count * dtype.itemsize != piece.size:
         raise EOFError(f"its header gives {count:,} ids")
     skipped = int(int.from_bytes(head[_LLM_C_HEADER_BYTES:][: dtype.itemsize], "little") == eos_id and count > 0)
-    return _Ids(dtype, _LLM_C_HEADER_BYTES + skipped * dtype.itemsize, count - skipped, eos_id)
+    return _StoredIds(dtype, _LLM_C_HEADER_BYTES + skipped * dtype.itemsize, count - skipped, eos_id)
 
 
-def _after_numpys_header(piece: Piece, head: bytes, eos_id: int) -> _Ids:
+def _after_numpys_header(piece: Piece, head: bytes, eos_id: int) -> _StoredIds:
     stream = io.BytesIO(head)
     try:
         is_first_version = np.lib.format.read_magic(stream) == (1, 0)
@@ -177,4 +176,4 @@ def _after_numpys_header(piece: Piece, head: bytes, eos_id: int) -> _Ids:
         raise DataError(f"{piece.path} holds {dtype} of shape {shape}, not a row of ids. Leave it out of --input.")
     if stream.tell() + shape[0] * dtype.itemsize != piece.size:
         raise EOFError(f"its header gives {shape[0]:,} ids")
-    return _Ids(dtype, stream.tell(), shape[0], eos_id)
+    return _StoredIds(dtype, stream.tell(), shape[0], eos_id)

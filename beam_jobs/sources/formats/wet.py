@@ -38,12 +38,8 @@ def _pages(records: WARCIterator, reading: Reading) -> Iterator[Any]:
         if record.rec_type in _ABOUT_THE_CRAWL:
             continue
         has_length = record.rec_headers.get_header("Content-Length", "").isdigit()
-        if (
-            record.rec_type is None
-            or not has_length
-            or _is_two_headers(record.rec_headers.headers)
-            or records.err_count
-        ):
+        is_whole = record.rec_type is not None and has_length and not _is_two_headers(record.rec_headers.headers)
+        if not is_whole or records.err_count:
             raise EOFError("a record's header is incomplete, or its length is wrong")
         if record.rec_type != "conversion":
             raise DataError(f"it has `{record.rec_type}` records, which are raw pages. Give the crawl's WET files.")

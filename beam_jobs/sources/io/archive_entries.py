@@ -17,7 +17,7 @@ _BYTES_OF_A_HEADER = 512
 
 
 @dataclass(slots=True)
-class Entry:
+class ArchiveEntry:
     name: str
     size: int
     place: int  # of its bytes in the archive. A link has its target's.
@@ -72,11 +72,11 @@ class Allowance:
             raise past_a_limit(f"it unpacks to over {self.most_bytes:,} bytes, or {_MOST_EXPANSION:,} times its size")
 
 
-def linked(link: Entry, target: Entry | None) -> Entry:
+def linked(link: ArchiveEntry, target: ArchiveEntry | None) -> ArchiveEntry:
     return replace(target, name=link.name, is_link=True) if target else link
 
 
-def as_unpacked(entries: list[Entry]) -> list[Entry]:
+def as_unpacked(entries: list[ArchiveEntry]) -> list[ArchiveEntry]:
     """Follows one archive's symbolic links to its files, and marks the entries that later ones replace."""
     last = {entry.name: entry for entry in entries}
     found = []

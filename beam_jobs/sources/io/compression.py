@@ -14,11 +14,11 @@ from typing import IO, Any, NamedTuple
 from backports import zstd
 from isal import igzip_lib
 
-from beam_jobs.sources.io.padding import PADDING, more_after_its_end
+from beam_jobs.sources.io.joined_files import PADDING, more_after_its_end
 
 ERRORS: Any = (igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError, OSError, EOFError)
 _STORED_AT_ONCE = 1 << 16  # what is left of these is copied at each stream's end, and a stream may be one record
-_STEP = 1 << 20
+_BYTES_AT_ONCE = 1 << 20
 
 
 class Codec(NamedTuple):
@@ -70,12 +70,12 @@ class Decompressed(io.RawIOBase):
         return len(data)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        while whence == os.SEEK_END and self._read(_STEP):
+        while whence == os.SEEK_END and self._read(_BYTES_AT_ONCE):
             pass
         wanted = offset + (0 if whence == os.SEEK_SET else self._position)
         if wanted < self._position:
             self._rewind()
-        while self._position < wanted and self._read(min(_STEP, wanted - self._position)):
+        while self._position < wanted and self._read(min(_BYTES_AT_ONCE, wanted - self._position)):
             pass
         return self._position
 
@@ -91,7 +91,7 @@ class Decompressed(io.RawIOBase):
         data = b""
         while not data and not self._is_finished:
             try:
-                data = self._step(most)
+                data = self._decompress_some(most)
             except ERRORS:
                 if self._last_end and not self._codec.magic.startswith(self._start[: len(self._codec.magic)]):
                     raise more_after_its_end(f"{self._codec.name} data", self._last_end) from None
@@ -99,7 +99,7 @@ class Decompressed(io.RawIOBase):
         self._position += len(data)
         return data
 
-    def _step(self, most: int) -> bytes:
+    def _decompress_some(self, most: int) -> bytes:
         stored = b""
         if self._decompressor.eof:
             stored = self._after_padding()
@@ -113,8 +113,9 @@ class Decompressed(io.RawIOBase):
         """Returns the first bytes of the next stream, or none at the end of the file."""
         rest = self._decompressor.unused_data
         self._last_end = self._stored.tell() - len(rest)
-        while not (rest := rest.lstrip(PADDING)) and (rest := self._stored.read(_STORED_AT_ONCE)):
-            pass
+        rest = rest.lstrip(PADDING)
+        while not rest and (more := self._stored.read(_STORED_AT_ONCE)):
+            rest = more.lstrip(PADDING)
         if len(rest) < _STORED_AT_ONCE:  # ISA-L misreads a gzip header that it is given in parts
             rest += self._stored.read(_STORED_AT_ONCE)
         self._start = bytes(rest)

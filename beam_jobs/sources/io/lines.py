@@ -8,14 +8,11 @@ from typing import IO, Any, AnyStr
 
 from beam_jobs.bad_records import BadRecord, too_large
 from beam_jobs.sources.io.compression import codec
-from beam_jobs.sources.io.streams import BAD_BYTES, open_bytes, open_encoded, open_text
+from beam_jobs.sources.io.streams import open_bytes, open_encoded, open_text
 from beam_jobs.sources.reading import Range, Reading, even_ranges
 from shard_format.tables.inputs import Piece
 
-ASCII_SPACE = " \t\n\r\v\f"
-_STEP = 1 << 20
-
-Line = tuple[int, str | BadRecord | None]  # with its position. None is a blank one.
+_BYTES_AT_ONCE = 1 << 20
 
 
 def byte_ranges(piece: Piece, reading: Reading, target: int) -> list[Range]:
@@ -25,14 +22,8 @@ def byte_ranges(piece: Piece, reading: Reading, target: int) -> list[Range]:
     return even_ranges(piece.size, piece.size, target)
 
 
-def read_lines(piece: Piece, reading: Reading) -> Iterator[str | BadRecord]:
-    """Returns each line with its line end. A line past the size limit is never held whole."""
-    lines = undecoded_lines(piece, reading)
-    return (line.decode(errors=BAD_BYTES) if type(line) is bytes else line for line in lines)
-
-
-def undecoded_lines(piece: Piece, reading: Reading) -> Iterator[Any]:
-    """Like `read_lines`, but UTF-8 stays bytes, for a parser that decodes it itself."""
+def read_lines(piece: Piece, reading: Reading) -> Iterator[Any]:
+    """Returns each line with its line end. UTF-8 stays bytes. A line past the size limit is never held whole."""
     is_utf8 = reading.encoding == "utf-8"
     lines: Iterator[Any] = _utf8_lines(piece, reading.max_record_bytes) if is_utf8 else _other_lines(piece, reading)
     newline, carriage_return = (b"\n", b"\r") if is_utf8 else ("\n", "\r")
@@ -79,7 +70,7 @@ def count_before(piece: Piece, reading: Reading) -> int:
     count = 1
     unread = piece.start - 1  # a newline in the last byte starts a line of the range itself
     with open_bytes(piece) as stream:
-        while unread and (data := stream.read(min(unread, _STEP))):
+        while unread and (data := stream.read(min(unread, _BYTES_AT_ONCE))):
             count += data.count(b"\n")
             unread -= len(data)
     return count
@@ -88,7 +79,7 @@ def count_before(piece: Piece, reading: Reading) -> int:
 def _skip_line(stream: IO[AnyStr], newline: AnyStr, at_most: float = math.inf) -> int:
     """Reads past the next newline, a little at a time, and returns how much it read."""
     skipped = 0
-    while skipped <= at_most and (part := stream.readline(_STEP)):
+    while skipped <= at_most and (part := stream.readline(_BYTES_AT_ONCE)):
         skipped += len(part)
         if part.endswith(newline):
             break

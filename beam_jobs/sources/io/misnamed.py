@@ -2,16 +2,14 @@
 
 import codecs
 
-from beam_jobs.sources.io.compression import codec, full_name
+from beam_jobs.sources.io.compression import CODECS, codec, full_name
 from shard_format import DataError
 
 HEAD_BYTES = 512
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _SUFFIXES = {
-    b"\x1f\x8b\x08": ".gz",
-    b"\x28\xb5\x2f\xfd": ".zst",
-    b"\xfd7zXZ\x00": ".xz",
-    b"BZh91AY&SY": ".bz2",
+    **{CODECS[suffix].magic: suffix for suffix in (".gz", ".zst", ".xz")},
+    CODECS[".bz2"].magic + b"91AY&SY": ".bz2",  # with the start of a block, as a text may start with `BZh`
     b"PK\x03\x04": ".zip",
     b"PAR1\x15": ".parquet",
     b"ARROW1\x00": ".arrow",
@@ -19,10 +17,6 @@ _SUFFIXES = {
 }
 _SIGNATURES = (_LFS_POINTER, *_SUFFIXES)
 _TAR_MARK = slice(257, 262)
-
-
-def joined() -> DataError:
-    return DataError("it is several files that were joined, which its format does not allow. Give each by itself.")
 
 
 def check_signature(path: str, head: bytes) -> None:
@@ -45,7 +39,8 @@ def check_readable(path: str, head: bytes) -> None:
     check_signature(path, head)
     if head.startswith(b"FEA1"):
         raise DataError(f"{path} is Feather's first version, which is not supported. Save it again with pyarrow.")
-    if (named := codec(path)) and (head[_TAR_MARK] == b"ustar" or (head and head.isascii() and b"\0" not in head)):
+    is_plain_text = head and head.isascii() and b"\0" not in head
+    if (named := codec(path)) and (is_plain_text or head[_TAR_MARK] == b"ustar"):
         raise DataError(f"{path} is not compressed with {named.name}. If it holds the data, take that from its name.")
 
 

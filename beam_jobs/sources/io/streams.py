@@ -1,25 +1,70 @@
-"""Opens input files, local or remote, and decompresses them by their names."""
+"""Opens input files, local or remote, decompresses them by their names, and hashes their bytes as they pass."""
 
 import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any
+
+import xxhash
 
 from beam_jobs.sources.io import hub, misnamed
 from beam_jobs.sources.io.archive_entries import Allowance
 from beam_jobs.sources.io.compression import Decompressed, codec
-from beam_jobs.sources.io.content import HashedPiece
 from beam_jobs.sources.io.remote_file import RemoteFile, StoredRanges
 from beam_jobs.sources.io.versions import changed_meanwhile, local_stat
 from shard_format.io import storage
 from shard_format.io.array_records import ReadRange
 from shard_format.tables.inputs import Piece
+from shard_format.tally import Tally
 
 BAD_BYTES = "surrogateescape"  # each becomes a lone surrogate, which later marks its one record as bad
 _BUFFER = 1 << 20
+
+
+class ShareHash:
+    """Takes bytes as they pass, in any order and any number of times, and keeps those that it needs next."""
+
+    def __init__(self, start: int, stop: int) -> None:
+        self.unseen = range(start, stop)
+        self._hash = xxhash.xxh3_128()
+
+    def see(self, offset: int, data: bytes | memoryview) -> None:
+        if self.unseen and offset <= self.unseen.start < offset + len(data):
+            part = memoryview(data)[self.unseen.start - offset : self.unseen.stop - offset]
+            self._hash.update(part)
+            self.unseen = self.unseen[len(part) :]
+
+    def digest(self) -> str | None:
+        """Returns the hash, or None if some of the share has not been seen."""
+        return None if self.unseen else self._hash.hexdigest()
+
+
+@dataclass(frozen=True, slots=True)
+class HashedPiece(Piece):
+    """A piece whose bytes are shown to its hash, whichever format opens it."""
+
+    hash: ShareHash = field(kw_only=True, compare=False)
+    remarks: Tally = field(kw_only=True, compare=False)  # its format notes here what it passes over
+
+
+@dataclass(frozen=True, slots=True)
+class ArchiveMember(HashedPiece):
+    """A file in an archive, which is read as a remote one is."""
+
+    read_range: ReadRange = field(kw_only=True, compare=False)
+    allowance: Allowance = field(kw_only=True, compare=False)  # its archive's
+
+
+def hashed(piece: Piece, remarks: Tally | None = None) -> HashedPiece:
+    values = {each.name: getattr(piece, each.name) for each in fields(Piece)}
+    return HashedPiece(**values, hash=ShareHash(*piece.hashed_bytes), remarks=Tally() if remarks is None else remarks)
+
+
+def remarks_of(piece: Piece) -> Tally:
+    return piece.remarks if isinstance(piece, HashedPiece) else Tally()
 
 
 class _LocalFile(io.FileIO):
@@ -43,17 +88,9 @@ def _show(piece: Piece, offset: int, data: bytes | memoryview) -> None:
         piece.hash.see(offset, data)
 
 
-@dataclass(frozen=True, slots=True)
-class Member(HashedPiece):
-    """A file in an archive, which is read as a remote one is."""
-
-    read_range: ReadRange = field(kw_only=True, compare=False)
-    allowance: Allowance = field(kw_only=True, compare=False)  # its archive's
-
-
 def range_reader(piece: Piece) -> ReadRange:
     """Returns a function that fetches a range of a remote file."""
-    if isinstance(piece, Member):
+    if isinstance(piece, ArchiveMember):
         return piece.read_range
     fetch = partial(hub.read_range, piece.url) if hub.is_at_a_commit(piece.url) else StoredRanges(piece.url, piece.size)
 

@@ -5,8 +5,8 @@ import tarfile
 from functools import partial
 from typing import IO, Any
 
-from beam_jobs.sources.io.archive_entries import Allowance, Entry, as_unpacked, linked, past_a_limit
-from beam_jobs.sources.io.padding import skip_padding
+from beam_jobs.sources.io.archive_entries import Allowance, ArchiveEntry, as_unpacked, linked, past_a_limit
+from beam_jobs.sources.io.joined_files import skip_padding
 from shard_format import DataError
 
 _LARGEST_HEADER = 1 << 18  # with its long names and attributes
@@ -17,7 +17,7 @@ class _Watched:
 
     def __init__(self, stream: IO[bytes]) -> None:
         self.seek, self.tell, self.seekable, self._read = stream.seek, stream.tell, stream.seekable, stream.read
-        self.room: int | None = None
+        self.room: int | None = _LARGEST_HEADER
 
     def read(self, size: int) -> bytes:
         if self.room is not None:
@@ -27,7 +27,7 @@ class _Watched:
         return self._read(size)
 
 
-def list_entries(stream: IO[bytes], allowance: Allowance) -> list[Entry]:
+def list_entries(stream: IO[bytes], allowance: Allowance) -> list[ArchiveEntry]:
     entries = _of_one_archive(stream, allowance)
     while skip_padding(stream, allowance.take_bytes):
         start = stream.tell()
@@ -41,13 +41,12 @@ def list_entries(stream: IO[bytes], allowance: Allowance) -> list[Entry]:
     return entries
 
 
-def _of_one_archive(stream: IO[bytes], allowance: Allowance) -> list[Entry]:
+def _of_one_archive(stream: IO[bytes], allowance: Allowance) -> list[ArchiveEntry]:
     """Reads from a first header through the end mark."""
     watched: Any = _Watched(stream)
-    watched.room = _LARGEST_HEADER
     archive = tarfile.TarFile(fileobj=watched)
-    entries: list[Entry] = []
-    by_name: dict[str, Entry] = {}
+    entries: list[ArchiveEntry] = []
+    by_name: dict[str, ArchiveEntry] = {}
     for info in archive:
         allowance.take(info.name, max(0, info.size + _LARGEST_HEADER - watched.room - tarfile.BLOCKSIZE))
         watched.room = _LARGEST_HEADER
@@ -56,7 +55,7 @@ def _of_one_archive(stream: IO[bytes], allowance: Allowance) -> list[Entry]:
             continue
         name = posixpath.normpath(info.name)
         opener: Any = partial(archive.extractfile, info)
-        entry = Entry(name, info.size, info.offset_data, opener if info.isfile() else None)
+        entry = ArchiveEntry(name, info.size, info.offset_data, opener if info.isfile() else None)
         if info.islnk():
             entry = linked(entry, by_name.get(posixpath.normpath(info.linkname)))
         elif info.issym():
@@ -64,12 +63,7 @@ def _of_one_archive(stream: IO[bytes], allowance: Allowance) -> list[Entry]:
         by_name[name] = entry
         entries.append(entry)
     watched.room = None
-    if not _ended_at_its_mark(stream, archive.offset):
+    stream.seek(archive.offset)
+    if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes any bad header for the end
         raise EOFError(f"at byte {archive.offset:,} of its data there is neither a header nor the end mark")
     return as_unpacked(entries)
-
-
-def _ended_at_its_mark(stream: IO[bytes], offset: int) -> bool:
-    """tarfile takes any bad header for the end."""
-    stream.seek(offset)
-    return stream.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE)

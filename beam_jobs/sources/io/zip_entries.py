@@ -7,8 +7,8 @@ import zipfile
 from functools import partial
 from typing import IO
 
-from beam_jobs.sources.io.archive_entries import Allowance, Entry, as_unpacked
-from beam_jobs.sources.io.padding import PADDING, more_after_its_end
+from beam_jobs.sources.io.archive_entries import Allowance, ArchiveEntry, as_unpacked
+from beam_jobs.sources.io.joined_files import PADDING, more_after_its_end
 from shard_format import DataError
 
 _LOCAL_HEADER = struct.Struct("<26xHH")  # the lengths of the name and the extra field, which follow
@@ -20,7 +20,7 @@ _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile
 _UNPACK_IT = "Unpack it with `unzip` or `7z x`, and give its folder."
 
 
-def list_entries(stream: IO[bytes], allowance: Allowance) -> list[Entry]:
+def list_entries(stream: IO[bytes], allowance: Allowance) -> list[ArchiveEntry]:
     try:
         archive = zipfile.ZipFile(stream)
     except (NotImplementedError, ValueError) as error:  # a version that does not exist, or a name that is garbled
@@ -32,9 +32,10 @@ def list_entries(stream: IO[bytes], allowance: Allowance) -> list[Entry]:
         name = info.filename.replace("\\", "/")  # as PowerShell writes it
         if stat.S_ISLNK(info.external_attr >> 16):
             with _open(archive, info) as link:
-                entries.append(Entry(name, 0, info.header_offset, None, points_to=os.fsdecode(link.read(_LONGEST_END))))
+                target = os.fsdecode(link.read(_LONGEST_END))
+            entries.append(ArchiveEntry(name, 0, info.header_offset, None, points_to=target))
         elif not name.endswith("/"):
-            entries.append(Entry(name, info.file_size, info.header_offset, partial(_open, archive, info)))
+            entries.append(ArchiveEntry(name, info.file_size, info.header_offset, partial(_open, archive, info)))
     _check_nothing_follows(stream, archive)
     _check_nothing_lies_between(stream, infos, archive.start_dir)
     return as_unpacked(entries)

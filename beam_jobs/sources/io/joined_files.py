@@ -1,4 +1,4 @@
-"""What tapes, `xz` and careless scripts add between the parts of a file, or after the last."""
+"""Files of several parts, and the padding that tapes, `xz` and careless scripts add between those or at the end."""
 
 import os
 from collections.abc import Callable
@@ -25,3 +25,7 @@ def more_after_its_end(what: str, end: int) -> DataError:
         f"its {what} ends at byte {end:,}, and other bytes follow. They are a later part with a damaged start, or "
         f"something that was added. If they hold no records, keep the rest: head -c {end} FILE > NEW_FILE"
     )
+
+
+def may_not_be_joined() -> DataError:
+    return DataError("it is several files that were joined, which its format does not allow. Give each by itself.")
