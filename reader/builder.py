@@ -13,11 +13,10 @@ from reader.batches.sampling import check_sources
 from reader.mixtures import Weights, held_out_settings, mixture_settings, with_caps
 from reader.ordering.order import Order
 from reader.ordering.schedule import Schedule
-from reader.ordering.timeline import Timeline
 from reader.planning import Plan, plan_run
 from reader.pytorch.keys import ToTorch, check_names
 from reader.run_file import RunFile
-from reader.settings import Ending, ReadLimits, Settings
+from reader.settings import Ending, ReadLimits, Settings, Timeline
 from reader.sources import Source
 from reader.tracing import Segment, trace_step
 from shard_format import UsageError

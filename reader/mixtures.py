@@ -11,8 +11,7 @@ import numpy as np
 
 from reader.arguments import token_count
 from reader.batches.assembly import batch_shapes
-from reader.ordering.timeline import Timeline
-from reader.settings import Cap, Settings, WeightsBy
+from reader.settings import Cap, Settings, Timeline, WeightsBy
 from reader.sources import Source
 from shard_format import UsageError
 from shard_format.io import storage

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from reader.ordering.cursor import Cursor
 from reader.ordering.schedule import Schedule, step_at, tokens_a_step
-from reader.ordering.timeline import Moment
-from reader.settings import Settings
+from reader.settings import Moment, Settings
 from reader.sources import Source
 from shard_format import UsageError
 

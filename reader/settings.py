@@ -1,22 +1,64 @@
 """All that a builder has been told."""
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum, auto
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from reader.arguments import token_count, whole
 from reader.batches.assembly import batch_shapes
-from reader.batches.placement import HostSlice, Placement
+from reader.batches.placement import Placement
 from reader.batches.sampling import sampling_shapes
 from reader.ordering.order import Order
-from reader.ordering.timeline import Timeline
 from reader.sources import Source
 from shard_format import UsageError
-from shard_format.arithmetic import ceil_div
 from shard_format.rows.layout import Layout
 
 _LARGE_BATCH = 1 << 18  # positions on one host: a second loading thread is slower at half of this, and faster from here
+T = TypeVar("T")
+
+
+class Moment(NamedTuple):
+    amount: int
+    is_in_tokens: bool = False
+
+    @classmethod
+    def of(cls, key: Any, name: str) -> "Moment":
+        """`1000` is a step, and `"20B"` or `"1000 tokens"` is a number of tokens."""
+        if isinstance(key, str) and not key.strip().isdecimal():
+            return cls(token_count(name, key), is_in_tokens=True)
+        return cls(whole(name, int(key) if isinstance(key, str) else key, 0))
+
+
+@dataclass(frozen=True)
+class Timeline(Generic[T]):
+    """A setting that changes during a run: at a step, or once the run has had so many tokens."""
+
+    first: T
+    later: tuple[tuple[Moment, T], ...] = ()
+
+    @classmethod
+    def of(cls, values: Mapping[Any, T], name: str) -> "Timeline[T]":
+        by_moment = {Moment.of(key, f"Each key of {name}"): value for key, value in values.items()}
+        if Moment(0) not in by_moment or len(by_moment) < len(values):
+            raise UsageError(f"{name} must have a value from step 0, and each step once. It has: {list(values)}.")
+        first = by_moment.pop(Moment(0))
+        return cls(first, tuple((moment, by_moment[moment]) for moment in sorted(by_moment)))
+
+    @property
+    def values(self) -> list[T]:
+        return [self.first, *(value for _, value in self.later)]
+
+    def at(self, step: int, step_of: Callable[[Moment], int]) -> T:
+        """Returns the value that began last."""
+        by_step = sorted(self.later, key=lambda change: step_of(change[0]))
+        begun = [value for moment, value in by_step if step_of(moment) <= step]
+        return begun[-1] if begun else self.first
+
+    def changes_after(self, step: int, step_of: Callable[[Moment], int]) -> list[int]:
+        return [first_step for moment, _ in self.later if (first_step := step_of(moment)) > step]
 
 
 class Ending(Enum):
@@ -25,10 +67,6 @@ class Ending(Enum):
     DROP_REMAINDER = auto()
     FILL_LAST = auto()
     PAD_FOREVER = auto()
-
-    def batches_in(self, rows: int, batch_size: int) -> int:
-        """Returns how many batches hold any of that many rows."""
-        return rows // batch_size if self is Ending.DROP_REMAINDER else ceil_div(rows, batch_size)
 
 
 class WeightsBy(StrEnum):
@@ -86,7 +124,7 @@ class Settings:
     for_sampling: bool = False
     with_text: bool = False
     first_step: int = 0
-    placement: Placement = HostSlice(0, 1)
+    placement: Placement = Placement()
     limits: ReadLimits = ReadLimits()
 
     @classmethod

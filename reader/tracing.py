@@ -3,9 +3,8 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
-from itertools import groupby
-from operator import attrgetter, itemgetter
+from functools import cache, lru_cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -169,10 +168,8 @@ def _segments(source: Source, rows: Array, batch_rows: Sequence[int]) -> Iterato
 def _read(source: Source, shards: list[int], offsets: list[int]) -> list[bytes]:
     """Returns the record at each offset of its shard. One shard is open at a time, and each is opened once."""
     places = list(zip(shards, offsets, strict=True))
-    records: dict[tuple[int, int], bytes] = {}
-    for shard, wanted in groupby(sorted(set(places)), key=itemgetter(0)):
-        reader = source.open_shard(shard)
-        records |= {place: reader.read(place[1]) for place in wanted}
+    opened = lru_cache(maxsize=1)(source.open_shard)
+    records = {(shard, offset): opened(shard).read(offset) for shard, offset in sorted(set(places))}
     return [records[place] for place in places]
 
 

@@ -10,7 +10,6 @@ The document `a b E`, then the chunk `p q r` of a document that goes on with `s`
     targets_position      0 1 2 0 1 2 0 0
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -69,7 +68,7 @@ def assemble(rows: Rows, layout: Layout, *, shift: bool) -> Batch:
     """Returns the arrays of a batch of packed rows. With `shift`, each target is the token after its input."""
     numbers = places_in_runs(rows.segment_counts) + 1  # of each segment in its row
     starts = rows.segment_starts()
-    batch = _fill_arrays(rows, _runs(rows, numbers, starts, layout.length), offset=1 if shift else 0)
+    batch = _fill_arrays(rows, _spans(rows, numbers, starts, layout.length), offset=1 if shift else 0)
     if shift:
         _end_segments(batch, rows, numbers, starts, layout.pad_id)
     batch |= {column.name: rows.values[column.name].copy() for column in layout.extra_columns}
@@ -77,8 +76,8 @@ def assemble(rows: Rows, layout: Layout, *, shift: bool) -> Batch:
 
 
 @dataclass(frozen=True)
-class _Runs:
-    """Each row as runs of positions: its segments, and then one run of padding, which may be empty.
+class _Spans:
+    """Each row as spans of positions: its segments, and then one span of padding, which may be empty.
 
     A row of 8 with segments of 3 and 2 has the lengths `[3, 2, 3]`, the numbers `[1, 2, 0]` and the starts
     `[0, 3, 8]`. Padding starts past the row's end, so that its positions come out below 0 and are raised to 0.
@@ -90,34 +89,25 @@ class _Runs:
     first_of_row: list[int]  # and one more, past the last row
 
 
-def _runs(rows: Rows, numbers: Array, starts: Array, length: int) -> _Runs:
+def _spans(rows: Rows, numbers: Array, starts: Array, length: int) -> _Spans:
     first_of_row = bounds_of(rows.segment_counts + 1)
     count = int(first_of_row[-1])
-    padding_runs = first_of_row[1:] - 1
-    segment_runs = np.arange(len(numbers)) + rows.segment_rows()  # each earlier row adds one run of padding
-    runs = _Runs(
+    padding_spans = first_of_row[1:] - 1
+    segment_spans = np.arange(len(numbers)) + rows.segment_rows()  # each earlier row adds one span of padding
+    spans = _Spans(
         lengths=np.empty(count, np.int64),
         numbers=np.zeros(count, np.int32),
         starts=np.full(count, length, np.int32),
         first_of_row=first_of_row.tolist(),
     )
-    runs.lengths[padding_runs] = length - rows.lengths
-    runs.lengths[segment_runs] = rows.segments["length"]
-    runs.numbers[segment_runs] = numbers
-    runs.starts[segment_runs] = starts
-    return runs
+    spans.lengths[padding_spans] = length - rows.lengths
+    spans.lengths[segment_spans] = rows.segments["length"]
+    spans.numbers[segment_spans] = numbers
+    spans.starts[segment_spans] = starts
+    return spans
 
 
-def _tiles(runs: _Runs, length: int) -> Iterator[tuple[slice, slice]]:
-    """Yields a few rows at a time, and the runs that make them up."""
-    row_count = len(runs.first_of_row) - 1
-    rows_at_once = max(1, _TILE // length)
-    for first in range(0, row_count, rows_at_once):
-        stop = min(first + rows_at_once, row_count)
-        yield slice(first, stop), slice(runs.first_of_row[first], runs.first_of_row[stop])
-
-
-def _fill_arrays(rows: Rows, runs: _Runs, offset: int) -> Batch:
+def _fill_arrays(rows: Rows, spans: _Spans, offset: int) -> Batch:
     """Fills the six arrays, with each target `offset` places after its input, even across a segment's end.
 
     With an offset of 1, the row `a b E p q r` gets the targets `b E p q r ?`.
@@ -130,16 +120,19 @@ def _fill_arrays(rows: Rows, runs: _Runs, offset: int) -> Batch:
     inputs, segmentation, positions, targets, target_segmentation, target_positions = arrays
     places = np.arange(length, dtype=np.int32)
     zeros = np.zeros(length, np.int32)  # faster in `maximum` than a scalar
-    for tile, own in _tiles(runs, length):
+    rows_at_once = max(1, _TILE // length)
+    for first in range(0, len(tokens), rows_at_once):
+        stop = min(first + rows_at_once, len(tokens))
+        tile, own = slice(first, stop), slice(spans.first_of_row[first], spans.first_of_row[stop])
         inputs[tile] = tokens[tile]
         targets[tile, : length - offset] = tokens[tile, offset:]
 
-        numbers = runs.numbers[own].repeat(runs.lengths[own]).reshape(-1, length)
+        numbers = spans.numbers[own].repeat(spans.lengths[own]).reshape(-1, length)
         segmentation[tile] = target_segmentation[tile] = numbers
         if trained is not None:
             target_segmentation[tile, : length - offset] *= trained[tile, offset:]
 
-        scratch = runs.starts[own].repeat(runs.lengths[own]).reshape(-1, length)
+        scratch = spans.starts[own].repeat(spans.lengths[own]).reshape(-1, length)
         np.subtract(places, scratch, out=scratch)
         np.maximum(scratch, zeros, out=scratch)
         positions[tile] = target_positions[tile] = scratch

@@ -11,14 +11,14 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from reader.batches.assembly import Batch
-from reader.batches.placement import describe
+from reader.batches.placement import Placement, describe
 from shard_format import UsageError
 from shard_format.arithmetic import Array
 
 
 @dataclass(frozen=True)
-class OnMesh:
-    """A `Placement` that delivers global `jax.Array`s."""
+class OnMesh(Placement):
+    """Delivers global `jax.Array`s."""
 
     mesh: Mesh
     spec: PartitionSpec  # for [rows, sequence]

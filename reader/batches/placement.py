@@ -1,7 +1,7 @@
 """Which rows of the global batch this host reads, and what it hands over."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -10,24 +10,27 @@ from shard_format import UsageError
 from shard_format.arithmetic import Array
 
 
-class Placement(Protocol):
-    """`lead` is the global shape before a row's own: `(batch,)`, or `(microbatches, batch / microbatches)`."""
+@dataclass(frozen=True)
+class Placement:
+    """The whole batch, as numpy, and the base of the other placements. `lead` is `Settings.lead_shape`."""
 
     def check(self, lead: tuple[int, ...], shapes: dict[str, tuple[int, ...]]) -> None:
         """Raises `UsageError` if arrays of these shapes cannot be divided among the hosts."""
 
     def own_rows(self, lead: tuple[int, ...]) -> Array:
         """Returns this host's rows along the last axis of `lead`, ascending."""
+        return np.arange(lead[-1])
 
     def deliver(self, batch: Batch, lead: tuple[int, ...], own_rows: Array) -> dict[str, Any]:
         """Turns this host's rows into what the trainer is given."""
+        return batch
 
     def agree(self, lead: tuple[int, ...], facts: dict[str, object]) -> None:
-        """Raises if the hosts' facts differ."""
+        """Raises if the hosts' facts differ. Only a mesh has a way to reach the other hosts."""
 
 
 @dataclass(frozen=True)
-class HostSlice:
+class HostSlice(Placement):
     """One of `count` equal slices of each batch, as numpy."""
 
     index: int
@@ -39,12 +42,6 @@ class HostSlice:
 
     def own_rows(self, lead: tuple[int, ...]) -> Array:
         return np.arange(lead[-1]).reshape(self.count, -1)[self.index]
-
-    def deliver(self, batch: Batch, lead: tuple[int, ...], own_rows: Array) -> dict[str, Any]:
-        return batch
-
-    def agree(self, lead: tuple[int, ...], facts: dict[str, object]) -> None:
-        """Does nothing: without a mesh there is no way to reach the other hosts."""
 
 
 def describe(lead: tuple[int, ...]) -> str:

@@ -1,14 +1,10 @@
 """Batches of prompts to sample from: one to a row, padded on the left, and on request also as text."""
 
-from collections.abc import Iterable
-from typing import Any
-
 import numpy as np
 
 from reader.batches.assembly import Batch, arrays_by_role
 from reader.sources import Source
 from shard_format import UsageError
-from shard_format.arithmetic import Array
 from shard_format.rows import kept_values
 from shard_format.rows.kinds import Role
 from shard_format.rows.layout import TOKENS, Layout, Rows
@@ -44,13 +40,9 @@ def left_padded(rows: Rows, layout: Layout) -> Batch:
 def as_text(rows: Rows, layout: Layout, model: TokenizerModel) -> Batch:
     """Returns each row's prompt, and its kept values that are not numbers. An empty row has "" and None."""
     prompts = (tokens[:length].tolist() for tokens, length in zip(rows.values[TOKENS], rows.lengths, strict=True))
-    batch = {PROMPTS: _objects(map(model.decode, prompts))}
+    batch = {PROMPTS: np.fromiter(map(model.decode, prompts), object)}
     kept = [kept_values.by_name(layout, [lines]) for lines in rows.kept]
     for column in layout.kept_columns:
         if not column.is_number:
-            batch[column.name] = _objects(own[0][column.name] if own else None for own in kept)
+            batch[column.name] = np.fromiter((own[0][column.name] if own else None for own in kept), object)
     return batch
-
-
-def _objects(values: Iterable[Any]) -> Array:
-    return np.fromiter(values, object)

@@ -3,8 +3,10 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from itertools import islice
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -42,6 +44,14 @@ class Threads:
         finally:
             for future in futures:
                 future.cancel()
+
+    def map_ahead(self, function: Callable[[Any], T], items: Iterable[Any], ahead: int) -> Iterator[T]:
+        """Yields each item's result, in order, with that many more calls submitted."""
+        futures = (self.submit(function, item) for item in items)
+        pending = deque(islice(futures, ahead))
+        while pending:
+            pending.extend(islice(futures, 1))
+            yield pending.popleft().result()
 
     def close(self) -> None:
         """Cancels what has not started, and does not wait for what has.

@@ -122,9 +122,8 @@ def _go_on_from(iterator: TrainingIterator, state: dict[str, Any], checkpoint: s
     if state and _is_the_same_order(parse_state(state)[0], parse_state(iterator.batches.get_state())[0]):
         iterator.restore(state)
     else:
-        warnings.warn(
-            f"{checkpoint} was trained on other data, or in another order. Reading starts at row 0.", stacklevel=2
-        )
+        message = f"{checkpoint} was trained on other data, or in another order. Reading starts at row 0."
+        warnings.warn(message, stacklevel=2)
 
 
 def _is_the_same_order(theirs: Schedule, ours: Schedule) -> bool:

@@ -21,20 +21,20 @@ def steps_of(schedule: Schedule, now: int, source: Source, row: int, tokens: ran
 
     Only the phases in this snapshot of the source count. A reading that was skipped has no step.
     """
-    found: list[int] = []
     number = source.numbering.number_of(row)
     if number is None:
-        return found
+        return []
+    found: set[int] = set()
     end = schedule.end(Ending.FILL_LAST)
     stops = [*(phase.step for phase in schedule.phases[1:]), _PAST_ANY_RUN if end is None else end]
     for phase, stop in zip(schedule.phases, stops, strict=True):
         cursor = phase.cursors[source.id] if source.id in phase.shares else None
         if cursor and cursor.snapshot == source.snapshot and number < cursor.rows:
             for steps in _steps_by_epoch(schedule, phase, range(phase.step, stop), source, number, tokens):
-                found += steps
+                found.update(steps)
                 if steps and steps[0] >= now:
-                    return sorted(set(found))
-    return sorted(set(found))
+                    return sorted(found)
+    return sorted(found)
 
 
 def _steps_by_epoch(

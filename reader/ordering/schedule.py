@@ -16,8 +16,7 @@ from reader.ordering.cursor import WHOLE_ROWS, Cursor, Cut
 from reader.ordering.interleave import SHARE_BITS
 from reader.ordering.order import Order, next_rows
 from reader.ordering.phase import Phase, Steering
-from reader.ordering.timeline import Moment
-from reader.settings import Ending, Settings, WeightsBy
+from reader.settings import Ending, Moment, Settings, WeightsBy
 from reader.sources import Source
 from shard_format import UsageError
 from shard_format.arithmetic import Array, ceil_div
@@ -69,7 +68,9 @@ class Schedule:
         phase = self.phases[-1]
         if phase.rows is None or ending is Ending.PAD_FOREVER:
             return None
-        return phase.step + ending.batches_in(phase.rows, phase.batch_size)
+        if ending is Ending.DROP_REMAINDER:
+            return phase.step + phase.rows // phase.batch_size
+        return phase.step + ceil_div(phase.rows, phase.batch_size)
 
     def step_leaving(self, rows: float, since: int) -> int:
         """In a run that ends, returns the first step at which no more than so many rows are left."""

@@ -1,10 +1,11 @@
 """The PyTorch dataset that a builder gives, and a DataLoader that keeps its place."""
 
 import copy
+import os
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -20,13 +21,46 @@ from reader.io.pool import ShardPool
 from reader.ordering.schedule import Schedule
 from reader.progress import Progress
 from reader.pytorch.keys import ToTorch, with_transformers_keys
-from reader.pytorch.ranks import World, in_world, launched_as, process_group
 from reader.settings import Settings
 from shard_format import UsageError
 from shard_format.io.native_calls import native_call
 
 _WORKER = "worker"  # in the state of one worker, as torchdata's StatefulDataLoader saves it
 _USE_LOADER = "Read through dataset.loader(num_workers=N), which keeps the place"
+
+
+World = tuple[int, int]  # this process's rank, and the number of processes
+
+
+def process_group() -> World | None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return None
+
+
+def _launched_as() -> World:
+    """Returns what torchrun has told the process, which may not have joined its group yet."""
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return 0, 1
+
+
+def _in_world(settings: Settings, world: World) -> Settings:
+    """Returns the settings with this process's slice. A rank and a world size that were given come first."""
+    placement = cast(ToTorch, settings.placement)
+    count = placement.world_size or world[1]
+    index = placement.rank
+    if index is None:
+        if count not in (1, world[1]) and world[1] > 1:
+            raise UsageError(
+                f"There are {world[1]} processes for a world_size of {count}. Give to_torch() the rank too."
+            )
+        index = world[0] % count
+    if index >= count:
+        raise UsageError(f"rank must be below the world_size {count}, not {index}.")
+    settings = replace(settings, placement=replace(placement, index=index, count=count))
+    settings.check_placement(with_lengths=False)
+    return settings
 
 
 class TorchDataset(Progress, IterableDataset):
@@ -155,7 +189,7 @@ class TorchDataset(Progress, IterableDataset):
 
     def _in_its_world(self) -> Settings:
         """The group is looked up late, as a dataset is often built before its process joins one."""
-        return in_world(self._settings, process_group() or self._parents_world or launched_as())
+        return _in_world(self._settings, process_group() or self._parents_world or _launched_as())
 
     def _moved(self) -> None:
         self._first_step = self._step
@@ -184,7 +218,8 @@ class TorchDataset(Progress, IterableDataset):
         with closing(ShardPool(settings)) as pool, closing(Threads(settings.loading_threads)) as threads:
             source = Batches(settings, self._schedule, pool, self._step)
             weakref.finalize(source, pool.close)  # at exit, before modules lose their globals
-            yield from self._loaded(source, stride, ahead, threads)
+            indices, load = range(0, len(source), stride), partial(self._load, source)
+            yield from threads.map_ahead(load, indices, ahead) if ahead else map(load, indices)
 
     def _counted(self, start: Callable[[], Iterator[Any]], stride: int = 1, offset: int = 0) -> Iterator[Any]:
         """Yields the batches of a pass and keeps its step. After a move, `start` gives those from the new place."""
@@ -201,28 +236,12 @@ class TorchDataset(Progress, IterableDataset):
         if (worker := get_worker_info()) and worker.id == 0 and not self._is_one_workers_place:
             self._has_ended_uncounted.fill_(True)
 
-    def _loaded(self, source: Batches, stride: int, ahead: int, threads: Threads) -> Iterator[Any]:
-        @native_call()
-        def load(index: int) -> Any:
-            if get_worker_info() and self._latest_move != self._moves:
-                raise UsageError(f"The dataset has moved since its DataLoader's workers started. {_USE_LOADER}.")
-            return self._as_tensors(source[index])
-
-        indices = range(0, len(source), stride)
-        if not ahead:
-            yield from map(load, indices)
-            return
-        pending: deque[Any] = deque()
-        for index in indices:
-            pending.append(threads.submit(load, index))
-            if len(pending) > ahead:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-
-    def _as_tensors(self, batch: Batch) -> Any:
+    @native_call()
+    def _load(self, source: Batches, index: int) -> Any:
         """Returns a dict, or with microbatches a list of them, as their lengths may differ."""
-        settings = self._settings
+        if get_worker_info() and self._latest_move != self._moves:
+            raise UsageError(f"The dataset has moved since its DataLoader's workers started. {_USE_LOADER}.")
+        batch, settings = source[index], self._settings
         if not settings.microbatches:
             return model_inputs(batch, settings)
         microbatches = ({key: array[number] for key, array in batch.items()} for number in range(settings.microbatches))

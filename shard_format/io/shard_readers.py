@@ -27,8 +27,7 @@ class LocalShard:
         with _errors_naming_shard(path):
             self._reader = open_local(path)
             mark = local_mark(path)
-        check_row_count(path, shard, self._reader.num_records())
-        _check_mark(path, shard, mark)
+        check_shard(path, shard, self._reader.num_records(), mark)
 
     def read(self, row: int) -> bytes:
         try:
@@ -45,8 +44,7 @@ class RemoteShard:
         self._path = path
         with _errors_naming_shard(path):
             self._file = RemoteArrayRecord(shard.bytes, partial(storage.read_range, path, timeout=timeout), shard.rows)
-        check_row_count(path, shard, self._file.record_count)
-        _check_mark(path, shard, self._file.mark)
+        check_shard(path, shard, self._file.record_count, self._file.mark)
         self.memory_bytes = self._file.memory_bytes
 
     def read(self, row: int) -> bytes:
@@ -71,13 +69,11 @@ def whole_shard(path: str, size: int, sha256: str, timeout: float | None = None)
         yield reader
 
 
-def check_row_count(path: str, shard: Shard, found: int) -> None:
-    if found != shard.rows:
-        raise DatasetError(f"Shard {path} holds {found} rows where {shard.rows} were written.")
-
-
-def _check_mark(path: str, shard: Shard, found: int) -> None:
-    if shard.mark not in (0, found):
+def check_shard(path: str, shard: Shard, rows: int, mark: int | None = None) -> None:
+    """Compares a file with the index. One whose checksum is right needs no `mark`."""
+    if rows != shard.rows:
+        raise DatasetError(f"Shard {path} holds {rows} rows where {shard.rows} were written.")
+    if mark is not None and shard.mark not in (0, mark):
         raise DatasetError(f"Shard {path} is damaged, or another file has taken its place. {REPAIR_REMEDY}")
 
 

@@ -19,7 +19,8 @@ import pytest
 
 from reader import DatasetError, GrainPipelineBuilder, SlowReadWarning
 from reader.io.concurrency import Threads
-from reader.io.remote import cache, downloads, entries, rows
+from reader.io.remote import cache, downloads, rows
+from reader.sources import Source
 from shard_format.snapshot import Snapshot
 from tests.fixtures import ROOT, documents, same, take
 from tests.pinned.test_format_1 import EXPECTED, GOLDEN, as_lists
@@ -216,7 +217,7 @@ def test_readers_that_share_a_cache_download_each_shard_once(bucket, remote, man
 
 def test_a_reader_that_is_suspended_in_a_download_holds_up_no_other_for_long(remote, many, cache_folder, monkeypatch):
     monkeypatch.setattr(cache, "_DOWNLOAD_SECONDS", 0.05)
-    first_shard = entries.entry_name(Snapshot.open(many).shard(0).sha256)
+    first_shard = downloads._entry_of(Source.open(many), 0).name
     with cache.ShardCache(cache_folder, None).sole_download(first_shard):
         assert same(next(batches(remote, "unshuffled")), next(batches(many, "unshuffled")))
 
@@ -304,7 +305,7 @@ def test_a_cache_that_cannot_be_used_gives_the_right_batches_and_a_warning(remot
 
     (tmp_path / "file").touch()
     if fault == "full":
-        monkeypatch.setattr(downloads, "download", no_space)
+        monkeypatch.setattr(downloads, "_entry_bytes", no_space)
     if fault == "locked":  # by a process that was suspended
         monkeypatch.setattr(cache, "_LOCK_SECONDS", 0.05)
         monkeypatch.setattr(cache, "_try_lock", lambda descriptor: False)

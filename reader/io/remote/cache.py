@@ -117,7 +117,7 @@ class ShardCache:
         """Grows a file to that size, and first evicts what it must. The file's size is then its claim on the budget."""
         with self._locked() as usage:
             added = _charge(size) - (_charge(path.stat().st_size) if path.exists() else 0)
-            used = _read_count(usage)
+            used = int.from_bytes(os.pread(usage, 8, 0), "little")
             if used + added > self.budget:
                 used = self._evict(down_to=int(self.budget * _KEPT_BY_AN_EVICTION) - added)
                 _write_count(usage, used)
@@ -234,10 +234,6 @@ def _is_alive(reader: Path) -> bool:
             return not _try_lock(file.fileno())
     except FileNotFoundError:
         return False
-
-
-def _read_count(usage: int) -> int:
-    return int.from_bytes(os.pread(usage, 8, 0), "little")
 
 
 def _write_count(usage: int, count: int) -> None:

@@ -1,17 +1,35 @@
-"""Brings whole shards into the cache, ahead of need or on demand, and holds those that are in use."""
+"""Brings whole shards into the cache, ahead of need or on demand, and holds those that are in use.
 
+The cache keeps a shard as an *entry*, of which any row can be read with no index in memory and no descriptor kept open:
+
+    each row's record | for each row: uint64 offset, uint32 length, uint32 CRC-32, seeded with the row's number
+
+Opening an ArrayRecord file parses its whole footer, which is too slow when thousands of shards are in use at once.
+"""
+
+import os
+import struct
 import threading
-from collections.abc import Iterable
+import zlib
+from collections.abc import Generator, Iterable
 from contextlib import closing, suppress
 from typing import NamedTuple
 
 from reader.io.concurrency import KeyedLocks, Threads, with_retries
 from reader.io.remote.cache import ShardCache
-from reader.io.remote.entries import bytes_a_row, download, entry_name, read_row
 from reader.settings import ReadLimits
 from reader.sources import Source
 from shard_format import DatasetError
+from shard_format.io.native_calls import native_call
+from shard_format.io.shard_readers import check_shard, whole_shard
+from shard_format.manifest import Manifest
+from shard_format.rows.codec import EMPTY_ROW
+from shard_format.rows.layout import SEGMENT
+from shard_format.snapshot import Snapshot
+from shard_format.tally import Count
 
+_LINE = struct.Struct("<QII")
+_ROWS_AT_ONCE = 256
 _MOST_DOWNLOADS = 16
 _BYTES_IN_FLIGHT = 512 << 20  # a shard is in memory until its checksum is known
 
@@ -56,7 +74,7 @@ class Downloads:
         """Returns a row, or None if its shard is not held, or has been lost or damaged on the local disk."""
         entry = self._entry(source, shard)
         try:
-            return read_row(self.cache.held_path(entry.name), row, entry.rows)
+            return _read_row(self.cache.held_path(entry.name), row, entry.rows)
         except FileNotFoundError:
             return None
         except OSError:
@@ -88,10 +106,50 @@ class Downloads:
         snapshot = entry.source.snapshot_on_disk()
         with self.cache.sole_download(entry.name):
             if not self.cache.hold(entry.name):  # or another process has just fetched it
-                with closing(download(snapshot, entry.shard, self._limits.timeout)) as content:
+                with closing(_entry_bytes(snapshot, entry.shard, self._limits.timeout)) as content:
                     self.cache.add(entry.name, entry.rows * bytes_a_row(snapshot.manifest), content)
 
 
 def _entry_of(source: Source, shard: int) -> _Entry:
+    """Another layout must take another ending than `v1`, as releases may share a cache."""
     stored = source.snapshot_on_disk().shard(shard)
-    return _Entry(source, shard, entry_name(stored.sha256), stored.rows)
+    return _Entry(source, shard, f"{stored.sha256}.v1", stored.rows)
+
+
+def bytes_a_row(manifest: Manifest) -> int:
+    """Estimates what a dataset's average row takes in an entry."""
+    token_bytes = manifest.tokens * sum(column.width for column in manifest.layout.columns)
+    segment_bytes = manifest.counts[Count.SEGMENTS] * SEGMENT.itemsize
+    return (token_bytes + segment_bytes) // manifest.rows + len(EMPTY_ROW) + _LINE.size + 1
+
+
+def _entry_bytes(snapshot: Snapshot, number: int, timeout: float) -> Generator[bytes]:
+    """Fetches a shard, and yields the bytes of its entry."""
+    shard, path = snapshot.shard(number), snapshot.shard_path(number)
+    table, offset = bytearray(), 0
+    with whole_shard(path, shard.bytes, shard.sha256, timeout) as reader:
+        check_shard(path, shard, reader.num_records())
+        for first in range(0, shard.rows, _ROWS_AT_ONCE):
+            with native_call():
+                records = reader.read(first, min(first + _ROWS_AT_ONCE, shard.rows))
+            for row, record in enumerate(records, first):
+                table += _LINE.pack(offset, len(record), zlib.crc32(record, row))
+                offset += len(record)
+            yield b"".join(records)
+    yield bytes(table)
+
+
+def _read_row(path: str, row: int, rows: int) -> bytes:
+    """Reads one of an entry's `rows` records. Raises `OSError` if the disk, or someone's hand, has changed it."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        line_offset = os.lseek(descriptor, 0, os.SEEK_END) - (rows - row) * _LINE.size
+        line = os.pread(descriptor, _LINE.size, line_offset) if line_offset >= 0 else b""
+        if len(line) == _LINE.size:
+            offset, length, checksum = _LINE.unpack(line)
+            record = os.pread(descriptor, length, offset) if offset + length <= line_offset else b""
+            if record and zlib.crc32(record, row) == checksum:
+                return record
+    finally:
+        os.close(descriptor)
+    raise OSError(f"{path} is damaged")

@@ -4,12 +4,13 @@ import os
 import threading
 import time
 import warnings
+from collections import OrderedDict
 from collections.abc import Sequence
+from concurrent.futures import CancelledError
 from itertools import zip_longest
 from pathlib import Path
 
-from reader.io.concurrency import Threads
-from reader.io.remote.by_row import RowRequests
+from reader.io.concurrency import KeyedLocks, Threads, with_retries
 from reader.io.remote.cache import ShardCache, default_folder
 from reader.io.remote.downloads import Downloads
 from reader.io.remote.working_sets import SlowReadWarning, as_many_as_fit, sources_to_cache
@@ -17,11 +18,14 @@ from reader.ordering.order import Order, Window, windows_ahead
 from reader.ordering.schedule import Schedule
 from reader.settings import ReadLimits
 from reader.sources import RowAddress, Source
-from shard_format import UsageError
+from shard_format import DatasetError, UsageError
+from shard_format.io.shard_readers import RemoteShard
 
 _THREADS = 64
 _STEPS_AHEAD = 16
 _STEPS_BETWEEN_LOOKS = 4
+_FOOTER_BYTES = 128 << 20  # about 5 million rows' worth
+_SMALLEST_CHARGE = 4096
 _SECONDS_WITHOUT_THE_CACHE = 30  # after it has failed
 
 
@@ -33,7 +37,7 @@ class RemoteRows:
         self._cached: set[str] = set()
         self._cache_failed_at: float | None = None
         self._looking = threading.Lock()
-        self._last_look: tuple[Schedule, int] | None = None
+        self._last_look: tuple[Schedule | None, int] = (None, 0)
         self._windows: list[Window] = []
         try:
             cache = _open_cache(limits)
@@ -47,7 +51,9 @@ class RemoteRows:
     def look_ahead(self, schedule: Schedule, sources: dict[str, Source], step: int) -> None:
         """Starts to fetch the shards that the steps from this one on will need, and releases those before it."""
         with self._looking:
-            if self._downloads is None or not self._is_time_to_look(schedule, step):
+            last_schedule, last_step = self._last_look
+            has_just_looked = schedule is last_schedule and abs(step - last_step) < _STEPS_BETWEEN_LOOKS
+            if self._downloads is None or has_just_looked:
                 return
             self._last_look = (schedule, step)
             by_source = [
@@ -76,12 +82,6 @@ class RemoteRows:
         self._by_row.close()
         if self._downloads:
             self._downloads.close()
-
-    def _is_time_to_look(self, schedule: Schedule, step: int) -> bool:
-        if self._last_look is None:
-            return True
-        last_schedule, last_step = self._last_look
-        return schedule is not last_schedule or abs(step - last_step) >= _STEPS_BETWEEN_LOOKS
 
     def _from_cache(self, addresses: Sequence[RowAddress]) -> list[bytes | None]:
         if self._downloads is None:
@@ -121,3 +121,56 @@ def _warn_of_failed_cache(error: OSError) -> None:
         SlowReadWarning,
         stacklevel=2,
     )
+
+
+class RowRequests:
+    """Keeps the footers of the shards that were used last, so that most rows need no second request."""
+
+    def __init__(self, limits: ReadLimits) -> None:
+        self._limits = limits
+        self._opening = KeyedLocks()
+        self._lock = threading.Lock()
+        self._shards: OrderedDict[tuple[Source, int], RemoteShard] = OrderedDict()
+        self._bytes = 0
+        self._is_closed = False
+
+    def read(self, source: Source, shard: int, row: int) -> bytes:
+        return with_retries(self._limits.attempts, lambda: self._read_once((source, shard), row))
+
+    def close(self) -> None:
+        """Lets the requests under way end, and repeats none of them."""
+        self._is_closed = True
+
+    def _read_once(self, key: tuple[Source, int], row: int) -> bytes:
+        if self._is_closed:
+            raise CancelledError
+        try:
+            return self._opened(key).read(row)
+        except DatasetError:  # the fault may lie in the footer that was fetched
+            with self._lock:
+                self._forget(key)
+            raise
+
+    def _opened(self, key: tuple[Source, int]) -> RemoteShard:
+        with self._opening[key]:
+            with self._lock:
+                if key in self._shards:
+                    self._shards.move_to_end(key)
+                    return self._shards[key]
+            source, shard = key
+            snapshot = source.snapshot_on_disk()
+            opened = RemoteShard(snapshot.shard_path(shard), snapshot.shard(shard), self._limits.timeout)
+            with self._lock:
+                self._shards[key] = opened
+                self._bytes += _charge(opened)
+                while self._bytes > _FOOTER_BYTES:
+                    self._forget(next(iter(self._shards)))
+            return opened
+
+    def _forget(self, key: tuple[Source, int]) -> None:
+        if key in self._shards:
+            self._bytes -= _charge(self._shards.pop(key))
+
+
+def _charge(shard: RemoteShard) -> int:
+    return max(shard.memory_bytes, _SMALLEST_CHARGE)

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 
 from reader.io.remote.cache import SMALLEST_CHARGE, size_text
-from reader.io.remote.entries import bytes_a_row
+from reader.io.remote.downloads import bytes_a_row
 from reader.ordering.order import Order, Window
 from reader.sources import Source
 

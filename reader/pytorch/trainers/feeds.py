@@ -17,11 +17,9 @@ from reader.batches.assembly import has_targets
 from reader.builder import GrainPipelineBuilder
 from reader.ordering.order import Order
 from reader.ordering.schedule import Schedule
-from reader.ordering.timeline import Timeline
-from reader.pytorch.dataset import TorchDataset
+from reader.pytorch.dataset import TorchDataset, World
 from reader.pytorch.keys import ToTorch, check_names
-from reader.pytorch.ranks import World
-from reader.settings import Ending, Settings
+from reader.settings import Ending, Settings, Timeline
 from shard_format import UsageError
 from shard_format.arithmetic import ceil_div
 

@@ -13,11 +13,11 @@ from unittest.mock import patch
 
 import torch
 import transformers
+from accelerate.utils import gather_object
 from transformers.trainer_utils import unwrap_peft_model
 
-from reader.pytorch.dataset import TorchDataset
+from reader.pytorch.dataset import TorchDataset, World
 from reader.pytorch.keys import MODEL_KEYS
-from reader.pytorch.ranks import World
 from reader.pytorch.trainers.feeds import (
     SOURCE,
     EvaluationFeed,
@@ -26,11 +26,10 @@ from reader.pytorch.trainers.feeds import (
     newest_whole_checkpoint,
     settings_of,
 )
-from reader.pytorch.trainers.leaks import refuse_if_it_leaks
-from reader.pytorch.trainers.means import Means, Measured
 from reader.pytorch.trainers.refusals import (
     refuse_another_parallelism,
     refuse_another_tokenizer,
+    refuse_if_it_leaks,
     refuse_unknown_ids,
     refuse_unusable,
     warn_of_unused,
@@ -39,6 +38,28 @@ from reader.settings import Settings
 from shard_format import UsageError
 from shard_format.arithmetic import ceil_div
 from shard_format.rows.layout import NO_LOSS
+
+Measured = dict[str, tuple[float, int]]  # for each name, a mean and the number of things that it is over
+
+
+class Means:
+    """Means over all ranks and batches, in which each target or pair counts once."""
+
+    def __init__(self) -> None:
+        self._totals: dict[str, tuple[float, int]] = {}  # each name's sum and count
+
+    def add(self, measured: Measured, prefix: str = "") -> None:
+        for name, (mean, count) in measured.items():
+            if count:
+                total, so_far = self._totals.get(prefix + name, (0.0, 0))
+                self._totals[prefix + name] = total + mean * count, so_far + count
+
+    def over_all_ranks(self) -> dict[str, float]:
+        """Every rank must call it."""
+        everyones = Means()
+        for theirs in gather_object([self._totals]):
+            everyones.add({name: (total / count, count) for name, (total, count) in theirs.items()})
+        return {name: total / count for name, (total, count) in everyones._totals.items()}
 
 
 class Trainer(transformers.Trainer):

@@ -11,8 +11,7 @@ import torch
 import trl
 
 from reader.pytorch.trainers.feeds import Inputs
-from reader.pytorch.trainers.means import Measured
-from reader.pytorch.trainers.trainer import Trainer
+from reader.pytorch.trainers.trainer import Measured, Trainer
 from reader.settings import Settings
 from shard_format import UsageError
 
