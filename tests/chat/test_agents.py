@@ -5,10 +5,9 @@ import random
 import re
 
 import pytest
-import transformers
 
 from beam_jobs.chat.templates.formatting import ChatFormatter
-from shard_format import UsageError
+from shard_format import DataError, UsageError
 from shard_format.reasons import Drop, Note
 from tests.fixtures import (
     CASES,
@@ -21,7 +20,6 @@ from tests.fixtures import (
     needs_data,
     previewed,
     said,
-    small_tokenizer,
     summary,
     write_jsonl,
 )
@@ -52,20 +50,6 @@ def calling(*calls, content="", **more):
 
 
 @pytest.fixture(scope="module")
-def small(tmp_path_factory):
-    """Has Qwen3's template and markers, and gpt-oss's markers, but loads at once."""
-    specials = [f"<|{name}|>" for name in "im_start im_end start end message channel call return".split()]  # noqa: SIM905
-    added = [f"<{end}{name}>" for name in ("think", "tool_call", "tool_response") for end in ("", "/")]
-    template = (TEMPLATES / "qwen3.jinja").read_text()
-    return small_tokenizer(tmp_path_factory.mktemp("qwen"), specials, added, template, eos_token="<|im_end|>")
-
-
-@pytest.fixture(scope="module")
-def qwen(small):
-    return transformers.AutoTokenizer.from_pretrained(small)
-
-
-@pytest.fixture(scope="module")
 def render(qwen):
     def run(messages, tools=None, template=None, **variables):
         source = template and (TEMPLATES / f"{template}.jinja").read_text()
@@ -76,12 +60,12 @@ def render(qwen):
 
 
 @pytest.fixture
-def look(tmp_path, small):
+def look(tmp_path, qwen_like):
     def run(records, template=None, **settings):
         own = {"chat_template": TEMPLATES / f"{template}.jinja"} if template else {}
         source = write_jsonl(tmp_path / "in.jsonl", records)
         shown, preview = previewed(
-            source, **{"tokenizer": small, "task": "sft", "max_target_length": 4096} | own | settings
+            source, **{"tokenizer": qwen_like, "task": "sft", "max_target_length": 4096} | own | settings
         )
         return shown, said(preview)
 
@@ -311,9 +295,10 @@ def test_a_long_chat_is_expanded_only_as_far_as_a_row_goes(look, monkeypatch):
     assert 1 < len(trained(shown)) <= len(renders) < len(trained(shown)) + 4
 
 
-def test_a_label_that_may_be_a_class_stops_the_job_and_both_remedies_work(look):
+def test_a_label_that_may_be_a_class_stops_the_job_and_both_remedies_work(look, mill):
     records = case("label-col", "int.jsonl")
-    assert re.search('--where "label = 1".*--columns', look(records)[0][0])
+    with pytest.raises((DataError, UsageError), match='--where "label = 1".*--columns'):
+        mill(records, task="sft")
     assert list(map(trained, look(records, where="label = 1")[0])) == [[], ["positive"]]
     assert list(map(trained, look(records, columns="messages")[0])) == [["negative"], ["positive"]]
 
@@ -376,10 +361,10 @@ def test_windows_train_each_turn_that_can_fit_once_with_as_much_history_as_fits(
     assert f"{left_out} {Note.TURN_FITS_NO_WINDOW}" in remarks
 
 
-def test_windows_suit_a_template_that_insists_on_turns_and_are_only_for_sft(mill, cli, small):
+def test_windows_suit_a_template_that_insists_on_turns_and_are_only_for_sft(mill, cli, qwen_like):
     demo = [user("mill " * 100, is_demo=True), say("Shown.", is_demo=True)]
     records = [chat(*demo, *(f"Turn {number} " + "mill " * (150 if number == 5 else 4) for number in range(8)))]
-    settings = {"tokenizer": small, "chat_template": TEMPLATES / "mistral.jinja", "overlong": "windows"}
+    settings = {"tokenizer": qwen_like, "chat_template": TEMPLATES / "mistral.jinja", "overlong": "windows"}
     dataset = mill(records, task="sft", max_target_length=130, **settings)
     assert sorted(re.findall(r"« ?Turn (\d)", "".join(masked_texts(dataset)))) == ["1", "3", "7"]
     assert (summary(dataset)["records_kept"], cli("verify", dataset, "--deep")[0]) == (1, 0)
@@ -388,6 +373,7 @@ def test_windows_suit_a_template_that_insists_on_turns_and_are_only_for_sft(mill
 
 
 @needs_data
+@pytest.mark.slow
 def test_swe_agents_runs_are_read_and_every_step_is_trained_in_windows(render):
     histories = [json.loads(path.read_text())["history"] for path in sorted((DATA / "agents").glob("*.traj"))]
     settings = {"tokenizer": QWEN3, "task": "sft"}
@@ -398,11 +384,12 @@ def test_swe_agents_runs_are_read_and_every_step_is_trained_in_windows(render):
     assert windows[1].count("SETTING: You are") > 1
 
 
-def test_a_dataset_of_0_2_knows_its_chats_as_that_release_read_them(released, tmp_path, small, cli):
+@pytest.mark.slow
+def test_a_dataset_of_0_2_knows_its_chats_as_that_release_read_them(released, tmp_path, qwen_like, cli):
     records = [{"question": f"Why {n}?", "context": f"Rain {n}.", "answer": "So.", "label": n % 2} for n in range(24)]
     write_jsonl(tmp_path / "raw/a.jsonl", records)
     line = ["prepare", "--task=sft", "--input", tmp_path / "raw", "--output", dataset := tmp_path / "out", "--append"]
-    line += ["--tokenizer", small, "--max-target-length=128", "--holdout-fraction=0.5"]
+    line += ["--tokenizer", qwen_like, "--max-target-length=128", "--holdout-fraction=0.5"]
     released(RELEASE, *line)
 
     def numbers(folder, pattern):

@@ -21,7 +21,6 @@ from tests.fixtures import (
     needs_assets,
     same,
     segments,
-    small_tokenizer,
     summary,
 )
 
@@ -39,15 +38,6 @@ def answer(text, trained=True):
 @pytest.fixture(scope="module")
 def sft(mill):
     return lambda source, **settings: mill(source, **{"task": "sft", "max_target_length": 2048} | settings)
-
-
-@pytest.fixture(scope="module")
-def qwen_like(tmp_path_factory):
-    """Qwen3's template and markers, on the small vocabulary."""
-    added = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
-    return small_tokenizer(
-        tmp_path_factory.mktemp("qwen"), added=added, template=(TEMPLATES / "qwen3.jinja").read_text()
-    )
 
 
 def test_every_record_shape_gives_the_same_example(sft):
@@ -122,6 +112,7 @@ def test_content_cannot_forge_a_turn_unless_it_is_trusted(sft, qwen_like):
 
 
 @needs_assets
+@pytest.mark.slow
 def test_gemmas_own_terminator_is_trained_and_there_is_one_bos(sft):
     model = TOKENIZERS / "tokenizer.gemma"
     dataset = sft(

@@ -2,14 +2,12 @@
 
 import numpy as np
 import pytest
-import transformers
 
 from reader import GrainPipelineBuilder
 from shard_format.reasons import Drop
 from tests.fixtures import (
     CASES,
     GPT2,
-    TOKENIZERS,
     chat,
     everything,
     marked,
@@ -20,7 +18,6 @@ from tests.fixtures import (
     write_jsonl,
 )
 
-QWEN3 = TOKENIZERS / "qwen3-tokenizer"
 SCHEMA = {"type": "object", "properties": {"port": {"type": "string"}}}
 TIDE = {"name": "tide", "description": "Tide times.", "parameters": SCHEMA}
 ASK = {"role": "user", "content": "Tides?"}
@@ -146,24 +143,23 @@ TOOL_LAYOUTS = {
 
 
 @needs_assets
-def test_every_layout_of_a_chat_with_tools_gives_what_transformers_makes_of_the_plain_one(look):
-    oracle = transformers.AutoTokenizer.from_pretrained(QWEN3)
-    expected = oracle.apply_chat_template(PLAIN["messages"], PLAIN["tools"], tokenize=False)
-    (plain, *others), remarks = look([PLAIN, *TOOL_LAYOUTS.values()], tokenizer=QWEN3)
+def test_every_layout_of_a_chat_with_tools_gives_what_transformers_makes_of_the_plain_one(look, qwen_like, qwen):
+    expected = qwen.apply_chat_template(PLAIN["messages"], PLAIN["tools"], tokenize=False)
+    (plain, *others), remarks = look([PLAIN, *TOOL_LAYOUTS.values()], tokenizer=qwen_like)
     assert plain.replace("«", "").replace("»", "") == expected.replace("<|im_start|>", "<").replace("<|im_end|>", ">")
     assert others == [plain] * len(others)
     assert "warning" not in remarks
 
 
 @needs_assets
-def test_a_calls_arguments_are_found_or_the_record_is_rejected(look):
-    for text in look("tool-arguments-emptied", tokenizer=QWEN3)[0]:
+def test_a_calls_arguments_are_found_or_the_record_is_rejected(look, qwen_like):
+    for text in look("tool-arguments-emptied", tokenizer=qwen_like)[0]:
         assert '"arguments": {"port": "Northport"}' in text
-    assert "not valid JSON" in look("tool-arguments-not-json", tokenizer=QWEN3)[0][0]
+    assert "not valid JSON" in look("tool-arguments-not-json", tokenizer=qwen_like)[0][0]
     unknown = [chat("a", say("", tool_calls=[{"name": "tide", "kwargs": {"port": "North"}}]))]
-    assert "it has `kwargs` and none of" in look(unknown, tokenizer=QWEN3)[0][0]
-    assert look("parallel-calls-split", tokenizer=QWEN3)[0][0].count("<assistant") == 2
-    assert "<tool_response>\nnoon\n</tool_response>" in look("tool-result-block", tokenizer=QWEN3)[0][0]
+    assert "it has `kwargs` and none of" in look(unknown, tokenizer=qwen_like)[0][0]
+    assert look("parallel-calls-split", tokenizer=qwen_like)[0][0].count("<assistant") == 2
+    assert "<tool_response>\nnoon\n</tool_response>" in look("tool-result-block", tokenizer=qwen_like)[0][0]
 
 
 @pytest.mark.parametrize(
@@ -182,7 +178,9 @@ def test_a_loss_that_cannot_be_honoured_is_rejected_and_an_unknown_key_is_named(
         say("b", train_detail=detail),
         say([{"type": "text", "text": "b", "train": False}]),
     ]
-    assert not any("«" in text for text in look([chat("a", answer) for answer in records])[0])
+    shown, _ = look([chat("a", answer) for answer in records])
+    causes = ["`loss_scale` is 0.5", "it has `train_detail`", "a part has `train`"]
+    assert [cause in text for cause, text in zip(causes, shown, strict=True)] == [True] * 3
     _, remarks = look([chat("a", say("b", skip_loss=True, rating=5))])
     assert "message keys rating: 1, skip_loss: 1" in remarks
     assert "These message keys were not read: skip_loss." in remarks
@@ -235,14 +233,21 @@ def test_a_records_variables_reach_the_template_and_unused_ones_are_named(look):
 
 
 @needs_assets
-def test_a_records_variable_moves_the_start_of_its_mask(look):
+def test_a_records_variable_moves_the_start_of_its_mask(look, qwen_like):
     records = [chat("a", "b") | {"chat_template_kwargs": {"enable_thinking": value}} for value in (False, True)]
-    without, with_thinking = look(records, tokenizer=QWEN3)[0]
+    without, with_thinking = look(records, tokenizer=qwen_like)[0]
     assert without.endswith("</think>\n\n«b>»\n")
     assert with_thinking.endswith("«<think>\n\n</think>\n\nb>»\n")
 
 
 def test_a_glued_answer_gets_a_warning(look):
+    record = {"prompt": "the mill wh", "completion": "eel"}
+    assert "fused" in look([record], chat_template="none")[1]
+    assert "fused" not in look([record], chat_template="none", prompt_template="{prompt}\n")[1]
+
+
+@pytest.mark.slow
+def test_alpacas_answers_are_glued_to_its_prompts_by_gpt_2(look):
     assert "fused" in look("alpaca-base-glued", tokenizer=GPT2)[1]
     assert "fused" not in look("alpaca-base-glued", tokenizer=GPT2, prompt_template="{instruction} {input}\n")[1]
 
@@ -290,17 +295,17 @@ def test_pairs_of_strings_get_the_template(look):
 
 
 @needs_assets
-def test_a_tools_result_in_a_pairs_answer_has_no_loss(mill, cli):
+def test_a_tools_result_in_a_pairs_answer_has_no_loss(mill, cli, qwen_like, qwen):
     trajectory = {
         "prompt": [ASK],
         "chosen": [say("", tool_calls=[call("North")]), result("12"), say("Noon.")],
         "rejected": [say("No.")],
     }
-    settings = {"task": "dpo", "tokenizer": QWEN3, "max_target_length": 256}
+    settings = {"task": "dpo", "tokenizer": qwen_like, "max_target_length": 512}
     dataset = mill([trajectory], **settings)
-    batch, oracle = everything(dataset), transformers.AutoTokenizer.from_pretrained(QWEN3)
+    batch = everything(dataset)
     real = batch["chosen_mask"][0] == 1
-    shown = marked(batch["chosen_ids"][0][real], batch["chosen_loss_mask"][0][real], oracle.decode)
+    shown = marked(batch["chosen_ids"][0][real], batch["chosen_loss_mask"][0][real], qwen.decode)
     assert shown.startswith("«<tool_call>")
     assert (
         "</tool_call><|im_end|>»\n<|im_start|>user\n<tool_response>\n12\n</tool_response><|im_end|>\n<|im_start|>assistant\n«"

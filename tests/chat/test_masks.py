@@ -19,6 +19,7 @@ from tests.fixtures import (
 )
 
 TWO = chat("a", "b", "c", "d")
+LARGE_TOKENIZERS = [pytest.param(name, marks=pytest.mark.slow) for name in ("tokenizer_llama3.tiktoken", None)]
 
 
 @pytest.fixture
@@ -99,7 +100,7 @@ def test_a_named_template_that_cannot_be_used_blocks_only_the_chats_that_need_it
 
 
 @needs_assets
-@pytest.mark.parametrize("name", ["tokenizer_llama3.tiktoken", "tokenizer.llama2", None])
+@pytest.mark.parametrize("name", ["tokenizer.llama2", *LARGE_TOKENIZERS])
 def test_markers_that_are_not_tokens_are_named_and_adding_them_stops_a_forgery(mill, cli, name):
     case = CASES / "chats/markers-not-in-vocabulary"
     settings = {"tokenizer": TOKENIZERS / name if name else GPT2, "task": "sft", "chat_template": case / "t.jinja"}

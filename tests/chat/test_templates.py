@@ -13,15 +13,19 @@ TABLE = re.findall(r"^\| ([a-z0-9_, ]+) \| (.+) \|$", PAGE, re.MULTILINE)
 DOCUMENTED = {name: refusals for names, refusals in TABLE for name in names.split(", ")}
 OTHER_TABLE = re.findall(r"^\| (\w+/[^|]+) \| (.+) \|$", PAGE, re.MULTILINE)
 OTHERS = {name: refusals for names, refusals in OTHER_TABLE for name in names.split(", ")}
+# From families that differ in their headers, terminators, tool calls and reasoning.
+SAMPLE = ("glm4moe", "gptoss", "mistral_v2", "idefics3", "deepseekv3", "llama3_1", "qwen3_v2")
+NAMES = [pytest.param(name, marks=() if name in SAMPLE else pytest.mark.slow) for name in conformance.template_names()]
 
 
-@pytest.mark.parametrize("name", conformance.template_names())
+@pytest.mark.parametrize("name", NAMES)
 def test_a_real_template_is_exact_but_for_its_documented_refusals(name):
     assert conformance.refusals(conformance.check(TEMPLATES / f"{name}.jinja")) == DOCUMENTED[name]
 
 
 @needs_data
 @pytest.mark.parametrize("name", conformance.other_templates())
+@pytest.mark.slow
 def test_a_template_from_elsewhere_is_exact_on_all_that_transformers_renders(name):
     outcomes = conformance.check(conformance.other_templates()[name])
     assert conformance.our_refusals(outcomes) == OTHERS.get(name, "none")
@@ -29,6 +33,7 @@ def test_a_template_from_elsewhere_is_exact_on_all_that_transformers_renders(nam
 
 def test_the_page_lists_every_template_and_its_totals_are_the_tables():
     assert sorted(DOCUMENTED) == conformance.template_names()
+    assert DOCUMENTED.keys() >= set(SAMPLE)
     runs = len(DOCUMENTED) * len(conformance.CHATS)
     kinds = [kinds for cell in DOCUMENTED.values() for kinds in re.findall(r"(?:^|; )([a-z, ]+):", cell)]
     refused = sum(len(each.split(", ")) for each in kinds)

@@ -53,6 +53,7 @@ def test_a_folder_from_save_to_disk_opens_by_split(mill, tmp_path):
         mill(tmp_path / "saved", split="dev")
 
 
+@pytest.mark.slow
 def test_a_hub_dataset_opens_by_config_split_and_revision_and_its_token_is_never_kept(tmp_path, tokenizer):
     hub, newer = Hub(TOKEN), write_jsonl(tmp_path / "x", ["newer"]).read_bytes()
     first = {
@@ -80,7 +81,9 @@ def test_a_hub_dataset_opens_by_config_split_and_revision_and_its_token_is_never
     assert not any(TOKEN.encode() in file.read_bytes() for file in tmp_path.glob("out/**/*") if file.is_file())
 
 
-@pytest.mark.parametrize("source", ["hf:org/set", "hf://datasets/org/set/data/*.jsonl"])
+@pytest.mark.parametrize(
+    "source", [pytest.param("hf:org/set", marks=pytest.mark.slow), "hf://datasets/org/set/data/*.jsonl"]
+)
 def test_the_hub_is_listed_once_and_its_rate_limit_is_waited_out(tmp_path, tokenizer, source):
     hub, requests, limited = Hub(TOKEN), [], set()
     files = {f"data/train-{n:02d}.jsonl": write_jsonl(tmp_path / "x", documents(9, n)).read_bytes() for n in range(30)}

@@ -29,6 +29,7 @@ def store(emulator):
     emulator.fault = lambda *_: None
 
 
+@pytest.mark.slow
 def test_input_output_tokenizer_and_recipe_can_all_be_remote(store, mill, tokenizer, tmp_path, cli):
     source = write_jsonl(tmp_path / "a.jsonl", documents(60))
     storage.write("gs://bucket/raw/a.jsonl", source.read_bytes())

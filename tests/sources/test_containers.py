@@ -190,7 +190,9 @@ def test_later_streams_are_read_or_named(tmp_path):
     folder = FILES / "xz-bz2-later-streams-lost"
     first_stream = lzma.decompress((folder / "padded.jsonl.xz").read_bytes())
     assert len(read(folder / "padded.jsonl.xz")) == 2 * len(first_stream.splitlines())
-    assert [read(folder / f"damaged.jsonl.{suffix}") for suffix in ("xz", "bz2")] == [None, None]
+    for suffix in ("xz", "bz2"):
+        with pytest.raises(DataError, match=rf"damaged\.jsonl\.{suffix}.*(other bytes follow|cut short, damaged)"):
+            list(read_piece(*opened(folder / f"damaged.jsonl.{suffix}")))
     assert len(read(FILES / "concatenated-tar/both.tar.gz")) == 60
     path = FILES / "sound-file-called-damaged/trailing.jsonl.gz"
     with pytest.raises(DataError, match="other bytes follow.*head -c 228 FILE"):

@@ -154,7 +154,8 @@ def test_a_large_compressed_file_becomes_several_bounded_blocks(mill, tmp_path):
     docs = documents(200)
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(write_jsonl(tmp_path / "plain", docs).read_bytes()))
     dataset = mill(tmp_path / "a.jsonl.gz", block_bytes=8000)
-    assert summary(dataset)["shards"] > 3
+    most_in_a_block = 1.5 * 8000 + max(map(len, docs))  # a block has slack, and the record that fills it
+    assert summary(dataset)["shards"] >= sum(map(len, docs)) / most_in_a_block > 3
     assert texts(dataset) == docs
 
 

@@ -21,6 +21,7 @@ from shard_format import DataError, UsageError
 from tests.fixtures import (
     CASES,
     GPT2,
+    TEMPLATES,
     TOKENIZERS,
     chat,
     documents,
@@ -37,6 +38,8 @@ from tests.fixtures import (
 from tokenmill.cli import main
 
 FILES = CASES / "files"
+LLAMAS_CONFIG = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
+QWEN3 = TEMPLATES / "qwen3.jinja"
 
 
 @pytest.fixture
@@ -220,7 +223,7 @@ def test_hugging_faces_json_type_gives_the_rows_of_json_lines(look, tmp_path, na
 
     source = FILES / f"json-feature/{name}.parquet"
     records = list(datasets.Dataset.from_parquet(str(source), cache_dir=tmp_path))
-    settings = {"task": "sft", "tokenizer": TOKENIZERS / "qwen3-tokenizer"}
+    settings = {"task": "sft", "chat_template": QWEN3, "max_target_length": 4096}
     shown, _ = look(source, **settings)
     assert shown == look(write_jsonl(tmp_path / "a.jsonl", records), **settings)[0]
     assert all("ok<|im_end|>»" in text for text in shown)
@@ -228,8 +231,8 @@ def test_hugging_faces_json_type_gives_the_rows_of_json_lines(look, tmp_path, na
 
 @needs_assets
 def test_nulls_that_arrow_added_reach_no_schema_and_no_call(look):
-    shown, _ = look("arrow-nulls-in-jsonl/calls.jsonl", task="sft", tokenizer=TOKENIZERS / "qwen3-tokenizer")
-    assert "null" not in "".join(shown)
+    shown, _ = look("arrow-nulls-in-jsonl/calls.jsonl", task="sft", chat_template=QWEN3, max_target_length=4096)
+    assert all("«" in text and "null" not in text for text in shown)
     assert '"arguments": {"city": "Oslo"}' in shown[0]
 
 
@@ -285,7 +288,8 @@ def test_labels_are_honoured_however_late_the_first_come(mill):
         mill(records, columns="ids", bos_every_chunk=True)
     with pytest.raises(DataError, match="`labels` masks some tokens"):
         mill(mill(records, columns="ids"), bos_every_chunk=True)
-    assert mill(mill(records[:9], columns="ids", add_bos=True, add_eos=True), bos_every_chunk=True)
+    unmasked = mill(records[:9], columns="ids", add_bos=True, add_eos=True)
+    assert summary(mill(unmasked, bos_every_chunk=True))["records_kept"] == 9
 
 
 def test_labels_that_are_shifted_are_rejected_and_ignoring_them_warns(mill):
@@ -314,7 +318,8 @@ def test_a_file_that_cannot_be_read_as_it_is_named_gives_the_cause(look, name, c
 
 
 def test_the_remedies_for_those_work(look, tmp_path):
-    assert look(shutil.copy(FILES / "gzip-under-plain-name/docs.jsonl", tmp_path / "docs.jsonl.gz"))[0]
+    renamed = shutil.copy(FILES / "gzip-under-plain-name/docs.jsonl", tmp_path / "docs.jsonl.gz")
+    assert look(renamed)[0] == ["Pears ripen off the tree.", "The ferry leaves at dawn."]
     inputs = [
         FILES / "utf16-csv-skipped/data/a.csv",
         {"path": FILES / "utf16-csv-skipped/data/b.csv", "encoding": "utf-16"},
@@ -472,7 +477,7 @@ def test_token_files_of_llm_c_and_nanogpt_are_read_by_the_advice_given():
 
 
 @needs_assets
-@pytest.mark.parametrize("config", [None, {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}])
+@pytest.mark.parametrize("config", [None, pytest.param(LLAMAS_CONFIG, marks=pytest.mark.slow)])
 def test_a_folder_with_only_a_sentencepiece_model_is_a_tokenizer(tmp_path, config):
     (folder := tmp_path / "tokenizer").mkdir()
     shutil.copy(TOKENIZERS / "tokenizer.llama2", folder / "tokenizer.model")

@@ -3,6 +3,7 @@
 import gzip
 import io
 import random
+import re
 
 import gcsfs
 import pytest
@@ -179,6 +180,7 @@ def test_every_request_gives_a_refusals_cause_and_remedy(monkeypatch, tmp_path, 
 
 
 @pytest.mark.parametrize("line", ["inspect {}", "verify {}", "prepare --input {} --output x --max-target-length 8"])
+@pytest.mark.slow
 def test_the_command_says_it_in_one_line(line, tmp_path):
     with as_cloud_storage(lambda *_: failure(401, "Anonymous caller")):
         done = command(*line.format("gs://bucket/a").split(), cwd=tmp_path)
@@ -186,12 +188,13 @@ def test_the_command_says_it_in_one_line(line, tmp_path):
     assert "no valid credentials" in done.stderr
 
 
-def test_an_outage_is_not_reported_as_damage(bucket, web, cli):
+def test_a_shard_that_is_refused_is_not_reported_as_damage(bucket, web, cli):
     remote = bucket.upload(web, "web")
     bucket.fault = lambda name: failure(403) if ".array_record" in name else None
-    status, _, errors = cli("verify", remote)
+    status, output, errors = cli("verify", remote)
     assert (status, len(errors.splitlines())) == (1, 1)
     assert "access is denied" in errors
+    assert not re.search("damaged|missing|--repair", output + errors)
 
 
 def test_a_web_server_that_serves_no_ranges_is_read_whole(mill, tmp_path):

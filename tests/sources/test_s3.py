@@ -31,7 +31,8 @@ def server():
     s3fs.S3FileSystem.clear_instance_cache()
 
 
-def test_a_nightly_job_and_every_tool_work_on_s3(mill, tokenizer, tmp_path, cli):
+@pytest.mark.slow
+def test_a_nightly_job_with_workers_and_then_repair_clean_and_export_work_on_s3(mill, tokenizer, tmp_path, cli):
     source = write_jsonl(tmp_path / "a.jsonl", documents(60))
     storage.write("s3://bucket/raw/a.jsonl", source.read_bytes())
     dataset = "s3://bucket/out"
@@ -105,6 +106,7 @@ def test_a_file_that_another_client_has_added_is_read():
     assert storage.read("s3://bucket/shared/b") == b"b"
 
 
+@pytest.mark.slow
 def test_a_multipart_upload_with_a_large_unread_column_is_known_after_a_rename(mill, tmp_path):
     rng = random.Random(0)
     pq.write_table(pa.table({"text": documents(4), "raw": [rng.randbytes(3 << 20) for _ in range(4)]}), tmp_path / "a")

@@ -5,6 +5,7 @@ import shutil
 import struct
 from dataclasses import replace
 from itertools import groupby
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -95,8 +96,12 @@ def test_ranges_of_any_size_give_each_document_once(tmp_path, web, eos, seed):
             assert found == [(number, ids if len(ids) <= 9 else None) for number, ids in enumerate(documents)]
 
 
-def test_offsets_past_32_bits(mill, tmp_path, web, documents, eos):
+@pytest.mark.slow
+def test_a_pairs_offsets_may_pass_32_bits(mill, tmp_path, documents):
     assert stored(mill(write_pair(tmp_path / "a", documents, first_byte=2**32 - 1000))) == list(enumerate(documents, 1))
+
+
+def test_a_range_of_bare_tokens_may_start_past_32_bits(tmp_path, web, eos):
     with (tmp_path / "b.npy").open("wb") as file:
         file.seek(4 * 2**32)
         file.write(np.array([eos, 5, 6, eos], "<u4").tobytes())
@@ -157,7 +162,11 @@ def test_a_moved_pair_is_known_and_repairs_its_shards(mill, cli, tmp_path, docum
     write_pair(tmp_path / "new/b", documents[:5])
     mill(tmp_path / "new", block_bytes=3000, output=dataset, append=True)
     assert summary(dataset)["records_kept"] == 125
-    assert cli("verify", dataset, "--sample", "all")[0] == 0
+    expected = stored(dataset)
+    for shard in Path(dataset).glob("shards/*"):
+        shard.unlink()
+    assert cli("verify", dataset, "--repair", "--deep", "--sample", "all")[0] == 0
+    assert stored(dataset) == expected
 
 
 @pytest.mark.parametrize(

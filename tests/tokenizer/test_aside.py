@@ -41,6 +41,7 @@ def test_a_failure_keeps_its_cause(function, kind, message):
         call_aside(function, list)
 
 
+@pytest.mark.slow
 def test_a_job_is_the_same_wherever_its_tokenizer_was_loaded(mill, tokenizer, tmp_path):
     source = write_jsonl(tmp_path / "a.jsonl", ["the mill <|new|>"])
     settings = {"tokenizer": tokenizer, "max_target_length": 64, "add_tokens": "<|new|>"}

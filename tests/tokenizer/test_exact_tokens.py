@@ -17,10 +17,16 @@ KNOWN_CASES = [
     "\u088f's",
     "\U00011935\U00011930",
 ]
+SAMPLE = [("gpt2", "gigatoken"), ("smollm2", "fastokens"), ("llama2", "gigatoken")]  # those that load soonest
+CASES = [
+    pytest.param(*case, marks=() if case in SAMPLE else pytest.mark.slow)
+    for case in differential.CASES
+    if case[0] != "gemma"
+]
 
 
 @needs_assets
-@pytest.mark.parametrize(("name", "engine"), [case for case in differential.CASES if case[0] != "gemma"])
+@pytest.mark.parametrize(("name", "engine"), CASES)
 def test_no_generated_text_differs_from_the_tokenizers_own_library(name, engine):
     generated = [*KNOWN_CASES, *differential.sweep(step=1999), *differential.generated(3000, seed=0)]
     differing, share_by_the_engine = differential.differences(name, engine, generated)
@@ -85,7 +91,9 @@ def test_the_end_of_a_blocks_one_long_document_is_always_audited(mill, monkeypat
     docs, real = documents(3000), engines.ENGINES["gigatoken"]
     docs[1234] = " ".join(map(str, range(1100)))
     monkeypatch.setitem(engines.ENGINES, "gigatoken", load)
-    assert docs[1234] in texts(mill(docs, max_target_length=4096))
+    dataset = mill(docs, max_target_length=4096)
+    assert docs[1234] in texts(dataset)
+    assert any("the reference redid" in warning for warning in summary(dataset)["warnings"])
 
 
 def test_a_unigram_model_breaks_ties_as_transformers_does(mill):
@@ -96,6 +104,7 @@ def test_a_unigram_model_breaks_ties_as_transformers_does(mill):
 
 
 @needs_assets
+@pytest.mark.slow
 def test_two_million_spaces_give_the_same_tokens_on_both_paths(mill, cli):
     docs, settings = ["hello" + " " * 2_000_000 + "world"], {"max_target_length": 2048}
     fast = mill(docs, tokenizer=TOKENIZERS / "tokenizer_llama3.tiktoken", **settings)
@@ -104,6 +113,7 @@ def test_two_million_spaces_give_the_same_tokens_on_both_paths(mill, cli):
 
 
 @needs_assets
+@pytest.mark.slow
 def test_an_added_token_that_only_normalising_reveals_is_found_as_transformers_finds_it(mill, tmp_path):
     oracle = transformers.AutoTokenizer.from_pretrained(TOKENIZERS / "qwen3-tokenizer")
     oracle.add_tokens(["caf\u00e9"])

@@ -37,7 +37,7 @@ def documents_of(mill, tokenizer):
     [
         (GPT2, "gigatoken"),
         (SMOLLM, "fastokens"),
-        pytest.param(TOKENIZERS / "qwen3-tokenizer", "gigatoken", marks=needs_assets),
+        pytest.param(TOKENIZERS / "qwen3-tokenizer", "gigatoken", marks=[needs_assets, pytest.mark.slow]),
     ],
 )
 def test_hugging_face_tokens_are_transformers_own_with_specials_as_text(mill, name, engine):
@@ -54,7 +54,7 @@ def test_a_unigram_model_has_no_fast_engine_and_still_keeps_specials_as_text(mil
 
 
 @needs_assets
-@pytest.mark.parametrize("name", ["tokenizer.llama2", "tokenizer.gemma3"])
+@pytest.mark.parametrize("name", ["tokenizer.llama2", pytest.param("tokenizer.gemma3", marks=pytest.mark.slow)])
 def test_sentencepiece_tokens_are_sentencepieces_own(mill, name):
     expected = sentencepiece.SentencePieceProcessor(str(TOKENIZERS / name)).encode(TEXTS, add_bos=True, add_eos=True)
     assert documents_of(mill, TOKENIZERS / name) == (expected, "gigatoken")
@@ -114,6 +114,7 @@ def test_the_reference_redoes_a_block_on_which_the_engine_fails(mill, monkeypatc
 
 
 @needs_assets
+@pytest.mark.slow
 def test_a_long_document_whose_excerpts_are_cut_mid_word_raises_no_alarm(mill):
     digits = "".join(random.Random(0).choices("0123456789", k=2_000_001))  # Llama 3 groups them by three
     too_much_for_the_reference = "hello" + " " * 2_000_000 + "world"
