@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from beam_jobs.bad_records import Dropped
+    from beam_jobs.document import Document
     from beam_jobs.job import Job
     from beam_jobs.plan.launch import launch
-    from beam_jobs.recipe.recipe import Recipe
+    from beam_jobs.recipe import Recipe
     from beam_jobs.runners.prepare import prepare
     from beam_jobs.transforms import (
         BatchRecords,
@@ -32,6 +33,7 @@ __all__ = [
     "CommitDataset",
     "DeduplicateInputs",
     "DeduplicateRecords",
+    "Document",
     "Dropped",
     "FilterRecords",
     "FormatAndTokenize",
@@ -50,9 +52,10 @@ __all__ = [
     "prepare",
 ]
 _MODULES = {
+    "Document": "document",
     "Dropped": "bad_records",
     "Job": "job",
-    "Recipe": "recipe.recipe",
+    "Recipe": "recipe",
     "launch": "plan.launch",
     "prepare": "runners.prepare",
 }

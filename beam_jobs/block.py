@@ -1,24 +1,25 @@
 """What flows through the pipeline: work units, and the blocks of records that they are read into.
 
-Unit → ExampleBlock → ChunkBlock → RowBlock → a shard
-  read       tokenize         pack       write
+Unit → DocumentBlock → ChunkBlock → RowBlock → a shard
+  read        tokenize         pack       write
 """
 
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field, fields, replace
-from itertools import compress
 from typing import Any, Self, TypeVar
 
 import msgspec
 import numpy as np
 
-from beam_jobs.bad_records import BadRecord
+from beam_jobs.bad_records import BadRecord, Dropped
+from beam_jobs.document import Document
 from beam_jobs.hashes import Hashes
 from shard_format.arithmetic import Array
 from shard_format.manifest import HOLDOUT
 from shard_format.reasons import Drop, cause_without_text
-from shard_format.rows.layout import NO_TOKEN, PARTS, SEGMENT, Chunks
-from shard_format.tables.attachments import Attachment, DroppedRecord, Place, RecordId
+from shard_format.rows.places import Place, packed
+from shard_format.rows.segments import NO_TOKEN, SEGMENT, Chunks
+from shard_format.tables.attachments import Attachment, DroppedRecord, RecordId, valid_text
 from shard_format.tables.inputs import BlockLimits, Piece
 from shard_format.tally import Count, Group, Tally
 
@@ -87,93 +88,80 @@ class Block:
     tally: Tally = field(default_factory=Tally)
     rejects: list[Reject] = field(default_factory=list)
     drops: list[DroppedRecord] = field(default_factory=list)
-    ids: dict[Place, RecordId] = field(default_factory=dict)
-    kept: dict[Place, bytes] = field(default_factory=dict)  # each example's line of kept values
     first_pass: tuple[Attachment, ...] | None = None  # its share of its unit's
-    hashes: Hashes | None = None  # of the examples that reached the tokenizer
-    moved: set[int] = field(
-        default_factory=set
-    )  # its lots that are on the other side: see `snapshots/corrections/sides.py`
+    moved: set[int] = field(default_factory=set)  # its lots that are on the other side: see `corrections/sides.py`
+    # These are of the documents that reached the tokenizer.
+    hashes: Hashes | None = None
+    ids: dict[Place, RecordId] = field(default_factory=dict)
+    payloads: dict[str, dict[Place, bytes]] = field(default_factory=dict)  # by the payload's name
 
     def copy(self, **changes: Any) -> Self:
-        """Returns a block that a stage may count in. Beam requires that the given one is left as it was."""
+        """Returns a block that a step may count in. Beam requires that the given one is left as it was."""
         return replace(self, tally=self.tally.copy(), rejects=list(self.rejects), drops=list(self.drops), **changes)
 
-    def piece_of(self, place: Place) -> Piece:
-        return self.pieces[place[0] % PARTS]
+    def set_aside(self, document: Document, problem: Dropped | BadRecord) -> None:
+        """Lists and counts a document that gives no segment."""
+        place = document.place
+        if isinstance(problem, BadRecord):
+            self.tally.reject(problem.reason)
+            self.rejects.append(Reject(place.piece, place.record, problem.cause, problem.remedy))
+        else:
+            detail = valid_text(problem.detail)
+            self._drop(DroppedRecord(*place.packed, str(problem.reason), document.id, detail, hits=problem.hits))
 
-    def drop(self, dropped: DroppedRecord) -> None:
+    def _drop(self, dropped: DroppedRecord) -> None:
         self.tally.drop(dropped.reason)
         for benchmark in {hit.benchmark for hit in dropped.hits}:
             self.tally.add(Group.HITS, benchmark)
-        self.drops.append(msgspec.structs.replace(dropped, id=self.ids.get(dropped.place)))
-
-    def reject(self, piece: int, record: int, bad: BadRecord) -> None:
-        self.tally.reject(bad.reason)
-        self.rejects.append(Reject(piece % PARTS, record, bad.cause, bad.remedy))
+        self.drops.append(dropped)
 
     def becomes(self, kind: type[Next], **contents: Any) -> Next:
-        """Returns the same block at its next stage, with new contents."""
+        """Returns the same block at its next step, with new contents."""
         common = {each.name: getattr(self, each.name) for each in fields(Block)}
         return kind(**common, **contents)
 
 
 @dataclass(kw_only=True)
-class ExampleBlock(Block):
-    """Before tokenizing. An example is what the task took from a record, such as a text or a chat."""
+class DocumentBlock(Block):
+    """Before tokenizing. Until `by_split`, the main split's block has the held-out documents too."""
 
-    examples: list[Any] = field(default_factory=list)
-    example_pieces: list[int] = field(default_factory=list)
-    example_records: list[int] = field(default_factory=list)
-    held_out: set[Place] = field(default_factory=set)  # these are still in the main split's block
-    lots: dict[Place, int] = field(default_factory=dict)  # which decided that
-    essences: dict[Place, int] = field(default_factory=dict)  # those that are known so far: see `hashes.py`
-    raw_hashes: dict[Place, tuple[int, ...]] = field(default_factory=dict)  # from before the formatter
-    as_read_by_0_2: dict[Place, Any] = field(default_factory=dict)  # the examples that were others then
-    is_filtered: bool = False
-
-    def place_of(self, example: int) -> Place:
-        return self.example_pieces[example], self.example_records[example]
+    documents: list[Document] = field(default_factory=list)
+    is_curated: bool = False  # the stages have run
+    is_filtered: bool = False  # and any duplicates have gone
 
     def places(self) -> list[Place]:
-        return list(zip(self.example_pieces, self.example_records, strict=True))
+        return [document.place for document in self.documents]
 
-    def only(self, are_chosen: list[bool], **changes: Any) -> Self:
-        """Returns a copy with some of the examples."""
-        return self.copy(
-            examples=list(compress(self.examples, are_chosen)),
-            example_pieces=list(compress(self.example_pieces, are_chosen)),
-            example_records=list(compress(self.example_records, are_chosen)),
-            **changes,
-        )
+    def only(self, is_wanted: Callable[[Document], object], **changes: Any) -> Self:
+        """Returns a copy with some of the documents. The others are not counted as anything."""
+        return self.copy(documents=list(filter(is_wanted, self.documents)), **changes)
 
     def without(self, verdicts: Iterable[DroppedRecord]) -> Self:
-        """Returns a copy in which these examples have been dropped."""
+        """Returns a copy in which these documents have been dropped."""
         by_place = {verdict.place: verdict for verdict in verdicts}
-        places = self.places()
-        block = self.only([place not in by_place for place in places])
-        for place in filter(by_place.__contains__, places):
-            block.drop(by_place[place])
+        block = self.copy(documents=[])
+        for document in self.documents:
+            if verdict := by_place.get(document.place):
+                block._drop(msgspec.structs.replace(verdict, id=document.id))
+            else:
+                block.documents.append(document)
         return block
 
     def with_moved(self, lots: Container[int]) -> Self:
-        """Returns the block with the examples that have these lots on the other side of the holdout."""
-        moved = {place: lot for place, lot in self.lots.items() if lot in lots}
-        return replace(self, held_out=self.held_out ^ moved.keys(), moved=set(moved.values()))
+        """Returns the block with the documents that have these lots on the other side of the holdout."""
+        documents = [
+            each.copy(is_held_out=not each.is_held_out) if each.lot in lots else each for each in self.documents
+        ]
+        moved = {each.lot for each in documents if each.lot is not None and each.lot in lots}
+        return replace(self, documents=documents, moved=moved)
 
     def by_split(self) -> tuple[Self, Self]:
-        """Returns the main block and the held-out one. The main split has read every record, and dropped those."""
-        are_held_out = [place in self.held_out for place in self.places()]
-        main = self.only([not is_held_out for is_held_out in are_held_out], held_out=set())
-        main.tally.drop(Drop.HELD_OUT.value, sum(are_held_out))
-        held_out = self.only(are_held_out, held_out=set(), split=HOLDOUT, first_pass=None, moved=set())
-        return main, replace(held_out, tally=Tally({Count.RECORDS_READ: sum(are_held_out)}), rejects=[], drops=[])
-
-    def drop_example(self, example: int, reason: str) -> None:
-        self.drop(DroppedRecord(*self.place_of(example), str(reason)))
-
-    def reject_example(self, example: int, bad: BadRecord) -> None:
-        self.reject(*self.place_of(example), bad)
+        """Held-out records count as dropped in the main block, so its totals still add up."""
+        main = self.only(lambda document: not document.is_held_out)
+        held_out = self.only(lambda document: document.is_held_out, split=HOLDOUT, first_pass=None, moved=set())
+        count = len(held_out.documents)
+        main.tally.drop(Drop.HELD_OUT.value, count)
+        return main, replace(held_out, tally=Tally({Count.RECORDS_READ: count}), rejects=[], drops=[])
 
     def note_lengths(self, lengths: Array, row_length: int) -> None:
         """Counts the examples by their length in tokens, and what does not fit a row."""
@@ -185,13 +173,12 @@ class ExampleBlock(Block):
         self.tally[Count.EXAMPLES_OVER_LENGTH] += int(np.count_nonzero(excess))
         self.tally[Count.TOKENS_OVER_LENGTH] += int(excess.sum())
 
-    def segments(self, examples: Array, lengths: Array) -> Array:
-        """Returns a segment of each length, which names its example's record and has no next token."""
-        segments = np.zeros(len(examples), SEGMENT)
+    def segments(self, owners: Array, lengths: Array) -> Array:
+        """Returns a segment of each length, with no next token. `owners` are the numbers of their documents."""
+        segments = np.zeros(len(owners), SEGMENT)
         segments["length"] = lengths
         segments["next"] = NO_TOKEN
-        segments["piece"] = np.array(self.example_pieces, np.int64)[examples]
-        segments["record"] = np.array(self.example_records, np.int64)[examples]
+        segments["piece"], segments["record"] = packed(self.places())[owners].T
         return segments
 
 

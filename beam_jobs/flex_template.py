@@ -10,11 +10,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.recipe import Recipe
 from shard_format import TokenmillError
 
 _PARAMETERS = {"recipe": "A YAML recipe on gs://. The other parameters override its keys."} | {
-    name: str(field.description).removesuffix(" May be repeated.")
+    name: str(field.description)
     for name, field in Recipe.model_fields.items()
     if name != "workers"  # Dataflow's own options decide that
 }

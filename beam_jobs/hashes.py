@@ -6,14 +6,14 @@ is a document's text or a chat's opening question, whatever its case and spacing
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Self
 
 import numpy as np
 import xxhash
 
 from shard_format.arithmetic import Array
-from shard_format.tables.attachments import Attachment, Kind, Place, load_array
+from shard_format.rows.places import Place, packed, unpacked
+from shard_format.tables.attachments import Attachment, Kind, load_array
 
 UNKNOWN = 0  # in the place of a hash that was not made
 _RAW = 0x9E3779B97F4A7C15
@@ -66,8 +66,8 @@ class Hashes:
         cls, places: Sequence[Place], contents: Iterable[bytes], essences: Array, others: Iterable[tuple[Place, int]]
     ) -> Self:
         own = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, contents)), "<u8")[::2]
-        more = ((*place, value) for place, value in others)
-        lines = np.concatenate([_table(more, 3), np.column_stack([_table(places, 2), own])])
+        more = ((*place.packed, value) for place, value in others)
+        lines = np.concatenate([np.array(list(more), "<u8").reshape(-1, 3), np.column_stack([packed(places), own])])
         steps = np.diff(lines[:, :2], axis=0, prepend=np.uint64(0))
         return cls(lines[:, 2], steps, np.pad(essences, (len(lines) - len(own), 0)))
 
@@ -84,7 +84,7 @@ class Hashes:
 
     def essences_by_place(self) -> dict[Place, int]:
         are_known = self.essences != UNKNOWN
-        places = map(tuple, self.steps.cumsum(axis=0)[are_known].tolist())
+        places = unpacked(*self.steps.cumsum(axis=0)[are_known].T)
         return dict(zip(places, self.essences[are_known].tolist(), strict=True))
 
     def among(self, hashes: Collection[int]) -> list[tuple[Place, int]]:
@@ -92,7 +92,7 @@ class Hashes:
         is_found = np.isin(self.values, np.fromiter(hashes, np.uint64, len(hashes)))
         if not is_found.any():
             return []
-        places = map(tuple, self.steps.cumsum(axis=0)[is_found].tolist())
+        places = unpacked(*self.steps.cumsum(axis=0)[is_found].T)
         return list(zip(places, self.values[is_found].tolist(), strict=True))
 
     def places_with(self, hashes: Collection[int]) -> set[Place]:
@@ -101,14 +101,10 @@ class Hashes:
     def all_at(self, places: Collection[Place]) -> list[tuple[Place, int]]:
         """Returns every hash that it has for these places."""
         own = self.steps.cumsum(axis=0)
-        likely = np.isin(own[:, 1], np.array([record for _, record in places], np.uint64))
-        found, wanted = zip(map(tuple, own[likely].tolist()), self.values[likely].tolist(), strict=True), set(places)
+        likely = np.isin(own[:, 1], packed(places)[:, 1])
+        found, wanted = zip(unpacked(*own[likely].T), self.values[likely].tolist(), strict=True), set(places)
         return [(place, value) for place, value in found if place in wanted]
 
     def at(self, places: Collection[Place]) -> dict[Place, int]:
         """Returns the examples' own hashes, for those of the places that it has."""
         return dict(self.all_at(places))
-
-
-def _table(lines: Iterable[Sequence[int]], width: int) -> Array:
-    return np.fromiter(chain.from_iterable(lines), "<u8").reshape(-1, width)

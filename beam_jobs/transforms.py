@@ -1,4 +1,4 @@
-"""The stages as Beam transforms. Each takes the `Job` that `launch` returns.
+"""The steps as Beam transforms. Each takes the `Job` that `launch` returns.
 
     pipeline | Prepare(job)
 
@@ -18,21 +18,20 @@ from typing import Any
 import apache_beam as beam
 
 from beam_jobs.block import Block
-from beam_jobs.dofns import deduplicating
-from beam_jobs.dofns import preparing as steps
+from beam_jobs.dofns import deduplicating, preparing
 from beam_jobs.job import Job
 from shard_format import UsageError
 
 _OWN_BLOCK_BYTES = 16 << 20
 
 
-class _Stage(beam.PTransform):
+class _Transform(beam.PTransform):
     def __init__(self, job: Job) -> None:
         super().__init__()
         self.job = job
 
 
-class ReadInputs(_Stage):
+class ReadInputs(_Transform):
     """Reads the recipe's input files as blocks, without the records that its curation drops."""
 
     def expand(self, begin: Any) -> Any:
@@ -40,14 +39,14 @@ class ReadInputs(_Stage):
         return begin | PlanInputs(job) | DeduplicateInputs(job) | ReadUnits(job) | FilterRecords(job)
 
 
-class PlanInputs(_Stage):
+class PlanInputs(_Transform):
     """Gives the work that the recipe's input files need. Work that has receipts is not done again."""
 
     def expand(self, begin: Any) -> Any:
-        return begin | beam.Impulse() | "Plan" >> beam.ParDo(steps.PlanWork(self.job))
+        return begin | beam.Impulse() | "Plan" >> beam.ParDo(preparing.PlanWork(self.job))
 
 
-class DeduplicateInputs(_Stage):
+class DeduplicateInputs(_Transform):
     """With `dedup`, reads the work a first time, and gives it again with its drops. Only hashes cross a shuffle."""
 
     def expand(self, work: Any) -> Any:
@@ -56,24 +55,24 @@ class DeduplicateInputs(_Stage):
         return deduplicating.decide(work | ReadUnits(self.job), self.job, deduplicating.ChooseAndPlan)
 
 
-class ReadUnits(_Stage):
+class ReadUnits(_Transform):
     """Reads the work as blocks. `where` and the formatter act here, as they need the whole record."""
 
     def expand(self, work: Any) -> Any:
         spread = work | "Spread" >> beam.Reshuffle()  # without this, one worker would get every unit
-        return spread | "Read" >> beam.ParDo(steps.ReadUnit(self.job)).with_output_types(Block)
+        return spread | "Read" >> beam.ParDo(preparing.ReadUnit(self.job)).with_output_types(Block)
 
 
-class FilterRecords(_Stage):
-    """Drops what `sample_fraction`, `quality` and `decontaminate` refuse, and the duplicates that were found."""
+class FilterRecords(_Transform):
+    """Runs the recipe's stages, such as `quality` and your own, and drops the duplicates that were found."""
 
     def expand(self, blocks: Any) -> Any:
         if not self.job.has_filters:
             return blocks
-        return blocks | beam.ParDo(steps.FilterBlock(self.job)).with_output_types(Block)
+        return blocks | beam.ParDo(preparing.FilterBlock(self.job)).with_output_types(Block)
 
 
-class BatchRecords(_Stage):
+class BatchRecords(_Transform):
     """Gathers your own records (dicts, or strings of text) into blocks, without those that the curation drops.
 
     This path is safe under retries and commits whole, but promises no row order, resume or append.
@@ -83,7 +82,7 @@ class BatchRecords(_Stage):
         return records | GatherRecords(self.job) | DeduplicateRecords(self.job) | FilterRecords(self.job)
 
 
-class GatherRecords(_Stage):
+class GatherRecords(_Transform):
     """Gathers your own records into blocks. `where` and the formatter act here."""
 
     def expand(self, records: Any) -> Any:
@@ -91,15 +90,17 @@ class GatherRecords(_Stage):
             raise UsageError("A recipe for your own PCollection has neither `input` nor `append`.")
         size = self.job.recipe.block_bytes or _OWN_BLOCK_BYTES
         batches = records | beam.BatchElements(size, size, element_size_fn=_record_size, record_metrics=False)
-        return batches | beam.ParDo(steps.GatherBatch(self.job)).with_output_types(Block)
+        return batches | beam.ParDo(preparing.GatherBatch(self.job)).with_output_types(Block)
 
 
-class DeduplicateRecords(_Stage):
+class DeduplicateRecords(_Transform):
     """With `dedup`, gives each block its drops. Your records cannot be read twice, so their text is shuffled too."""
 
     def expand(self, blocks: Any) -> Any:
         if not self.job.recipe.dedup:
             return blocks
+        if self.job.has_editing_stages:
+            blocks |= "Curate" >> beam.ParDo(preparing.CurateBlock(self.job)).with_output_types(Block)
         fixed = blocks | "Fix" >> beam.Reshuffle()  # so that a retry gives both branches the same blocks
         units = deduplicating.decide(fixed, self.job, deduplicating.Choose)
         keyed_blocks = fixed | beam.Map(lambda block: (block.unit, block)).with_output_types(tuple[str, Any])
@@ -112,48 +113,48 @@ def _record_size(record: Any) -> int:
     return 8 + len(str(record))
 
 
-class _TokenizeStage(_Stage):
+class _Tokenize(_Transform):
     def expand(self, blocks: Any) -> Any:
         wanted = tokenizer_for(self.job)
         if not isinstance(self, wanted):
             raise UsageError(f"The recipe's task and use_truncation call for {wanted.__name__}, not {self.label}.")
-        return blocks | beam.ParDo(steps.TokenizeBlock(self.job)).with_output_types(Block)
+        return blocks | beam.ParDo(preparing.TokenizeBlock(self.job)).with_output_types(Block)
 
 
-class TokenizeAndChunk(_TokenizeStage):
+class TokenizeAndChunk(_Tokenize):
     """Each document becomes as many chunks as it needs: at length 512, 1,200 tokens give 512, 512 and 176."""
 
 
-class TokenizeAndTrim(_TokenizeStage):
+class TokenizeAndTrim(_Tokenize):
     """Each document becomes one chunk, and the tokens past a row are counted as cut. For `use_truncation`."""
 
 
-class FormatAndTokenize(_TokenizeStage):
+class FormatAndTokenize(_Tokenize):
     """Each chat, preference pair or prompt becomes tokens and a loss mask."""
 
 
-def tokenizer_for(job: Job) -> type[_TokenizeStage]:
+def tokenizer_for(job: Job) -> type[_Tokenize]:
     """Returns the tokenizing transform that fits a job."""
     if not job.layout.row_kind.holds_documents:
         return FormatAndTokenize
     return TokenizeAndTrim if job.recipe.use_truncation else TokenizeAndChunk
 
 
-class Pack(_Stage):
+class Pack(_Transform):
     """Packs each block's chunks into rows."""
 
     def expand(self, blocks: Any) -> Any:
-        return blocks | beam.ParDo(steps.PackBlock(self.job)).with_output_types(Block)
+        return blocks | beam.ParDo(preparing.PackBlock(self.job)).with_output_types(Block)
 
 
-class WriteShards(_Stage):
+class WriteShards(_Transform):
     """Writes each block as a shard, and gives its receipt."""
 
     def expand(self, blocks: Any) -> Any:
-        return blocks | beam.ParDo(steps.WriteBlock(self.job))
+        return blocks | beam.ParDo(preparing.WriteBlock(self.job))
 
 
-class CommitDataset(_Stage):
+class CommitDataset(_Transform):
     """Waits for every receipt, checks the bad-record budget and commits the snapshot. Gives the dataset's path.
 
     Each receipt names its plan, and the commit takes all of that plan or fails.
@@ -161,12 +162,21 @@ class CommitDataset(_Stage):
 
     def expand(self, receipts: Any) -> Any:
         once = receipts.pipeline | beam.Impulse()
-        notices = receipts | beam.Map(steps.commit_notice)
-        return once | "Commit" >> beam.ParDo(steps.Commit(self.job), beam.pvalue.AsIter(notices))
+        notices = receipts | beam.Map(preparing.commit_notice)
+        return once | "Commit" >> beam.ParDo(preparing.Commit(self.job), beam.pvalue.AsIter(notices))
 
 
-class Prepare(_Stage):
-    """The whole job: from the recipe's files if applied to a pipeline, or from a PCollection of records."""
+class Prepare(_Transform):
+    """The whole job: from the recipe's files if applied to a pipeline, or from a PCollection of records.
+
+    Args:
+        job: What `launch` returns. Every other transform takes it too.
+
+    Example:
+        job = launch(Recipe(output="out/own", tokenizer="openai-community/gpt2", max_target_length=512))
+        with beam.Pipeline("FnApiRunner") as pipeline:
+            pipeline | beam.Create(["The mill turns.", "The river runs."]) | Prepare(job)
+    """
 
     def expand(self, source: Any) -> Any:
         job = self.job

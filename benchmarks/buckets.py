@@ -11,7 +11,8 @@ import numpy as np
 
 from benchmarks import corpora
 from benchmarks.measuring import GPT2, Result, fresh, peer, prepare
-from reader.ordering.order import Cursor, Shuffle, next_rows
+from reader.ordering.cursor import Cursor
+from reader.ordering.order import Order, next_rows
 from reader.sources import Source
 from shard_format.arithmetic import as_npy
 from shard_format.io import storage
@@ -126,7 +127,7 @@ def _window_quality(bucket: GeneratedBucket) -> Iterator[Result]:
     source = Source.open(folder)
 
     def distance(window: int | None) -> float:
-        rows = next_rows(source, Cursor.at_start(source), source.rows, Shuffle(0, window))
+        rows = next_rows(source, Cursor.at_start(source), source.rows, Order.of(0, window))
         subjects = (rows * 16 // source.rows).reshape(-1, 256)
         shares = np.array([np.bincount(batch, minlength=16) for batch in subjects]) / 256
         return float(np.abs(shares - 1 / 16).sum(axis=1).mean() / 2)

@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from backports import zstd
 
-from beam_jobs.recipe.recipe import Recipe
+from beam_jobs import Recipe
 from beam_jobs.sources.discovery.listing import input_files
 from beam_jobs.sources.formats.table import read_piece
 from beam_jobs.tasks import task_for

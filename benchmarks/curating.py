@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks import corpora
 from benchmarks.measuring import CORES, GPT2, Result, Run, fresh, prepare, slow_peer, tokenizer_json
 from shard_format.manifest import load_manifest
-from shard_format.reasons import Stage
+from shard_format.reasons import StageName
 
 _PLANTED = 200
 _EVERY_RULE = "gopher,repetition,fineweb"
@@ -55,7 +55,7 @@ def decontamination() -> Iterator[Result]:
             planted = textwrap.fill(f"{item['question']} {item['answer']}", 60)
             print(json.dumps({"text": f"{text[:3000]}\n{planted}\n{text[3000:]}"}), file=file)
     ours, dataset = _ours(corpus, "--decontaminate", corpora.gsm8k())
-    found = load_manifest(str(dataset)).counts.dropped_by_stage()[Stage.CONTAMINATED]
+    found = load_manifest(str(dataset)).counts.dropped_by_stage()[StageName.CONTAMINATED]
     theirs = slow_peer("decon", "decon_detect", corpus, corpora.gsm8k(), fresh("peer"), CORES)
     detail = (
         f"{ours.seconds:.1f} s against {theirs.seconds:.0f} s; {found} and {theirs.json} dropped, of {_PLANTED} planted"

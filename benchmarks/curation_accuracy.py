@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from itertools import combinations
 from pathlib import Path
 
-from beam_jobs.curation.quality.rules import QualityRules
-from beam_jobs.recipe.choices import RuleSet
+from beam_jobs.curation.quality.stage import Quality, RuleSet
+from beam_jobs.document import Document, Text
 from benchmarks import corpora
 from benchmarks.measuring import GPT2, Result, fresh, peer, prepare
+from shard_format.rows.places import Place
+from shard_format.rules import Rules
 from shard_format.snapshot import Snapshot
 from shard_format.tables.drop_lists import DropLists
 
@@ -36,8 +38,10 @@ def quality() -> Iterator[Result]:
         theirs["all"] = [all(verdicts) for verdicts in zip(*theirs.values(), strict=True)]
         shares = {}
         for key, kept in theirs.items():
-            failures = QualityRules(list(RuleSet) if key == "all" else [RuleSet(key)], {}).failures(texts)
-            shares[key] = sum(is_kept == (number not in failures) for number, is_kept in enumerate(kept)) / len(kept)
+            documents = [Document(Place(0, number), {}, {}, example=Text(text)) for number, text in enumerate(texts)]
+            Quality(quality=list(RuleSet) if key == "all" else [key]).load(b"", Rules(False, True, False))(documents)
+            agreeing = (is_kept == (each.problem is None) for each, is_kept in zip(documents, kept, strict=True))
+            shares[key] = sum(agreeing) / len(kept)
         detail = ", ".join(f"{key} {share:.1%}" for key, share in shares.items())
         detail += f"; it keeps {sum(theirs['all']):,} of {len(texts):,}"
         yield Result(f"the same verdict on {name}, at worst", "datatrove", 100 * min(shares.values()), "%", 97, detail)

@@ -10,14 +10,14 @@ from benchmarks import corpora
 from benchmarks.measuring import GPT2, Result, fresh, prepare
 from benchmarks.near_copies import CHATS, CODE, PROSE, Edit, Kind, python_files
 from benchmarks.printed_items import BENCHMARKS, Form
-from shard_format.reasons import Stage
+from shard_format.reasons import StageName, stage_of
 from shard_format.snapshot import Snapshot
 from shard_format.tables.drop_lists import DropLists
 
 _CHAT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def _dropped(records: list[Any], stage: Stage, *flags: object) -> set[int]:
+def _dropped(records: list[Any], stage: StageName, *flags: object) -> set[int]:
     """Takes texts, or lists of turns. Returns the numbers of those that the stage drops."""
     file = fresh("sample") / "records.jsonl"
     file.parent.mkdir()
@@ -32,7 +32,7 @@ def _dropped(records: list[Any], stage: Stage, *flags: object) -> set[int]:
             print(json.dumps({"messages": turns} if is_chat else {"text": record}), file=lines)
     _, dataset = prepare(file, *((_CHAT_TOKENIZER, "--task=sft") if is_chat else (GPT2,)), *flags, length=16384)
     drops = DropLists(Snapshot.open(dataset)).all()
-    return {each.record.source.record - 1 for each in drops if Stage.of(each.drop.reason) is stage}
+    return {each.record.source.record - 1 for each in drops if stage_of(each.drop.reason) == stage}
 
 
 def _share(work: str, names: list[str], dropped: set[int], target: float, *, is_a_fault: bool = False) -> Result:
@@ -46,7 +46,7 @@ def _planted(name: str, forms: dict[str, Form], samples: Path, work: str, target
     printed = [(form, text) for form, printing in forms.items() for text in map(printing, items) if text]
     texts = [f"{pages[at % 1000][:500]}\n{text}\n{pages[at % 1000][500:900]}" for at, (_, text) in enumerate(printed)]
     dropped = _dropped(
-        [*texts, "A clean page."], Stage.CONTAMINATED, "--decontaminate", samples / BENCHMARKS[name].file
+        [*texts, "A clean page."], StageName.CONTAMINATED, "--decontaminate", samples / BENCHMARKS[name].file
     )
     return _share(f"{name}'s items {work}", [form for form, _ in printed], dropped, target)
 
@@ -58,7 +58,7 @@ def contamination() -> Iterator[Result]:
         yield _planted(name, benchmark.cut, samples, "found when cut off", 95)
     clean = {"C4": corpora.c4(), "Python's library": python_files(), "prose": list(corpora.texts(corpora.prose()))}
     flags = [f"--decontaminate={samples / benchmark.file}" for benchmark in BENCHMARKS.values()]
-    dropped = _dropped([text for texts in clean.values() for text in texts], Stage.CONTAMINATED, *flags)
+    dropped = _dropped([text for texts in clean.values() for text in texts], StageName.CONTAMINATED, *flags)
     detail = f"{len(dropped)} of " + ", ".join(f"{len(texts):,} in {name}" for name, texts in clean.items())
     share = 100 * len(dropped) / sum(map(len, clean.values()))
     yield Result("clean documents that those three drop", "none", share, "%", 0, detail, True)
@@ -66,7 +66,7 @@ def contamination() -> Iterator[Result]:
 
 def _edited(work: str, kind: Kind, edits: dict[str, Edit], originals: list[Any], target: float) -> Result:
     names, before, after = zip(*kind.pairs(originals, edits), strict=True)
-    dropped = _dropped([*before, *after], Stage.DUPLICATE, "--dedup=near")
+    dropped = _dropped([*before, *after], StageName.DUPLICATE, "--dedup=near")
     planted = [number for number in range(len(names)) if number not in dropped]  # an original may be a copy itself
     found = {place for place, number in enumerate(planted) if len(names) + number in dropped}
     return _share(work, [names[number] for number in planted], found, target, is_a_fault=edits is kind.others)

@@ -9,7 +9,7 @@ from typing import Any
 
 import griffe
 
-from beam_jobs.recipe.recipe import Recipe, field_info
+from beam_jobs import Recipe
 from shard_format.rows.kinds import Task
 from tokenmill.cli import COMMANDS, new_parsers
 
@@ -17,9 +17,9 @@ ROOT = Path(__file__).parent.parent
 FOLDER = ROOT / "docs/reference"
 NOTICE = "<!-- `make docs` writes this page from the code. Edit the code, not the page. -->"
 PACKAGES = ("reader", "beam_jobs", "shard_format")
-BUILT_BY_USERS = ("GrainPipelineBuilder", "Recipe")
+BUILT_BY_USERS = ("GrainPipelineBuilder", "Recipe", "Dropped")
 OPAQUE = ("Job", "BatchDataset", "SFTTrainer", "DPOTrainer")  # users only pass them on, or know them as TRL's
-ONLY_METHODS = {"Recipe": ("load",), "Trainer": ("train", "reader")}  # their others are called by the program
+ONLY_METHODS = {"Recipe": ("load",), "Trainer": ("train", "reader"), "Document": ("text", "turns", "drop")}
 OTHER_NAMES = {
     "reader.pytorch.dataset": ["TorchDataset"],
     "reader.pytorch.trainers": ["Trainer", "SFTTrainer", "DPOTrainer"],
@@ -61,7 +61,7 @@ def _settings(prepare: argparse.ArgumentParser) -> Iterator[str]:
     sections: dict[str, list[argparse.Action]] = {}
     for action in prepare._actions:
         if action.dest in Recipe.model_fields:
-            sections.setdefault(field_info(action.dest)["section"], []).append(action)
+            sections.setdefault(Recipe.field_info(action.dest)["section"], []).append(action)
     for title, actions in sections.items():
         yield f"### {title.capitalize()}"
         yield _flag_table(actions, _help_with_tasks)
@@ -74,7 +74,7 @@ def _help(action: argparse.Action) -> str:
 
 
 def _help_with_tasks(action: argparse.Action) -> str:
-    tasks = field_info(action.dest)["tasks"]
+    tasks = Recipe.field_info(action.dest)["tasks"]
     if tasks == list(Task):
         return _help(action)
     return f"{_help(action)} Only for {', '.join(tasks)}."

@@ -121,9 +121,9 @@ def _traits(source: Source) -> dict[str, object]:
         "types of token columns": {column.name: np.dtype(column.dtype).name for column in layout.extra_columns},
     }
     ends_with_eos = manifest.counts[Count.EXAMPLES_WITHOUT_EOS] <= manifest.counts[Count.RECORDS_KEPT] / 2
-    if layout.row_kind.holds_documents and (manifest.identity["add_eos"] or ends_with_eos):  # token ids bring theirs
+    if layout.row_kind.holds_documents and (manifest.rules.add_eos or ends_with_eos):  # token ids bring theirs
         traits["ids to end a document (prepare one again with the other's --eos-token)"] = manifest.tokenizer.eos_id
-    if layout.row_kind.holds_documents and manifest.identity["add_bos"]:
+    if layout.row_kind.holds_documents and manifest.rules.add_bos:
         traits["ids to start a document (prepare both with one --tokenizer)"] = manifest.tokenizer.bos_id
     return traits
 

@@ -16,7 +16,9 @@ from shard_format.manifest import Manifest
 from shard_format.rows import row_sets
 from shard_format.rows.codec import encode_rows
 from shard_format.rows.kinds import Task
-from shard_format.rows.layout import NO_TOKEN, SEGMENT, TOKENS, Chunks, Layout, token_column
+from shard_format.rows.layout import Layout, token_column
+from shard_format.rows.payloads.table import payloads_of
+from shard_format.rows.segments import NO_TOKEN, SEGMENT, TOKENS, Chunks
 from shard_format.snapshot import Snapshot
 from shard_format.tally import Count
 
@@ -39,7 +41,7 @@ class Source:
         """Reads a dataset's manifest, and gives it as a new run sees it. Its index is read on first use."""
         stored = Snapshot.open(path, snapshot)
         manifest = stored.manifest
-        _ = manifest.layout.row_kind  # refuses a task that this release does not know
+        payloads_of(manifest.layout)  # refuses a task or a payload that this release does not know
         if not manifest.rows:
             raise DatasetError(f"{stored.root} has no rows.")
         return cls(
@@ -157,9 +159,8 @@ class Source:
 def _examples(manifest: Manifest) -> tuple[int, int]:
     """Counts the documents, chats or pairs that are kept, and those that were removed."""
     kind, counts = manifest.layout.row_kind, manifest.counts
-    if kind.holds_documents or kind.roles:
-        return counts[Count.RECORDS_KEPT], counts[Count.RECORDS_REMOVED]
-    return counts[Count.SEGMENTS], counts[Count.SEGMENTS_REMOVED]  # a chat may give one for each turn
+    kept = kind.examples_in(counts[Count.RECORDS_KEPT], counts[Count.SEGMENTS])
+    return kept, kind.examples_in(counts[Count.RECORDS_REMOVED], counts[Count.SEGMENTS_REMOVED])
 
 
 RowAddress = tuple[Source, int, int]  # a source, a shard of it, and a row of that shard
@@ -174,7 +175,7 @@ class _SyntheticRows:
         segments["length"] = layout.length
         segments["next"] = NO_TOKEN
         chunks = Chunks({TOKENS: tokens}, np.arange(count) * layout.length, segments)
-        self._records = list(encode_rows(layout, chunks, np.arange(count + 1)))
+        self._records = list(encode_rows(layout, chunks, np.arange(count + 1), {}))
 
     def read(self, row: int) -> bytes:
         return self._records[row % len(self._records)]

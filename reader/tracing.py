@@ -4,22 +4,22 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
+from itertools import pairwise
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from reader.decoding import decode_runs
 from reader.ordering.schedule import Schedule
 from reader.ordering.state import parse_state, source_at
 from reader.settings import Ending
 from reader.sources import Source
 from shard_format import UsageError
 from shard_format.arithmetic import Array
-from shard_format.rows.layout import PARTS
-from shard_format.rows.segments import segments_of_rows
+from shard_format.rows.inspecting import segments_of_rows
+from shard_format.rows.places import Place
 from shard_format.snapshot import Snapshot
-from shard_format.tables.attachments import Place, RecordId
+from shard_format.tables.attachments import RecordId
 from shard_format.tokenizer_models import TokenizerModel
 
 
@@ -55,7 +55,7 @@ class Segment:
     """The completion's length, or the room that the prompt leaves in `max_target_length` if that is less."""
     _stored: Snapshot = field(repr=False, compare=False)
     _shard: int = field(default=0, repr=False, compare=False)
-    _place: Place = field(default=(0, 0), repr=False, compare=False)
+    _place: Place = field(default=Place(0, 0), repr=False, compare=False)
     columns: dict[str, Any] = field(default_factory=dict, compare=False)
     """Its example's kept values, by name."""
 
@@ -67,7 +67,7 @@ class Segment:
     @property
     def part(self) -> int:
         """Which of the records that the formatter gave for this one it is, from 0."""
-        return self._place[0] // PARTS
+        return self._place.part
 
     @property
     def model(self) -> TokenizerModel:
@@ -82,7 +82,14 @@ class Segment:
     @property
     def runs(self) -> list[tuple[str, bool]]:
         """The text in stretches, each with whether it is trained."""
-        return decode_runs(self.model.decode, self.tokens, self.trained)
+        changes = np.flatnonzero(self.trained[1:] != self.trained[:-1]) + 1
+        runs = []
+        for start, stop in pairwise([0, *changes.tolist(), len(self.tokens)]):
+            # Alone, a run would lose its leading space to a SentencePiece decoder, so the token before goes with it.
+            context = self.tokens[max(0, start - 1) : start].tolist()
+            text = self.model.decode(context + self.tokens[start:stop].tolist())
+            runs.append((text.removeprefix(self.model.decode(context)), bool(self.trained[start])))
+        return runs
 
     @property
     def completion_text(self) -> str:
@@ -141,8 +148,8 @@ def _segments(source: Source, rows: Array, batch_rows: Sequence[int]) -> Iterato
     row_numbers = rows.tolist()
     line_of = cache(stored.input_line)
     for segment in segments_of_rows(source.layout, _read(source, shards, offsets)):
-        number, start, tokens, trained, completion, role, piece, record, offset, columns = segment
-        file, record_number = line_of(shards[number], piece).origin(record)
+        number, start, tokens, trained, completion, role, place, offset, columns = segment
+        file, record_number = line_of(shards[number], place.piece).origin(place.record)
         room_for_completion = max(0, source.layout.length - len(tokens))
         yield Segment(
             batch_row=batch_rows[number],
@@ -160,7 +167,7 @@ def _segments(source: Source, rows: Array, batch_rows: Sequence[int]) -> Iterato
             completion_budget=min(len(completion), room_for_completion),
             _stored=stored,
             _shard=shards[number],
-            _place=(piece, record),
+            _place=place,
             columns=columns,
         )
 

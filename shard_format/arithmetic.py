@@ -1,6 +1,8 @@
 """Small pieces of index arithmetic and array handling that the job and the reader share."""
 
 import io
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -41,3 +43,16 @@ def as_npy(array: Array) -> bytes:
 def from_npy(content: bytes) -> Array:
     array: Array = np.load(io.BytesIO(content), allow_pickle=False)
     return array
+
+
+def text_lengths(texts: Sequence[str]) -> Array:
+    return np.fromiter(map(len, texts), np.int64, len(texts))
+
+
+def groups(texts: Sequence[str], characters: int) -> Iterator[list[str]]:
+    """Yields runs of the texts, each of about that many characters."""
+    sizes = text_lengths(texts) + 8  # so that a run of empty texts has an end too
+    group_numbers = np.cumsum(sizes) // characters
+    later_starts = np.flatnonzero(np.diff(group_numbers)) + 1
+    for start, stop in pairwise([0, *later_starts.tolist(), len(texts)]):
+        yield list(texts[start:stop])

@@ -10,7 +10,9 @@ from typing import Any
 
 from shard_format.errors import DatasetError
 from shard_format.io import storage, stored_json
+from shard_format.reasons import funnel_with
 from shard_format.rows.layout import Layout
+from shard_format.rules import Rules
 from shard_format.tally import Count, Tally
 
 FORMAT_VERSION = 3  # every commit writes this one, and older ones can be read
@@ -98,6 +100,7 @@ class Manifest:
     skipped_rows: int = 0  # how many those are
     other_datasets: dict[str, str] = field(default_factory=dict)  # the folders and ids of --dedup-against
     orphans: tuple[str, ...] | None = None  # units with duplicates of a replaced file that are still to come back
+    funnel: tuple[str, ...] = funnel_with(("sample", "quality", "contaminated"))  # what could drop a record, in order
 
     @property
     def index_parts(self) -> tuple[Table, ...]:
@@ -112,6 +115,10 @@ class Manifest:
         """The paths of the tables, the rejects files and the tokenizer's model and templates."""
         tables = [table.path for table in (*self.index_parts, *self.inputs_parts, self.removals, self.skipped) if table]
         return [*tables, *self.rejects, *(f"{self.tokenizer.folder}/{name}" for name in self.tokenizer.checksums)]
+
+    @property
+    def rules(self) -> Rules:
+        return Rules.of(self.identity)
 
     @property
     def counts(self) -> Tally:

@@ -4,6 +4,7 @@ The values are stored in manifests and receipts, and are summed across snapshots
 """
 
 import re
+from collections.abc import Sequence
 from enum import StrEnum
 
 
@@ -16,8 +17,6 @@ class Drop(StrEnum):
 
     OTHER_SPLIT = "split: it is marked as test or validation data, which a new dataset with --split all would train"
     CONDITION = "where: the condition is not true"
-    NOT_SAMPLED = "sample: outside --sample-fraction"
-    CONTAMINATED = "contaminated: it holds a benchmark's item"
     TOO_FEW_TOKENS = "short: under --min-tokens"
     EXACT_DUPLICATE = "exact duplicate"
     NEAR_DUPLICATE = "near duplicate"
@@ -50,35 +49,52 @@ class Drop(StrEnum):
     ANSWER_TOO_LONG = "an answer is longer than --max-target-length less --max-prompt-length"
 
 
-class Stage(StrEnum):
-    """What dropped a record, in the order in which they see it. Most reasons start with their stage's name."""
+class StageName(StrEnum):
+    """The stages that other code knows by name. A drop's reason starts with its stage's name, whichever that is."""
 
     WHERE = "where"
     SPLIT = "split"
     FORMATTER = "formatter"
-    SAMPLE = "sample"
     QUALITY = "quality"
     CONTAMINATED = "contaminated"
     SHORT = "short"
-    TASK = "unusable"  # no flag asked for these
+    TASK = "unusable"  # no flag asked for these, and their reasons name no stage
     DUPLICATE = "duplicate"
     REMOVED = "removed"
 
-    def reason(self, words: str) -> str:
-        """Returns a reason that `Drop` does not list: a quality rule's name, or a formatter's own words."""
-        return f"{self}: {words}"
 
-    def and_later(self) -> tuple["Stage", ...]:
-        return tuple(Stage)[tuple(Stage).index(self) :]
+USERS_STAGE = "stage "  # starts the name of one
+_UNNAMED = {
+    Drop.EXACT_DUPLICATE.value: StageName.DUPLICATE,
+    Drop.NEAR_DUPLICATE.value: StageName.DUPLICATE,
+    Drop.BY_FORMATTER.value: StageName.FORMATTER,
+}
 
-    @classmethod
-    def of(cls, reason: str) -> "Stage":
-        if reason in (Drop.EXACT_DUPLICATE, Drop.NEAR_DUPLICATE):
-            return cls.DUPLICATE
-        if reason == Drop.BY_FORMATTER:
-            return cls.FORMATTER
-        name = reason.partition(": ")[0]
-        return cls(name) if name in tuple(cls) else cls.TASK
+
+def stage_of(reason: str) -> str:
+    name, is_named, _ = reason.partition(": ")
+    return name if is_named else _UNNAMED.get(reason, StageName.TASK).value
+
+
+def is_users_own(stage: str) -> bool:
+    """Such a stage's reasons are in the user's words: there may be any number, and their details may quote a record."""
+    return stage == StageName.FORMATTER or stage.startswith(USERS_STAGE)
+
+
+def funnel_with(stages: Sequence[str]) -> tuple[str, ...]:
+    """Returns all that can drop a record, in order, round these stages. A --where that is among them counts there."""
+    before = [each for each in (StageName.WHERE, StageName.SPLIT, StageName.FORMATTER) if each not in stages]
+    return tuple(
+        map(
+            str,
+            dict.fromkeys([*before, *stages, StageName.SHORT, StageName.TASK, StageName.DUPLICATE, StageName.REMOVED]),
+        )
+    )
+
+
+def from_stage_on(stage: str, funnel: Sequence[str]) -> Sequence[str]:
+    """Returns the stages whose drops this one has seen."""
+    return funnel[funnel.index(stage) :] if stage in funnel else ()
 
 
 class Rejection(StrEnum):
@@ -96,6 +112,7 @@ class Rejection(StrEnum):
     FORMATTER_FAILED = "the formatter failed"
     FORMATTER_GAVE_NO_DICT = "the formatter did not return a dict"
 
+    BAD_EDIT = "a stage left the document unusable"
     CONDITION_FAILED = "--where cannot be evaluated"
 
     MISSING_COLUMN = "a column is missing"
@@ -119,6 +136,7 @@ class Rejection(StrEnum):
     UNCLEAR_LABEL = "`label` may mark a bad answer, or be a class"
     KEPT_NOT_JSON = "a kept column cannot be stored as JSON"
 
+    BAD_PAYLOAD = "a column cannot be stored"
     NOT_MESSAGES = "a column is not a list of messages"
     BAD_JSON_FIELD = "a field is not valid JSON"
     NOT_PLAIN_JSON = "a field is not plain JSON"

@@ -16,9 +16,9 @@ from shard_format.errors import DatasetError
 from shard_format.io import storage
 from shard_format.io.shard_readers import LocalShard, RemoteShard, RowReader, whole_shard
 from shard_format.manifest import HOLDOUT, Manifest, Table, check_paths, load_manifest, newest_number
-from shard_format.rows.layout import PARTS
-from shard_format.tables.attachments import Attachment, Kind, Place, RecordId, attachments_of_kind, load_ids
-from shard_format.tables.inputs import InputEntry, decode_inputs
+from shard_format.rows.places import Place
+from shard_format.tables.attachments import Attachment, Kind, RecordId, attachments_of_kind, load_ids
+from shard_format.tables.inputs import InputEntry, from_table
 from shard_format.tables.shards import Shard, decode_index, index_digest, indexed_shard
 from shard_format.tally import Count
 from shard_format.tokenizer_files import read_tokenizer
@@ -109,7 +109,7 @@ class Snapshot:
     def read_inputs(self, parts: Iterable[Table] | None = None) -> Iterator[InputEntry]:
         """Yields the lines of the inputs table, or of some of its parts, without holding them."""
         for part in self.manifest.inputs_parts if parts is None else parts:
-            yield from decode_inputs(self.read_table(part))
+            yield from from_table(self.read_table(part), InputEntry)
 
     def lines_of_unit(self, shard: int) -> list[InputEntry]:
         """Returns the lines of the inputs table for the work unit that a shard came from."""
@@ -166,13 +166,9 @@ class Snapshot:
             records: list[bytes] = reader.read_all()
         return records
 
-    def origin(self, shard: int, piece: int, record: int) -> tuple[str, int]:
-        """Returns the file that a segment came from, and its line or record number there, from 1."""
-        return self.input_line(shard, piece).origin(record)
-
     def input_line(self, shard: int, piece: int) -> InputEntry:
         """Returns the line of the inputs table for a segment's piece."""
-        return self.inputs[int(self.index["first_piece"][shard]) + piece % PARTS]
+        return self.inputs[int(self.index["first_piece"][shard]) + piece]
 
     def ids(self, shard: int) -> Mapping[Place, RecordId]:
         """Returns the ids of a shard's records. There are none unless the dataset has an id column."""

@@ -3,7 +3,7 @@
 from collections import Counter
 from enum import StrEnum
 
-from shard_format.reasons import Drop, LeftOut, Note, Rejection, Stage
+from shard_format.reasons import Drop, LeftOut, Note, Rejection, is_users_own, stage_of
 
 
 class Count(StrEnum):
@@ -104,10 +104,13 @@ class Tally(Counter[str]):
     def bounded(self) -> "Tally":
         """Returns the counts with only the commonest names from the data in each group, and the others as one."""
         bounded = Tally({key: count for key, count in self.items() if not is_usage(key)})
-        start, others = Stage.FORMATTER.reason(""), Stage.FORMATTER.reason(OTHERS)
-        formatters_own = [name for name, _ in self.ranked(Group.DROPPED) if name.startswith(start) and name != others]
-        for reason in formatters_own[_MOST_NAMES:]:
-            bounded.drop(others, bounded.pop(Group.DROPPED.key(reason)))
+        reasons_of_stage = Counter[str]()
+        for reason, _ in self.ranked(Group.DROPPED):
+            stage = stage_of(reason)
+            if is_users_own(stage) and reason not in (others := f"{stage}: {OTHERS}", Drop.BY_FORMATTER):
+                reasons_of_stage[stage] += 1
+                if reasons_of_stage[stage] > _MOST_NAMES:
+                    bounded.drop(others, bounded.pop(Group.DROPPED.key(reason)))
         for group in USAGE_GROUPS:
             for rank, (name, count) in enumerate(self.ranked(group)):
                 bounded.add(group, name if rank < _MOST_NAMES else OTHERS, count)
@@ -129,12 +132,12 @@ class Tally(Counter[str]):
     def sum_of(self, group: Group) -> int:
         return sum(self.group(group).values())
 
-    def dropped_by_stage(self) -> Counter[Stage]:
+    def dropped_by_stage(self) -> Counter[str]:
         """Returns the dropped records, without the held-out ones."""
-        found: Counter[Stage] = Counter()
+        found: Counter[str] = Counter()
         for reason, count in self.group(Group.DROPPED).items():
             if reason != Drop.HELD_OUT:
-                found[Stage.of(reason)] += count
+                found[stage_of(reason)] += count
         return found
 
     @property

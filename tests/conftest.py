@@ -18,11 +18,19 @@ import pytest
 import transformers
 
 from beam_jobs import Recipe, prepare
+from beam_jobs.runners.choice import InProcess
 from beam_jobs.tokenizer import huggingface
-from tests import fixtures, quick_beam
+from tests import eager_runner, fixtures, quick_beam
 from tokenmill.cli import main
 
 quick_beam.install()
+ON_BEAM, InProcess.new_pipeline = InProcess.new_pipeline, eager_runner.new_pipeline
+
+
+@pytest.fixture(autouse=True)
+def runner(request, monkeypatch):
+    if request.node.get_closest_marker("on_beam"):
+        monkeypatch.setattr(InProcess, "new_pipeline", ON_BEAM)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -60,7 +68,7 @@ def oracle(tokenizer):
 
 @pytest.fixture(scope="session")
 def mill(tokenizer, tmp_path_factory):
-    """Prepares records or files on Beam, in this process, and returns the dataset's path."""
+    """Prepares records or files in this process, and returns the dataset's path."""
     folder, numbers = tmp_path_factory.mktemp("mill"), itertools.count()
 
     def run(source, **settings):

@@ -7,8 +7,10 @@ import socket
 import subprocess
 import sys
 from collections import Counter
+from contextlib import nullcontext
 from itertools import groupby, pairwise
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,8 +19,8 @@ import transformers
 
 from beam_jobs import Recipe
 from beam_jobs.dry_run.preview import Preview
+from beam_jobs.plan import resolve
 from reader import GrainPipelineBuilder
-from reader.decoding import decoder_for
 from shard_format.snapshot import Snapshot
 from shard_format.tally import Group
 from shard_format.tokenizer_models import MODELS
@@ -98,7 +100,7 @@ def segments(dataset):
 
 def texts(dataset):
     """The documents, decoded and joined again, without their EOS."""
-    decode = decoder_for(Snapshot.open(dataset))
+    decode = Snapshot.open(dataset).model.decode
     runs = groupby(segments(dataset), key=lambda segment: (segment.file, segment.record))
     return [decode(np.concatenate([s.tokens for s in run]).tolist()[:-1]) for _, run in runs]
 
@@ -111,7 +113,7 @@ def marked(ids, mask, decode):
 
 def masked_texts(dataset):
     """Each segment as `marked` text, from the arrays of a batch."""
-    batch, decode = everything(dataset), decoder_for(Snapshot.open(dataset))
+    batch, decode = everything(dataset), Snapshot.open(dataset).model.decode
     windows = [(s.batch_row, slice(s.start, s.start + s.length)) for s in segments(dataset)]
     return [marked(batch["inputs"][w], batch["targets_segmentation"][w], decode) for w in windows]
 
@@ -132,7 +134,7 @@ def previewed(source, **settings):
 
 def said(preview):
     """What `tokenmill preview` prints below the records."""
-    return sample_text(preview.usage, holds_documents=preview.layout.row_kind.holds_documents)
+    return sample_text(preview.usage, preview.layout, preview.funnel)
 
 
 def trained_pairs(batch):
@@ -163,3 +165,9 @@ def command(*arguments, **settings):
     """Runs `tokenmill` as a user does."""
     line = [sys.executable, "-m", "tokenmill", *map(str, arguments)]
     return subprocess.run(line, capture_output=True, text=True, timeout=300, **settings)
+
+
+def creating_under(holdout_rule):
+    """A dataset that is created meanwhile gets an earlier release's rule. With None, it gets the newest."""
+    stored = None if holdout_rule == 1 else holdout_rule
+    return mock.patch.object(resolve, "_holdout_rule", lambda *_: stored) if holdout_rule else nullcontext()

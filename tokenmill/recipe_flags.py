@@ -6,18 +6,8 @@ import typing
 from enum import Enum
 from typing import Any
 
-from beam_jobs.recipe.recipe import Recipe, field_info, flag
-
-_REPEATED = {"input": "PATTERN", "decontaminate": "FILE[:COLUMN,...]", "exclude_removed": "DIR", "dedup_against": "DIR"}
-_VALUE_NAMES = {
-    "output": "DIR",
-    "tokenizer": "NAME",
-    "where": "CONDITION",
-    "quality": "RULE[,RULE...]",
-    "formatter": "MODULE:FUNCTION",
-    "accept_formatter": "CODE",
-    "system": "TEXT",
-}
+from beam_jobs.recipe import Recipe
+from beam_jobs.settings.fields import flag
 
 
 def declare_recipe(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +18,7 @@ def declare_recipe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--hf-token", metavar="TOKEN", help="For gated models and datasets. Default: HF_TOKEN.")
     sections = {}
     for name in Recipe.model_fields:
-        title = field_info(name)["section"]
+        title = Recipe.field_info(name)["section"]
         if title not in sections:
             sections[title] = parser.add_argument_group(title)
         sections[title].add_argument(flag(name), dest=name, default=argparse.SUPPRESS, **_flag_settings(name))
@@ -43,10 +33,11 @@ def _flag_settings(name: str) -> dict[str, Any]:
     text = field.description
     if not field.is_required() and field.default:
         text = f"{text} Default: {field.default}."
-    if name in _REPEATED:
-        return {"help": text, "action": "append", "metavar": _REPEATED[name]}
-    if name in _VALUE_NAMES:
-        return {"help": text, "metavar": _VALUE_NAMES[name]}
+    info = Recipe.field_info(name)
+    if info["is_repeated"]:
+        return {"help": f"{text} May be repeated.", "action": "append", "metavar": info["value"]}
+    if info["value"]:
+        return {"help": text, "metavar": info["value"]}
     if isinstance(kind, type) and issubclass(kind, Enum):
         return {"help": text, "metavar": "|".join(kind)}
     last_word = name.rpartition("_")[2]

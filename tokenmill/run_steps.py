@@ -10,7 +10,7 @@ from reader.ordering.finding import steps_of
 from reader.ordering.state import parse_state
 from reader.sources import Source
 from shard_format import UsageError
-from shard_format.reasons import Stage
+from shard_format.reasons import StageName, stage_of
 from shard_format.snapshot import Snapshot
 
 
@@ -35,7 +35,7 @@ class RunSteps:
             there = record.block._replace(split=source.snapshot_on_disk())
             if there.first_line < len(there.split.inputs) and there.unit == record.block.unit:
                 rows = rows_of(there, record.place)
-                if not rows and digest != source.digest and Stage.of(record.reason or "") is Stage.REMOVED:
+                if not rows and digest != source.digest and stage_of(record.reason or "") == StageName.REMOVED:
                     return None, []
                 for row, start, length in rows:
                     found.update(steps_of(self._schedule, self._step, source, row, range(start, start + length)))

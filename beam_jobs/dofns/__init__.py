@@ -1,1 +1,1 @@
-"""The DoFns behind the transforms. Each runs one stage on a worker."""
+"""The DoFns behind the transforms. Each runs one step on a worker."""

@@ -1,4 +1,4 @@
-"""What every step shares: its stages, and the check that what it is given is its job's."""
+"""What every DoFn shares: the steps, and the check that what it is given is its job's."""
 
 import pickle
 from dataclasses import replace
@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import apache_beam as beam
 
-from beam_jobs.block import Block, ExampleBlock, Origin
+from beam_jobs.block import Block, DocumentBlock, Origin
 from beam_jobs.job import Job
 from beam_jobs.steps import Steps
 from shard_format import UsageError
@@ -33,7 +33,7 @@ class _BlockCoder(beam.coders.Coder):
 beam.coders.registry.register_coder(Block, _BlockCoder)
 
 
-class Step(beam.DoFn):
+class JobFn(beam.DoFn):
     def __init__(self, job: Job) -> None:
         self.job = job
 
@@ -41,14 +41,14 @@ class Step(beam.DoFn):
         self.steps = Steps(self.job)
 
     def accept(self, block: Block, kind: type[Kind]) -> Kind:
-        """Returns the block as this job's own, or refuses one from the wrong stage or from another job."""
+        """Returns the block as this job's own, or refuses one from the wrong step or from another job."""
         if not isinstance(block, kind):
-            raise UsageError("The stages are out of order. A block is read, tokenized, packed and then written.")
+            raise UsageError("The transforms are out of order. A block is read, tokenized, packed and then written.")
         origin = block.origin
         ours = replace(self.steps.origin, plan=origin.plan)
         if origin.plan:  # its plan, and the blocks that it skipped as finished, hold only for its own recipe and output
             is_ours = origin == ours
-        elif isinstance(block, ExampleBlock):  # a user's own records may feed several jobs
+        elif isinstance(block, DocumentBlock):  # a user's own records may feed several jobs
             is_ours = origin.gathering == ours.gathering
         else:
             is_ours = origin.fingerprint == ours.fingerprint
@@ -58,6 +58,6 @@ class Step(beam.DoFn):
 
     def from_another_job(self, origin: Origin) -> UsageError:
         return UsageError(
-            f"A stage of the job for {self.job.root} was given the work of a job for {origin.root} with another "
-            "recipe or output. Give each dataset its own ReadInputs or BatchRecords, and one job for all its stages."
+            f"A transform of the job for {self.job.root} was given the work of a job for {origin.root} with another "
+            "recipe or output. Give each dataset its own ReadInputs or BatchRecords, and one job for all its steps."
         )

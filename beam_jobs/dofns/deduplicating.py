@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import apache_beam as beam
 from apache_beam.pvalue import AsDict, AsIter
 
-from beam_jobs.block import Block, ExampleBlock, Unit
+from beam_jobs.block import Block, DocumentBlock, Unit
 from beam_jobs.curation.dedup import buckets
 from beam_jobs.curation.dedup.sheets import ROW_BITS, BlockSignatures
 from beam_jobs.curation.dedup.signatures import DuplicateRule
-from beam_jobs.dofns.base import Step
+from beam_jobs.dofns.base import JobFn
 from beam_jobs.job import Job
 from beam_jobs.output.failures import reporting_failure, stop_if_failed
 from beam_jobs.plan.second_pass import FirstPass
@@ -51,12 +51,12 @@ def decide(blocks: Any, job: Job, chooser: type["Choose"]) -> Any:
     return once | "Choose" >> beam.ParDo(chooser(job), AsIter(notices), AsDict(pairs))
 
 
-class Scan(Step):
+class Scan(JobFn):
     def process(self, block: Block) -> Iterator[Notice]:
         with reporting_failure(self.job):
-            examples = self.accept(block, ExampleBlock)
+            documents = self.accept(block, DocumentBlock)
             if not block.is_finished:
-                self.steps.scan(examples)
+                self.steps.scan(documents)
         yield block.origin.plan, None if block.origin.plan else block.unit
 
 
@@ -65,7 +65,7 @@ def _scanned(notices: Iterable[Notice]) -> UnitsToCommit:
     return UnitsToCommit({plan for plan, _ in distinct if plan}, {unit for _, unit in distinct if unit})
 
 
-class ListSheets(Step):
+class ListSheets(JobFn):
     def process(self, _: object, notices: Iterable[Notice]) -> Iterator[Keyed]:
         with reporting_failure(self.job):
             stop_if_failed(self.job)
@@ -75,7 +75,7 @@ class ListSheets(Step):
             yield sheet.number, Listed(sheet, partitions)
 
 
-class Scatter(Step):
+class Scatter(JobFn):
     def process(self, keyed: tuple[int, Listed]) -> Iterator[Keyed]:
         _, (sheet, partitions) = keyed
         with reporting_failure(self.job):
@@ -83,20 +83,20 @@ class Scatter(Step):
             yield from buckets.scatter(self.job.root, sheet, DuplicateRule.of(self.job), partitions)
 
 
-class PairUp(Step):
+class PairUp(JobFn):
     def process(self, group: tuple[int, Iterable[Array]], sheets: dict[int, Listed]) -> Iterator[Keyed]:
         first_new_sheet = sum(1 for listed in sheets.values() if not listed.sheet.is_new)
         yield from buckets.pair_up(group[1], first_new_sheet)
 
 
-class Fetch(Step):
+class Fetch(JobFn):
     def process(self, group: tuple[int, Iterable[Array]], sheets: dict[int, Listed]) -> Iterator[Keyed]:
         key, parts = group
         with reporting_failure(self.job):
             yield from buckets.fetch(self.job.root, sheets[key >> ROW_BITS].sheet, parts, DuplicateRule.of(self.job))
 
 
-class Check(Step):
+class Check(JobFn):
     def process(self, group: tuple[int, Iterable[buckets.Fetched]], sheets: dict[int, Listed]) -> Iterator[Keyed]:
         number, parts = group
         sheet = sheets[number].sheet
@@ -107,7 +107,7 @@ class Check(Step):
                 yield number, attachments.save(self.job.root, unit, block, Kind.PAIRS, pairs)
 
 
-class Choose(Step):
+class Choose(JobFn):
     """Gives each unit of the second pass, by the key that it had in the first."""
 
     def process(self, _: object, notices: Iterable[Notice], pairs: dict[int, Attachment]) -> Iterator[Any]:

@@ -7,8 +7,8 @@ from typing import Any
 
 from apache_beam.metrics import Metrics
 
-from beam_jobs.block import Block, ChunkBlock, ExampleBlock, Origin, RowBlock
-from beam_jobs.dofns.base import METRICS_NAMESPACE, Step
+from beam_jobs.block import Block, ChunkBlock, DocumentBlock, Origin, RowBlock
+from beam_jobs.dofns.base import METRICS_NAMESPACE, JobFn
 from beam_jobs.job import MAIN
 from beam_jobs.output.failures import has_failed, reporting_failure, stop_if_failed
 from beam_jobs.output.receipts import NewReceipt
@@ -19,7 +19,7 @@ from shard_format import UsageError
 from shard_format.tally import Group, is_usage
 
 
-class PlanWork(Step):
+class PlanWork(JobFn):
     def process(self, _: object) -> Iterator[Work]:
         with reporting_failure(self.job):
             work, reused = plan_work(self.job, self.steps.reading_of)
@@ -27,7 +27,7 @@ class PlanWork(Step):
         yield from work
 
 
-class ReadUnit(Step):
+class ReadUnit(JobFn):
     def process(self, work: Work) -> Iterator[Block]:
         """After another worker's failure it ends quietly, so that the runner reports that one's whole message."""
         with reporting_failure(self.job):
@@ -42,7 +42,7 @@ class ReadUnit(Step):
                     return
 
 
-class GatherBatch(Step):
+class GatherBatch(JobFn):
     def process(self, records: list[Any]) -> Iterator[Block]:
         unit = own_records_unit(uuid.uuid4().hex[:16])  # a retry gets a new key, and only one attempt's receipts go on
         with reporting_failure(self.job):
@@ -52,33 +52,40 @@ class GatherBatch(Step):
             yield from self.steps.gather(unit, [enumerate(as_dicts)])
 
 
-class FilterBlock(Step):
+class CurateBlock(JobFn):
+    def process(self, block: Block) -> Iterator[Block]:
+        with reporting_failure(self.job):
+            curated = self.steps.curate(self.accept(block, DocumentBlock))
+        yield curated
+
+
+class FilterBlock(JobFn):
     def process(self, block: Block) -> Iterator[Block]:
         with reporting_failure(self.job):
             if self.job.recipe.dedup and block.first_pass is None:
                 raise UsageError("The recipe has `dedup`, so DeduplicateInputs or DeduplicateRecords must come first.")
-            filtered = self.steps.filter(self.accept(block, ExampleBlock))
+            filtered = self.steps.filter(self.accept(block, DocumentBlock))
         yield filtered
 
 
-class TokenizeBlock(Step):
+class TokenizeBlock(JobFn):
     def process(self, block: Block) -> Iterator[Block]:
         with reporting_failure(self.job):
-            examples = self.accept(block, ExampleBlock)
-            if self.job.has_filters and not examples.is_filtered:
+            documents = self.accept(block, DocumentBlock)
+            if self.job.has_filters and not documents.is_filtered:
                 raise UsageError("The recipe has filters, so FilterRecords must come before tokenizing.")
-            tokenized = list(map(self.steps.tokenize, self.steps.split(examples)))
+            tokenized = list(map(self.steps.tokenize, self.steps.split(documents)))
         yield from tokenized
 
 
-class PackBlock(Step):
+class PackBlock(JobFn):
     def process(self, block: Block) -> Iterator[Block]:
         with reporting_failure(self.job):
             packed = self.steps.pack(self.accept(block, ChunkBlock))
         yield packed
 
 
-class WriteBlock(Step):
+class WriteBlock(JobFn):
     def process(self, block: Block) -> Iterator[NewReceipt]:
         with reporting_failure(self.job):
             receipt = self.steps.write(self.accept(block, RowBlock))
@@ -94,7 +101,7 @@ def commit_notice(receipt: NewReceipt) -> tuple[Origin, str | None]:
     return receipt.origin, None if receipt.origin.plan else receipt.unit
 
 
-class Commit(Step):
+class Commit(JobFn):
     def process(self, _: object, all_notices: Iterable[tuple[Origin, str | None]]) -> Iterator[str]:
         with reporting_failure(self.job):
             stop_if_failed(self.job)

@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from beam_jobs.block import Unit
+from beam_jobs.job import Job
 from beam_jobs.plan.launch import check
 from beam_jobs.plan.units import Sizing, plan_units, total_data_bytes
-from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.recipe import Recipe
 from beam_jobs.sources.discovery.listing import input_files
 from beam_jobs.steps import Steps
 from shard_format.arithmetic import ceil_div
@@ -28,6 +29,7 @@ _SAMPLE_FILES = 256
 
 @dataclass(frozen=True)
 class Estimate:
+    job: Job
     files: int
     input_bytes: int
     sampled_bytes: int  # of text
@@ -68,7 +70,7 @@ def estimate(recipe: Recipe) -> Estimate:
     usage = Tally()
     checked = check(recipe, input_files(recipe, usage), usage)
     files = checked.files.new
-    steps = Steps.for_looking(checked.job, recipe.engine, checked.tokenizer, checked.benchmarks, checked.removals.known)
+    steps = Steps.for_looking(checked.job, recipe.engine, checked.tokenizer, checked.assets, checked.removals.known)
     steps.load()  # before any CPU time is measured
     sample_sizing = recipe.select(Sizing, block_bytes=_SAMPLE_BYTES)
 
@@ -88,6 +90,7 @@ def estimate(recipe: Recipe) -> Estimate:
     total = _Amounts(*totals.tolist())
     data_bytes = total_data_bytes(files)
     return Estimate(
+        job=checked.job,
         files=len(files),
         input_bytes=sum(file.size for file in files),
         sampled_bytes=sampled_bytes,

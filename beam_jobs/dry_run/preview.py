@@ -1,26 +1,26 @@
-"""Takes single records through the job's own stages, as far as their stored bytes."""
+"""Takes single records through the job's own steps, as far as their stored bytes."""
 
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from beam_jobs.block import Reject, Unit
+from beam_jobs.block import Reject
 from beam_jobs.plan.append.exclusion import excluded_removals
 from beam_jobs.plan.append.existing import continuing
 from beam_jobs.plan.resolve import resolve
-from beam_jobs.recipe.choices import Engine, Packing
-from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.recipe import Recipe
+from beam_jobs.settings.choices import Engine, Packing
 from beam_jobs.snapshots.removal.removals import Removals
+from beam_jobs.sources.columns import record_id
 from beam_jobs.sources.discovery.listing import input_files
 from beam_jobs.sources.formats import prepared
 from beam_jobs.sources.formats.table import read_piece
 from beam_jobs.steps import Steps
 from shard_format.io import storage
-from shard_format.rows.segments import StoredSegment, segments_of_rows
+from shard_format.rows.inspecting import StoredSegment, segments_of_rows
 from shard_format.snapshot import Snapshot
-from shard_format.tables.attachments import DroppedRecord, Place, RecordId
-from shard_format.tables.inputs import BlockLimits, Piece, origin_of
+from shard_format.tables.attachments import DroppedRecord, RecordId
+from shard_format.tables.inputs import Piece, origin_of
 from shard_format.tally import Group, Tally
 
 
@@ -33,7 +33,7 @@ class PreviewedRecord:
     rejects: list[Reject]
     is_held_out: bool
     drops: list[DroppedRecord]
-    ids: dict[Place, RecordId]
+    id: RecordId | None
 
 
 class Preview:
@@ -43,11 +43,11 @@ class Preview:
         self.usage = Tally()  # the remarks on the files and flags, and the counts of the records shown so far
         self._files = input_files(recipe, self.usage) if files is None else files
         existing = Snapshot.newest(storage.locate(recipe.output)) if recipe.append else None
-        job, self.tokenizer, benchmarks = resolve(recipe, self._files, self.usage, existing=existing)
+        job, self.tokenizer, assets = resolve(recipe, self._files, self.usage, existing=existing)
         job = continuing(job, existing)  # under the rules that the dataset keeps
-        self.layout = job.layout
-        removals = excluded_removals(job, self.tokenizer, self._files, Removals())
-        self._steps = Steps.for_looking(job, engine, self.tokenizer, benchmarks, removals, packing=Packing.NONE)
+        self.layout, self.funnel = job.layout, job.funnel
+        removals = excluded_removals(job, self.tokenizer, assets, self._files, Removals())
+        self._steps = Steps.for_looking(job, engine, self.tokenizer, assets, removals, packing=Packing.NONE)
 
     def records(self) -> Iterator[PreviewedRecord]:
         """Yields what becomes of each record of the input, in order."""
@@ -63,19 +63,23 @@ class Preview:
     def record(self, file: Piece, position: int, record: Any) -> PreviewedRecord:
         """Returns what becomes of one record."""
         steps = self._steps
-        unit = Unit("preview", (file,), BlockLimits(block_bytes=sys.maxsize))
-        (gathered,) = steps.gather(unit, [[(position, record)]])
-        filtered = steps.filter(gathered)
+        filtered = steps.filter(steps.gather_some(file, [(position, record)]))
         block = steps.pack(steps.tokenize(filtered))
         self.usage.update(block.tally)
+        id_column = steps.job.recipe.id_column
+        ids = [
+            *block.ids.values(),
+            *(drop.id for drop in block.drops),
+            record_id(record, id_column) if id_column else None,
+        ]
         return PreviewedRecord(
             *_origin(file, position),
             segments=segments_of_rows(self.layout, steps.encode(block)),
             tally=block.tally,
             rejects=block.rejects,
-            is_held_out=not filtered.held_out.isdisjoint(filtered.places()),
+            is_held_out=any(document.is_held_out for document in filtered.documents),
             drops=block.drops,
-            ids=block.ids,
+            id=next((each for each in ids if each is not None), None),
         )
 
 

@@ -13,11 +13,11 @@ from beam_jobs.export.trl_columns import as_json, as_lists, has_tool_results, ju
 from shard_format import UsageError
 from shard_format.io import storage
 from shard_format.reasons import Note
-from shard_format.rows import kept_values
 from shard_format.rows.examples import Unpacked
 from shard_format.rows.layout import Layout
+from shard_format.rows.places import Place, places_in
 from shard_format.snapshot import Snapshot
-from shard_format.tables.attachments import Kind, Place, RecordId, attachments_of_kind
+from shard_format.tables.attachments import Kind, RecordId, attachments_of_kind
 from shard_format.tally import Group
 
 _LAST_FILE = "_SUCCESS"
@@ -107,15 +107,14 @@ def _side_columns(unpacked: Unpacked, layout: Layout, ids: Mapping[Place, Record
     """Returns the user's own columns, and the ids."""
     segments = unpacked.chunks.segments
     columns = [(each.name, as_lists(unpacked.column(each.name), segments["length"])) for each in layout.extra_columns]
-    one_each = slice(None, None, len(layout.row_kind.roles) or 1)
-    lines = kept_values.decode_lines(unpacked.kept[one_each])
-    for place, column in enumerate(layout.kept_columns):
-        if column.is_number:
-            values = pa.array(np.array([line[place] for line in lines], np.float64))
-        else:
-            values = as_json(line[place] for line in lines)
-        columns.append((column.name, values))
+    examples = unpacked.take(np.arange(0, len(segments), len(layout.row_kind.roles) or 1))
+    shown = examples.columns(layout)
+    for name in next(iter(shown), {}):
+        values = [own[name] for own in shown]
+        columns.append(
+            (name, pa.array(np.array(values, np.float64)) if name in layout.kept_numbers else as_json(values))
+        )
     if ids is not None:
-        found = map(ids.get, segments[["piece", "record"]][one_each].tolist())
+        found = map(ids.get, places_in(examples.chunks.segments))
         columns.append(("id", pa.array([None if each is None else str(each) for each in found], pa.string())))
     return columns

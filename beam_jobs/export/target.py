@@ -71,7 +71,7 @@ class Target(ABC):
         """For a format that holds nothing but token ids, all of which are trained."""
         manifest = self.snapshot.manifest
         layout = manifest.layout
-        has_masked_tokens = "loss_mask" in manifest.identity and any(map(_has_masked_tokens, self.snapshot.splits()))
+        has_masked_tokens = manifest.rules.loss_mask and any(map(_has_masked_tokens, self.snapshot.splits()))
         if has_masked_tokens or not layout.row_kind.holds_documents:
             lost = "its loss mask"
         elif layout.extra_columns:
@@ -84,7 +84,8 @@ class Target(ABC):
         )
 
     def kept_columns_left_out(self) -> list[str]:
-        names = [column.name for column in self.snapshot.manifest.layout.kept_columns]
+        layout = self.snapshot.manifest.layout
+        names = [*(column.name for column in layout.kept_columns), *layout.payloads]
         return [f"The format has no place for the kept columns: {', '.join(names)}."] if names else []
 
 

@@ -18,10 +18,13 @@ import pyarrow as pa
 
 from beam_jobs.job import ROWS_OF_0_2
 from shard_format.arithmetic import Array, bounds_of
-from shard_format.rows import kept_values
 from shard_format.rows.examples import Unpacked
-from shard_format.rows.kept_values import ANSWER
-from shard_format.rows.layout import NO_LOSS, TRAINED, Layout
+from shard_format.rows.kinds import Chats, Documents, Pairs, Prompts
+from shard_format.rows.layout import Layout
+from shard_format.rows.payloads.completions import COMPLETIONS
+from shard_format.rows.payloads.kept_values import ANSWER, KEPT, verdict_column
+from shard_format.rows.payloads.table import decoded_payloads
+from shard_format.rows.segments import NO_LOSS, TRAINED
 from shard_format.snapshot import Snapshot
 
 Columns = dict[str, Any]
@@ -40,14 +43,15 @@ def reserved_names(layout: Layout) -> set[str]:
 
 def trl_columns(unpacked: Unpacked, split: Snapshot, shard: int, *, as_messages: bool) -> Columns:
     layout = split.manifest.layout
-    if layout.row_kind.roles:
-        return _pairs(unpacked, split)
-    if not layout.row_kind.has_loss:
-        return _prompts(unpacked, split, as_messages)
-    columns = _with_labels(unpacked, layout)
-    if layout.row_kind.holds_documents:
-        return columns | {"offset": pa.array(unpacked.chunks.segments["offset"].astype(np.int64))}
-    verdict = judged_by(split)
+    match layout.row_kind:
+        case Pairs():
+            return _pairs(unpacked, split)
+        case Prompts():
+            return _prompts(unpacked, split, as_messages)
+        case Documents():
+            offsets = pa.array(unpacked.chunks.segments["offset"].astype(np.int64))
+            return _with_labels(unpacked, layout) | {"offset": offsets}
+    columns, verdict = _with_labels(unpacked, layout), judged_by(split)
     return columns | _judged(columns, verdict, unpacked, split, shard) if verdict else columns
 
 
@@ -66,15 +70,15 @@ def has_tool_results(unpacked: Unpacked, split: Snapshot, shard: int) -> bool:
 def judged_by(split: Snapshot) -> str | None:
     """Returns the kept column with the verdicts, if the chats are also exported for `KTOTrainer`."""
     layout = split.manifest.layout
-    if not (layout.row_kind.stores_loss_mask and layout.row_kind.has_loss):
+    if not isinstance(layout.row_kind, Chats):
         return None
     if split.manifest.row_setting("train_on") == "everything":  # then no mask tells where the answer starts
         return None
-    return kept_values.verdict_column(layout)
+    return verdict_column(layout)
 
 
 def _verdicts(chats: Unpacked, layout: Layout, name: str) -> list[float]:
-    return [float(values[name]) for values in kept_values.by_name(layout, chats.kept)]
+    return [float(values[name]) for values in chats.columns(layout)]
 
 
 def _answers(chats: Unpacked, split: Snapshot, shard: int) -> Iterator[tuple[Array, tuple[int, int]]]:
@@ -121,7 +125,8 @@ def _judged(chats: Columns, verdict: str, unpacked: Unpacked, split: Snapshot, s
 def _prompts(unpacked: Unpacked, split: Snapshot, as_messages: bool) -> Columns:
     layout, segments = split.manifest.layout, unpacked.chunks.segments
     ids = as_lists(unpacked.column().astype(np.int32), segments["length"])
-    completions = np.concatenate([np.empty(0, np.int32), *unpacked.completions], dtype=np.int32, casting="unsafe")
+    payloads = decoded_payloads(layout, unpacked.payloads)
+    completions = np.concatenate([np.empty(0, np.int32), *payloads[COMPLETIONS]])
     texts = pa.array([_text(each, split) for each in ids.to_pylist()], pa.string())
     columns = {
         "prompt": texts,
@@ -130,12 +135,12 @@ def _prompts(unpacked: Unpacked, split: Snapshot, as_messages: bool) -> Columns:
         "completion_ids": as_lists(completions, segments["completion"]),
     }
     if layout.keeps_messages:
-        chats = [line[-1] for line in kept_values.decode_lines(unpacked.kept)]
+        chats = [line[-1] for line in payloads[KEPT]]
         columns["prompt" if as_messages else "prompt_messages"] = as_json(messages for messages, _ in chats)
         columns["tools"] = as_json(tools for _, tools in chats)
     names = [column.name for column in layout.kept_columns]
     if ANSWER in names and "solution" not in names:
-        answers = (values[ANSWER] for values in kept_values.by_name(layout, unpacked.kept))
+        answers = (values[ANSWER] for values in unpacked.columns(layout))
         firsts = (next(iter(answer), None) if isinstance(answer, list) else answer for answer in answers)
         columns["solution"] = pa.array(["" if first is None else str(first) for first in firsts], pa.string())
     return columns

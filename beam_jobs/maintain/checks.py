@@ -1,20 +1,23 @@
 """Checks one shard against the index, the rules of the format and, if asked, its sources."""
 
 import hashlib
+from collections.abc import Collection, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from beam_jobs.maintain.findings import Findings, FormatterNotNamed, Shards
-from beam_jobs.maintain.row_rules import broken_rules
-from beam_jobs.recipe.choices import Engine
+from beam_jobs.maintain.findings import CodeNotNamed, Findings, Shards
+from beam_jobs.settings.choices import Engine
 from shard_format import TokenmillError
 from shard_format.errors import StorageError
 from shard_format.io import storage
 from shard_format.io.array_records import open_extents
 from shard_format.rows.codec import decode_rows
-from shard_format.rows.layout import pieces_of_records
+from shard_format.rows.layout import Layout
+from shard_format.rows.payloads.table import as_columns, decoded_payloads
+from shard_format.rows.places import pieces_of_records
+from shard_format.rows.segments import NO_TOKEN, TOKENS, TRAINED, Rows
 from shard_format.snapshot import Snapshot
 from shard_format.tally import Count, Tally
 
@@ -27,11 +30,11 @@ _TOKENS_AT_ONCE = 1 << 23
 class ShardChecker:
     """`deep` holds the shards that are also made again with the reference tokenizer."""
 
-    def __init__(self, snapshot: Snapshot, deep: range, *, repair: bool, formatter: str | None = None) -> None:
+    def __init__(self, snapshot: Snapshot, deep: range, *, repair: bool, trusted: Collection[str] = ()) -> None:
         self._snapshot = snapshot
         self._deep = deep
         self._repair = repair
-        self._formatter = formatter
+        self._trusted = trusted
 
     def check(self, shard: int, findings: Findings) -> None:
         """Adds the shard's counts to the findings, and its first problem if it has one."""
@@ -44,7 +47,7 @@ class ShardChecker:
                 findings.counts[Shards.REPAIRED] += 1
                 content, problem = self._read(shard)
             problem = problem or self._content_problem(shard, content, findings.counts)
-        except (StorageError, FormatterNotNamed):  # these say nothing about the shard
+        except (StorageError, CodeNotNamed):  # these say nothing about the shard
             raise
         except (TokenmillError, RuntimeError) as error:
             problem = f"cannot be checked or rebuilt: {str(error).rstrip('.')}"
@@ -57,7 +60,7 @@ class ShardChecker:
     def _rebuilder(self) -> "Rebuilder":
         from beam_jobs.maintain.rebuild import Rebuilder  # the tokenizers, which a plain check does without
 
-        return Rebuilder(self._snapshot, Engine.REFERENCE if self._deep else Engine.AUTO, self._formatter)
+        return Rebuilder(self._snapshot, Engine.REFERENCE if self._deep else Engine.AUTO, self._trusted)
 
     def _read(self, shard: int) -> tuple[bytes, str | None]:
         """Reads the file, once. Returns it, and how its size or checksum differs from the index, if one does."""
@@ -91,10 +94,11 @@ class ShardChecker:
         for start in range(0, len(records), rows_at_once):
             try:
                 rows = decode_rows(manifest.layout, records[start : start + rows_at_once])
+                as_columns(manifest.layout, decoded_payloads(manifest.layout, rows.payloads), len(rows.segments))
             except ValueError as error:
                 return f"has a row, from {start} on, that cannot be decoded: {error}"
             is_excused = (rows.segment_counts == 0) & (manifest.counts[Count.RECORDS_REMOVED] > 0)
-            for rule, is_broken in broken_rules(rows, manifest.layout, manifest.row_setting("max_segments_per_seq")):
+            for rule, is_broken in _broken_rules(rows, manifest.layout, manifest.row_setting("max_segments_per_seq")):
                 is_broken = is_broken & ~is_excused  # a removal may have left nothing in a row
                 if is_broken.any():
                     return f"row {start + int(is_broken.argmax())}: {rule}"
@@ -118,3 +122,19 @@ class ShardChecker:
             f"differs at row {next(differing, len(rebuilt))} from what the reference tokenizer makes of its sources. "
             "Prepare the dataset anew, with --engine reference"
         )
+
+
+def _broken_rules(rows: Rows, layout: Layout, max_segments: int | None) -> Iterator[tuple[str, Any]]:
+    """Yields each way in which a row can be wrong, with a flag for each row that is."""
+    segments = rows.segments
+    yield "it is empty", rows.segment_counts == 0
+    yield "a segment is empty", rows.by_row(segments["length"] == 0) > 0
+    yield "its segments do not add up to its length", rows.by_row(segments["length"]) != rows.lengths
+    yield "a token is outside the vocabulary", (rows.values[TOKENS] >= layout.vocab_size).any(axis=1)
+    is_bad_next = (segments["next"] >= layout.vocab_size) & (segments["next"] != NO_TOKEN)
+    yield "a next token is outside the vocabulary", rows.by_row(is_bad_next) > 0
+    if max_segments and not layout.row_kind.roles:
+        yield f"it has more than {max_segments} segments", rows.segment_counts > max_segments
+    if layout.has_loss_mask:
+        yield "a mask is neither 0 nor 1", (rows.values[TRAINED] > 1).any(axis=1)
+    yield from layout.row_kind.broken_rules(rows)

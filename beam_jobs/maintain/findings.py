@@ -7,7 +7,7 @@ from shard_format import UsageError
 from shard_format.tally import Tally
 
 
-class FormatterNotNamed(UsageError):
+class CodeNotNamed(UsageError):
     """A dataset is data, so the code that it names runs only if the user names it too."""
 
 

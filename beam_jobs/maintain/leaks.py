@@ -9,8 +9,8 @@ from beam_jobs.snapshots.search.essences import essences_of, is_of_0_2
 from beam_jobs.snapshots.search.lookup import Located, Lookup, StoredBlock
 from beam_jobs.snapshots.search.record_tokens import text_key_in
 from shard_format.arithmetic import Array
+from shard_format.rows.places import Place
 from shard_format.snapshot import Snapshot
-from shard_format.tables.attachments import Place
 
 KeysOf = Callable[[StoredBlock], dict[Place, int]]
 

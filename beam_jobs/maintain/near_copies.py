@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from beam_jobs.snapshots.search.lookup import Located, StoredBlock
-from beam_jobs.snapshots.search.record_tokens import places_of
 from shard_format.arithmetic import Array
-from shard_format.rows.layout import TOKENS, Chunks
+from shard_format.rows.places import Place, places_in
+from shard_format.rows.segments import TOKENS, Chunks
 from shard_format.snapshot import Snapshot
 from shard_format.tables.drop_lists import DropLists
 
@@ -50,7 +50,7 @@ def holders_of(removed: Sequence[list[Array]], blocks: Iterable[StoredBlock]) ->
             is_own = np.ones(len(runs), bool)
             if not block.main.manifest.layout.row_kind.holds_documents:  # what most chats have is their template
                 is_own = np.bincount(found, minlength=len(runs)) < max(
-                    _FEWEST_TO_SHARE, len(set(places_of(chunks))) / 2
+                    _FEWEST_TO_SHARE, len(set(places_in(chunks.segments))) / 2
                 )
             records, found = records[is_own[found]], found[is_own[found]]
             totals = np.bincount(owners[is_own], minlength=len(own_runs))
@@ -61,7 +61,7 @@ def holders_of(removed: Sequence[list[Array]], blocks: Iterable[StoredBlock]) ->
             yield from (NearCopy(kept, float(near[kept.place])) for kept in block.kept(near))
 
 
-def _found_runs(chunks: Chunks, runs: Array, may_be_there: Array) -> tuple[list[tuple[int, int]], Array, Array]:
+def _found_runs(chunks: Chunks, runs: Array, may_be_there: Array) -> tuple[list[Place], Array, Array]:
     """Returns the records that may have any of the runs, and each distinct pair of such a record and a run."""
     segments = chunks.segments
     order = np.lexsort((segments["offset"], segments["record"], segments["piece"]))  # so each document is whole again
@@ -74,7 +74,7 @@ def _found_runs(chunks: Chunks, runs: Array, may_be_there: Array) -> tuple[list[
     likely = np.flatnonzero(may_be_there[_filter_places(theirs)])
     numbers = runs.searchsorted(theirs[likely]) % len(runs)
     is_found = runs[numbers] == theirs[likely]
-    holding = places_of(in_order.take(np.cumsum(lengths).searchsorted(likely[is_found], side="right")))
+    holding = places_in(in_order.segments[np.cumsum(lengths).searchsorted(likely[is_found], side="right")])
     places = {place: number for number, place in enumerate(dict.fromkeys(holding))}
     pairs = np.unique(
         np.column_stack([np.array([places[each] for each in holding], np.int64), numbers[is_found]]), axis=0

@@ -1,6 +1,7 @@
 """Makes one shard's rows again from its sources: to check them, or to replace a damaged file."""
 
 import sys
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
@@ -8,11 +9,11 @@ from itertools import islice, takewhile
 
 import numpy as np
 
-from beam_jobs.block import ExampleBlock, Unit
+from beam_jobs.block import DocumentBlock, Unit
 from beam_jobs.job import ROWS_VERSION
-from beam_jobs.maintain.findings import FormatterNotNamed
+from beam_jobs.maintain.findings import CodeNotNamed
 from beam_jobs.plan.append.stored_sources import StoredSources, job_of
-from beam_jobs.recipe.choices import Engine
+from beam_jobs.settings.choices import Engine
 from beam_jobs.snapshots.access import changing
 from beam_jobs.snapshots.arrangements import arranged, arrangement_of
 from beam_jobs.snapshots.corrections.sides import lots_in
@@ -25,29 +26,35 @@ from shard_format import DataError, DatasetError
 from shard_format.arithmetic import Array
 from shard_format.io import stored_json
 from shard_format.manifest import Operation
-from shard_format.reasons import Drop, Stage
+from shard_format.reasons import Drop, StageName, stage_of
 from shard_format.rows.codec import EMPTY_ROW, without_segments
-from shard_format.rows.layout import PARTS
+from shard_format.rows.places import places_in
 from shard_format.snapshot import Snapshot
 from shard_format.tables.attachments import Attachment, Kind, attachments_of_kind, load_array, load_places
 from shard_format.tables.inputs import BlockLimits, InputEntry
 from shard_format.tables.shards import write_shard
+from shard_format.tally import Tally
 
-# Their stored drops are used.
-_NOT_MADE_AGAIN = (Stage.SAMPLE, Stage.QUALITY, Stage.CONTAMINATED, Stage.DUPLICATE, Stage.REMOVED)
+_MADE_AGAIN = (StageName.SHORT, StageName.TASK)  # for any other stage, its stored drops are used
 
 
 class Rebuilder:
-    def __init__(self, snapshot: Snapshot, engine: Engine, formatter: str | None) -> None:
+    def __init__(self, snapshot: Snapshot, engine: Engine, trusted: Collection[str]) -> None:
+        """`trusted` are the formatter and the stages that the user has named."""
         job = job_of(snapshot)
-        recipe = job.recipe
-        if recipe.formatter and recipe.formatter != formatter:
-            raise FormatterNotNamed(
-                f"{snapshot.root} was made with the formatter {recipe.formatter!r}, and making its rows again would "
-                f"run that code with the arguments {recipe.formatter_args}. If you trust it, name it with --formatter."
+        for code in (code for code in job.users_code if code not in trusted):
+            is_formatter = code == job.recipe.formatter
+            what = "formatter" if is_formatter else "stage"
+            arguments = f" with the arguments {job.recipe.formatter_args}" if is_formatter else ""
+            raise CodeNotNamed(
+                f"{snapshot.root} was made with the {what} {code!r}, and making its rows again would run that code"
+                f"{arguments}. If you trust it, name it with --{what}."
             )
         self._snapshot = snapshot
-        self._steps_of_version = cache(lambda version: Steps.for_looking(replace(job, rows_version=version), engine))
+        assets = {stage.name: stage.assets(job.recipe, Tally()).content for stage in job.stages if stage.edits}
+        self._steps_of_version = cache(
+            lambda version: Steps.for_looking(replace(job, rows_version=version), engine, assets=assets)
+        )
         self._sources = StoredSources(snapshot)
 
     def other_version(self, shard: int) -> str | None:
@@ -92,25 +99,26 @@ class Rebuilder:
         first = stored.main.inputs[stored.first_line]
         lines = takewhile(lambda line: line.unit == first.unit, islice(stored.main.inputs, stored.first_line, None))
         is_alone = bool(stored.main.manifest.split)  # a holdout that has been moved from the list of its drops
-        left_some_out = any(Stage.SPLIT in dict(line.dropped) for line in lines)
+        left_some_out = any(StageName.SPLIT in dict(line.dropped) for line in lines)
         split = steps.job.recipe.split if is_alone else TRAIN if left_some_out else ALL_SPLITS
         return Steps(steps.job.with_settings(split=split, **stored_json.to_plain(first.limits)))
 
-    def _rows_of(self, steps: Steps, block: ExampleBlock, stored: StoredBlock) -> list[bytes]:
+    def _rows_of(self, steps: Steps, block: DocumentBlock, stored: StoredBlock) -> list[bytes]:
         """Records that were removed later are packed with the others, and only then taken out of their rows."""
         drops = stored.drops()
         if stored.split.manifest.split and steps.job.has_filters:  # the main split lists curation's for both
             drops += stored._replace(split=self._main).drops()
         removed = {drop.place for drop in drops if drop.reason == Drop.REMOVED}
         curated = block.without(
-            drop for drop in drops if Stage.of(drop.reason) in _NOT_MADE_AGAIN and drop.place not in removed
+            drop for drop in drops if stage_of(drop.reason) not in _MADE_AGAIN and drop.place not in removed
         )
+        curated = steps.curate(curated, only_edits=True)
         if not stored.main.manifest.split:
             curated = curated.with_moved(lots_in(self._main.root, self._in_main(stored, Kind.MOVED, stored.number)))
         (own,) = (each for each in steps.split(curated) if each.split == self._snapshot.manifest.split)
         rows = steps.encode(steps.pack(steps.tokenize(own)))
         layout = self._snapshot.manifest.layout
-        return [without_segments(layout, row, lambda *place: place in removed) for row in rows] if removed else rows
+        return [without_segments(layout, row, removed) for row in rows] if removed else rows
 
     def _as_arranged(self, steps: Steps, shard: int, lines: list[InputEntry]) -> list[bytes]:
         """A replaced file has decided where the unit's blocks end and how they are packed, and cannot be read again."""
@@ -119,13 +127,15 @@ class Rebuilder:
             return [EMPTY_ROW] * row_count
         stored = self._block(shard)
         arrangement, gone = self._arrangement(shard), {drop.place for drop in stored.drops()}
-        places = arrangement[["piece", "record"]].tolist()
+        places = places_in(arrangement)
         only = set(places) - gone
-        opened = {piece % PARTS for piece, _ in only}
+        opened = {place.piece for place in only}
         pieces = (self._sources.located(line) if number in opened else line.piece for number, line in enumerate(lines))
         unit = Unit(lines[0].unit, tuple(pieces), BlockLimits(sys.maxsize))
         (block,) = self._reading(steps, stored).read(unit, only=only)
-        tokenized = steps.tokenize(replace(block, split=stored.split.manifest.split, held_out=set()))
+        block, split = steps.curate(block, only_edits=True), stored.split.manifest.split
+        documents = [each.copy(is_held_out=bool(split)) for each in block.documents]
+        tokenized = steps.tokenize(replace(block, split=split, documents=documents))
         staying = arrangement[np.array([place in only for place in places], bool)]
         packed = arranged(tokenized.chunks, staying, row_count, steps.job.packing)
         return steps.encode(steps.in_rows(tokenized, *packed))

@@ -1,6 +1,6 @@
 """Checks all the shards of a snapshot: in this process if there is little to do, and on Beam if there is much."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from beam_jobs.maintain.accounting import accounting_problems
 from beam_jobs.maintain.checks import ShardChecker
@@ -20,9 +20,12 @@ def verify(
     deep: int = 0,
     repair: bool = False,
     workers: int | None = None,
-    formatter: str | None = None,
+    trusted: Collection[str] = (),
 ) -> Findings:
-    """Checks every shard and the accounting. `deep` shards, evenly spread, are also made again from their sources."""
+    """Checks every shard and the accounting. `deep` shards, evenly spread, are also made again from their sources.
+
+    That runs the dataset's formatter and stages, so each must be among the `trusted`.
+    """
     count = len(snapshot.index)
     sample = _evenly_spread(deep, count)
     if workers is None:
@@ -31,9 +34,9 @@ def verify(
     else:
         wants_workers = workers > 1
     if beam_args or wants_workers:
-        findings = _check_on_beam(snapshot, sample, repair, formatter, beam_args, workers)
+        findings = _check_on_beam(snapshot, sample, repair, trusted, beam_args, workers)
     else:
-        findings = _check_here(ShardChecker(snapshot, sample, repair=repair, formatter=formatter), range(count))
+        findings = _check_here(ShardChecker(snapshot, sample, repair=repair, trusted=trusted), range(count))
     findings.problems += accounting_problems(snapshot, None if findings.problems else findings.counts)
     return findings
 
@@ -56,7 +59,7 @@ def _check_on_beam(
     snapshot: Snapshot,
     sample: range,
     repair: bool,
-    formatter: str | None,
+    trusted: Collection[str],
     beam_args: Sequence[str],
     workers: int | None,
 ) -> Findings:
@@ -66,13 +69,13 @@ def _check_on_beam(
         from beam_jobs.runners.waiting import run_to_its_end
 
         pipeline = runner.new_pipeline()
-        pipeline | CheckShards(snapshot, sample, repair, formatter)
+        pipeline | CheckShards(snapshot, sample, repair, trusted)
         result = run_to_its_end(pipeline)
     counts, bad_shards = read_counters(result)
     if counts[Shards.CHECKED] != count:
         raise DataError(f"The runner reported on {counts[Shards.CHECKED]} of {count} shards. Run it again.")
     # Counters are all that every runner brings back, so the shards that they name are looked at again here.
-    problems = _check_here(ShardChecker(snapshot, sample, repair=False, formatter=formatter), bad_shards).problems
+    problems = _check_here(ShardChecker(snapshot, sample, repair=False, trusted=trusted), bad_shards).problems
     if unnamed := counts[Shards.BAD] - len(problems):
         problems.append(f"{unnamed:,} more shards have problems.")
     return Findings(problems, counts)

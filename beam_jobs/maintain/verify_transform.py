@@ -1,5 +1,6 @@
 """The Beam transform of `tokenmill verify`. It reports through counters, so it writes nothing to the dataset."""
 
+from collections.abc import Collection
 from typing import Any
 
 import apache_beam as beam
@@ -18,8 +19,8 @@ _NAMED_BY_A_WORKER = 100  # a runner keeps only so many counters
 
 
 class _Check(beam.DoFn):
-    def __init__(self, root: str, manifest: Manifest, deep: range, repair: bool, formatter: str | None) -> None:
-        self._formatter = formatter
+    def __init__(self, root: str, manifest: Manifest, deep: range, repair: bool, trusted: Collection[str]) -> None:
+        self._trusted = trusted
         self._root = root
         self._manifest = manifest
         self._deep = deep
@@ -28,7 +29,7 @@ class _Check(beam.DoFn):
     def setup(self) -> None:
         """Opens the snapshot on the worker, so that its tables are no part of the graph."""
         self._checker = ShardChecker(
-            Snapshot(self._root, self._manifest), self._deep, repair=self._repair, formatter=self._formatter
+            Snapshot(self._root, self._manifest), self._deep, repair=self._repair, trusted=self._trusted
         )
         self._named = 0
 
@@ -46,10 +47,10 @@ class _Check(beam.DoFn):
 class CheckShards(beam.PTransform):
     """Checks each shard of a snapshot, on any worker."""
 
-    def __init__(self, snapshot: Snapshot, deep: range, repair: bool, formatter: str | None) -> None:
+    def __init__(self, snapshot: Snapshot, deep: range, repair: bool, trusted: Collection[str]) -> None:
         super().__init__()
         self._count = snapshot.manifest.shards
-        self._check = _Check(snapshot.root, snapshot.manifest, deep, repair, formatter)
+        self._check = _Check(snapshot.root, snapshot.manifest, deep, repair, trusted)
 
     def expand(self, begin: Any) -> Any:
         shards = begin | beam.Create([self._count]) | beam.FlatMap(lambda count: range(count)) | beam.Reshuffle()

@@ -37,7 +37,7 @@ class Receipt:
     rejects: list[Reject]
     contents: list[tuple[int, str]] = field(default_factory=list)  # the hash of each piece that ends in the block
     algorithms: int = 1
-    dropped: list[tuple[int, str, int]] = field(default_factory=list)  # a piece, a `Stage` and its records
+    dropped: list[tuple[int, str, int]] = field(default_factory=list)  # a piece, a stage's name and its records
     attachments: list[Attachment] = field(default_factory=list)
 
 

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from beam_jobs.bad_records import QuotingError
 from beam_jobs.block import Block, Reject
 from beam_jobs.sources.formats.table import counts_lines, records_before
 from beam_jobs.sources.reading import ReadingOf
@@ -30,10 +31,6 @@ class PlacedReject:
         return f"{self.file}, {self.counted_in} {self.number}: {self.cause}. {self.remedy}"
 
 
-class TooManyBadRecords(DataError):
-    without_text: DataError  # as it may be stored
-
-
 class BadRecordBudget:
     def __init__(self, limit: int, reading_of: ReadingOf) -> None:
         self.limit = limit
@@ -54,9 +51,7 @@ class BadRecordBudget:
 
     def exceeded(self, first: PlacedReject) -> DataError:
         """Returns the error that stops a job with too many bad records."""
-        error = TooManyBadRecords(self._message(first))
-        error.without_text = DataError(self._message(replace(first, cause=cause_without_text(first.cause))))
-        return error
+        return QuotingError(self._message(first), self._message(replace(first, cause=cause_without_text(first.cause))))
 
     def _message(self, first: PlacedReject) -> str:
         if self.limit == 0:

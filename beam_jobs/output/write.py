@@ -8,11 +8,11 @@ from beam_jobs.block import Block, Reject, RowBlock
 from beam_jobs.job import ROWS_VERSION
 from beam_jobs.output.receipts import NewReceipt, Receipt, load_receipt, save_receipt
 from beam_jobs.output.statistics import count_block, count_drops, count_pieces
-from shard_format.arithmetic import Array
 from shard_format.manifest import TokenizerInfo
-from shard_format.rows.layout import PARTS, Layout
+from shard_format.rows.layout import Layout
+from shard_format.rows.places import places_in
 from shard_format.tables import attachments
-from shard_format.tables.attachments import Attachment, DroppedRecord, Kind, attachments_of_kind
+from shard_format.tables.attachments import Attachment, Kind, attachments_of_kind
 from shard_format.tables.shards import write_shard
 
 
@@ -40,19 +40,20 @@ def write_block(block: RowBlock, rows: list[bytes], folder: str, layout: Layout,
     return NewReceipt(**vars(receipt), origin=block.origin)
 
 
-def write_scan(block: Block, root: str, verdicts: list[DroppedRecord], signatures: Array) -> None:
+def write_scan(block: Block, root: str, found: dict[Kind, Any]) -> list[Attachment]:
     """Saves the first pass's findings. Their receipt has no shard and no counts, as the second pass makes those."""
-    saved = _attach(block, root, {Kind.VERDICTS: verdicts, Kind.SIGNATURES: signatures})
+    saved = _attach(block, root, found)
     receipt = Receipt(block.unit, block.number, block.split, block.is_last, None, {}, [], [], attachments=saved)
     save_receipt(root, receipt)
+    return saved
 
 
 def _lists_of(block: RowBlock) -> dict[Kind, Any]:
-    kept = set(block.chunks.segments[["piece", "record"]].tolist()) if block.ids else set()
+    kept = set(places_in(block.chunks.segments)) if block.ids else set()
     drops = (drop.without_text() for drop in block.drops)
     return {
-        Kind.IDS: [(*place, its_id) for place, its_id in block.ids.items() if place in kept],
-        Kind.DROPS: sorted(drops, key=lambda drop: (drop.piece % PARTS, drop.record, drop.piece)),
+        Kind.IDS: [(*place.packed, its_id) for place, its_id in block.ids.items() if place in kept],
+        Kind.DROPS: sorted(drops, key=lambda drop: drop.place),
         Kind.HASHES: block.hashes.stored() if block.hashes else (),
         Kind.MOVED: np.array(sorted(block.moved), "<u8"),
     }

@@ -5,17 +5,17 @@ from collections.abc import Callable
 import numpy as np
 
 from beam_jobs.packing.best_fit import best_fit
+from beam_jobs.packing.budgets import Budgets
 from beam_jobs.packing.concat import concat
 from beam_jobs.packing.first_fit import first_fit
-from beam_jobs.recipe.choices import Packing
+from beam_jobs.settings.choices import Packing
 from shard_format.arithmetic import Array
-from shard_format.rows.layout import Chunks
+from shard_format.rows.segments import Chunks
 
-# (chunks, row length, most segments in a row) -> (chunks, a row label for each)
-Packer = Callable[[Chunks, int, int], tuple[Chunks, Array]]
+Packer = Callable[[Chunks, Budgets], tuple[Chunks, Array]]  # gives the chunks, and a label of each one's row
 
 
-def _one_a_row(chunks: Chunks, length: int, max_segments: int) -> tuple[Chunks, Array]:
+def _one_a_row(chunks: Chunks, budgets: Budgets) -> tuple[Chunks, Array]:
     return chunks, np.arange(len(chunks.segments))
 
 
@@ -27,9 +27,9 @@ PACKERS: dict[Packing, Packer] = {
 }
 
 
-def pack(chunks: Chunks, packing: Packing, length: int, max_segments: int | None) -> tuple[Chunks, Array]:
+def pack(chunks: Chunks, packing: Packing, budgets: Budgets) -> tuple[Chunks, Array]:
     """Returns the chunks in row order, and bounds: row r holds chunks `bounds[r]` to `bounds[r + 1]`."""
-    chunks, labels = PACKERS[packing](chunks, length, max_segments or length)
+    chunks, labels = PACKERS[packing](chunks, budgets)
     order, bounds = _group_by_label(labels)
     return chunks.take(order), bounds
 

@@ -4,34 +4,43 @@ from bisect import bisect_left, insort
 
 import numpy as np
 
+from beam_jobs.packing.budgets import Budgets
 from shard_format.arithmetic import Array
-from shard_format.rows.layout import Chunks
+from shard_format.rows.segments import Chunks
 
 
-def best_fit(chunks: Chunks, length: int, max_segments: int) -> tuple[Chunks, Array]:
+def best_fit(chunks: Chunks, budgets: Budgets) -> tuple[Chunks, Array]:
     """Returns the chunks and each one's row. Of equally full rows, it takes the one that was added to last."""
+    length, empty, flags, costs = budgets
     sizes = chunks.segments["length"].astype(np.int64)
     longest_first = np.argsort(-sizes, kind="stable")
     full_chunks = int(np.count_nonzero(sizes == length))  # each is a row by itself, with no search
     placements = list(range(full_chunks))
-    segment_counts = [1] * full_chunks
+    others = [0] * full_chunks  # what each row has left of the other budgets
     rooms: list[int] = []  # the distinct amounts of room that open rows have, ascending
     rows_by_room: dict[int, list[int]] = {}
-    for size in sizes[longest_first[full_chunks:]].tolist():
-        tightest = bisect_left(rooms, size)
-        if tightest == len(rooms):  # it fits no open row
-            room = length
-            row = len(segment_counts)
-            segment_counts.append(0)
-        else:
+    for number, size in zip(
+        longest_first[full_chunks:].tolist(), sizes[longest_first[full_chunks:]].tolist(), strict=True
+    ):
+        cost = costs[number]
+        for tightest in range(bisect_left(rooms, size), len(rooms)):
             room = rooms[tightest]
-            row = rows_by_room[room].pop()
-            if not rows_by_room[room]:
-                del rooms[tightest], rows_by_room[room]
+            rows = rows_by_room[room]
+            latest = len(rows) - 1
+            while latest >= 0 and (others[rows[latest]] - cost) & flags != flags:
+                latest -= 1
+            if latest >= 0:
+                row = rows.pop(latest)
+                if not rows:
+                    del rooms[tightest], rows_by_room[room]
+                break
+        else:  # it fits no open row
+            room, row = length, len(others)
+            others.append(empty)
         placements.append(row)
-        segment_counts[row] += 1
+        others[row] -= cost
         room -= size
-        if room > 0 and segment_counts[row] < max_segments:
+        if room > 0 and (others[row] - 1) & flags == flags:
             if room not in rows_by_room:
                 insort(rooms, room)
             rows_by_room.setdefault(room, []).append(row)

@@ -1,15 +1,19 @@
 """Concatenate, then split: rows are full, and a document is cut wherever a row ends."""
 
+from itertools import compress
+
 import numpy as np
 
+from beam_jobs.packing.budgets import Budgets
 from shard_format.arithmetic import Array
-from shard_format.rows.layout import TOKENS, Chunks
+from shard_format.rows.segments import TOKENS, Chunks
 
 
-def concat(chunks: Chunks, length: int, max_segments: int) -> tuple[Chunks, Array]:
+def concat(chunks: Chunks, budgets: Budgets) -> tuple[Chunks, Array]:
     """Returns new chunks and each one's row."""
     documents = whole_documents(chunks)
-    numbers, offsets, lengths, labels = _cuts(documents.segments["length"].tolist(), length, max_segments).T
+    costs = list(compress(budgets.costs, chunks.segments["offset"] == 0))
+    numbers, offsets, lengths, labels = _cuts(documents.segments["length"].tolist(), budgets._replace(costs=costs)).T
     return cut(documents, numbers, offsets, lengths), labels
 
 
@@ -33,25 +37,22 @@ def cut(documents: Chunks, numbers: Array, offsets: Array, lengths: Array) -> Ch
     return Chunks(documents.values, starts, segments)
 
 
-def _cuts(sizes: list[int], length: int, max_segments: int) -> Array:
+def _cuts(sizes: list[int], budgets: Budgets) -> Array:
     """Returns a line of (document, offset, length, row) for each new chunk.
 
     With rows of 4, the sizes `[3, 2]` give `(0, 0, 3, 0)`, `(1, 0, 1, 0)` and `(1, 1, 1, 1)`.
     """
+    length, empty, flags, costs = budgets
     cuts = []
-    row = 0
-    room = length
-    segment_count = 0
-    for document, size in enumerate(sizes):
+    row, room, others = 0, length, empty
+    for document, (size, cost) in enumerate(zip(sizes, costs, strict=True)):
         offset = 0
         while offset < size:
-            if room == 0 or segment_count == max_segments:
-                row += 1
-                room = length
-                segment_count = 0
+            if room == 0 or (others - cost) & flags != flags:
+                row, room, others = row + 1, length, empty
             taken = min(room, size - offset)
             cuts.append((document, offset, taken, row))
             offset += taken
             room -= taken
-            segment_count += 1
+            others -= cost
     return np.array(cuts, np.int64).reshape(-1, 4)

@@ -1,10 +1,9 @@
 """Checks inputs that are tokenmill datasets, which bring their own tokenizer and columns."""
 
-from functools import partial
-
-from beam_jobs.recipe.recipe import Recipe, flag
+from beam_jobs.settings.base_recipe import BaseRecipe
+from beam_jobs.settings.fields import flag
 from beam_jobs.sources.formats import prepared
-from beam_jobs.tasks.definition import Sample
+from beam_jobs.tasks.definition import InputSample
 from beam_jobs.tokenizer.huggingface import Fetcher
 from beam_jobs.tokenizer.saved import SavedTokenizer, TokenizerChoice
 from shard_format import UsageError
@@ -13,8 +12,8 @@ from shard_format.tables.inputs import Piece
 
 
 def from_datasets(
-    recipe: Recipe, files: list[Piece], choice: TokenizerChoice, fetcher: Fetcher, *, is_new: bool
-) -> tuple[Sample, SavedTokenizer]:
+    recipe: BaseRecipe, files: list[Piece], choice: TokenizerChoice, fetcher: Fetcher, *, is_new: bool
+) -> tuple[InputSample, SavedTokenizer]:
     """Takes the tokenizer and the columns from inputs that are tokenmill datasets, if they all agree."""
     shards = [file for file in files if file.format == prepared.FORMAT]
     roots = sorted({prepared.root_of(shard) for shard in shards})
@@ -22,9 +21,9 @@ def from_datasets(
         raise UsageError(f"The dataset {roots[0]} can be an input only for --task pretrain, and not beside raw files.")
     if recipe.holdout_key:
         raise UsageError(f"The dataset {roots[0]} has no columns for --holdout-key. Its own holdout is kept as it is.")
-    for name in filter(partial(getattr, recipe), ("where", "id_column", "keep_columns")):
+    if name := recipe.first_given("where", "id_column", "keep_columns"):
         raise UsageError(f"The dataset {roots[0]} has no columns for {flag(name)}. Its own ids and values are kept.")
-    for name in filter(partial(getattr, recipe), () if choice.tokenizer else ("add_tokens", "eos_token")):
+    if not choice.tokenizer and (name := recipe.first_given("add_tokens", "eos_token")):
         raise UsageError(f"The dataset {roots[0]} is tokenized already, so {flag(name)} cannot apply.")
     manifests = [load_manifest(root) for root in roots]
     for root, manifest in zip(roots, manifests, strict=True):
@@ -40,9 +39,11 @@ def from_datasets(
             f"The tokenizers or token columns of {', '.join(roots)} differ from each other or from --tokenizer. "
             "A dataset brings its own tokenizer: leave the flag out."
         )
-    kept = manifests[0].layout.kept_columns
-    if any(each.layout.kept_columns != kept for each in manifests):
+    kept, payloads = manifests[0].layout.kept_columns, manifests[0].layout.payloads
+    if any((each.layout.kept_columns, each.layout.payloads) != (kept, payloads) for each in manifests):
         raise UsageError(f"The kept columns of {', '.join(roots)} differ. Prepare each by itself.")
-    has_loss_mask = any("loss_mask" in each.identity for each in manifests)
-    sample = Sample(reads_ids=True, extra_columns=extra_columns, has_loss_mask=has_loss_mask, kept_columns=kept)
+    has_loss_mask = any(each.rules.loss_mask for each in manifests)
+    sample = InputSample(
+        reads_ids=True, extra_columns=extra_columns, has_loss_mask=has_loss_mask, kept_columns=kept, payloads=payloads
+    )
     return sample, SavedTokenizer.load(roots[0], info)

@@ -3,16 +3,16 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from beam_jobs.curation.decontamination.benchmarks import Benchmarks
+from beam_jobs.curation.curator import save_assets
 from beam_jobs.job import Job
 from beam_jobs.plan.append.exclusion import excluded_removals
 from beam_jobs.plan.append.existing import continuing
 from beam_jobs.plan.append.known_files import InputDiff
-from beam_jobs.plan.append.pending import pending_files
+from beam_jobs.plan.append.pending import pending_files, save_new_files
 from beam_jobs.plan.append.revival import Revivals
 from beam_jobs.plan.append.stored_sources import StoredSources
 from beam_jobs.plan.resolve import resolve
-from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.recipe import Recipe
 from beam_jobs.snapshots.access import finish_killed_commands
 from beam_jobs.snapshots.corrections.orphans import Orphans
 from beam_jobs.snapshots.corrections.sides import moved_lots, save_moved_lots
@@ -32,7 +32,14 @@ from shard_format.tally import Tally
 def launch(recipe: Recipe, *, hf_token: str | None = None) -> Job:
     """Checks a recipe, saves its tokenizer in the output folder, and returns the job that the transforms take.
 
-    The token is used here and goes no further. Leave `recipe.input` empty to feed records from your own pipeline.
+    The inputs are listed here, so a file that comes later needs another launch.
+
+    Args:
+        recipe: Leave its `input` empty to feed records from your own pipeline.
+        hf_token: For a gated tokenizer. It is used here, and goes no further.
+
+    Example:
+        job = launch(Recipe.load("recipe.yaml"))
     """
     remarks = Tally()
     files = input_files(recipe, remarks) if recipe.input else []
@@ -47,7 +54,7 @@ class CheckedJob:
 
     job: Job
     tokenizer: SavedTokenizer
-    benchmarks: Benchmarks | None
+    assets: dict[str, bytes]
     files: InputDiff
     removals: JobRemovals
     excluded: Removals  # from other datasets, and new to this one
@@ -70,8 +77,8 @@ class CheckedJob:
         if will_run:
             for folder in job.folders.values():
                 self.tokenizer.save(folder)
-            if self.benchmarks:
-                self.benchmarks.save(job.run_file("benchmarks"))
+            save_assets(job, self.assets)
+            save_new_files(job, self.files.new)
             self.removals.save(job)
             if job.has_moved_lots:
                 save_moved_lots(job, self.moved)
@@ -84,11 +91,11 @@ def check(recipe: Recipe, files: list[Piece], remarks: Tally, fetcher: Fetcher =
     if storage.is_local(root) and storage.is_file(root):
         raise UsageError(f"--output {root} is a file. Give a folder.")
     existing = Snapshot.newest(root)
-    job, tokenizer, benchmarks = resolve(recipe, files, remarks, fetcher, existing)
+    job, tokenizer, assets = resolve(recipe, files, remarks, fetcher, existing)
     job = continuing(job, existing)
     pending = pending_files(job, existing, files)
     own = Removals.of(existing)
-    excluded = excluded_removals(job, tokenizer, files, own)
+    excluded = excluded_removals(job, tokenizer, assets, files, own)
     added, stranded = excluded, Counter[str]()
     if existing:
         job = replace(job, launched_on=existing.manifest.snapshot, replaced=pending.replaced)
@@ -104,7 +111,7 @@ def check(recipe: Recipe, files: list[Piece], remarks: Tally, fetcher: Fetcher =
     removals = JobRemovals(own | added, added - own)
     moved = moved_lots(existing) if job.may_move_lots else set()
     job = _with_its_past(job, removals.known, moved)
-    return CheckedJob(job, tokenizer, benchmarks, pending, removals, excluded, stranded, moved)
+    return CheckedJob(job, tokenizer, assets, pending, removals, excluded, stranded, moved)
 
 
 def _at_their_new_paths(removals: Removals, replaced: dict[tuple[str, str], str]) -> Removals:

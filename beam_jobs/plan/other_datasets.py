@@ -14,20 +14,21 @@ from beam_jobs.curation.dedup.sheets import BlockSignatures
 from beam_jobs.curation.dedup.signatures import DuplicateRule
 from beam_jobs.hashes import UNKNOWN
 from beam_jobs.job import Job
-from beam_jobs.recipe.choices import Dedup
-from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.settings.base_recipe import BaseRecipe
+from beam_jobs.settings.choices import Dedup
 from beam_jobs.snapshots.search.essences import essences_of, is_of_0_2
 from beam_jobs.snapshots.search.lookup import Lookup, StoredBlock
 from shard_format import DatasetError, UsageError
 from shard_format.arithmetic import Array
 from shard_format.io import storage
+from shard_format.rows.places import Place, packed, places_in
 from shard_format.snapshot import Snapshot
-from shard_format.tables.attachments import Attachment, Elsewhere, Kind, Place, load_array
+from shard_format.tables.attachments import Attachment, Elsewhere, Kind, load_array
 from shard_format.tables.drop_lists import InputRecord
 from shard_format.tally import Count, Group, Tally
 
 
-def open_others(recipe: Recipe, remarks: Tally) -> list[Snapshot]:
+def open_others(recipe: BaseRecipe, remarks: Tally) -> list[Snapshot]:
     """Returns the newest snapshot of each, or raises `UsageError` for one that cannot be compared."""
     others = []
     for path in recipe.dedup_against:
@@ -49,7 +50,7 @@ def open_others(recipe: Recipe, remarks: Tally) -> list[Snapshot]:
         are_near = (
             mode == Dedup.NEAR
             and recipe.dedup is not Dedup.EXACT
-            and bool(layout.row_kind.roles) == bool(recipe.task.row_kind.roles)
+            and layout.row_kind.answers == recipe.task.row_kind.answers
         )
         records = sum(split.manifest.counts[Count.RECORDS_KEPT] for split in other.splits())
         remarks.add(Group.OTHER_DATASET, f"{other.root} ({'near' if are_near else 'only exact'} copies)", records)
@@ -57,7 +58,7 @@ def open_others(recipe: Recipe, remarks: Tally) -> list[Snapshot]:
     return others
 
 
-def with_implied_dedup(recipe: Recipe, others: list[Snapshot], existing: Snapshot | None) -> Recipe:
+def with_implied_dedup(recipe: BaseRecipe, others: list[Snapshot], existing: Snapshot | None) -> BaseRecipe:
     """Without --dedup, a job deduplicates as its dataset does, or else as closely as any of the others was."""
     if recipe.dedup or not others:
         return recipe
@@ -88,14 +89,12 @@ class OtherSheet(BlockSignatures):
 
     where: tuple[str, int, bool, int, int]  # a snapshot, whether in its holdout, a unit's first line and a block
 
-    def load(self, root: str, likeness: DuplicateRule) -> Array:
+    def load(self, root: str, rule: DuplicateRule) -> Array:
         if self.signatures.kind == Kind.HASHES:
-            return _from_hashes(self._block, likeness)
-        signatures = likeness.widened(load_array(self._block.main.root, self.signatures))
+            return _from_hashes(self._block, rule)
+        signatures = rule.widened(load_array(self._block.main.root, self.signatures))
         gone = {drop.place for block in self._in_each_split() for drop in block.drops()}
-        kept: Array = signatures[
-            np.array([place not in gone for place in signatures[["piece", "record"]].tolist()], bool)
-        ]
+        kept: Array = signatures[np.array([place not in gone for place in places_in(signatures)], bool)]
         kept["essence"] = UNKNOWN
         return kept
 
@@ -117,13 +116,13 @@ class OtherSheet(BlockSignatures):
         return [self._block._replace(split=split) for split in self._block.main.splits()]
 
 
-def _from_hashes(block: StoredBlock, likeness: DuplicateRule) -> Array:
+def _from_hashes(block: StoredBlock, rule: DuplicateRule) -> Array:
     """Exact hashes stand in for signatures that the dataset lacks, or that are of records which it only holds out."""
     essences = essences_of(block)
-    signatures = likeness.blank(len(essences))
+    signatures = rule.blank(len(essences))
     if not essences:
         return signatures
-    signatures["piece"], signatures["record"] = zip(*essences, strict=True)
+    signatures["piece"], signatures["record"] = packed(essences).T
     if block.main.manifest.layout.row_kind.holds_documents or block.split.manifest.split:
         signatures["barred"] = list(essences.values())
     elif block.signatures is None and block.hashes:

@@ -1,28 +1,25 @@
 """A look at the first records, so that a wrong column is named before any work starts."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any
 
 from beam_jobs.bad_records import BadRecord, Dropped
-from beam_jobs.curation.screening import Screen, screen_for
-from beam_jobs.plan.kept_types import EarlyRecord, kept_column
-from beam_jobs.recipe.choices import TOKEN_FILES
-from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.curation.where.stage import ConditionPart, screen_for
 from beam_jobs.records.formatter import RecordFormatter
-from beam_jobs.records.gathering import Excluded
-from beam_jobs.sources.columns import has, missing
+from beam_jobs.records.gathering import EndOfPiece, Stream, as_documents
+from beam_jobs.settings.choices import TOKEN_FILES
+from beam_jobs.sources.columns import Record, has, missing
 from beam_jobs.sources.formats.table import read_piece
 from beam_jobs.sources.reading import Reading
 from beam_jobs.tasks import Tasks
-from beam_jobs.tasks.definition import Sample, TaskDefinition
+from beam_jobs.tasks.definition import InputSample, TaskDefinition
 from shard_format import UsageError
 from shard_format.arithmetic import ceil_div
 from shard_format.reasons import Rejection
-from shard_format.rows.layout import KeptColumn
 from shard_format.tables.inputs import Piece
 
 _FILES = 50
@@ -33,64 +30,43 @@ _RECORDS_SEARCHED = 10_000  # for a column that most records may lack
 _FirstRecords = Callable[[Piece, Reading], Iterator[dict[str, Any]]]
 
 
-def check_side_columns(recipe: Recipe, tasks: Tasks, files: list[Piece], format_record: RecordFormatter) -> None:
-    """Raises `UsageError` if no early record has the id column or one of the condition's, or if that fails on all."""
-    if recipe.where:
-        from beam_jobs.curation.where.condition import Condition
-
-        condition = Condition(recipe.where)
-        remedy = " It sees each record before the formatter does." if recipe.formatter else ""
-        for name in condition.columns:
-            _check_column("--where", name, _early_records(tasks, files), f"Text goes in single quotes.{remedy}")
-        condition.check(list(islice(_early_records(tasks, files), _RECORDS_OF_A_FILE)))
-    if recipe.id_column:
-        records = (each for raw in _early_records(tasks, files) for each in _raw_and_formatted(raw, format_record))
-        _check_column("--id-column", recipe.id_column, records, "Name one of those.")
-
-
-def kept_columns(
-    recipe: Recipe, tasks: Tasks, files: list[Piece], format_record: RecordFormatter
-) -> tuple[KeptColumn, ...]:
-    """Returns the task's own kept columns, and then the user's, each with the type that its first values have."""
-
-    def records() -> Iterator[EarlyRecord]:
-        for file, raw in _early_records_by_file(tasks, files):
-            *_, formatted = _raw_and_formatted(dict(raw), format_record)
-            yield EarlyRecord(file.format, raw, formatted)
-
-    return (*tasks.common.own_columns, *(kept_column(entry, records()) for entry in recipe.keep_columns))
-
-
-def _check_column(flag: str, name: str, records: Iterator[dict[str, Any]], remedy: str) -> None:
-    first = None
-    for record in records:
-        with suppress(BadRecord):
-            if has(record, name):
-                return
-        first = first or record
-    if first:
-        raise UsageError(f"{flag}: {missing(f'no `{name}` in the first records', first).cause}. {remedy}")
-
-
-def _early_records(tasks: Tasks, files: list[Piece]) -> Iterator[dict[str, Any]]:
-    return (record for _, record in _early_records_by_file(tasks, files))
-
-
-def _early_records_by_file(tasks: Tasks, files: list[Piece]) -> Iterator[tuple[Piece, dict[str, Any]]]:
-    """Yields the first records of files from all over the list."""
+def early_records(tasks: Tasks, files: list[Piece]) -> Iterator[tuple[Piece, Iterator[tuple[int, Any]]]]:
+    """Yields files from all over the list, each with its first records."""
     some_files = files[:: ceil_div(len(files), _FILES) or 1]
     for file in some_files:
-        records = islice(read_piece(file, tasks.reading_of(file)), _RECORDS_SEARCHED // len(some_files))
-        yield from ((file, record) for _, record in records if isinstance(record, dict))
+        yield file, islice(read_piece(file, tasks.reading_of(file)), _RECORDS_SEARCHED // len(some_files))
 
 
-def _raw_and_formatted(record: dict[str, Any], format_record: RecordFormatter) -> Iterator[dict[str, Any]]:
-    yield record
-    with suppress(BadRecord):
-        yield from (each for each in format_record(record) if isinstance(each, dict))
+def raw_records(tasks: Tasks, files: list[Piece]) -> Iterator[Record]:
+    return (record for _, records in early_records(tasks, files) for _, record in records if isinstance(record, dict))
 
 
-def first_sample(tasks: Tasks, files: list[Piece], format_record: RecordFormatter, where: str | None) -> Sample:
+def lacking_columns(names: Iterable[str], records: Iterable[Record]) -> dict[str, Record]:
+    """Returns those that no record has, each with the first record. With no record at all, it lacks none."""
+    lacking, first = list(names), None
+    if not lacking:
+        return {}
+    for record in records:
+        first = first or record
+        lacking = [name for name in lacking if not has_plainly(record, name)]
+        if not lacking:
+            break
+    return dict.fromkeys(lacking, first) if first else {}
+
+
+def has_plainly(record: Record, name: str) -> bool:
+    with suppress(BadRecord):  # its name is ambiguous
+        return has(record, name)
+    return False
+
+
+def no_such_column(name: str, record: Record, option: str, remedy: str) -> UsageError:
+    return UsageError(f"{option}: {missing(f'no `{name}` in the first records', record).cause}. {remedy}")
+
+
+def first_sample(
+    tasks: Tasks, files: list[Piece], format_record: RecordFormatter | None, where: ConditionPart | None
+) -> InputSample:
     """Returns what the first usable records show. Token files, and inputs with own settings, are looked at apart."""
     alike: dict[tuple[str, bool], list[Piece]] = defaultdict(list)
     for file in files:
@@ -110,7 +86,7 @@ def first_sample(tasks: Tasks, files: list[Piece], format_record: RecordFormatte
     return _commonest(samples) if samples else tasks.common.sample_without_records()
 
 
-def _sample_of(task: TaskDefinition, files: list[Piece], first_records: _FirstRecords) -> Sample | None:
+def _sample_of(task: TaskDefinition, files: list[Piece], first_records: _FirstRecords) -> InputSample | None:
     """Raises `UsageError` if a file's first records all lack a column."""
     for file in files[:_FILES]:
         problems = []
@@ -132,22 +108,22 @@ def _sample_of(task: TaskDefinition, files: list[Piece], first_records: _FirstRe
     return None
 
 
-def _commonest(samples: list[Sample]) -> Sample:
+def _commonest(samples: list[InputSample]) -> InputSample:
     """Returns the first sample of the commonest kind, so that one odd record does not make all the others bad."""
     kinds = [(sample.reads_ids, sample.extra_columns) for sample in samples]
     return samples[kinds.index(max(kinds, key=kinds.count))]
 
 
 def _first_records(
-    file: Piece, reading: Reading, format_record: RecordFormatter, screen: Screen
-) -> Iterator[dict[str, Any]]:
+    file: Piece, reading: Reading, format_record: RecordFormatter | None, screen: Callable[[Stream], Stream]
+) -> Iterator[Record]:
     """Yields a file's first records, but for the dropped ones, and the bad ones, which the job itself will report."""
-    for records in screen([islice(read_piece(file, reading), _RECORDS_OF_A_FILE)]):
-        for _, record in records:
-            try:
-                results = [] if record is None or isinstance(record, Excluded) else format_record(record)
-            except BadRecord as bad:
-                if bad.reason is Rejection.TOO_LARGE:  # to look past it would mean reading all of it
-                    return
-                continue
-            yield from (result for result in results if isinstance(result, dict))
+    for document in screen(as_documents([islice(read_piece(file, reading), _RECORDS_OF_A_FILE)])):
+        if isinstance(document, EndOfPiece):
+            return
+        if isinstance(document.problem, BadRecord) and document.problem.reason is Rejection.TOO_LARGE:
+            return  # to look past it would mean reading all of it
+        if document.problem is None:
+            with suppress(BadRecord):
+                results = format_record(document.raw) if format_record else [document.raw]
+                yield from (result for result in results if isinstance(result, dict))

@@ -3,41 +3,28 @@
 import time
 import uuid
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from beam_jobs.curation.decontamination.benchmarks import Benchmarks
-from beam_jobs.curation.quality.rules import QualityRules
-from beam_jobs.job import (
-    ALGORITHMS_VERSION,
-    FIRST_RULE,
-    HASHES_VERSION,
-    NEWEST_RULE,
-    ROWS_OF_0_2,
-    SAMPLE_BY_ESSENCE,
-    SECOND_RULE,
-    WHOLE_PAIRS,
-    Identity,
-    Job,
-    Resolved,
-)
+from beam_jobs.curation.stages import stages_of
+from beam_jobs.job import ALGORITHMS_VERSION, ROWS_OF_0_2, Job
 from beam_jobs.plan.dataset_inputs import from_datasets
-from beam_jobs.plan.formatter_identity import dependencies, own_module, source_digest, watching_files
-from beam_jobs.plan.kept_types import check_kept_names
 from beam_jobs.plan.other_datasets import open_others, with_implied_dedup
-from beam_jobs.plan.preflight import check_side_columns, first_sample, kept_columns
+from beam_jobs.plan.preflight import first_sample
+from beam_jobs.plan.side_columns import SideColumns, check_kept_names
 from beam_jobs.plan.unused_settings import unused_settings
-from beam_jobs.recipe.choices import ARCHIVES, TOKEN_FILES
-from beam_jobs.recipe.fields import Input
-from beam_jobs.recipe.recipe import Recipe, flag
+from beam_jobs.plan.users_code import dependencies, own_module, source_digest, watching_files
 from beam_jobs.records.formatter import RecordFormatter, record_formatter
 from beam_jobs.records.kept_columns import JSON, NUMBER
+from beam_jobs.settings.base_recipe import BaseRecipe
+from beam_jobs.settings.choices import ARCHIVES, TOKEN_FILES
+from beam_jobs.settings.fields import Input, flag
 from beam_jobs.sources.discovery import catalogues
 from beam_jobs.sources.discovery.file_choice import chosen_as_by_0_2, is_chosen_as_by_0_2, refuse_unclear_splits
 from beam_jobs.sources.formats import prepared
 from beam_jobs.sources.marked_records import is_for_training
 from beam_jobs.sources.reading import DEFAULT_TEXT_COLUMN
 from beam_jobs.tasks import TASKS, Tasks
-from beam_jobs.tasks.definition import RowSpec, Sample
+from beam_jobs.tasks.definition import InputSample
 from beam_jobs.tokenizer.huggingface import Fetcher
 from beam_jobs.tokenizer.saved import SavedTokenizer, TokenizerChoice
 from shard_format import UsageError
@@ -45,6 +32,7 @@ from shard_format.io import storage
 from shard_format.io.stored_json import digest
 from shard_format.manifest import TokenizerInfo, load_manifest
 from shard_format.rows.layout import LOSS_MASK, Layout, token_column
+from shard_format.rules import NEWEST_RULE, SECOND_RULE, WHOLE_PAIRS
 from shard_format.snapshot import Snapshot
 from shard_format.tables.inputs import Piece
 from shard_format.tally import Group, Tally
@@ -54,13 +42,17 @@ from shard_format.tokenizer_files import CHAT_TEMPLATE
 class Resolution(NamedTuple):
     job: Job
     tokenizer: SavedTokenizer
-    benchmarks: Benchmarks | None
+    assets: dict[str, bytes]  # by their stages' names
 
 
 def resolve(
-    recipe: Recipe, files: list[Piece], remarks: Tally, fetcher: Fetcher = Fetcher(), existing: Snapshot | None = None
+    recipe: BaseRecipe,
+    files: list[Piece],
+    remarks: Tally,
+    fetcher: Fetcher = Fetcher(),
+    existing: Snapshot | None = None,
 ) -> Resolution:
-    """Inspects the first records, loads the tokenizer and the benchmarks, and returns the job. Writes nothing.
+    """Inspects the first records, loads the tokenizer and the stages' assets, and returns the job. Writes nothing.
 
     `remarks` are the listing's. The job gets them, with those on the tokenizer and the settings. What an
     `existing` dataset has been made with is not refused.
@@ -71,57 +63,41 @@ def resolve(
     recipe = with_implied_dedup(recipe, others, existing)
     choice = recipe.select(TokenizerChoice, uses_templates=TASKS[recipe.task].uses_templates)
     early_tokenizer = _for_token_files(recipe, files, choice, fetcher)
-    tasks = Tasks(recipe, early_tokenizer.info if early_tokenizer else None)
-    task = tasks.common
-    format_record = _watched_formatter(recipe)
-    QualityRules(recipe.quality, recipe.quality_thresholds)  # refuses an unknown threshold
-    benchmarks = Benchmarks.read(recipe, remarks) if recipe.decontaminate else None
-    if any(file.format == prepared.FORMAT for file in files):
-        sample, tokenizer = from_datasets(recipe, files, choice, fetcher, is_new=existing is None)
-    else:
-        check_side_columns(recipe, tasks, files, format_record)
-        sample = first_sample(tasks, files, format_record, recipe.where)
-        sample = replace(sample, kept_columns=kept_columns(recipe, tasks, files, format_record))
-        tokenizer = early_tokenizer or SavedTokenizer.fetch(choice, fetcher)
-    resolved = _resolve_settings(recipe, tokenizer.info, sample.reads_ids)
-    adds_loss_mask = _adds_loss_mask(recipe, sample, files)
-    layout = _layout(recipe, tokenizer.info, sample, adds_loss_mask)
-    identity = _identity(recipe, tokenizer.info, resolved, layout)
-    if adds_loss_mask:
-        identity["loss_mask"] = True
-    if layout.row_kind.roles:
-        identity["pair_rule"] = WHOLE_PAIRS
-    if layout.keeps_messages:
-        identity["keeps_messages"] = True
-    if layout.kept_columns:
-        check_kept_names(layout)
-        identity["kept_columns"] = [f"{each.name}:{NUMBER if each.is_number else JSON}" for each in layout.kept_columns]
-    if rule := _holdout_rule(recipe, files):
-        identity["holdout_rule"] = rule
-    if benchmarks:
-        identity["benchmarks"] = benchmarks.digest
-    if recipe.dedup or recipe.sample_fraction < 1 or recipe.fim_rate:
-        samples_documents = recipe.sample_fraction < 1 and layout.row_kind.holds_documents
-        identity["hashes"] = SAMPLE_BY_ESSENCE if samples_documents else HASHES_VERSION
-    job = Job(
-        recipe=_with_absolute_paths(recipe),
-        tokenizer=tokenizer.info,
-        layout=layout,
-        identity=identity,
-        run_id=uuid.uuid4().hex[:12],
-        started=started,
-        other_datasets={other.root: (other.manifest.id, other.manifest.snapshot) for other in others},
+    stages = stages_of(recipe)
+    tasks = Tasks(
+        recipe, early_tokenizer.info if early_tokenizer else None, reads_all=any(stage.edits for stage in stages)
     )
-    task.check(RowSpec.of(job), tokenizer, sample, remarks)
+    format_record = _watched_formatter(recipe)
+    assets = {stage.name: stage.assets(recipe, remarks) for stage in stages}
+    has_datasets = any(file.format == prepared.FORMAT for file in files)
+    if has_datasets:
+        sample, tokenizer = from_datasets(recipe, files, choice, fetcher, is_new=existing is None)
+    side_columns = SideColumns(recipe, stages, tasks, files)
+    if not has_datasets:
+        sample = first_sample(tasks, files, format_record, side_columns.where_as_read)
+        tokenizer = early_tokenizer or SavedTokenizer.fetch(choice, fetcher)
+
+    layout = _layout(recipe, tokenizer.info, sample, files)
+    identity = _identity(recipe, tokenizer.info, sample, layout, files)
+    for each in assets.values():
+        identity |= each.identity
+    job = Job(_with_absolute_paths(recipe), tokenizer.info, layout, identity, uuid.uuid4().hex[:12], started, stages)
+    contents = {name: each.content for name, each in assets.items()}
+    tasks.common.check(job, tokenizer, sample, remarks)
+    side_columns.try_on(job, tokenizer, contents)
+    if not has_datasets:
+        sample = replace(sample, kept_columns=side_columns.kept(existing), payloads=side_columns.payloads(existing))
+    job = _with_side_columns(job, sample, side_columns.where_after(existing))
+
     for name in unused_settings(recipe, files, tokenizer.info):
         remarks.mark(Group.UNUSED_SETTING, flag(name))
     for token in tokenizer.new_tokens:
         remarks.mark(Group.ADDED_TOKEN, token)
-    job = replace(job, remarks=remarks.bounded().stored())
-    job = _with_formatter_dependencies(job)
+    other_datasets = {other.root: (other.manifest.id, other.manifest.snapshot) for other in others}
+    job = _with_dependencies(replace(job, remarks=remarks.bounded().stored(), other_datasets=other_datasets))
     if others or not is_for_training(recipe.split):  # they change the first pass, or the drops
         job = replace(job, unit_salt=digest([job.unit_salt, recipe.split, bool(others)]))
-    return Resolution(job, tokenizer, benchmarks)
+    return Resolution(job, tokenizer, contents)
 
 
 def _with_clear_splits(files: list[Piece], remarks: Tally, existing: Snapshot | None) -> list[Piece]:
@@ -138,7 +114,7 @@ def _with_clear_splits(files: list[Piece], remarks: Tally, existing: Snapshot | 
 
 
 def _for_token_files(
-    recipe: Recipe, files: list[Piece], choice: TokenizerChoice, fetcher: Fetcher
+    recipe: BaseRecipe, files: list[Piece], choice: TokenizerChoice, fetcher: Fetcher
 ) -> SavedTokenizer | None:
     """Loads the tokenizer before the first records are read, if it takes its EOS to tell them apart."""
     file = next((file for file in files if file.format in TOKEN_FILES), None)
@@ -147,7 +123,7 @@ def _for_token_files(
     return SavedTokenizer.fetch(choice, fetcher) if file else None
 
 
-def _resolve_settings(recipe: Recipe, info: TokenizerInfo, reads_ids: bool) -> Resolved:
+def _edges(recipe: BaseRecipe, info: TokenizerInfo, reads_ids: bool) -> dict[str, bool]:
     """Decides on BOS and EOS. By default text gets EOS, and BOS if its tokenizer adds one; ids get neither."""
     add_bos = recipe.add_bos
     if add_bos is None:
@@ -159,10 +135,10 @@ def _resolve_settings(recipe: Recipe, info: TokenizerInfo, reads_ids: bool) -> R
         raise UsageError(f"The tokenizer {recipe.tokenizer} has no BOS token. Give --no-add-bos.")
     if add_eos and info.eos_id is None:
         raise UsageError(f"The tokenizer {recipe.tokenizer} has no EOS token. Give --no-add-eos.")
-    return Resolved(add_bos, add_eos, reads_ids)
+    return {"add_bos": add_bos, "add_eos": add_eos}
 
 
-def _adds_loss_mask(recipe: Recipe, sample: Sample, files: list[Piece]) -> bool:
+def _adds_loss_mask(recipe: BaseRecipe, sample: InputSample, files: list[Piece]) -> bool:
     """Returns whether token ids or pairs get a loss mask: they do wherever some record could need one."""
     if recipe.loss_mask and recipe.task.row_kind.holds_documents and not sample.reads_ids:
         raise UsageError("--loss-mask applies to token ids with `labels`, and these inputs are text.")
@@ -173,9 +149,9 @@ def _adds_loss_mask(recipe: Recipe, sample: Sample, files: list[Piece]) -> bool:
     return may_need_one and not recipe.bos_every_chunk
 
 
-def _layout(recipe: Recipe, info: TokenizerInfo, sample: Sample, adds_loss_mask: bool) -> Layout:
+def _layout(recipe: BaseRecipe, info: TokenizerInfo, sample: InputSample, files: list[Piece]) -> Layout:
     columns = [token_column(info.vocab_size), *sample.extra_columns]
-    if recipe.task.row_kind.stores_loss_mask or recipe.bos_every_chunk or adds_loss_mask:
+    if recipe.task.row_kind.stores_loss_mask or recipe.bos_every_chunk or _adds_loss_mask(recipe, sample, files):
         columns.append(LOSS_MASK)
     return Layout(
         task=recipe.task.value,
@@ -184,60 +160,71 @@ def _layout(recipe: Recipe, info: TokenizerInfo, sample: Sample, adds_loss_mask:
         vocab_size=info.vocab_size,
         pad_id=info.pad_id,
         columns=tuple(columns),
-        kept_columns=sample.kept_columns,
         keeps_messages=not recipe.task.row_kind.has_loss and CHAT_TEMPLATE in info.checksums,
     )
 
 
-def _identity(recipe: Recipe, info: TokenizerInfo, resolved: Resolved, layout: Layout) -> Identity:
+def _identity(
+    recipe: BaseRecipe, info: TokenizerInfo, sample: InputSample, layout: Layout, files: list[Piece]
+) -> dict[str, Any]:
     settings = recipe.row_settings()
     if settings.get("columns") == [DEFAULT_TEXT_COLUMN]:
         del settings["columns"]
     settings.pop("keep_columns", None)  # the identity has them with their types, given or not
-    return Identity(
-        algorithms=ALGORITHMS_VERSION,
-        settings=settings,
-        tokenizer=info.folder,
-        add_bos=resolved.add_bos,
-        add_eos=resolved.add_eos,
-        reads_ids=resolved.reads_ids,
-        token_columns=[[column.name, column.dtype, list(column.shape)] for column in layout.extra_columns],
-        formatter_code=source_digest(recipe.formatter) if recipe.formatter else recipe.formatter,
-    )
-
-
-def _holdout_rule(recipe: Recipe, files: list[Piece]) -> int | None:
-    """Returns the rule that a new dataset stores: the earliest that gives the same rows, or None for the first."""
-    rule = recipe.holdout_rule or NEWEST_RULE
-    hashes_content = recipe.holdout_fraction > 0 and not recipe.holdout_key
-    if rule == FIRST_RULE:
-        return None
-    if rule == NEWEST_RULE and (hashes_content or (recipe.holdout_key and recipe.formatter)):
-        return NEWEST_RULE
-    layout_or_edits_matter = bool(recipe.formatter) or not recipe.task.row_kind.holds_documents
-    sources = {prepared.root_of(file) for file in files if file.format == prepared.FORMAT and not file.split}
-    differs = (hashes_content and layout_or_edits_matter) or any(load_manifest(root).holdout for root in sources)
-    return SECOND_RULE if differs else None
-
-
-def _watched_formatter(recipe: Recipe) -> RecordFormatter:
-    """Imports the formatter, and notes the files that it reads then and on each call."""
-    with watching_files(recipe.formatter, is_importing=True):
-        format_record = record_formatter(recipe.formatter, recipe.formatter_args)
-    return watching_files(recipe.formatter, is_importing=False)(format_record)
-
-
-def _with_formatter_dependencies(job: Job) -> Job:
-    if not job.recipe.formatter:
-        return job
-    found = dependencies(job.recipe.formatter, job.recipe.formatter_files)
-    not_in_identity = {
-        name: value for name, value in found.items() if name != own_module(job.recipe.formatter) and value
+    of_every_job = {
+        "algorithms": ALGORITHMS_VERSION,
+        "settings": settings,
+        "tokenizer": info.folder,
+        **_edges(recipe, info, sample.reads_ids),
+        "reads_ids": sample.reads_ids,
+        "token_columns": [[column.name, column.dtype, list(column.shape)] for column in layout.extra_columns],
+        "formatter_code": source_digest(recipe.formatter) if recipe.formatter else recipe.formatter,
     }
-    return replace(job, formatter_dependencies=found, unit_salt=digest(not_in_identity) if not_in_identity else "")
+    rules = {
+        "loss_mask": _adds_loss_mask(recipe, sample, files),
+        "pair_rule": layout.row_kind.roles and WHOLE_PAIRS,
+        "keeps_messages": layout.keeps_messages,
+        "holdout_rule": _holdout_rule(recipe, files),
+        "hashes": int(bool(recipe.dedup or recipe.fim_rate)),
+    }
+    return of_every_job | {key: value for key, value in rules.items() if value}
 
 
-def _with_absolute_paths(recipe: Recipe) -> Recipe:
+def _holdout_rule(recipe: BaseRecipe, files: list[Piece]) -> int | None:
+    """Returns the rule that a new dataset stores: the earliest that gives the same rows, or None for the first."""
+    if recipe.holdout_fraction and (recipe.formatter or not recipe.holdout_key):
+        return NEWEST_RULE
+    sources = {prepared.root_of(file) for file in files if file.format == prepared.FORMAT and not file.split}
+    return SECOND_RULE if any(load_manifest(root).holdout for root in sources) else None
+
+
+def _with_side_columns(job: Job, sample: InputSample, where_after: dict[str, str]) -> Job:
+    layout = replace(job.layout, kept_columns=sample.kept_columns, payloads=sample.payloads)
+    check_kept_names(layout)
+    kept_columns = [f"{each.name}:{NUMBER if each.is_number else JSON}" for each in layout.kept_columns]
+    found = {"kept_columns": kept_columns, "payloads": list(layout.payloads), "where_after": where_after}
+    identity = job.identity | {key: value for key, value in found.items() if value}
+    return replace(job, layout=layout, identity=identity, stages=stages_of(job.recipe, where_after))
+
+
+def _watched_formatter(recipe: BaseRecipe) -> RecordFormatter | None:
+    """Imports the formatter, and notes the files that it reads then and on each call."""
+    names = [recipe.formatter] if recipe.formatter else []
+    with watching_files(names, is_importing=True):
+        format_record = record_formatter(recipe.formatter, recipe.formatter_args)
+    return format_record and watching_files(names, is_importing=False)(format_record)
+
+
+def _with_dependencies(job: Job) -> Job:
+    if not job.users_code:
+        return job
+    found = dependencies(job.users_code, job.recipe.formatter_files)
+    in_identity = job.recipe.formatter and own_module(job.recipe.formatter)
+    others = {name: value for name, value in found.items() if name != in_identity and value}
+    return replace(job, formatter_dependencies=found, unit_salt=digest(others) if others else "")
+
+
+def _with_absolute_paths(recipe: BaseRecipe) -> BaseRecipe:
     """Returns the recipe as workers need it, as they may run in another folder."""
     paths = {
         "input": tuple(map(_located, recipe.input)),

@@ -42,9 +42,9 @@ class FirstPass:
         base = Snapshot.open(job.root, planned.base) if planned.base else None
         return cls(units, all_sheets(other_sheets(job), base, new, job.replaced))
 
-    def partitions(self, likeness: DuplicateRule) -> int:
+    def partitions(self, rule: DuplicateRule) -> int:
         """How many ways to split the keys, so that a worker holds few at once. The result does not depend on it."""
-        keys = sum(sheet.signatures.entries for sheet in self.sheets) * likeness.keys_for_each
+        keys = sum(sheet.signatures.entries for sheet in self.sheets) * rule.keys_for_each
         return max(1, ceil_div(keys, KEYS_IN_A_PARTITION))
 
     @property
@@ -56,15 +56,15 @@ class FirstPass:
 
         The new key hashes the verdicts, so no block that was written under other ones is ever reused.
         """
-        likeness = DuplicateRule.of(job)
-        chooser = Chooser(self.sheets, likeness)
+        rule = DuplicateRule.of(job)
+        chooser = Chooser(self.sheets, rule)
         new_sheets = iter(self.sheets[self.first_new_sheet :])
         for unit, found in self.units:
             duplicates = []
             for _ in attachments_of_kind(found, Kind.SIGNATURES):
                 sheet = next(new_sheets)
                 own_pairs = load_array(job.root, pairs[sheet.number]) if sheet.number in pairs else np.empty(0, PAIR)
-                if drops := chooser.duplicates(sheet, sheet.load(job.root, likeness), own_pairs):
+                if drops := chooser.duplicates(sheet, sheet.load(job.root, rule), own_pairs):
                     block = sheet.signatures.block
                     duplicates.append(attachments.save(job.root, unit.key, block, Kind.VERDICTS, drops))
             first_pass = (*found, *duplicates)

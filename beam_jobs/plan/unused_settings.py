@@ -3,8 +3,8 @@
 import json
 from collections.abc import Iterator
 
-from beam_jobs.recipe.choices import ARCHIVES, TEXT_FORMATS, Format, Packing
-from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.settings.base_recipe import BaseRecipe
+from beam_jobs.settings.choices import ARCHIVES, TEXT_FORMATS, Format, Packing
 from shard_format.manifest import TokenizerInfo
 from shard_format.tables.inputs import Piece
 from shard_format.tokenizer_files import CHAT_TEMPLATE
@@ -20,7 +20,7 @@ _FORMATS_THAT_USE = {
 }
 
 
-def unused_settings(recipe: Recipe, files: list[Piece], tokenizer: TokenizerInfo) -> Iterator[str]:
+def unused_settings(recipe: BaseRecipe, files: list[Piece], tokenizer: TokenizerInfo) -> Iterator[str]:
     formats = {file.format for file in files}
     paths = [path for path, _ in recipe.inputs()]
     is_packed = not recipe.task.row_kind.roles

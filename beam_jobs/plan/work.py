@@ -8,8 +8,7 @@ from beam_jobs.job import MAIN, Job
 from beam_jobs.output.plan_files import base_of, load_plan, load_unit, save_plan
 from beam_jobs.output.receipts import FinishedBlocks
 from beam_jobs.plan.append.corrected_sides import lots_to_move
-from beam_jobs.plan.append.existing import check_same_recipe
-from beam_jobs.plan.append.pending import check_same_replacements, pending_files
+from beam_jobs.plan.append.pending import new_files
 from beam_jobs.plan.append.revival import Revivals
 from beam_jobs.plan.append.stored_sources import StoredSources
 from beam_jobs.plan.units import Sizing, plan_units, total_data_bytes
@@ -17,7 +16,6 @@ from beam_jobs.snapshots.corrections.old_versions import OldVersions
 from beam_jobs.snapshots.corrections.orphans import Orphans
 from beam_jobs.snapshots.corrections.sides import save_moved_lots
 from beam_jobs.snapshots.removal.removals import JobRemovals
-from beam_jobs.sources.discovery.listing import input_files
 from beam_jobs.sources.reading import ReadingOf
 from shard_format import UsageError
 from shard_format.io.stored_json import digest
@@ -25,7 +23,7 @@ from shard_format.snapshot import Snapshot
 from shard_format.tables.inputs import OWN_RECORDS, BlockLimits, Piece
 
 _NO_LIMIT = BlockLimits(block_bytes=1 << 62)
-_MOST_TURNS = 8  # reading is about a fifth of the work, so more would gain little
+_MOST_SHARERS = 8  # reading is about a fifth of the work, so more would gain little
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,11 +33,11 @@ class Work:
     plan: str
     place: tuple[int, int]
     finished_blocks: tuple[int, ...]  # these are read again only to find where the others start
-    turn: int = 0  # workers that share a unit each read all of it, and take its blocks in turn
-    turns: int = 1
+    sharer: int = 0  # workers that share a unit each read all of it, and take every so many of its blocks
+    sharers: int = 1
 
     def takes(self, block_number: int) -> bool:
-        return block_number % self.turns == self.turn
+        return block_number % self.sharers == self.sharer
 
     def unit(self) -> Unit:
         return load_unit(self.plan, self.place)
@@ -48,16 +46,12 @@ class Work:
 def plan_work(job: Job, reading_of: ReadingOf) -> tuple[list[Work], int]:
     """Plans the job's new files. Returns the work that is left, and how many finished blocks will be reused."""
     existing = Snapshot.newest(job.root)
-    if existing:
-        check_same_recipe(job, existing)
-    files = pending_files(job, existing, input_files(job.recipe))
-    check_same_replacements(job, files)
-    files.remember(job.root)
+    files = new_files(job, existing)
     if existing and job.replaced:
-        job = _compared_with_old_versions(job, existing, files.new, reading_of)
-    units = plan_units(files.new, job.recipe.select(Sizing), reading_of, job.fingerprint + job.unit_salt)
+        job = _compared_with_old_versions(job, existing, files, reading_of)
+    units = plan_units(files, job.recipe.select(Sizing), reading_of, job.fingerprint + job.unit_salt)
     if existing and job.is_correction:  # last, so that a record which the correction still has stays there
-        units += Revivals.of(Orphans.of(existing, files.replaced), StoredSources(existing)).units(job)
+        units += Revivals.of(Orphans.of(existing, job.replaced), StoredSources(existing)).units(job)
     folders = first_pass_folders(job) if job.recipe.dedup else job.folders
     return hand_out(job, units, existing.manifest.snapshot if existing else 0, folders)
 
@@ -102,11 +96,11 @@ def hand_out(job: Job, units: list[Unit], base: int, folders: dict[str, str]) ->
 
 
 def _shared(sized_work: list[tuple[Work, int]], workers: int, block_bytes: int) -> Iterator[Work]:
-    """Gives several workers turns at a unit that is much more than one's share, such as a large compressed file."""
+    """Lets several workers share a unit that is much more than one's share, such as a large compressed file."""
     share = max(block_bytes, sum(size for _, size in sized_work) // workers)
     for work, size in sized_work:
-        turns = max(1, min(round(size / share), _MOST_TURNS))
-        yield from (replace(work, turn=turn, turns=turns) for turn in range(turns))
+        sharers = max(1, min(round(size / share), _MOST_SHARERS))
+        yield from (replace(work, sharer=number, sharers=sharers) for number in range(sharers))
 
 
 def own_records_unit(key: str) -> Unit:

@@ -11,8 +11,8 @@ from typing import Any
 from beam_jobs.bad_records import BadRecord, Dropped
 from beam_jobs.sources.columns import describe
 from shard_format import UsageError
-from shard_format.reasons import Drop, Rejection, Stage
-from shard_format.rows.layout import PARTS
+from shard_format.reasons import Drop, Rejection, StageName
+from shard_format.rows.places import MOST_PARTS
 from shard_format.tables.attachments import excerpt_of
 
 Formatted = dict[str, Any] | Dropped
@@ -27,35 +27,23 @@ def split_name(path: str) -> tuple[str, str]:
     return module, name
 
 
-def import_formatter(path: str) -> Callable[..., Any]:
-    """Imports a formatter. As with `python -m`, its module may be in the current folder."""
+def import_users_code(path: str, what: str = "formatter", form: str = "module:function") -> Any:
+    """As with `python -m`, its module may be in the current folder."""
     module, name = split_name(path)
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        function: Callable[..., Any] = getattr(importlib.import_module(module), name)
+        return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
-        raise UsageError(f"Cannot import the formatter {path}: {error}. Give it as module:function.") from None
-    return function
+        raise UsageError(f"Cannot import the {what} {path}: {error}. Give it as {form}.") from None
 
 
-def record_formatter(path: str | None, arguments: dict[str, Any]) -> RecordFormatter:
-    """Returns a function that checks a parsed record and applies the user's formatter, if there is one.
-
-    That function raises `BadRecord`, or returns at least one result.
-    """
-    formatter = partial(import_formatter(path), **arguments) if path else None
-
-    def format_record(record: Any) -> list[Formatted]:
-        if not isinstance(record, dict):
-            if isinstance(record, BadRecord):
-                raise record
-            raise BadRecord(Rejection.NOT_AN_OBJECT, f"it is {describe(record)}")
-        if formatter is None:
-            return [record]
-        return list(map(_checked, _results_of(formatter, record)))
-
-    return format_record
+def record_formatter(path: str | None, arguments: dict[str, Any]) -> RecordFormatter | None:
+    """Returns a function that raises `BadRecord`, or gives at least one result."""
+    if not path:
+        return None
+    formatter = partial(import_users_code(path), **arguments)
+    return lambda record: list(map(_checked, _results_of(formatter, record)))
 
 
 def _results_of(formatter: Callable[..., Any], record: dict[str, Any]) -> list[Any]:
@@ -64,13 +52,13 @@ def _results_of(formatter: Callable[..., Any], record: dict[str, Any]) -> list[A
         if not isinstance(result, list | tuple | Iterator):
             return [result]
         # Each is copied, as a generator may yield one dict again and again.
-        results = [dict(each) if isinstance(each, dict) else each for each in islice(result, PARTS + 1)]
+        results = [dict(each) if isinstance(each, dict) else each for each in islice(result, MOST_PARTS + 1)]
     except Dropped as dropped:
         return [dropped.with_traceback(None)]
     except Exception as error:
         raise BadRecord(Rejection.FORMATTER_FAILED, repr(error), _FIX_IT + " or the record") from None
-    if len(results) > PARTS:
-        raise BadRecord(Rejection.FORMATTER_FAILED, f"it gave over {PARTS:,} records for one", _FIX_IT)
+    if len(results) > MOST_PARTS:
+        raise BadRecord(Rejection.FORMATTER_FAILED, f"it gave over {MOST_PARTS:,} records for one", _FIX_IT)
     return results or [None]
 
 
@@ -80,6 +68,6 @@ def _checked(result: Any) -> Formatted:
     if result is None:
         return Dropped(Drop.BY_FORMATTER)
     if isinstance(result, Dropped):
-        return Dropped(Stage.FORMATTER.reason(excerpt_of(str(result.reason))), str(result.detail))
+        return Dropped(f"{StageName.FORMATTER}: {excerpt_of(str(result.reason))}", str(result.detail))
     remedy = "A formatter returns a dict, a list of them, None or beam_jobs.Dropped(reason)"
     raise BadRecord(Rejection.FORMATTER_GAVE_NO_DICT, f"it gave {describe(result)}", remedy)

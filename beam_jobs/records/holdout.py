@@ -6,14 +6,14 @@ record's essence (see `hashes.py`), or the hash of its --holdout-key. The rest i
 
 import hashlib
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from beam_jobs.bad_records import BadRecord, Dropped
-from beam_jobs.job import FIRST_RULE, NEWEST_RULE
+from beam_jobs.document import Document, Example, Extractor
 from beam_jobs.sources.columns import Record, find, require, spelled, strings_in, unwrapped
+from shard_format.rules import FIRST_RULE, NEWEST_RULE
 
 _TWO_WORDS = re.compile(r"[^\W\d][.,:;!?]?\s+\w")
 
@@ -23,39 +23,39 @@ class Holdout:
     holdout_fraction: float
     holdout_key: str | None
     rule: int
-    extract: Callable[[Record], tuple[Any, str | bytes, int]]  # as the task takes an example and its content
-    second_rule_text: Callable[[Any, str | bytes], str | bytes]  # of an example and its content
+    extractor: Extractor
 
     @property
-    def is_by_essence(self) -> bool:
-        return self.rule >= NEWEST_RULE and not self.holdout_key
+    def is_by_earlier_rule(self) -> bool:
+        return self.rule < NEWEST_RULE and self.holdout_fraction > 0 and not self.holdout_key
 
     def holds(self, lot: int) -> bool:
         return lot < int(self.holdout_fraction * 2**64)
 
-    def before_formatting(self, record: Any) -> int | None:
+    def before_formatting(self, record: Record) -> int | None:
         """Returns the lot of a record that a formatter is about to see, if it has one yet."""
-        if not self.holdout_fraction or not isinstance(record, dict):
-            return None
         if self.holdout_key:
             key = find(record, self.holdout_key)  # or else the formatter may add it
             return None if key is None else _lot_of(_key_text(key))
-        if self.rule in (FIRST_RULE, NEWEST_RULE):
+        if not self.is_by_earlier_rule or self.rule == FIRST_RULE:
             return None
         with suppress(BadRecord, Dropped):  # if a run with no formatter could read it, the side is that run's
-            example, content, _ = self.extract(record)
-            if text := self.second_rule_text(example, content):
+            example, measured, _ = self.extractor(record)
+            if text := example.second_rule_text(measured):
                 return _lot_of(text)
         return _lot_of(_prose_of(record))
 
-    def lot_of(self, record: Record, example: Any, content: str | bytes, earlier: int | None) -> int:
-        """Returns a formatted record's lot, unless that is its essence. Raises `BadRecord` if it lacks the key."""
-        has_own_key = self.rule >= NEWEST_RULE and self.holdout_key and find(record, self.holdout_key) is not None
-        if earlier is not None and not has_own_key:
+    def by_earlier_rule(self, example: Example, measured: str | bytes) -> int:
+        return _lot_of(measured if self.rule == FIRST_RULE else example.second_rule_text(measured))
+
+    def lot_of(self, document: Document) -> int:
+        """Returns a finished document's lot. Raises `BadRecord` if it lacks the key."""
+        key, earlier = self.holdout_key, document.lot
+        if not key:
+            return document.essence() if earlier is None else earlier
+        if earlier is not None and (self.rule < NEWEST_RULE or find(document.columns, key) is None):
             return earlier
-        if self.holdout_key:
-            return _lot_of(_key_text(require(record, self.holdout_key)))
-        return _lot_of(content if self.rule == FIRST_RULE else self.second_rule_text(example, content))
+        return _lot_of(_key_text(require(document.columns, key)))
 
 
 def _lot_of(content: str | bytes) -> int:

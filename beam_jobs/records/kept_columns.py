@@ -11,12 +11,12 @@ import numpy as np
 import orjson
 
 from beam_jobs.bad_records import BadRecord, too_large
+from beam_jobs.document import Document
 from beam_jobs.hashes import hash_of
 from beam_jobs.sources.columns import Record, describe, find, has, spelled, unwrapped
-from beam_jobs.sources.formats.prepared import StoredDocument
 from shard_format.reasons import Note, Rejection
-from shard_format.rows.kept_values import MESSAGES
 from shard_format.rows.layout import KeptColumn, Layout
+from shard_format.rows.payloads.kept_values import KEPT, MESSAGES
 from shard_format.tables.attachments import excerpt_of
 from shard_format.tally import Tally
 
@@ -71,10 +71,9 @@ class KeptColumns:
     check: Callable[[Any, Record], None]  # of an example with its values
     max_record_bytes: int
 
-    def line(self, raw: Record, formatted: Record, example: Any, tally: Tally) -> bytes:
-        """Returns an example's line of kept values, or raises `BadRecord`."""
-        if type(raw) is StoredDocument:
-            return raw.kept
+    def line(self, document: Document, tally: Tally) -> bytes:
+        """Returns its line of kept values, or raises `BadRecord`."""
+        raw, formatted, example = document.raw, document.columns, document.example
         own = self.own_values(formatted, example)
         values = [
             own[column.name] if column.name in own else _checked(column, kept_value(column.name, raw, formatted))
@@ -97,11 +96,12 @@ class KeptColumns:
         return line
 
 
-def values_hash(layout: Layout, line: bytes, ignored: Container[str]) -> int:
-    """Hashes a line of kept values, in whichever order an object has its keys, and with 1.0 as 1."""
-    values = zip(layout.kept_columns, orjson.loads(line), strict=False)  # a prompt's messages come last
+def values_hash(layout: Layout, document: Document, ignored: Container[str]) -> int:
+    """Hashes its payloads. In kept values, the order of an object's keys does not count, and 1.0 is 1."""
+    parts = dict(document.payloads)
+    values = zip(layout.kept_columns, orjson.loads(parts.pop(KEPT, b"[]")), strict=False)  # messages come last
     named = {each.name: float(value) if each.is_number else value for each, value in values if each.name not in ignored}
-    return hash_of(spelled(named))
+    return hash_of(b"".join([spelled(named), *parts.values()]))
 
 
 def _checked(column: KeptColumn, value: Any) -> Any:

@@ -5,16 +5,15 @@ from collections.abc import Iterable, Iterator
 from beam_jobs.block import Block, Unit
 from beam_jobs.sources.formats.table import check_unchanged, read_piece
 from beam_jobs.sources.reading import ReadingOf, Records
-from shard_format.rows.layout import PARTS
-from shard_format.tables.attachments import Place
+from shard_format.rows.places import Place
 from shard_format.tally import Tally
 
 
 class UnitReader:
     def __init__(self, unit: Unit, reading_of: ReadingOf, only: Iterable[Place] | None = None) -> None:
         """With `only`, every other record is given as a blank line, and a piece with none of those is not opened."""
-        self._wanted = None if only is None else {(piece % PARTS, record) for piece, record in only}
-        self._opened = range(len(unit.pieces)) if self._wanted is None else {piece for piece, _ in self._wanted}
+        self._wanted = None if only is None else {place.in_file for place in only}
+        self._opened = range(len(unit.pieces)) if self._wanted is None else {place.piece for place in self._wanted}
         self._pieces = unit.pieces
         self._reading_of = reading_of
         self._remarks = Tally()
@@ -42,4 +41,4 @@ class UnitReader:
 
     def _wanted_records(self, number: int) -> Records:
         for position, record in self._records(number):
-            yield position, record if (number, position) in (self._wanted or ()) else None
+            yield position, record if Place(number, position) in (self._wanted or ()) else None

@@ -8,7 +8,8 @@ from functools import partial
 
 from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
 
-from beam_jobs.recipe.recipe import Recipe, flag
+from beam_jobs.settings.base_recipe import BaseRecipe
+from beam_jobs.settings.fields import flag
 from shard_format import UsageError
 
 
@@ -35,6 +36,6 @@ def _refuse_unknown(beam_args: Sequence[str], parser: argparse.ArgumentParser) -
     name = unknown[0].partition("=")[0]
     if not name.startswith("-"):
         raise UsageError(f"{name} belongs to no flag. Quote a glob, or give --input once for each path.")
-    similar = difflib.get_close_matches(name, map(flag, Recipe.model_fields), 1)
+    similar = difflib.get_close_matches(name, map(flag, BaseRecipe.model_fields), 1)
     hint = f" Try {similar[0]}." if similar else ""
     raise UsageError(f"{name} is neither a tokenmill flag nor a Beam option.{hint}")

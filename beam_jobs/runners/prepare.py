@@ -11,7 +11,7 @@ from beam_jobs.job import Job
 from beam_jobs.output.failures import cause_of, mark_interrupted
 from beam_jobs.plan.launch import check
 from beam_jobs.plan.units import Sizing, total_data_bytes
-from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.recipe import Recipe
 from beam_jobs.runners.choice import ForkedWorkers, open_runner
 from beam_jobs.runners.progress import progress_bar
 from beam_jobs.sources.discovery.listing import input_files
@@ -49,7 +49,17 @@ def prepare(
 ) -> Outcome:
     """Does what `tokenmill prepare` does. Raises `TokenmillError` with the cause and the remedy.
 
-    With `submit_only`, a job is always handed to the runner, even if nothing is new, and is not waited for.
+    Args:
+        recipe: The job's settings.
+        beam_args: Beam's own options, such as `--runner=DataflowRunner`.
+        hf_token: For a gated tokenizer.
+        submit_only: Always hand a job to the runner, even if nothing is new, and do not wait for it.
+
+    Returns:
+        The outcome, whose `job.root` is the dataset's folder.
+
+    Example:
+        prepare(Recipe.load("recipe.yaml"))
     """
     remarks = Tally()
     files = input_files(recipe, remarks)
@@ -67,7 +77,7 @@ def prepare(
         except OSError as error:
             raise DataError(f"Cannot write to {job.root}: {error}") from None
         elsewhere, stranded = checked.files.elsewhere, checked.stranded
-        del files, checked  # the plan lists the files again, and may do so in this process
+        del files, checked  # the plan loads them again, and may do so in this process
         outcome = _run(job, pipeline, submit_only) if will_run else Outcome(Status.NOTHING_NEW, job)
         return replace(outcome, known_elsewhere=elsewhere, excluded=excluded, stranded=stranded)
 

@@ -13,7 +13,7 @@ from beam_jobs.snapshots.tables import NextTables
 from beam_jobs.sources.formats import prepared
 from beam_jobs.sources.formats.table import starts_mid_file
 from shard_format import DataError
-from shard_format.reasons import Stage
+from shard_format.reasons import StageName, from_stage_on
 from shard_format.snapshot import Snapshot
 from shard_format.tables.inputs import InputEntry, Piece
 from shard_format.tally import Count, Group, Tally, is_usage
@@ -100,12 +100,14 @@ class Addition:
             )
         return lines
 
-    def note_if_mostly_low_quality(self, in_each_split: Sequence[InputEntry]) -> None:
+    def note_if_mostly_low_quality(self, in_each_split: Sequence[InputEntry], funnel: Sequence[str]) -> None:
         """At a file's last piece, notes the file if the quality rules dropped most of the records that they saw."""
         for line in in_each_split:
             dropped = dict(line.dropped)
-            self._low_quality += dropped.get(Stage.QUALITY, 0)
-            self._judged += line.records_kept + sum(dropped.get(stage, 0) for stage in Stage.QUALITY.and_later())
+            self._low_quality += dropped.get(StageName.QUALITY, 0)
+            self._judged += line.records_kept + sum(
+                dropped.get(stage, 0) for stage in from_stage_on(StageName.QUALITY, funnel)
+            )
         if line.piece.hashed_bytes[1] < line.piece.size:
             return
         if self._low_quality >= _FEWEST_TO_WARN_OF and self._low_quality > self._judged / 2:

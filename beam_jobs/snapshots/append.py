@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from beam_jobs.block import Unit
-from beam_jobs.job import MAIN, NEWEST_RULE, Job
+from beam_jobs.job import MAIN, Job
 from beam_jobs.output.receipts import FinishedBlocks
 from beam_jobs.output.rejects import BadRecordBudget
 from beam_jobs.snapshots.access import changing
@@ -25,6 +25,7 @@ from shard_format.io.stored_json import digest
 from shard_format.manifest import HOLDOUT, Manifest, Operation
 from shard_format.reasons import Drop
 from shard_format.snapshot import Snapshot
+from shard_format.tables.attachments import Kind, attachments_of_kind
 from shard_format.tables.shards import index_digest
 from shard_format.tally import Count, Tally
 
@@ -41,9 +42,10 @@ def append(
 
     def change(base: Snapshot | None) -> Manifest | None:
         left = units
-        if base and not _has_the_same_inputs(base, planned_on):
+        if base and not has_the_same_inputs(base, planned_on):
             left = not_yet_in(job, base, list(units))
             if not left:
+                lock.delete(_saved_documents(job, units))
                 return None
             if job.recipe.dedup or job.is_correction or not moved_lots(base) <= load_moved_lots(job):
                 raise DataError(
@@ -54,18 +56,27 @@ def append(
         manifest = replace(_next_snapshot(job, corrected, left, budget), orphans=Orphans.of(corrected, ()).units)
         removals = JobRemovals.load(job)
         refuse_changed_removals(job, removals, base, manifest)
+        lock.delete(_saved_documents(job, units))  # first, so that no kill leaves a dataset with a duplicate's text
         return with_removals(manifest, job.root, Removals.of(base) | removals.added) if removals.added else manifest
 
     with changing(job.root, Operation.REPLACE if job.is_correction else Operation.APPEND) as lock:
         commit(lock, change)
 
 
-def _has_the_same_inputs(base: Snapshot, planned_on: int | None) -> bool:
+def has_the_same_inputs(base: Snapshot, planned_on: int | None) -> bool:
     """Returns whether only removals have come since the plan, if anything."""
     if base.manifest.snapshot == planned_on:
         return True
     units = [line.unit for line in Snapshot.open(base.root, planned_on).read_inputs()] if planned_on else []
     return units == [line.unit for line in base.read_inputs()]
+
+
+def _saved_documents(job: Job, units: Iterable[Unit]) -> list[str]:
+    """Returns the paths of what the first pass of deduplication has kept for the second."""
+    if not (job.recipe.dedup and job.edits_records):
+        return []
+    saved = (each for unit in units for each in attachments_of_kind(unit.first_pass or (), Kind.DOCUMENTS))
+    return [f"{job.root}/{each.path}" for each in saved]
 
 
 def _corrected(base: Snapshot, job: Job, units: Iterable[Unit]) -> Snapshot:
@@ -87,7 +98,7 @@ def _next_snapshot(job: Job, base: Snapshot | None, units: Iterable[Unit], budge
             lines.append(addition.add_unit(unit, receipts))
         if not unit.revival:
             for in_each_split in zip(*lines, strict=True):
-                added[MAIN].note_if_mostly_low_quality(in_each_split)
+                added[MAIN].note_if_mostly_low_quality(in_each_split, job.funnel)
 
     rejects = [reject for addition in added.values() for reject in addition.rejects]
     if len(rejects) > budget.limit:
@@ -104,7 +115,7 @@ def _next_snapshot(job: Job, base: Snapshot | None, units: Iterable[Unit], budge
 def _check_holdout_share(job: Job, base: Snapshot | None, added: dict[str, Addition]) -> None:
     """Refuses records that put the share far off. A key is the user's own choice, and an earlier rule cannot change."""
     recipe = job.recipe
-    if not recipe.holdout_fraction or recipe.holdout_key or job.holdout_rule < NEWEST_RULE:
+    if not recipe.holdout_fraction or recipe.holdout_key or not job.rules.holds_out_by_essence:
         return
     new = [added[MAIN].tally, added[HOLDOUT].tally]
     whole = [Tally(own + split.manifest.counts) for own, split in zip(new, base.splits(), strict=True)] if base else new
@@ -150,6 +161,7 @@ def _next_manifest(job: Job, split: str, base: Snapshot | None, added: Addition)
         fingerprint=job.fingerprint,
         identity=dict(job.identity),
         formatter_dependencies=dependencies,
+        funnel=job.funnel,
         recipe=job.recipe.model_dump(mode="json", exclude_defaults=True),
         layout=job.layout,
         tokenizer=job.tokenizer,

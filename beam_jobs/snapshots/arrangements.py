@@ -10,12 +10,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from beam_jobs.packing.concat import cut, whole_documents
-from beam_jobs.recipe.choices import Packing
-from beam_jobs.snapshots.search.record_tokens import places_of
+from beam_jobs.settings.choices import Packing
 from shard_format import DataError
 from shard_format.arithmetic import Array
 from shard_format.rows.codec import decode_chunks, segment_counts
-from shard_format.rows.layout import TOKENS, Chunks, Layout
+from shard_format.rows.layout import Layout
+from shard_format.rows.places import places_in
+from shard_format.rows.segments import TOKENS, Chunks
 
 # A chat's examples have one record and offset, so their tokens' checksums tell them apart.
 _KEY = [("piece", "<u4"), ("record", "<u8"), ("offset", "<u8"), ("length", "<u4"), ("crc32", "<u4")]
@@ -32,7 +33,7 @@ def arranged(chunks: Chunks, arrangement: Array, rows: int, packing: Packing) ->
     try:
         if packing is Packing.CONCAT:
             documents = whole_documents(chunks)
-            numbers = _numbers(places_of(documents), arrangement[["piece", "record"]].tolist())
+            numbers = _numbers(places_in(documents.segments), places_in(arrangement))
             chunks = cut(documents, numbers, *(arrangement[name].astype(np.int64) for name in ("offset", "length")))
         else:
             chunks = chunks.take(_numbers(_segment_keys(chunks), [each[:-1] for each in arrangement.tolist()]))
@@ -41,7 +42,7 @@ def arranged(chunks: Chunks, arrangement: Array, rows: int, packing: Packing) ->
     return chunks, np.searchsorted(arrangement["row"], np.arange(rows + 1))
 
 
-def _numbers(keys: Sequence[tuple[int, ...]], wanted: Sequence[tuple[int, ...]]) -> Array:
+def _numbers(keys: Sequence[object], wanted: Sequence[object]) -> Array:
     numbers = {key: number for number, key in enumerate(keys)}
     return np.array([numbers[key] for key in wanted], np.int64)
 

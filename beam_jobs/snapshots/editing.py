@@ -6,40 +6,42 @@ Only the shards, lists and parts of tables that hold such a record are written a
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import msgspec
 import numpy as np
 
-from beam_jobs.output.statistics import count_trained
 from beam_jobs.snapshots.arrangements import arrangement_of
-from beam_jobs.snapshots.search.record_tokens import places_of, shard_contents, tokens_by_record
+from beam_jobs.snapshots.search.record_tokens import shard_contents, tokens_by_record
 from beam_jobs.snapshots.tables import with_tables
 from shard_format.arithmetic import Array
 from shard_format.manifest import Manifest
-from shard_format.reasons import Drop, Stage
+from shard_format.reasons import Drop, StageName
 from shard_format.rows.codec import segment_counts, without_segments
-from shard_format.rows.layout import PARTS, Chunks, Layout
+from shard_format.rows.layout import Layout
+from shard_format.rows.places import Place, pieces_in, places_in
+from shard_format.rows.segments import Chunks
 from shard_format.snapshot import Snapshot
 from shard_format.tables import attachments
-from shard_format.tables.attachments import Attachment, DroppedRecord, Kind, Place, attachments_of_kind, load_ids
+from shard_format.tables.attachments import Attachment, DroppedRecord, Kind, attachments_of_kind, load_ids
 from shard_format.tables.inputs import InputEntry
 from shard_format.tables.shards import Shard, index_entry, write_shard
 from shard_format.tally import Count, Tally
 
 
 @dataclass
-class Chosen:
+class Selection:
     """The records of one work unit that are to go."""
 
     places: set[Place] = field(default_factory=set)  # on request
     blocks: set[int] = field(default_factory=set)  # that hold those
     pieces: set[int] = field(default_factory=set)  # whole, as their files are replaced
 
-    def __contains__(self, place: Place) -> bool:
-        return place in self.places or place[0] % PARTS in self.pieces
+    def __contains__(self, place: Any) -> bool:
+        return place in self.places or place.piece in self.pieces
 
 
-Choice = Mapping[str, Chosen]  # by the unit's key
+Choice = Mapping[str, Selection]  # by the unit's key
 AttachmentEditor = Callable[[str, str, Attachment], Attachment]  # given a split's folder and a unit's key
 
 
@@ -98,7 +100,7 @@ class Editor:
         if not going or not stays or attachments_of_kind(lines[0].attachments, Kind.ARRANGEMENT, block):
             return []
         arrangement = arrangement_of(split.manifest.layout, shard_contents(split, number)[0])
-        staying = arrangement[~np.isin(arrangement["piece"] % PARTS, list(going))]
+        staying = arrangement[~np.isin(pieces_in(arrangement), list(going))]
         return [attachments.save(split.root, unit, block, Kind.ARRANGEMENT, staying)]
 
     def _edited_shard(self, split: Snapshot, number: int, unit: str) -> _EditedShard | None:
@@ -110,7 +112,7 @@ class Editor:
     def _written_again(self, split: Snapshot, number: int, unit: str) -> _EditedShard | None:
         layout, records = split.manifest.layout, self._choice[unit]
         rows, chunks = shard_contents(split, number)
-        gone = np.flatnonzero([place in records for place in places_of(chunks)])
+        gone = np.flatnonzero([place in records for place in places_in(chunks.segments)])
         if len(gone) == 0:
             return None
         tokens_by_place = {}
@@ -120,7 +122,7 @@ class Editor:
                 self.removed_tokens[unit, place] = [part.copy() for part in parts]
         shorter = list(rows)
         for row in set(np.repeat(np.arange(len(rows)), segment_counts(rows))[gone].tolist()):
-            shorter[row] = without_segments(layout, rows[row], lambda *place: place in records)
+            shorter[row] = without_segments(layout, rows[row], records)
         shard = write_shard(split.root, split.shard(number).stem, shorter)
         return _EditedShard(shard, tokens_by_place, _counts(chunks.take(gone), len(tokens_by_place), layout))
 
@@ -133,16 +135,18 @@ class Editor:
         tokens_by_piece = defaultdict(list)
         for block, edit in edits.items():
             attached += (self._list_of(root, lines[0], block, edit),)
-            for (piece, _), tokens in edit.tokens_by_place.items():
-                tokens_by_piece[piece % PARTS].append(tokens)
+            for place, tokens in edit.tokens_by_place.items():
+                tokens_by_piece[place.piece].append(tokens)
         edited = [_without(line, tokens_by_piece[number]) for number, line in enumerate(lines)]
-        for piece in self._choice.get(unit, Chosen()).pieces:
+        for piece in self._choice.get(unit, Selection()).pieces:
             edited[piece] = msgspec.structs.replace(edited[piece], is_replaced=True)
         return [msgspec.structs.replace(edited[0], attachments=(*attached, *arrangements)), *edited[1:]]
 
     def _list_of(self, root: str, first_line: InputEntry, block: int, edit: _EditedShard) -> Attachment:
         ids = load_ids(root, attachments_of_kind(first_line.attachments, Kind.IDS, block))
-        drops = [DroppedRecord(*place, self._reason.value, ids.get(place)) for place in sorted(edit.tokens_by_place)]
+        drops = [
+            DroppedRecord(*place.packed, self._reason.value, ids.get(place)) for place in sorted(edit.tokens_by_place)
+        ]
         return attachments.save(root, first_line.unit, block, Kind.DROPS, drops)
 
 
@@ -151,14 +155,14 @@ def replaced_pieces(snapshot: Snapshot, files: Container[tuple[str, str]]) -> Ch
     choice = {}
     for _, lines in snapshot.units():
         if pieces := {piece for piece, line in enumerate(lines) if line.piece.key in files and not line.is_replaced}:
-            choice[lines[0].unit] = Chosen(pieces=pieces)
+            choice[lines[0].unit] = Selection(pieces=pieces)
     return choice
 
 
 def _counts(chunks: Chunks, records: int, layout: Layout) -> Tally:
     lengths = chunks.segments["length"].astype(np.int64)
     counts = {Count.RECORDS_KEPT: records, Count.SEGMENTS: len(lengths), Count.TOKENS: int(lengths.sum())}
-    return Tally(counts | {Count.TOKENS_TRAINED: count_trained(chunks, lengths, layout)})
+    return Tally(counts | {Count.TOKENS_TRAINED: layout.row_kind.count_trained(chunks)})
 
 
 def _subtract(tally: Tally, lost: Tally, reason: Drop) -> None:
@@ -172,7 +176,7 @@ def _subtract(tally: Tally, lost: Tally, reason: Drop) -> None:
 def _without(line: InputEntry, tokens_of_records: list[int]) -> InputEntry:
     if not tokens_of_records:
         return line
-    dropped = Counter(dict(line.dropped)) + Counter({Stage.REMOVED.value: len(tokens_of_records)})
+    dropped = Counter(dict(line.dropped)) + Counter({StageName.REMOVED.value: len(tokens_of_records)})
     return msgspec.structs.replace(
         line,
         records_kept=line.records_kept - len(tokens_of_records),

@@ -12,7 +12,7 @@ import numpy as np
 from beam_jobs.snapshots.tables import SKIPPED_NAME, save_table
 from shard_format.arithmetic import Array, as_npy, bounds_of
 from shard_format.manifest import Manifest
-from shard_format.reasons import Stage
+from shard_format.reasons import StageName
 from shard_format.rows import row_sets
 from shard_format.rows.codec import EMPTY_ROW
 from shard_format.snapshot import Snapshot
@@ -37,7 +37,7 @@ def _of_each_shard(split: Snapshot, known: Snapshot | None) -> Iterator[Array]:
         is_known[:shared] &= bounds_of(known.index["rows"])[:shared] == bounds[:shared]
         yield row_sets.common(known.skipped, bounds[row_sets.of_flags(is_known, 0)])
     for first, lines in split.units():
-        if any(Stage.REMOVED in dict(line.dropped) for line in lines):
+        if any(StageName.REMOVED in dict(line.dropped) for line in lines):
             for shard in (shard for shard in split.shards_of(first) if not is_known[shard]):
                 is_empty = np.array([row == EMPTY_ROW for row in split.read_shard(shard)])
                 if is_empty.mean() > 0.5 or any(line.is_replaced for line in lines):

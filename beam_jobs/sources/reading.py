@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from beam_jobs.recipe.choices import Format, TextUnit, TokenDtype
+from beam_jobs.settings.choices import Format, TextUnit, TokenDtype
 from shard_format.arithmetic import ceil_div
 from shard_format.manifest import TokenizerInfo
 from shard_format.rows.kinds import Task

@@ -10,12 +10,12 @@ from typing import TypeVar
 import numpy as np
 
 from beam_jobs.bad_records import BadRecord
-from beam_jobs.recipe.choices import Engine
+from beam_jobs.settings.choices import Engine
 from beam_jobs.tokenizer.engines import ENGINES
 from beam_jobs.tokenizer.excerpts import SAMPLE_LENGTH, excerpts_agree
-from beam_jobs.tokenizer.reference import Encoder, Reference, alias, text_lengths
+from beam_jobs.tokenizer.reference import Encoder, Reference, alias
 from beam_jobs.tokenizer.risky import RiskyCharacters
-from shard_format.arithmetic import Array, bounds_of
+from shard_format.arithmetic import Array, bounds_of, text_lengths
 from shard_format.reasons import Note, Rejection
 from shard_format.tally import Count, Group, Tally
 

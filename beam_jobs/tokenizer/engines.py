@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from beam_jobs.tokenizer.reference import Encoder, groups
-from shard_format.arithmetic import Array
+from beam_jobs.tokenizer.reference import Encoder
+from shard_format.arithmetic import Array, groups
 
 
 def _gigatoken(model: bytes) -> Encoder:

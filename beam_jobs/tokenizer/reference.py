@@ -7,14 +7,13 @@ so that a whole chat is still encoded in one call, with the tokenizer's own rule
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
 from shard_format import UsageError
-from shard_format.arithmetic import Array
+from shard_format.arithmetic import Array, groups
 from shard_format.tokenizer_models import TokenizerModel
 
 KEY = secrets.token_hex(8)
@@ -75,16 +74,3 @@ class Reference(ABC):
         for group in groups(texts, _CHARACTERS_AT_ONCE):
             encoded += [np.array(ids, np.uint32) for ids in self.encode_some(group)]
         return encoded
-
-
-def text_lengths(texts: Sequence[str]) -> Array:
-    return np.fromiter(map(len, texts), np.int64, len(texts))
-
-
-def groups(texts: Sequence[str], characters: int) -> Iterator[list[str]]:
-    """Yields runs of the texts, each of about that many characters."""
-    sizes = text_lengths(texts) + 8  # so that a run of empty texts has an end too
-    group_numbers = np.cumsum(sizes) // characters
-    later_starts = np.flatnonzero(np.diff(group_numbers)) + 1
-    for start, stop in pairwise([0, *later_starts.tolist(), len(texts)]):
-        yield list(texts[start:stop])

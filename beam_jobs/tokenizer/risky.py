@@ -10,8 +10,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from beam_jobs.tokenizer.reference import groups, text_lengths
-from shard_format.arithmetic import Array, bounds_of
+from shard_format.arithmetic import Array, bounds_of, groups, text_lengths
 
 SPACE_MARKER = "\u2581"  # SentencePiece writes a space as this, so an engine cannot tell the two apart
 _OLD_UNICODE = unicodedata.ucd_3_2_0  # no library's tables are older, and normalisation is stable from here on

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from beam_jobs.recipe.recipe import NO_TEMPLATE
+from beam_jobs.settings.base_recipe import NO_TEMPLATE
 from beam_jobs.tokenizer import huggingface, sentencepiece_model, tiktoken_ranks
 from beam_jobs.tokenizer.huggingface import Fetcher
 from beam_jobs.tokenizer.reference import FetchedTokenizer, Reference

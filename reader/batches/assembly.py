@@ -15,9 +15,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from shard_format.arithmetic import Array, bounds_of, places_in_runs
-from shard_format.rows.kept_values import decode_lines
 from shard_format.rows.kinds import Role
-from shard_format.rows.layout import NO_TOKEN, TOKENS, TRAINED, Layout, Rows
+from shard_format.rows.layout import Layout
+from shard_format.rows.payloads.table import payload_keys, payloads_of
+from shard_format.rows.segments import NO_TOKEN, TOKENS, TRAINED, Rows
 
 _TILE = 1 << 15  # positions that are filled at a time, so that the temporaries stay in the cache
 Batch = dict[str, Array]
@@ -30,9 +31,9 @@ def batch_shapes(layout: Layout) -> dict[str, tuple[int, ...]]:
         shapes = {f"{role.name}_{kind}": (width,) for role, width in widths.items() for kind in ("ids", "mask")}
         with_loss = [role for role in widths if layout.has_loss_mask and not role.is_prompt]
         shapes |= {f"{role.name}_loss_mask": (widths[role],) for role in with_loss}
-        return shapes | dict.fromkeys(layout.kept_numbers, (1,))
+        return shapes | dict.fromkeys(payload_keys(layout), (1,))
     extras = {column.name: (layout.length, *column.shape) for column in layout.extra_columns}
-    return dict.fromkeys((*KEYS, *layout.kept_numbers), (layout.length,)) | extras
+    return dict.fromkeys((*KEYS, *payload_keys(layout)), (layout.length,)) | extras
 
 
 def has_targets(layout: Layout) -> bool:
@@ -40,19 +41,13 @@ def has_targets(layout: Layout) -> bool:
     return not layout.row_kind.roles
 
 
-def with_kept_numbers(rows: Rows, layout: Layout) -> Rows:
-    """Adds a column for each kept number, with the example's value at each of its tokens and 0 on padding."""
-    if not layout.kept_numbers:
-        return rows
-    lines = decode_lines(rows.kept)
-    is_filled = np.arange(layout.capacity) < rows.lengths[:, None]
-    values = dict(rows.values)
-    for place, column in enumerate(layout.kept_columns):
-        if column.is_number:
-            by_segment = np.array([line[place] for line in lines], np.float32)
-            values[column.name] = np.zeros(is_filled.shape, np.float32)
-            values[column.name][is_filled] = by_segment.repeat(rows.segments["length"])
-    return replace(rows, values=values)
+def with_payloads(rows: Rows, layout: Layout) -> Rows:
+    """Adds a column for each array that a payload gives a batch."""
+    for payload in payloads_of(layout):
+        if payload.batch_keys:
+            arrays = payload.arrays(payload.values_of(rows.payloads[payload.name]), rows)
+            rows = replace(rows, values=rows.values | arrays)
+    return rows
 
 
 def as_one_segment(rows: Rows) -> Rows:
@@ -72,7 +67,7 @@ def assemble(rows: Rows, layout: Layout, *, shift: bool) -> Batch:
     if shift:
         _end_segments(batch, rows, numbers, starts, layout.pad_id)
     batch |= {column.name: rows.values[column.name].copy() for column in layout.extra_columns}
-    return batch | {name: rows.values[name] for name in layout.kept_numbers}
+    return batch | {name: rows.values[name] for name in payload_keys(layout)}
 
 
 @dataclass(frozen=True)
@@ -173,4 +168,4 @@ def arrays_by_role(rows: Rows, layout: Layout, widths: dict[Role, int]) -> Batch
         batch |= {f"{role.name}_ids": ids, f"{role.name}_mask": mask}
         if has_loss_mask:
             batch[f"{role.name}_loss_mask"] = loss_mask
-    return batch | {name: rows.values[name][:, :1].copy() for name in layout.kept_numbers}
+    return batch | {name: rows.values[name][:, :1].copy() for name in payload_keys(layout)}

@@ -7,7 +7,7 @@ import numpy as np
 from reader.sources import Source
 from shard_format import UsageError
 from shard_format.arithmetic import Array, places_in_runs, starts_of
-from shard_format.rows.layout import NO_TOKEN, TOKENS, TRAINED, Rows
+from shard_format.rows.segments import NO_TOKEN, TOKENS, TRAINED, Rows
 
 
 def check_can_be_cut(source: Source, length: int) -> None:
@@ -53,7 +53,7 @@ def cut_rows(rows: Rows, which: Array, starts: Array, length: int, pad_id: int) 
         lengths=np.clip(rows.lengths[which] - starts, 0, length),
         segment_counts=np.bincount(fragments[is_inside], minlength=len(which)),
         segments=segments[is_inside],
-        completions=[],
+        payloads={},
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from reader.batches.assembly import Batch, arrays_by_role, as_one_segment, assemble, has_targets, with_kept_numbers
+from reader.batches.assembly import Batch, arrays_by_role, as_one_segment, assemble, has_targets, with_payloads
 from reader.batches.cutting import cut_rows
 from reader.batches.sampling import as_text, left_padded
 from reader.io.pool import ShardPool
@@ -17,7 +17,8 @@ from reader.settings import Settings
 from reader.sources import RowAddress
 from shard_format.arithmetic import Array
 from shard_format.rows.codec import EMPTY_ROW, decode_rows
-from shard_format.rows.layout import Layout, Rows
+from shard_format.rows.layout import Layout
+from shard_format.rows.segments import Rows
 
 SOURCE_IDS = "source_ids"
 
@@ -132,7 +133,7 @@ class Batches:
         return batch
 
     def _decoded(self, layout: Layout, records: list[bytes]) -> Rows:
-        rows = with_kept_numbers(decode_rows(layout, records), layout)
+        rows = with_payloads(decode_rows(layout, records), layout)
         return as_one_segment(rows) if self._settings.merge_segments else rows
 
 

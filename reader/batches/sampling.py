@@ -5,9 +5,10 @@ import numpy as np
 from reader.batches.assembly import Batch, arrays_by_role
 from reader.sources import Source
 from shard_format import UsageError
-from shard_format.rows import kept_values
 from shard_format.rows.kinds import Role
-from shard_format.rows.layout import TOKENS, Layout, Rows
+from shard_format.rows.layout import Layout
+from shard_format.rows.payloads.table import as_columns, decoded_payloads
+from shard_format.rows.segments import TOKENS, Rows
 from shard_format.tally import Count
 from shard_format.tokenizer_models import TokenizerModel
 
@@ -41,8 +42,11 @@ def as_text(rows: Rows, layout: Layout, model: TokenizerModel) -> Batch:
     """Returns each row's prompt, and its kept values that are not numbers. An empty row has "" and None."""
     prompts = (tokens[:length].tolist() for tokens, length in zip(rows.values[TOKENS], rows.lengths, strict=True))
     batch = {PROMPTS: np.fromiter(map(model.decode, prompts), object)}
-    kept = [kept_values.by_name(layout, [lines]) for lines in rows.kept]
+    columns = as_columns(layout, decoded_payloads(layout, rows.payloads), len(rows.segments))
+    by_row = dict(zip(rows.segment_rows().tolist(), columns, strict=True))
     for column in layout.kept_columns:
         if not column.is_number:
-            batch[column.name] = np.fromiter((own[0][column.name] if own else None for own in kept), object)
+            batch[column.name] = np.fromiter(
+                (by_row.get(row, {}).get(column.name) for row in range(len(rows.lengths))), object
+            )
     return batch

@@ -16,6 +16,7 @@ from reader.maxtext.refusals import refuse_another_order, refuse_conflicts
 from reader.run_file import RunFile
 from reader.sources import Source
 from shard_format import UsageError
+from shard_format.rows.payloads.table import payload_keys
 
 _WEIGHTED = re.compile(r".*,[\d.]+")
 
@@ -126,7 +127,7 @@ class Datasets:
         context_ways = self._mesh.shape.get(getattr(config, "context_sharding", "context"), 1)
         is_reordered = context_ways > 1 and getattr(config, "context_parallel_load_balance", False)
         by_token = [column.name for column in layout.extra_columns]
-        by_token += layout.kept_numbers if has_targets(layout) else ()
+        by_token += payload_keys(layout) if has_targets(layout) else []
         if is_reordered and by_token:
             raise UsageError(
                 f"MaxText reorders the tokens for context parallelism, but not the column `{by_token[0]}` of {files}, "

@@ -87,7 +87,7 @@ def _with_the_recipe(config: Any, source: Source) -> Iterator[str]:
         )
     if kind.holds_documents:
         for name in ("add_bos", "add_eos"):
-            if manifest.identity[name] and not getattr(config, name, True):
+            if getattr(manifest.rules, name) and not getattr(config, name, True):
                 flag = f"--no-{name.replace('_', '-')}"
                 yield f"was prepared with {name}. Leave {name}=false out, or prepare it with {flag}."
         if manifest.counts[Count.TOKENS_CUT] and not getattr(config, "use_truncation", True):

@@ -19,7 +19,7 @@ from reader.ordering.state import parse_state
 from shard_format import UsageError
 from shard_format.arithmetic import Array
 from shard_format.io import storage
-from shard_format.rows.kept_values import ANSWER, QUESTION
+from shard_format.rows.payloads.kept_values import ANSWER, QUESTION
 
 _DEFAULT_SEED = 42  # of rl.yml
 

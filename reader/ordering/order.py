@@ -145,9 +145,6 @@ class _WindowShuffle(Order):
         return bounds[shards], in_line, np.append(in_line[: -1 : self.window], in_line[-1])
 
 
-Shuffle = Order.of  # as benchmarks/buckets.py calls it
-
-
 def next_rows(source: Source, cursor: Cursor, count: int, order: Order) -> Array:
     """Returns the next `count` stored rows after a cursor."""
     found = [np.empty(0, np.int64)]

@@ -20,7 +20,8 @@ from reader.batches.placement import HostSlice
 from reader.settings import Settings
 from shard_format import UsageError
 from shard_format.arithmetic import Array, bounds_of, places_in_runs
-from shard_format.rows.layout import NO_LOSS, Layout
+from shard_format.rows.layout import Layout
+from shard_format.rows.segments import NO_LOSS
 
 MODEL_KEYS = {
     *("input_ids", "labels", "shift_labels", "position_ids", "attention_mask", "completion_mask", "use_cache"),

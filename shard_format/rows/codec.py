@@ -2,38 +2,35 @@
 
 A record is, in little-endian order:
 
-    uint32 segments, uint32 tokens | a SEGMENT for each | each column's values | the completions' tokens | kept values
+    uint32 segments, uint32 tokens | a SEGMENT for each | each column's values | each payload's parts
 """
 
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import compress, pairwise
 
 import numpy as np
 
 from shard_format.arithmetic import Array, bounds_of, starts_of
-from shard_format.rows.layout import SEGMENT, TOKENS, Chunks, Column, Layout, Rows
-from shard_format.tables.attachments import Place
+from shard_format.rows.layout import Column, Layout
+from shard_format.rows.payloads.table import payloads_of
+from shard_format.rows.places import Place, places_in
+from shard_format.rows.segments import SEGMENT, TOKENS, Chunks, Rows
 
 _HEADER = struct.Struct("<II")
 EMPTY_ROW = _HEADER.pack(0, 0)
 
 
-def encode_rows(
-    layout: Layout, chunks: Chunks, bounds: Array, kept: Mapping[Place, bytes] | None = None
-) -> Iterator[bytes]:
-    """Yields a record for each row. Row r holds the segments `bounds[r]` to `bounds[r + 1]`.
+Parts = Mapping[str, Mapping[Place, bytes]]  # each record's, by the payload's name
 
-    `kept` has the line of kept values for each record.
-    """
-    kept_lines = [kept[place] for place in chunks.segments[["piece", "record"]].tolist()] if kept else []
+
+def encode_rows(layout: Layout, chunks: Chunks, bounds: Array, payloads: Parts) -> Iterator[bytes]:
+    """Yields a record for each row. Row r holds the segments `bounds[r]` to `bounds[r + 1]`."""
+    places = places_in(chunks.segments) if payloads_of(layout) else []
+    by_segment = [[payloads[each.name][place] for place in places] for each in payloads_of(layout)]
     columns = [(_column_bytes(chunks, column), column.width) for column in layout.columns]
-    tokens, token_width = columns[0]
     table = _bytes(chunks.segments)
-    stops = chunks.starts + chunks.segments["length"]
-    windows = _pairs(chunks.starts, stops)
-    completion_lengths = chunks.segments["completion"]
-    completions = _pairs(stops, stops + completion_lengths) if completion_lengths.any() else []
+    windows = list(zip(chunks.starts.tolist(), (chunks.starts + chunks.segments["length"]).tolist(), strict=True))
     tokens_before_row = bounds_of(chunks.segments["length"])[bounds]
     row_lengths = np.diff(tokens_before_row).tolist()
 
@@ -42,8 +39,8 @@ def encode_rows(
         parts.append(table[first * SEGMENT.itemsize : last * SEGMENT.itemsize])
         for data, width in columns:
             parts += [data[start * width : stop * width] for start, stop in windows[first:last]]
-        parts += [tokens[start * token_width : stop * token_width] for start, stop in completions[first:last]]
-        parts += kept_lines[first:last]
+        for own in by_segment:
+            parts += own[first:last]
         yield b"".join(parts)
 
 
@@ -63,17 +60,31 @@ def decode_rows(layout: Layout, records: Sequence[bytes]) -> Rows:
         values[column.name] = _padded_column(layout, column, records, starts, stops)
         starts = stops
     segments = np.frombuffer(table, SEGMENT)
-    rests = [record[start:] for record, start in zip(records, starts.tolist(), strict=True)]
-    if not layout.has_kept_values:
-        return Rows(values, lengths, counts, segments, completions=rests)
-    sizes = np.diff(bounds_of(segments["completion"])[bounds_of(counts)]) * layout.columns[0].width
-    completions = [rest[:size] for rest, size in zip(rests, sizes.tolist(), strict=True)]
-    kept = [rest[size:] for rest, size in zip(rests, sizes.tolist(), strict=True)]
-    return Rows(values, lengths, counts, segments, completions, kept)
+    tails = [record[start:] for record, start in zip(records, starts.tolist(), strict=True)]
+    return Rows(values, lengths, counts, segments, _split(layout, tails, segments, counts))
+
+
+def decode_payloads(layout: Layout, records: Sequence[bytes]) -> dict[str, list[bytes]]:
+    """Returns what `Rows.payloads` has, with no column decoded."""
+    headers = [_HEADER.unpack_from(record) for record in records]
+    width = sum(column.width for column in layout.columns)
+    starts = (_HEADER.size + count * SEGMENT.itemsize + length * width for count, length in headers)
+    tails = [record[start:] for record, start in zip(records, starts, strict=True)]
+    segments = np.concatenate([np.empty(0, SEGMENT), *map(decode_segments, records)])
+    return _split(layout, tails, segments, np.array([count for count, _ in headers], np.int64))
+
+
+def _split(layout: Layout, tails: list[bytes], segments: Array, counts: Array) -> dict[str, list[bytes]]:
+    parts = {}
+    for payload in payloads_of(layout):
+        parts[payload.name], tails = payload.split(tails, segments, counts)
+    if any(tails):
+        raise ValueError("its size does not fit its header")
+    return parts
 
 
 def decode_chunks(layout: Layout, records: Sequence[bytes]) -> Chunks:
-    """Returns the records' segments end to end, with no padding and no completions."""
+    """Returns the records' segments end to end, with no padding and no payloads."""
     tables = []
     parts: dict[str, list[memoryview]] = {column.name: [] for column in layout.columns}
     for record in [memoryview(each) for each in records]:
@@ -100,20 +111,11 @@ def decode_segments(record: bytes) -> Array:
     return np.frombuffer(record, SEGMENT, count, _HEADER.size)
 
 
-def decode_tail(layout: Layout, record: bytes) -> tuple[Array, list[bytes]]:
-    """Returns what follows a row's columns: its completions' tokens, and each segment's line of kept values."""
+def without_segments(layout: Layout, record: bytes, removed: Container[Place]) -> bytes:
+    """Returns a row without the segments of these records. The others close up."""
     _, length = _HEADER.unpack_from(record)
     segments = decode_segments(record)
-    start = _HEADER.size + segments.nbytes + length * sum(column.width for column in layout.columns)
-    completions = np.frombuffer(record, layout.columns[0].dtype, segments["completion"].sum(), start)
-    return completions, record[start + completions.nbytes :].splitlines(keepends=True)
-
-
-def without_segments(layout: Layout, record: bytes, is_removed: Callable[[int, int], bool]) -> bytes:
-    """Returns a row without the segments whose `piece` and `record` pass the test. The others close up."""
-    _, length = _HEADER.unpack_from(record)
-    segments = decode_segments(record)
-    is_kept = np.array([not is_removed(*place) for place in segments[["piece", "record"]].tolist()], bool)
+    is_kept = np.array([place not in removed for place in places_in(segments)], bool)
     if is_kept.all():
         return record
     parts = [_HEADER.pack(is_kept.sum(), segments["length"][is_kept].sum()), segments[is_kept].tobytes()]
@@ -122,9 +124,9 @@ def without_segments(layout: Layout, record: bytes, is_removed: Callable[[int, i
         values = np.frombuffer(record, f"V{column.width}", length, start)
         parts.append(values[is_kept.repeat(segments["length"])].tobytes())
         start += values.nbytes
-    completions, lines = decode_tail(layout, record)
-    parts.append(completions[is_kept.repeat(segments["completion"])].tobytes())
-    return b"".join([*parts, *compress(lines, is_kept)])
+    for own in decode_payloads(layout, [record]).values():
+        parts += compress(own, is_kept)
+    return b"".join(parts)
 
 
 def _padded_column(layout: Layout, column: Column, records: Sequence[bytes], starts: Array, stops: Array) -> Array:
@@ -136,10 +138,6 @@ def _padded_column(layout: Layout, column: Column, records: Sequence[bytes], sta
     for record, start, stop in zip(records, starts.tolist(), stops.tolist(), strict=True):
         parts += (record[start:stop], padding[stop - start :])
     return np.frombuffer(b"".join(parts), column.dtype).reshape(len(records), *row_shape)
-
-
-def _pairs(starts: Array, stops: Array) -> list[tuple[int, int]]:
-    return list(zip(starts.tolist(), stops.tolist(), strict=True))
 
 
 def _column_bytes(chunks: Chunks, column: Column) -> memoryview:

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from shard_format.arithmetic import Array, bounds_of, starts_of
 from shard_format.manifest import Manifest
-from shard_format.rows.codec import decode_chunks, decode_tail
-from shard_format.rows.layout import PARTS, TOKENS, Chunks, Layout
+from shard_format.rows.codec import decode_chunks, decode_payloads
+from shard_format.rows.layout import Layout
+from shard_format.rows.payloads.table import as_columns, decoded_payloads, payloads_of
+from shard_format.rows.segments import TOKENS, Chunks
 
 
 @dataclass(frozen=True)
@@ -16,29 +19,21 @@ class Unpacked:
     """A shard's segments in the order of the input. A pair's three stay in their own order."""
 
     chunks: Chunks
-    kept: list[bytes]  # each segment's line, if the dataset has kept values
-    completions: list[Array]  # each segment's, if any has one
+    payloads: dict[str, list[bytes]]  # each segment's part, by the payload's name
 
     @classmethod
     def of(cls, layout: Layout, records: Sequence[bytes]) -> "Unpacked":
         chunks = decode_chunks(layout, records)
-        segments = chunks.segments
-        parts, pieces = np.divmod(segments["piece"], PARTS)
-        by_record = (parts, segments["record"], pieces)
-        order = np.lexsort((segments["offset"], *by_record) if layout.row_kind.holds_documents else by_record)
-        has_completions = segments["completion"].any()
-        has_tails = layout.has_kept_values or has_completions
-        tails = [decode_tail(layout, record) for record in records] if has_tails else []
-        lines = [line for _, own in tails for line in own]
-        completions = []
-        if has_completions:
-            tokens = np.concatenate([own for own, _ in tails])
-            completions = np.split(tokens, bounds_of(segments["completion"])[1:-1])
-        return cls(
-            chunks.take(order),
-            kept=[lines[number] for number in order.tolist()] if lines else [],
-            completions=[completions[number] for number in order.tolist()] if completions else [],
-        )
+        payloads = decode_payloads(layout, records) if payloads_of(layout) else {}
+        return cls(chunks, payloads).take(layout.row_kind.in_input_order(chunks.segments))
+
+    def take(self, numbers: Array) -> "Unpacked":
+        payloads = {name: [parts[number] for number in numbers.tolist()] for name, parts in self.payloads.items()}
+        return Unpacked(self.chunks.take(numbers), payloads)
+
+    def columns(self, layout: Layout) -> list[dict[str, Any]]:
+        """Returns each segment's payloads, as they are shown."""
+        return as_columns(layout, decoded_payloads(layout, self.payloads), len(self.chunks.segments))
 
     def column(self, name: str = TOKENS) -> Array:
         """Returns a column's values for all the segments, end to end."""
@@ -54,8 +49,7 @@ class Unpacked:
         documents = segments[firsts]
         documents["length"] = np.diff(bounds_of(lengths)[[*firsts.tolist(), len(lengths)]])
         values = {name: _joined(column, starts, lengths) for name, column in self.chunks.values.items()}
-        kept = [self.kept[first] for first in firsts.tolist()] if self.kept else []
-        return Unpacked(Chunks(values, starts_of(documents["length"]), documents), kept, completions=[])
+        return Unpacked(Chunks(values, starts_of(documents["length"]), documents), self.take(firsts).payloads)
 
 
 def _joined(values: Array, starts: Array, lengths: Array) -> Array:

@@ -3,9 +3,16 @@
 This is all that packing, verifying and reading know about a task. How a task makes its rows is in `beam_jobs.tasks`.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Self
+from typing import Any, Self
+
+import numpy as np
+
+from shard_format.arithmetic import Array
+from shard_format.rows.places import sort_keys
+from shard_format.rows.segments import NO_TOKEN, TOKENS, TRAINED, Chunks, Rows
 
 
 @dataclass(frozen=True)
@@ -19,10 +26,10 @@ class Role:
 class RowKind:
     """By default a row is any number of segments, packed end to end, and every token has a loss."""
 
-    description = "packed segments"
     holds_documents = False  # segments are chunks of documents, so they may be cut anywhere and joined again
     stores_loss_mask = False
     has_loss = True
+    answers = 1  # that a record has
     roles: tuple[Role, ...] = ()  # if there are any, a row has one segment for each, and is not packed
 
     def default_prompt_length(self, length: int) -> int | None:
@@ -43,17 +50,64 @@ class RowKind:
             return dict.fromkeys(self.roles, length)
         return {role: prompt_length if role.is_prompt else length - prompt_length for role in self.roles}
 
+    def texts_in(self, segments: list[Array]) -> list[list[Array]]:
+        """Groups the tokens of a record's segments, in the order of their offsets, into whole texts."""
+        return [[tokens] for tokens in segments]
+
+    def in_input_order(self, segments: Array) -> Array:
+        """Returns the order in which the segments were made. Those of one record keep theirs."""
+        return np.lexsort(sort_keys(segments))
+
+    def examples_in(self, records: int, segments: int) -> int:
+        """A chat may give one for each turn."""
+        return segments
+
+    def count_trained(self, chunks: Chunks) -> int:
+        """Counts the targets of a shifted batch."""
+        next_tokens = int((chunks.segments["next"] != NO_TOKEN).sum())
+        if TRAINED in chunks.values:
+            return next_tokens + chunks.count(chunks.values[TRAINED], first=1)
+        return next_tokens + int(chunks.segments["length"].sum()) - len(chunks.segments)
+
+    def count_unended(self, chunks: Chunks, eos_id: int | None) -> int:
+        """Counts the documents that have no EOS."""
+        return 0
+
+    def broken_rules(self, rows: Rows) -> Iterator[tuple[str, Any]]:
+        """Yields each way in which such a row can be wrong, with a flag for each row that is."""
+        yield from ()
+
 
 class Documents(RowKind):
     """Chunks of documents."""
 
     holds_documents = True
+    answers = 0
+
+    def texts_in(self, segments: list[Array]) -> list[list[Array]]:
+        return [segments]
+
+    def in_input_order(self, segments: Array) -> Array:
+        return np.lexsort((segments["offset"], *sort_keys(segments)))
+
+    def examples_in(self, records: int, segments: int) -> int:
+        return records
+
+    def count_unended(self, chunks: Chunks, eos_id: int | None) -> int:
+        segments = chunks.segments
+        ends = (chunks.starts + segments["length"] - 1)[segments["next"] == NO_TOKEN]
+        if TRAINED in chunks.values:  # then a document may go on with a token that is no target
+            ends = np.setdiff1d(ends, chunks.starts[segments["offset"] > 0] - 1)
+        return int((chunks.values[TOKENS][ends] != eos_id).sum())
 
 
 class Chats(RowKind):
     """Whole chats, with a mask that marks the trained tokens."""
 
     stores_loss_mask = True
+
+    def broken_rules(self, rows: Rows) -> Iterator[tuple[str, Any]]:
+        yield "nothing in it is trained", ~rows.values[TRAINED].any(axis=1)
 
 
 class Prompts(RowKind):
@@ -69,7 +123,7 @@ class Prompts(RowKind):
 class Pairs(RowKind):
     """One preference pair: the prompt, stored once, and both answers."""
 
-    description = "a prompt and two answers"
+    answers = 2
     roles = (Role("prompt", is_prompt=True), Role("chosen"), Role("rejected"))
 
     def longest_prompt(self, length: int) -> int:
@@ -77,6 +131,18 @@ class Pairs(RowKind):
 
     def capacity(self, length: int, prompt_length: int | None) -> int:
         return 2 * length - (prompt_length or 0)
+
+    def examples_in(self, records: int, segments: int) -> int:
+        return records
+
+    def count_trained(self, chunks: Chunks) -> int:
+        """Counts the answers' tokens."""
+        if TRAINED in chunks.values:
+            return chunks.count(chunks.values[TRAINED])
+        return int(chunks.segments["length"].reshape(-1, len(self.roles))[:, 1:].sum())
+
+    def broken_rules(self, rows: Rows) -> Iterator[tuple[str, Any]]:
+        yield "it is not a prompt and two answers", rows.segment_counts != len(self.roles)
 
 
 class Task(StrEnum):

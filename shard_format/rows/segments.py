@@ -1,65 +1,80 @@
-"""Stored rows, taken apart into their segments for a person to look at."""
+"""Segments, and the forms that they take in memory: before they are stored, and decoded."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
-from shard_format.arithmetic import Array, bounds_of
-from shard_format.rows import kept_values
-from shard_format.rows.codec import decode_rows
-from shard_format.rows.kinds import Role
-from shard_format.rows.layout import TOKENS, TRAINED, Layout, Rows
+from shard_format.arithmetic import Array, starts_of
+
+TOKENS = "tokens"
+TRAINED = "trained"  # 1 where a token is a training target. A layout without this column trains them all.
+NO_TOKEN = 0xFFFFFFFF
+NO_LOSS = -100  # as a label of transformers
+SEGMENT = np.dtype(
+    [
+        ("length", "<u4"),
+        ("next", "<u4"),  # the token that follows in the same document, or NO_TOKEN
+        ("completion", "<u4"),  # tokens of a reference completion, which is a payload
+        ("piece", "<u4"),  # which piece of its work unit the segment came from (see `places.py`),
+        ("record", "<u8"),  # which record of that piece,
+        ("offset", "<u8"),  # and which token of that record
+    ]
+)
 
 
-class StoredSegment(NamedTuple):
-    row: int  # among the records that were decoded together
-    start: int  # in the row
-    tokens: Array
-    trained: Array  # of booleans
-    completion: Array
-    role: Role | None  # None in a packed row
-    piece: int
-    record: int
-    offset: int
-    columns: dict[str, Any]
+@dataclass(frozen=True)
+class Chunks:
+    """Segments before they are stored, as windows on flat columns.
+
+    Segment i is `values[name][starts[i]:][:length]`.
+    """
+
+    values: dict[str, Array]
+    starts: Array
+    segments: Array
+
+    def take(self, indices: Array) -> "Chunks":
+        """Returns these segments in this order. The columns are shared, not copied."""
+        return Chunks(self.values, self.starts[indices], self.segments[indices])
+
+    def count(self, flags: Array, first: int = 0) -> int:
+        """Counts the flags of a column that are set inside the segments, from the `first` token of each."""
+        is_filled = self.segments["length"] > first
+        starts = self.starts[is_filled]
+        edges = np.sort(np.concatenate([starts + first, starts + self.segments["length"][is_filled]]))
+        stretches = np.diff(edges, prepend=0, append=len(flags))  # outside a segment and inside one, by turns
+        is_inside = (np.arange(len(stretches)) % 2 == 1).repeat(stretches)
+        return int(np.count_nonzero(np.logical_and(flags, is_inside)))
 
 
-def segments_of_rows(layout: Layout, records: Sequence[bytes]) -> list[StoredSegment]:
-    """Decodes the records together, and returns their segments in order."""
-    rows = decode_rows(layout, records)
-    count = len(rows.segments)
-    tokens = rows.values[TOKENS].astype(np.int32).ravel()
-    trained = rows.values[TRAINED].ravel() > 0 if layout.has_loss_mask else np.ones(len(tokens), bool)
-    row_numbers = rows.segment_rows()
-    starts = rows.segment_starts()
-    flat_starts = row_numbers * layout.capacity + starts
-    windows = list(map(slice, flat_starts.tolist(), (flat_starts + rows.segments["length"]).tolist()))
+@dataclass(frozen=True)
+class Rows:
+    """Decoded rows. `values` are `[rows, capacity, ...]`, padded; `segments` run through the rows in order."""
 
-    own_roles = layout.row_kind.roles or (None,)
-    roles = list(own_roles) * (count // len(own_roles))
-    for role, window in zip(roles, windows, strict=True):
-        if role and role.is_prompt:
-            trained[window] = False
-    fields = zip(
-        row_numbers.tolist(),
-        starts.tolist(),
-        [tokens[window] for window in windows],
-        [trained[window] for window in windows],
-        _completions(layout, rows),
-        roles,
-        rows.segments["piece"].tolist(),
-        rows.segments["record"].tolist(),
-        rows.segments["offset"].tolist(),
-        kept_values.by_name(layout, rows.kept) or [{} for _ in range(count)],
-        strict=True,
-    )
-    return list(map(StoredSegment._make, fields))
+    values: dict[str, Array]
+    lengths: Array
+    segment_counts: Array
+    segments: Array
+    payloads: dict[str, list[bytes]]  # each segment's part, by the payload's name
 
+    def segment_rows(self) -> Array:
+        """Returns the row that each segment is in."""
+        return np.repeat(np.arange(len(self.lengths)), self.segment_counts)
 
-def _completions(layout: Layout, rows: Rows) -> list[Array]:
-    """Returns each segment's reference completion, which is empty but for prompts."""
-    tokens = np.frombuffer(b"".join(rows.completions), layout.columns[0].dtype).astype(np.int32)
-    if not len(tokens):
-        return [tokens] * len(rows.segments)
-    return np.split(tokens, bounds_of(rows.segments["completion"])[1:-1])
+    def by_row(self, values: Array) -> Array:
+        """Adds up a value of each segment."""
+        return np.bincount(self.segment_rows(), values, len(self.lengths))
+
+    def by_token(self, values: Array) -> Array:
+        """Gives each token its segment's value, and padding 0."""
+        is_filled = np.arange(self.values[TOKENS].shape[1]) < self.lengths[:, None]
+        spread = np.zeros(is_filled.shape, values.dtype)
+        spread[is_filled] = values.repeat(self.segments["length"])
+        return spread
+
+    def segment_starts(self) -> Array:
+        """Returns where each segment starts in its row."""
+        starts_overall = starts_of(self.segments["length"])
+        row_starts = np.repeat(starts_of(self.lengths), self.segment_counts)
+        starts: Array = starts_overall - row_starts
+        return starts

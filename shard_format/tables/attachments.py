@@ -17,14 +17,14 @@ from shard_format.arithmetic import Array, as_npy, from_npy
 from shard_format.errors import DatasetError
 from shard_format.io import storage
 from shard_format.manifest import check_paths
-from shard_format.reasons import Stage
+from shard_format.reasons import is_users_own, stage_of
+from shard_format.rows.places import Place
 
 FOLDER = "records"
 _EXCERPT_LENGTH = 200
 _FROM_A_QUOTE = re.compile(r"""['"[{].*""", re.DOTALL)  # as `repr` starts any text, list or object
 
 RecordId = str | int
-Place = tuple[int, int]  # a record in its unit, as a segment has it: `piece` and `record`
 
 
 class Kind(StrEnum):
@@ -38,6 +38,7 @@ class Kind(StrEnum):
     # These serve only until the commit.
     VERDICTS = "verdicts"  # drops that the second pass must make
     PAIRS = "pairs"
+    DOCUMENTS = "documents"  # what the user's code made of a block. It alone holds text, so the commit deletes it.
 
 
 class Attachment(msgspec.Struct, frozen=True):
@@ -64,7 +65,7 @@ class Match(msgspec.Struct, frozen=True):
 
     @property
     def place(self) -> Place:
-        return self.piece, self.record
+        return Place.unpacked(self.piece, self.record)
 
 
 class Elsewhere(NamedTuple):
@@ -101,13 +102,13 @@ class DroppedRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
     @property
     def place(self) -> Place:
-        return self.piece, self.record
+        return Place.unpacked(self.piece, self.record)
 
     def without_text(self) -> "DroppedRecord":
         """Returns it as it may be stored: with the numbers that decided, but nothing that could quote the record."""
         if not self.detail and not self.hits:
             return self
-        detail = "" if Stage.of(self.reason) is Stage.FORMATTER else _FROM_A_QUOTE.sub("…", self.detail)
+        detail = "" if is_users_own(stage_of(self.reason)) else _FROM_A_QUOTE.sub("…", self.detail)
         return msgspec.structs.replace(self, detail=detail, hits=tuple(hit._replace(excerpt="") for hit in self.hits))
 
 
@@ -148,14 +149,14 @@ def load_array(root: str, attachment: Attachment) -> Array:
 
 
 def load_places(root: str, attachments: Iterable[Attachment]) -> set[Place]:
-    decoder = msgspec.json.Decoder(Place)
-    return {place for each in attachments for place in decoder.decode_lines(load(root, each))}
+    decoder = msgspec.json.Decoder(tuple[int, int])
+    return {Place.unpacked(*place) for each in attachments for place in decoder.decode_lines(load(root, each))}
 
 
 def load_ids(root: str, attachments: Iterable[Attachment]) -> dict[Place, RecordId]:
     decoder = msgspec.json.Decoder(tuple[int, int, RecordId])
     lines = (line for each in attachments for line in decoder.decode_lines(load(root, each)))
-    return {(piece, record): value for piece, record, value in lines}
+    return {Place.unpacked(piece, record): value for piece, record, value in lines}
 
 
 def load_drops(root: str, attachments: Iterable[Attachment]) -> list[DroppedRecord]:

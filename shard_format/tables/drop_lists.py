@@ -8,14 +8,13 @@ from itertools import islice
 from typing import NamedTuple
 
 from shard_format.errors import DatasetError
-from shard_format.reasons import Drop, Stage
-from shard_format.rows.layout import PARTS
+from shard_format.reasons import Drop
+from shard_format.rows.places import Place
 from shard_format.snapshot import Snapshot
 from shard_format.tables.attachments import (
     DroppedRecord,
     Kind,
     Match,
-    Place,
     RecordId,
     attachments_of_kind,
     load_drops,
@@ -44,8 +43,7 @@ class InputRecord(NamedTuple):
 
     @classmethod
     def at(cls, split: Snapshot, first_line: int, place: Place, its_id: RecordId | None = None) -> "InputRecord":
-        part, piece = divmod(place[0], PARTS)
-        return cls(split.inputs[first_line + piece], place[1], part, its_id)
+        return cls(split.inputs[first_line + place.piece], place.record, place.part, its_id)
 
     @property
     def source(self) -> SourceRecord:
@@ -62,14 +60,14 @@ class Listed(NamedTuple):
 class DropLists:
     snapshot: Snapshot
 
-    def all(self, is_wanted: Callable[[Stage], bool] = lambda stage: True) -> Iterator[Listed]:
+    def all(self, is_wanted: Callable[[str], bool] = lambda stage: True) -> Iterator[Listed]:
         """Yields the drops in the order of the input, and then the holdout's own.
 
         It passes over the units in which no wanted stage dropped anything.
         """
         for split in self.snapshot.splits():
             for first, lines in split.units():
-                if any(is_wanted(Stage(stage)) for line in lines for stage, _ in line.dropped if stage in tuple(Stage)):
+                if any(is_wanted(stage) for line in lines for stage, _ in line.dropped):
                     for attachment in attachments_of_kind(lines[0].attachments, Kind.DROPS):
                         for drop in load_drops(split.root, [attachment]):
                             if drop.reason != Drop.READ_AGAIN:

@@ -3,14 +3,16 @@
 import gzip
 import io
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from shard_format.io import stored_json
 from shard_format.tables.attachments import Attachment
+
+Line = TypeVar("Line")
 
 OWN_RECORDS = "pcollection"  # the format of a piece that came from a user's own pipeline, and not from a file
 ORIGIN_BITS = 32  # see `InputEntry.origins`
@@ -80,7 +82,7 @@ class InputEntry(msgspec.Struct, frozen=True, omit_defaults=True):
     content: str | None = None  # XXH3-128 of the piece's `hashed_bytes`
     algorithms: int = 1  # the version that made its rows
     origins: tuple[FirstSource, ...] = ()  # for a shard that was read again: a record's high bits choose among these
-    dropped: tuple[tuple[str, int], ...] = ()  # records, by `Stage`
+    dropped: tuple[tuple[str, int], ...] = ()  # records, by the stage's name
     rejected: int = 0
     is_replaced: bool = False  # by a corrected version of its file, so it has no records left
     is_second_reading: bool = False  # of an earlier line's piece, for the duplicates of a replaced file alone
@@ -113,7 +115,7 @@ class InputsWriter:
         self._array = stored_json.ArrayWriter(self._file)
         weakref.finalize(self, self._file.close)  # the collector could close the buffer first, and print a traceback
 
-    def add(self, line: InputEntry) -> None:
+    def add(self, line: object) -> None:
         self._array.add(line)
 
     def finish(self) -> bytes:
@@ -122,5 +124,12 @@ class InputsWriter:
         return self._buffer.getvalue()
 
 
-def decode_inputs(content: bytes) -> Iterator[InputEntry]:
-    return stored_json.decode_items(gzip.GzipFile(fileobj=io.BytesIO(content)), InputEntry)
+def as_table(lines: Iterable[object]) -> bytes:
+    writer = InputsWriter()
+    for line in lines:
+        writer.add(line)
+    return writer.finish()
+
+
+def from_table(content: bytes, kind: type[Line]) -> Iterator[Line]:
+    return stored_json.decode_items(gzip.GzipFile(fileobj=io.BytesIO(content)), kind)

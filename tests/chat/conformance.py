@@ -28,7 +28,7 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from beam_jobs import Recipe
 from beam_jobs.dry_run.preview import Preview
-from beam_jobs.recipe.choices import Engine
+from beam_jobs.settings.choices import Engine
 from shard_format import UsageError
 from shard_format.tables.inputs import Piece
 from shard_format.tally import Group

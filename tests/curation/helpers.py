@@ -4,6 +4,9 @@ import json
 import random
 import re
 
+from beam_jobs.document import Document, Text
+from shard_format.rows.places import Place
+from shard_format.rules import Rules
 from shard_format.snapshot import Snapshot
 from shard_format.tables.drop_lists import DropLists
 from tests.fixtures import segments
@@ -56,3 +59,14 @@ def kept_ids(dataset):
 
 def matches(dataset):
     return {drop["id"]: drop["match"]["id"] for drop in drops(dataset) if "match" in drop}
+
+
+def as_documents(examples):
+    return [Document(Place(0, number), {}, {}, example=each) for number, each in enumerate(examples)]
+
+
+def verdicts(stage, texts):
+    """Calls a stage that needs no assets, and returns why it dropped each text, or None."""
+    documents = as_documents(map(Text, texts))
+    stage.load(b"", Rules(add_bos=False, add_eos=True, reads_ids=False))(documents)
+    return [document.problem and document.problem.reason for document in documents]

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from beam_jobs import Recipe
-from beam_jobs.curation.decontamination.benchmarks import Benchmarks
+from beam_jobs.curation.decontamination.benchmarks import read_benchmarks
 from beam_jobs.curation.decontamination.detector import Detector
 from beam_jobs.maintain.verify import verify
 from benchmarks.near_copies import python_files
@@ -288,7 +288,9 @@ def test_the_items_that_are_counted_as_too_short_are_the_very_ones_that_planting
 def test_real_items_are_found_as_pages_print_them_and_clean_text_is_spared(name):
     benchmark = BENCHMARKS[name]
     recipe = Recipe(output="unused", max_target_length=8, decontaminate=DATA / benchmark.file)
-    detector = Detector(Benchmarks.read(recipe, Tally()).items, recipe.decontaminate_threshold)
+    detector = Detector(
+        read_benchmarks(recipe.decontaminate, recipe.output, Tally())[0], recipe.decontaminate_threshold
+    )
     for forms, share in ((benchmark.whole, 0.98), (benchmark.cut, 0.95)):
         texts = [hidden(text, length=8) for form in forms.values() for text in map(form, benchmark.items(DATA)) if text]
         assert len(detector.hits(texts)) >= share * len(texts) > 100

@@ -5,6 +5,7 @@ import json
 import random
 from functools import partial
 from itertools import combinations
+from types import SimpleNamespace
 
 import apache_beam as beam
 import pytest
@@ -14,17 +15,28 @@ from beam_jobs import Recipe, launch
 from beam_jobs.curation.chance import share_by_hash
 from beam_jobs.curation.dedup import buckets, sketches
 from beam_jobs.curation.dedup.signatures import DuplicateRule
-from beam_jobs.curation.wording import Wording
+from beam_jobs.document import Wording
 from beam_jobs.maintain.verify import verify
 from beam_jobs.plan import second_pass
-from beam_jobs.recipe.choices import Dedup
 from beam_jobs.runners import forked_runner
+from beam_jobs.settings.choices import Dedup
 from beam_jobs.snapshots.clean import clean
 from beam_jobs.snapshots.undo import undo
 from beam_jobs.steps import Steps
 from shard_format import DataError
 from shard_format.snapshot import Snapshot
-from tests.curation.helpers import drops, edited, jaccard, kept_ids, matches, numbered, prose, shingles, words
+from tests.curation.helpers import (
+    as_documents,
+    drops,
+    edited,
+    jaccard,
+    kept_ids,
+    matches,
+    numbered,
+    prose,
+    shingles,
+    words,
+)
 from tests.fixtures import CHATML, chat, everything, same, summary, write_jsonl
 
 
@@ -303,5 +315,6 @@ def test_the_details_and_subjects_are_those_that_datasets_hold():
     """Likewise."""
     text = "# Copyright 2021, and licensed as it is to anyone.\nx[1] -= .5 * (y != 3) ± 2"
     whole = Wording(text, ("", text), "Be brief.", ("Hi! Is it so? Thanks!",), text)
-    signed = [DuplicateRule(Dedup.NEAR, 0.8, answers, False).sign([(0, 0)], [b""], [whole]) for answers in (0, 1)]
+    documents = as_documents([SimpleNamespace(content=bytes, wording=lambda: whole)])
+    signed = [DuplicateRule(Dedup.NEAR, 0.8, answers, False).sign(documents) for answers in (0, 1)]
     assert hashlib.sha256(b"".join(each.tobytes() for each in signed)).hexdigest()[:16] == "6e155a9a56e4f644"

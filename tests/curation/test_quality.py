@@ -7,9 +7,9 @@ import pytest
 
 from beam_jobs.curation.quality.english_words import EnglishWords
 from beam_jobs.curation.quality.repeats import repeated_characters
-from beam_jobs.curation.quality.rules import RULES, QualityRules
+from beam_jobs.curation.quality.stage import RULES, Quality
 from shard_format import UsageError
-from tests.curation.helpers import drops, kept_ids, numbered, prose
+from tests.curation.helpers import drops, kept_ids, numbered, prose, verdicts
 from tests.fixtures import chat, summary, write_jsonl
 
 LINES = [prose(seed, 16) for seed in range(10)]
@@ -45,9 +45,8 @@ def good(seed):
 def test_each_rule_drops_what_it_is_for_unless_it_is_turned_off(name):
     (rule_set,) = (key for key, rules in RULES.items() if name in [rule.name for rule in rules])
     texts = [good(0), BREAKS[name], good(1).replace(". ", ".\r\n")]
-    failures = QualityRules([rule_set], {}).failures(texts)
-    assert {number: failure.reason for number, failure in failures.items()} == {1: f"quality: {rule_set} {name}"}
-    assert name not in str(QualityRules([rule_set], {name: None}).failures(texts))
+    assert verdicts(Quality(quality=[rule_set]), texts) == [None, f"{rule_set} {name}", None]
+    assert f"{rule_set} {name}" not in verdicts(Quality(quality=[rule_set], quality_thresholds={name: None}), texts)
 
 
 def test_words_are_cut_as_the_rules_expect():
@@ -105,5 +104,5 @@ def test_bad_settings_are_refused(mill, settings, message):
 @pytest.mark.parametrize("between", ["\n \n", "\r\n\r\n", "\n\t\n \n"])
 def test_blank_lines_are_no_repeats(between):
     paragraphs = [prose(seed, 24) for seed in range(8)]
-    rules = QualityRules(["repetition"], {})
-    assert list(rules.failures([between.join(paragraphs), between.join(paragraphs[:2] * 4)])) == [1]
+    distinct, repeated = verdicts(Quality(quality="repetition"), map(between.join, (paragraphs, paragraphs[:2] * 4)))
+    assert distinct is None and repeated

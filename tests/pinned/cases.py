@@ -39,7 +39,16 @@ LATER_KEYS = {
     "formatter_dependencies",
     "remarks",
 }
-LATER_KEYS |= {"removals", "digests_before_purges", "operation", "commit", "skipped", "skipped_rows", "orphans"}
+LATER_KEYS |= {
+    "removals",
+    "digests_before_purges",
+    "operation",
+    "commit",
+    "skipped",
+    "skipped_rows",
+    "funnel",
+    "orphans",
+}
 LATER_KEYS |= {"changed_at", "share", "content", "algorithms", "origins", "settings", "index_version", "other_datasets"}
 LATER_COUNTS = ("engine/", "shape/", "unread_", "as_text/", "noted/the pair's strings", "noted/with no template")
 # The causes whose details could quote a record, and so are no longer stored.
@@ -58,7 +67,7 @@ WRITER_CASES = {
     **{f"sft, {p}": _CHATS | {"packing": p} for p in ("best_fit", "first_fit", "none")},
     **{f"prompts, {p}": _PROMPTS | {"packing": p} for p in ("best_fit", "first_fit", "none")},
     "dpo": _PAIRS,
-    "pretrain, several units": _TEXT | {"block_bytes": 4000, "holdout_fraction": 0.25, "holdout_rule": 1},
+    "pretrain, several units": _TEXT | {"block_bytes": 4000, "holdout_fraction": 0.25},
     "pretrain, several blocks in a unit": {"input": "text.csv", "block_bytes": 2000},
     "pretrain, two segments a row": _TEXT | {"max_segments_per_seq": 2},
     "pretrain, truncated": _TEXT | {"use_truncation": True, "add_eos": False},
@@ -73,12 +82,12 @@ WRITER_CASES = {
     "sft, last turn": _CHATS | {"train_on": "last", "overlong": "truncate"},
     "sft, everything": _CHATS | {"train_on": "everything", "overlong": "drop"},
     "sft, expanded": _CHATS | {"expand_turns": True},
-    "sft, held out": _CHATS | {"holdout_fraction": 0.25, "holdout_rule": 1, "block_bytes": 4000},
+    "sft, held out": _CHATS | {"holdout_fraction": 0.25, "block_bytes": 4000},
     "sft, no template": _CHATS | {"input": "text.csv", "columns": "title,text", "chat_template": "none"},
     "sft, column templates": _CHATS
     | {"input": "text.csv", "prompt_template": "On {title}:", "completion_template": "{text}!"},
     "sft, bad records": _CHATS | {"input": "bad-chats.jsonl", "max_bad_records": 20},
-    "dpo, cut": _PAIRS | {"overlong": "truncate", "max_prompt_length": 20, "holdout_fraction": 0.25, "holdout_rule": 1},
+    "dpo, cut": _PAIRS | {"overlong": "truncate", "max_prompt_length": 20, "holdout_fraction": 0.25},
     "prompts, short": _PROMPTS | {"max_prompt_length": 40},
 }
 REAL_TOKENIZERS = ("tokenizer.llama2", "tokenizer.gemma3", "tokenizer_llama3.tiktoken", "qwen3-tokenizer")
@@ -87,7 +96,7 @@ BLOCK_SIZE_CASES = [(MIB, 2048), (10 * MIB, 2048), (110 * MIB, 2048), (300 * MIB
 BLOCK_SIZE_CASES += [(4200 * MIB, 64), (4200 * MIB, 1 << 16)]
 # The datasets that are stored whole.
 STORED_CASES = {
-    "pretrain": _TEXT | {"holdout_fraction": 0.25, "holdout_rule": 1, "block_bytes": 12000},
+    "pretrain": _TEXT | {"holdout_fraction": 0.25, "block_bytes": 12000},
     "sft": _CHATS,
     "dpo": _PAIRS,
     "prompts": _PROMPTS,
@@ -125,10 +134,8 @@ def released_rules():
     """A new dataset gets the rules that a released one keeps, and its rows as checking or repairing one makes them."""
 
     def as_released(job, existing):
-        later = ("pair_rule", "keeps_messages", "loss_mask")
+        later = ("holdout_rule", "pair_rule", "keeps_messages", "loss_mask")
         identity = {key: value for key, value in job.identity.items() if key not in later}
-        if identity.get("holdout_rule") == 3:
-            del identity["holdout_rule"]
         layout = replace(job.layout, keeps_messages=False)
         if "loss_mask" in job.identity:
             layout = replace(layout, columns=layout.columns[:-1])
@@ -163,7 +170,9 @@ def described(dataset):
         "keys": sorted(manifest.keys() - LATER_KEYS),
         **{key: manifest[key] for key in ("fingerprint", "identity", "tokenizer")},
         "layout": {
-            key: value for key, value in manifest["layout"].items() if key not in ("kept_columns", "keeps_messages")
+            key: value
+            for key, value in manifest["layout"].items()
+            if key not in ("kept_columns", "keeps_messages", "payloads")
         },
         "tally": {key: count for key, count in manifest["tally"].items() if not key.startswith(LATER_COUNTS)},
         "inputs": json.loads(

@@ -33,7 +33,9 @@ def facts_about(value):
         for name in vars(owner):
             if not name.startswith("_"):
                 facts.append(f"has {name}")
-            if name == "__init__" or (not name.startswith("_") and inspect.isroutine(getattr(value, name))):
+            if name == "__init__" or (
+                not name.startswith("_") and callable(getattr(value, name)) and inspect.isroutine(getattr(value, name))
+            ):
                 facts += _parameters(name, getattr(value, name))
     return sorted(set(facts))
 

@@ -8,16 +8,19 @@ from tests.pinned import interface
 from tests.pinned.second_release import GOLDEN
 
 RELEASED = json.loads((GOLDEN / "interface.json").read_text())
-CHANGED = ["to_torch takes rank = 0 at 1", "to_torch takes world_size = 1 at 2"]  # see docs/upgrading.md
+CHANGED = [  # see docs/upgrading.md
+    *("to_torch takes rank = 0 at 1", "to_torch takes world_size = 1 at 2", "holdout_rule = None"),
+    *(f"{name} --holdout-rule takes None values, and defaults to ==SUPPRESS==" for name in ("prepare", "preview")),
+]
 
 
 def lost(released, present):
-    return sorted(set(released) - set(present))
+    return sorted(set(released) - {*present, *CHANGED})
 
 
 @pytest.mark.parametrize("name", RELEASED["names"])
 def test_a_public_name_keeps_its_path_members_and_parameters(name):
-    assert lost(RELEASED["names"][name], interface.facts_about_name(name) + CHANGED) == []
+    assert lost(RELEASED["names"][name], interface.facts_about_name(name)) == []
 
 
 def test_the_packages_still_export_their_names():

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from tests.fixtures import creating_under
 from tests.pinned import cases
 
 
@@ -33,7 +34,8 @@ def test_a_run_that_died_before_its_commit_is_finished_from_its_receipts(task, d
     expected, shards = cases.described(dataset), stamps(dataset, "**/shards/*")
     for file in [*dataset.glob("**/snapshots/*"), *dataset.glob("**/manifest.json")]:
         file.unlink()
-    assert cases.described(cases.run(cases.STORED_CASES[task], dataset)) == expected
+    with creating_under(holdout_rule=1):
+        assert cases.described(cases.run(cases.STORED_CASES[task], dataset)) == expected
     assert stamps(dataset, "**/shards/*") == shards
 
 

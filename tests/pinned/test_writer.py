@@ -32,6 +32,7 @@ def test_the_default_block_sizes_are_the_releases(tmp_path_factory):
     assert found == cases.expected("block sizes")
 
 
+@pytest.mark.on_beam
 def test_beams_counters_have_the_releases_names(tmp_path):
     name = "pretrain, best_fit"
     outcome = prepare(Recipe(output=tmp_path, **cases.settings_of(cases.WRITER_CASES[name])))

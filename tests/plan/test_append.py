@@ -92,7 +92,7 @@ def test_clean_removes_only_what_dead_runs_left_and_only_after_the_grace(nightly
     dataset, settings = nightly(1, block_bytes=3000), {"block_bytes": 3000}
     nightly(2, **settings)
     (tmp_path / "out/shards/notes.txt").write_text("a user's own file")
-    needed = {file for file in contents(dataset) if file.suffix != ".plan"}
+    needed = {file for file in contents(dataset) if file.parent.name != "runs"}
     write_jsonl(tmp_path / "raw/9.jsonl", [*documents(60), {"text": 7}])
     with pytest.raises(DataError):
         nightly(**settings)

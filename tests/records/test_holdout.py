@@ -11,7 +11,7 @@ import xxhash
 from beam_jobs.hashes import essence_of
 from shard_format import DataError, UsageError
 from tests.curation.helpers import prose, words
-from tests.fixtures import CASES, chat, documents, segments, summary, texts, write_jsonl
+from tests.fixtures import CASES, chat, creating_under, documents, segments, summary, texts, write_jsonl
 
 DOCUMENTS = documents(150)
 
@@ -136,13 +136,12 @@ def test_a_record_that_lacks_the_key_is_bad_and_a_key_needs_a_holdout(mill):
 def test_a_dataset_keeps_the_rule_that_it_was_created_with(mill, tmp_path):
     chats = [chat(f"Double {n}.", str(2 * n)) for n in range(100)]
     settings = {"task": "sft", "holdout_fraction": 0.3, "append": True}
-    first = held_out(mill(chats, output=tmp_path / "out", holdout_rule=1, **settings))
+    with creating_under(holdout_rule=1):
+        first = held_out(mill(chats, output=tmp_path / "out", **settings))
     assert first != held_out(mill(chats, **settings))
     again = [record | {"id": 1} for record in chats]
     assert held_out(mill(again, output=tmp_path / "out", **settings)) == first
     assert summary(tmp_path / "out/holdout")["records_read"] == 2 * len(first)
-    with pytest.raises(UsageError, match="holdout_rule"):
-        mill([chat("a", "b")], output=tmp_path / "out", holdout_rule=2, **settings)
 
 
 def test_rechunking_keeps_the_holdout_and_the_first_sources(mill, tmp_path, cli):

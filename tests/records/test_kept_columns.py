@@ -138,8 +138,8 @@ def test_a_column_that_cannot_be_kept_is_refused_at_launch(mill, names, message)
 def test_an_append_and_a_mixture_need_the_same_numbers(mill):
     dataset = mill([{"text": "a", "w": 1}], keep_columns="w")
     with pytest.raises(UsageError, match="--keep-columns was .'w:number'. and is now .'w:json'."):
-        mill([{"text": "b", "w": "2"}], keep_columns="w", output=dataset, append=True)
-    mill([{"text": "b", "w": "2"}], keep_columns="w:number", output=dataset, append=True)
+        mill([{"text": "b", "w": "2"}], keep_columns="w:json", output=dataset, append=True)
+    mill([{"text": "b", "w": "2"}], keep_columns="w", output=dataset, append=True)
     assert everything(dataset)["w"][:, 0].tolist() == [1, 2]
     with pytest.raises(UsageError, match="different batch arrays"):
         GrainPipelineBuilder.mix({dataset: 1, mill(["c"]): 1})

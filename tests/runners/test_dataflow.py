@@ -21,6 +21,8 @@ from shard_format.tables.inputs import Piece
 from tests.fixtures import ROOT, texts, write_jsonl
 from tests.sources.test_cloud_storage import emulator  # noqa: F401
 
+pytestmark = pytest.mark.on_beam
+
 TOFU = ROOT / ".tools/tofu"
 OFFLINE = ["--runner=DataflowRunner", "--dry_run=true", "--no_auth", "--project=my-project", "--region=us-central1"]
 OFFLINE += ["--temp_location=gs://bucket/temp", "--sdk_location=container", "--experiments=skip_gcs_bucket_checks"]
@@ -112,4 +114,4 @@ def test_dataflow_translates_a_job_with_every_curation_stage(emulator, tokenizer
     )
     names = {each.unique_name for each in outcome.result.job.proto_pipeline.components.transforms.values()}
     assert {f"Prepare/ReadInputs/DeduplicateInputs/{name}" for name in ("Scan", "ByKey", "Choose")} <= names
-    assert storage.exists(outcome.job.run_file("benchmarks")), "workers cannot read the launcher's own files"
+    assert storage.exists(outcome.job.run_file("assets")), "workers cannot read the launcher's own files"

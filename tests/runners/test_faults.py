@@ -22,6 +22,8 @@ from shard_format import DataError
 from shard_format.io import storage
 from tests.fixtures import documents, everything, same, summary, texts, write_jsonl
 
+pytestmark = pytest.mark.on_beam
+
 
 @pytest.fixture
 def settings(tmp_path, tokenizer):

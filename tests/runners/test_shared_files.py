@@ -12,6 +12,8 @@ from beam_jobs import PlanInputs, Prepare, Recipe, launch
 from beam_jobs.dofns.base import METRICS_NAMESPACE
 from tests.fixtures import documents, summary, texts, write_jsonl
 
+pytestmark = pytest.mark.on_beam
+
 DOCUMENTS = documents(400)
 
 

@@ -9,6 +9,8 @@ import pytest
 from beam_jobs import BatchRecords, CommitDataset, Pack, ReadInputs, Recipe, TokenizeAndChunk, WriteShards, launch
 from tests.fixtures import documents, summary, texts, write_jsonl
 
+pytestmark = pytest.mark.on_beam
+
 DOCUMENTS = documents(200)
 
 

@@ -14,7 +14,18 @@ from beam_jobs.steps import Steps
 from reader import GrainPipelineBuilder
 from shard_format import DataError, UsageError
 from tests.curation.helpers import drops, kept_ids, matches, numbered, prose
-from tests.fixtures import chat, documents, everything, row_keys, same, summary, take, texts, write_jsonl
+from tests.fixtures import (
+    chat,
+    creating_under,
+    documents,
+    everything,
+    row_keys,
+    same,
+    summary,
+    take,
+    texts,
+    write_jsonl,
+)
 from tests.pinned import second_release as release
 from tests.snapshots.helpers import assert_all_valid, assert_valid, documents_in
 
@@ -74,7 +85,7 @@ def test_one_of_a_records_parts_comes_back_alone(night, write_module):
         (1, "wheel</s>"),
         (2, "river</s>"),
     ]
-    assert_valid(dataset, deep=9, formatter="halves:cut")
+    assert_valid(dataset, deep=9, trusted=["halves:cut"])
 
 
 def test_duplicates_in_a_file_that_is_gone_are_named_and_come_back_with_it(night, tokenizer, tmp_path, cli):
@@ -128,8 +139,9 @@ def test_files_that_are_copies_of_each_other_lose_nothing(night, tmp_path, chang
 @pytest.mark.parametrize("id_column", [None, "id"])
 def test_a_correction_of_spacing_moves_no_document_across_the_holdout(night, oracle, rule, id_column):
     pages = documents(300, longest=20)
-    settings = {"holdout_fraction": 0.1, "holdout_rule": rule, "id_column": id_column, "block_bytes": 9000}
-    dataset = night(settings, a=numbered(f"{text} " for text in pages))
+    settings = {"holdout_fraction": 0.1, "id_column": id_column, "block_bytes": 9000}
+    with creating_under(rule):
+        dataset = night(settings, a=numbered(f"{text} " for text in pages))
     before = [sorted(text.strip() for text in side) for side in documents_in(dataset, oracle)]
     night(settings, a=numbered(text.strip() for text in pages[1:]))  # so every id is now another document's
     expected = [[text for text in side if text != pages[0].strip()] for side in before]
@@ -178,8 +190,9 @@ class TestEqualTextsStayTogether:
     @pytest.mark.parametrize("when", ["before", "with it", "later", "after another correction"])
     @pytest.mark.parametrize(("rule", "spelling"), [(None, str), (None, str.upper), (2, str)])
     def test_a_copy_of_a_corrected_record(self, night, oracle, when, rule, spelling):
-        settings, mirror = self.settings | {"holdout_rule": rule}, {"b": named("b", map(spelling, self.pages))}
-        dataset = night(settings, a=named("a", self.misspelt), **mirror if when == "before" else {})
+        settings, mirror = self.settings, {"b": named("b", map(spelling, self.pages))}
+        with creating_under(rule):
+            dataset = night(settings, a=named("a", self.misspelt), **mirror if when == "before" else {})
         held_out = kept_ids(f"{dataset}/holdout")
         night(settings, a=named("a", self.pages), **mirror if when == "with it" else {})
         if when == "after another correction":

@@ -18,7 +18,7 @@ import tiktoken
 import transformers
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
-from beam_jobs.recipe.choices import Engine
+from beam_jobs.settings.choices import Engine
 from beam_jobs.tokenizer import audited, engines
 from beam_jobs.tokenizer.saved import SavedTokenizer, TokenizerChoice
 from shard_format.tally import Count, Tally

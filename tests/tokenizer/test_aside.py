@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from beam_jobs.recipe.recipe import flag
+from beam_jobs.settings.fields import flag
 from beam_jobs.tokenizer.aside import call_aside
 from reader.arguments import whole
 from shard_format import DataError, UsageError

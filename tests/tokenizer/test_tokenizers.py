@@ -12,7 +12,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from beam_jobs import Recipe
 from beam_jobs.plan.resolve import resolve
-from beam_jobs.recipe.choices import Engine
+from beam_jobs.settings.choices import Engine
 from beam_jobs.tokenizer import audited, engines
 from shard_format import UsageError
 from shard_format.tally import Tally

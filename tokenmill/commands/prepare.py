@@ -9,7 +9,7 @@ from shard_format.tally import Count
 from tokenmill.terminal import counted, printable
 
 if TYPE_CHECKING:
-    from beam_jobs.recipe.recipe import Recipe
+    from beam_jobs.recipe import Recipe
 
 EXAMPLE = """\
 # Pack the `text` of each line into rows of 512 tokens, and keep each page's URL.
@@ -84,6 +84,6 @@ def _print_estimate(recipe: "Recipe") -> None:
         sep="\n",
     )
     print(f"In the sample of {found.usage[Count.RECORDS_READ]:,} records:")
-    print(sample_text(found.usage, holds_documents=recipe.task.row_kind.holds_documents))
+    print(sample_text(found.usage, found.job.layout, found.job.funnel))
     if recipe.dedup:
         print(NO_DUPLICATES_YET)

@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
         print_record(record, preview.layout, model, with_edges=options.show_tokens)
         if record.rejects:
             status = 1
-    print(sample_text(preview.usage.bounded(), holds_documents=preview.layout.row_kind.holds_documents))
+    print(sample_text(preview.usage.bounded(), preview.layout, preview.funnel))
     if recipe.dedup:
         print(NO_DUPLICATES_YET)
     return status

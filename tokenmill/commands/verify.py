@@ -31,6 +31,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sample", metavar="N|all", help=f"How many shards --deep redoes. Default: {_SAMPLE}.")
     parser.add_argument("--repair", action="store_true", help="Rebuild missing or damaged shards from their sources.")
     parser.add_argument("--formatter", metavar="MODULE:FUNCTION", help="Let --deep and --repair run the dataset's own.")
+    help_text = "The same for each of its stages. May be repeated."
+    parser.add_argument("--stage", action="append", default=[], metavar="MODULE:CLASS", help=help_text)
     parser.add_argument("--workers", type=int, metavar="N", help="Default: 1, or the cores if the dataset is large.")
     parser.add_argument("--snapshot", type=int, metavar="N", help="Default: the newest.")
 
@@ -62,7 +64,7 @@ def _check_dataset(dataset: "Snapshot", options: argparse.Namespace) -> int:
             deep=deep,
             repair=options.repair,
             workers=options.workers,
-            formatter=options.formatter,
+            trusted=[options.formatter, *(name for each in options.stage for name in each.split(","))],
         )
         if findings.problems:
             may_help = not options.repair and findings.counts[Shards.DAMAGED] > 0

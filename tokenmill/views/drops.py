@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-from shard_format.reasons import Drop, Stage
+from shard_format.reasons import Drop, stage_of
 from shard_format.snapshot import Snapshot
 from shard_format.tables.attachments import DroppedRecord, RecordId, excerpt_of, valid_text
 from shard_format.tables.drop_lists import InputRecord, Listed
@@ -110,7 +110,7 @@ def print_drop(shown: Shown) -> None:
 def as_json(shown: Shown) -> dict[str, Any]:
     """Returns a line of `dropped --json`. Programs read these keys, so none may be removed."""
     record, drop, kept = shown.listed
-    fields = record.source._asdict() | {"stage": Stage.of(drop.reason), "reason": drop.reason}
+    fields = record.source._asdict() | {"stage": stage_of(drop.reason), "reason": drop.reason}
     fields |= {"detail": drop.detail, "excerpt": excerpt_of(shown.text or "")}
     if kept and drop.match:
         fields["match"] = kept.source._asdict() | {"similarity": drop.match.similarity}

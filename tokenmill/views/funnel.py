@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
-from shard_format.reasons import Stage
+from shard_format.reasons import StageName, stage_of
 from shard_format.snapshot import Snapshot
 from shard_format.tables.attachments import Hit
 from shard_format.tables.drop_lists import DropLists, Listed
@@ -17,7 +17,7 @@ _DROPS_SEARCHED = 200_000  # for those, in each stage
 _REJECTED, _HELD_OUT = "rejected", "held out"
 
 
-class Step(NamedTuple):
+class Loss(NamedTuple):
     name: str
     lost: int
     left: int
@@ -26,7 +26,7 @@ class Step(NamedTuple):
 @dataclass
 class InputTotals:
     name: str
-    lost: Counter[str] = field(default_factory=Counter)  # by the step's name
+    lost: Counter[str] = field(default_factory=Counter)  # by the stage's name
     kept: int = 0
     tokens: int = 0
 
@@ -35,17 +35,17 @@ class InputTotals:
         return self.kept + self.lost.total()
 
 
-def steps(snapshot: Snapshot) -> list[Step]:
-    """Returns each step that took any records, and how many were left after it."""
+def losses(snapshot: Snapshot) -> list[Loss]:
+    """Returns each stage that took any records, and how many were left after it."""
     tally = snapshot.manifest.counts
     by_stage = tally.dropped_by_stage()
-    lost = {_REJECTED: tally.sum_of(Group.REJECTED), **{stage.value: by_stage[stage] for stage in Stage}}
+    lost = {_REJECTED: tally.sum_of(Group.REJECTED), **{stage: by_stage[stage] for stage in snapshot.manifest.funnel}}
     found = []
     left = tally[Count.RECORDS_READ]
     for name, count in (lost | {_HELD_OUT: tally.held_out}).items():
         if count:
             left -= count
-            found.append(Step(name, count, left))
+            found.append(Loss(name, count, left))
     return found
 
 
@@ -80,7 +80,7 @@ def examples(snapshot: Snapshot) -> list[Listed]:
     counts = snapshot.manifest.counts.group(Group.DROPPED)
     firsts: list[Listed] = []
     for stage in snapshot.manifest.counts.dropped_by_stage():
-        wanted = Counter({reason: min(_EXAMPLES, n) for reason, n in counts.items() if Stage.of(reason) is stage})
+        wanted = Counter({reason: min(_EXAMPLES, n) for reason, n in counts.items() if stage_of(reason) == stage})
         del wanted[_HELD_OUT]
         for listed in islice(lists.all(stage.__eq__), _DROPS_SEARCHED):
             if wanted[listed.drop.reason]:
@@ -94,7 +94,7 @@ def examples(snapshot: Snapshot) -> list[Listed]:
 def hits_by_benchmark(snapshot: Snapshot) -> dict[str, Counter[Hit]]:
     """Returns how many records held each test item."""
     found: dict[str, Counter[Hit]] = defaultdict(Counter)
-    for listed in DropLists(snapshot).all(Stage.CONTAMINATED.__eq__):
+    for listed in DropLists(snapshot).all(StageName.CONTAMINATED.__eq__):
         for hit in listed.drop.hits:
             found[hit.benchmark][hit] += 1
     return found

@@ -14,7 +14,7 @@ _CHUNKS_SHOWN = 3  # of one document
 
 def print_record(record: PreviewedRecord, layout: Layout, model: TokenizerModel, *, with_edges: bool) -> None:
     """Prints a record's segments, and then why it was dropped or rejected and what was noted."""
-    source = record_name(record.file, record.number, its_id=next(iter(record.ids.values()), None))
+    source = record_name(record.file, record.number, its_id=record.id)
     source += " (held out)" if record.is_held_out else ""
     shown = record.segments[:_CHUNKS_SHOWN] if layout.row_kind.holds_documents else record.segments
     for number, segment in enumerate(shown, 1):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from beam_jobs.maintain.near_copies import NearCopy, holders_of, matches_of
-from beam_jobs.recipe.choices import Dedup
+from beam_jobs.settings.choices import Dedup
 from beam_jobs.snapshots.removal.remove import Removal
 from beam_jobs.snapshots.search.history import first_versions
 from beam_jobs.snapshots.search.lookup import Key, Located, Lookup, StoredBlock

@@ -37,7 +37,7 @@ def report_page(source: Source, *, with_text: bool = False) -> str:
     return _template().render(
         root=snapshot.root,
         f=figures(manifest),
-        fates=fates(tally),
+        fates=fates(tally, manifest.funnel),
         usage=list(usage_lines(manifest.usage)),
         runs_of=lambda segment: shown_runs(segment.model, segment.tokens, segment.trained),
         holds_documents=manifest.layout.row_kind.holds_documents,
@@ -46,7 +46,7 @@ def report_page(source: Source, *, with_text: bool = False) -> str:
         lost=tally[Count.TOKENS_OVER_LENGTH],
         all_tokens=tally[Count.TOKENS] + tally[Count.TOKENS_CUT],
         lengths=_histogram(tally.group(Group.LENGTHS)),
-        steps=funnel.steps(snapshot),
+        steps=funnel.losses(snapshot),
         inputs=funnel.totals_by_input(snapshot),
         examples=dict(examples),
         evidence=drops_view.evidence,

@@ -1,9 +1,11 @@
 """The figures of a dataset, as `inspect` and `prepare` print them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from shard_format.manifest import HOLDOUT, Manifest
-from shard_format.reasons import Drop, Stage
+from shard_format.reasons import Drop, from_stage_on, stage_of
+from shard_format.rows.layout import Layout
 from shard_format.tally import Count, Group, Tally
 from tokenmill.terminal import counted, printable_lines
 from tokenmill.views.usage import usage_figures, usage_lines
@@ -74,7 +76,7 @@ def summary_text(root: str, manifest: Manifest) -> str:
     lines += usage_lines(manifest.usage)
     if kept := facts["kept_columns"]:
         lines.append(("kept", "columns " + ", ".join(f"{name}:{kind}" for name, kind in kept.items())))
-    lines += [(fate, f"{count:,}: {what}") for fate, what, count in fates(manifest.counts)]
+    lines += [(fate, f"{count:,}: {what}") for fate, what, count in fates(manifest.counts, manifest.funnel)]
     lines += [
         ("hits", f"{counted(count, 'record')} with items of {name}") for name, count in facts["benchmark_hits"].items()
     ]
@@ -110,18 +112,18 @@ def records_kept(manifest: Manifest) -> int:
     return sum(split.counts[Count.RECORDS_KEPT] for split in (manifest, manifest.holdout) if split)
 
 
-def fates(tally: Tally) -> list[tuple[str, str, int]]:
+def fates(tally: Tally, funnel: Sequence[str]) -> list[tuple[str, str, int]]:
     """Returns each drop, rejection and note with its count. A held-out record is not lost, so it is not here."""
-    by_stage = sorted(tally.ranked(Group.DROPPED), key=lambda each: tuple(Stage).index(Stage.of(each[0])))
+    by_stage = sorted(tally.ranked(Group.DROPPED), key=lambda each: -len(from_stage_on(stage_of(each[0]), funnel)))
     drops = [(Group.DROPPED.value, reason, count) for reason, count in by_stage if reason != Drop.HELD_OUT]
     groups = (Group.REJECTED, Group.NOTED)
     return drops + [(group.value, what, count) for group in groups for what, count in tally.group(group).items()]
 
 
-def sample_text(usage: Tally, *, holds_documents: bool) -> str:
+def sample_text(usage: Tally, layout: Layout, funnel: Sequence[str]) -> str:
     """Returns what a look at a few records has shown of the input."""
-    warnings = [("warning", text) for text in warnings_for_records(usage, holds_documents=holds_documents)]
-    drops = [(fate, f"{count:,}: {what}") for fate, what, count in fates(usage) if fate == Group.DROPPED]
+    warnings = [("warning", text) for text in warnings_for_records(usage, layout, funnel)]
+    drops = [(fate, f"{count:,}: {what}") for fate, what, count in fates(usage, funnel) if fate == Group.DROPPED]
     return labelled([*usage_lines(usage), *drops, *warnings])
 
 

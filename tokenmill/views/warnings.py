@@ -1,10 +1,11 @@
 """The warnings that a dataset's counts call for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from shard_format.holdout_share import HoldoutShare
 from shard_format.manifest import Manifest
-from shard_format.reasons import Drop, LeftOut, Note, Stage
+from shard_format.reasons import Drop, LeftOut, Note, StageName, from_stage_on, stage_of
+from shard_format.rows.layout import Layout
 from shard_format.tally import Count, Group, Tally
 from tokenmill.views.usage import FOR_ENGLISH, usage_warnings
 
@@ -32,7 +33,7 @@ def warnings_for(manifest: Manifest) -> Iterator[str]:
     """Yields a sentence for each thing that often ruins a training run."""
     tally = manifest.counts
     tokens = max(1, manifest.tokens)
-    yield from warnings_for_records(manifest.usage, holds_documents=manifest.layout.row_kind.holds_documents)
+    yield from warnings_for_records(manifest.usage, manifest.layout, manifest.funnel)
     yield from _about_the_holdout(manifest)
 
     if repeated := tally[Count.FILES_REPEATED]:
@@ -55,20 +56,20 @@ def warnings_for(manifest: Manifest) -> Iterator[str]:
         yield f"Few tokens are trained: only {trained_share:.1%}. Check the masks with `tokenmill inspect --row`."
 
 
-def warnings_for_records(usage: Tally, *, holds_documents: bool) -> Iterator[str]:
+def warnings_for_records(usage: Tally, layout: Layout, funnel: Sequence[str]) -> Iterator[str]:
     """Yields the warnings that need no rows, and so also hold for a sample."""
     yield from _about_records(usage, max(1, usage[Count.RECORDS_READ]))
-    yield from _about_quality(usage)
-    yield from usage_warnings(usage, holds_documents=holds_documents)
+    yield from _about_quality(usage, funnel)
+    yield from usage_warnings(usage, holds_documents=layout.row_kind.holds_documents)
 
 
-def _about_quality(usage: Tally) -> Iterator[str]:
+def _about_quality(usage: Tally, funnel: Sequence[str]) -> Iterator[str]:
     """Warns of the whole, where no single file is large enough to be named."""
     by_stage = usage.dropped_by_stage()
-    earlier = sum(count for stage, count in by_stage.items() if stage not in Stage.QUALITY.and_later())
+    earlier = sum(count for stage, count in by_stage.items() if stage not in from_stage_on(StageName.QUALITY, funnel))
     judged = usage[Count.RECORDS_READ] - earlier
-    if by_stage[Stage.QUALITY] > judged / 2 and not usage.group(Group.MOSTLY_LOW_QUALITY):
-        yield f"The quality rules dropped {by_stage[Stage.QUALITY]:,} of {judged:,} records. {FOR_ENGLISH}"
+    if by_stage[StageName.QUALITY] > judged / 2 and not usage.group(Group.MOSTLY_LOW_QUALITY):
+        yield f"The quality rules dropped {by_stage[StageName.QUALITY]:,} of {judged:,} records. {FOR_ENGLISH}"
 
 
 def _about_the_holdout(manifest: Manifest) -> Iterator[str]:
@@ -97,4 +98,4 @@ def _was_asked_for(group: Group, reason: str) -> bool:
         return True
     if group is not Group.DROPPED or reason == Drop.BY_FORMATTER:
         return False
-    return reason == Drop.HELD_OUT or Stage.of(reason) is not Stage.TASK
+    return reason == Drop.HELD_OUT or stage_of(reason) != StageName.TASK

@@ -7,16 +7,16 @@ from typing import Any
 from beam_jobs.chat.messages import END_THINK, Chat
 from beam_jobs.chat.records.layouts import GROUND_TRUTHS, read_chat
 from beam_jobs.chat.records.message_reading import holds_messages
-from beam_jobs.chat.records.shapes import Shapes
+from beam_jobs.chat.records.shapes import ColumnSettings
 from beam_jobs.chat.records.tracked_record import TrackedRecord, is_empty
 from beam_jobs.sources.columns import Record, find
-from shard_format.rows.kept_values import ANSWER, QUESTION
+from shard_format.rows.payloads.kept_values import ANSWER, QUESTION
 
 _ANSWERS = ("answer", "answers", "answers.text", "golden_answers")
 _WORKED_OUT = ("solution", "targets")  # as text, these are a completion
 
 
-def read_prompt(record: TrackedRecord, shapes: Shapes) -> Chat:
+def read_prompt(record: TrackedRecord, shapes: ColumnSettings) -> Chat:
     """Reads a prompt whose answer will be kept. A list of accepted answers is no completion, so it is left out."""
     name = _answer_column(record.columns, shapes)
     if name and isinstance(record.require(name), list):
@@ -25,7 +25,7 @@ def read_prompt(record: TrackedRecord, shapes: Shapes) -> Chat:
     return read_chat(record, shapes, needs_answer=False)
 
 
-def question_and_answer(shapes: Shapes, record: Record, chat: Chat) -> dict[str, Any]:
+def question_and_answer(shapes: ColumnSettings, record: Record, chat: Chat) -> dict[str, Any]:
     """Returns the last user's turn, and the record's ground truth or else the words of the reference completion."""
     answer = None
     if name := _answer_column(record, shapes):
@@ -36,7 +36,7 @@ def question_and_answer(shapes: Shapes, record: Record, chat: Chat) -> dict[str,
     return {QUESTION: asked[-1] if asked else None, ANSWER: answer}
 
 
-def _answer_column(record: Record, shapes: Shapes) -> str | None:
+def _answer_column(record: Record, shapes: ColumnSettings) -> str | None:
     """Returns the column that has the answer, unless that must be taken from the completion."""
     if shapes.columns:
         *others, last = shapes.columns

@@ -11,7 +11,7 @@ from beam_jobs.chat.messages import ASSISTANT, REASONING, SETTING_ROLES, THINK, 
 from beam_jobs.chat.records.conventions import in_plain_form
 from beam_jobs.chat.records.message_reading import messages_in, read_messages, starts_with_a_message
 from beam_jobs.chat.records.parts import read_parts
-from beam_jobs.chat.records.shapes import Shapes
+from beam_jobs.chat.records.shapes import ColumnSettings
 from beam_jobs.chat.records.tools import are_definitions, read_tools, without_foreign_nulls
 from beam_jobs.chat.records.tracked_record import TrackedRecord
 from beam_jobs.sources.columns import as_text
@@ -29,7 +29,7 @@ _A_SETTING = re.compile(r"\s*\w*\s*", re.ASCII)  # such as `high`, in a column t
 _SHORTEST_QUOTATION = 8  # a shorter text may be in a turn by chance
 
 
-def with_context(record: TrackedRecord, shapes: Shapes, chat: Chat, *, is_of_a_pair: bool = False) -> Chat:
+def with_context(record: TrackedRecord, shapes: ColumnSettings, chat: Chat, *, is_of_a_pair: bool = False) -> Chat:
     """Returns the whole chat, in the plain form. In a pair's record, reasoning is a judge's."""
     has_rarer_columns = not record.as_by_0_2 and record.has_any(_RARER_COLUMNS)
     given = chat
@@ -48,7 +48,7 @@ def with_context(record: TrackedRecord, shapes: Shapes, chat: Chat, *, is_of_a_p
     return chat if record.as_by_0_2 else in_plain_form(chat, record)
 
 
-def _with_rarer_columns(record: TrackedRecord, shapes: Shapes, chat: Chat, is_of_a_pair: bool) -> Chat:
+def _with_rarer_columns(record: TrackedRecord, shapes: ColumnSettings, chat: Chat, is_of_a_pair: bool) -> Chat:
     if record.peek("reasoning") in ("on", "off"):  # Nemotron's word for what the answer shows anyway
         record.take("reasoning")
     if chat.is_strings and chat.messages[0]["role"] != "user":  # two whole texts have no turns

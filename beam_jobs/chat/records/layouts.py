@@ -8,7 +8,7 @@ from beam_jobs.chat.json_fields import from_cell
 from beam_jobs.chat.messages import ASSISTANT, Chat
 from beam_jobs.chat.records.context import REQUEST, with_context
 from beam_jobs.chat.records.message_reading import holds_messages, messages_in, starts_with_a_message
-from beam_jobs.chat.records.shapes import CONVERSATIONS, PROMPTS, Shapes, followed_by
+from beam_jobs.chat.records.shapes import CONVERSATIONS, PROMPTS, ColumnSettings, followed_by
 from beam_jobs.chat.records.tools import read_calls
 from beam_jobs.chat.records.tracked_record import TrackedRecord
 from beam_jobs.sources.columns import first_present, missing
@@ -31,7 +31,7 @@ _REFERENCES = (*_COMPLETIONS, *GROUND_TRUTHS)  # of a prompt to sample from
 class _Layouts:
     """Each public method reads the record in one layout, and returns None if it is in another."""
 
-    def __init__(self, record: TrackedRecord, shapes: Shapes, needs_answer: bool) -> None:
+    def __init__(self, record: TrackedRecord, shapes: ColumnSettings, needs_answer: bool) -> None:
         self._record = record
         self._shapes = shapes
         self._needs_answer = needs_answer
@@ -135,7 +135,7 @@ LAYOUTS = {
 }
 
 
-def read_chat(record: TrackedRecord, shapes: Shapes, *, needs_answer: bool) -> Chat:
+def read_chat(record: TrackedRecord, shapes: ColumnSettings, *, needs_answer: bool) -> Chat:
     """Returns a record's chat, by the user's columns or else in the first layout that it has."""
     if not record.as_by_0_2 and record.has_any(_OF_A_REQUEST):
         _open_request(record)

@@ -9,7 +9,7 @@ from beam_jobs.bad_records import BadRecord
 from beam_jobs.chat.messages import ASSISTANT, SETTING_ROLES, Chat, Message, shared_length
 from beam_jobs.chat.records.context import with_context
 from beam_jobs.chat.records.message_reading import holds_messages, messages_in, read_messages
-from beam_jobs.chat.records.shapes import CONVERSATIONS, PAIR_PROMPTS, PAIR_SIDES, PROMPTS, Shapes, followed_by
+from beam_jobs.chat.records.shapes import CONVERSATIONS, PAIR_PROMPTS, PAIR_SIDES, PROMPTS, ColumnSettings, followed_by
 from beam_jobs.chat.records.tracked_record import TrackedRecord
 from beam_jobs.sources.columns import first_present, has, missing
 from shard_format.reasons import Rejection
@@ -49,11 +49,11 @@ class Pair:
         return Pair(chosen, rejected, self.shared - question + len(kept))
 
 
-def _named_columns(record: TrackedRecord, shapes: Shapes) -> Sides | None:
+def _named_columns(record: TrackedRecord, shapes: ColumnSettings) -> Sides | None:
     return _from_columns(record, shapes, shapes.columns[:-2], shapes.columns[-2:]) if shapes.columns else None
 
 
-def _chosen_and_rejected(record: TrackedRecord, shapes: Shapes) -> Sides | None:
+def _chosen_and_rejected(record: TrackedRecord, shapes: ColumnSettings) -> Sides | None:
     """TRL, LLaMA-Factory and Axolotl."""
     for names in (PAIR_SIDES, ("chosen_response", "rejected_response")):
         if has(record.columns, names[0]):
@@ -62,14 +62,14 @@ def _chosen_and_rejected(record: TrackedRecord, shapes: Shapes) -> Sides | None:
     return None
 
 
-def _openai(record: TrackedRecord, shapes: Shapes) -> Sides | None:
+def _openai(record: TrackedRecord, shapes: ColumnSettings) -> Sides | None:
     if record.peek("preferred_output") is None:
         return None
     prompt = "input.messages" if isinstance(record.peek("input"), dict) else "input"
     return _from_columns(record, shapes, (prompt,), ("preferred_output", "non_preferred_output"))
 
 
-def _gemini(record: TrackedRecord, shapes: Shapes) -> Sides | None:
+def _gemini(record: TrackedRecord, shapes: ColumnSettings) -> Sides | None:
     if record.peek("contents") is None or not isinstance(record.peek("completions"), list):
         return None
     by_score = {each.get("score"): each.get("completion") for each in record.require("completions") if _is_scored(each)}
@@ -79,7 +79,7 @@ def _gemini(record: TrackedRecord, shapes: Shapes) -> Sides | None:
     return [followed_by(prompt, Chat(read_messages(by_score[score], "completions", record))) for score in (1, 0)]
 
 
-def _ms_swift(record: TrackedRecord, shapes: Shapes) -> Sides | None:
+def _ms_swift(record: TrackedRecord, shapes: ColumnSettings) -> Sides | None:
     """The chat is the chosen side. `rejected_response` takes the place of all that follows the user's last turn."""
     other = first_present(record.columns, ("rejected_messages", "rejected_response"))
     name = record.first(CONVERSATIONS)
@@ -97,7 +97,7 @@ def _ms_swift(record: TrackedRecord, shapes: Shapes) -> Sides | None:
     return [Chat(chosen), Chat(rejected)]
 
 
-LAYOUTS: dict[str, Callable[[TrackedRecord, Shapes], Sides | None]] = {
+LAYOUTS: dict[str, Callable[[TrackedRecord, ColumnSettings], Sides | None]] = {
     "named columns": _named_columns,
     "chosen and rejected": _chosen_and_rejected,
     "OpenAI preference": _openai,
@@ -106,7 +106,7 @@ LAYOUTS: dict[str, Callable[[TrackedRecord, Shapes], Sides | None]] = {
 }
 
 
-def read_pair(record: TrackedRecord, shapes: Shapes) -> Pair:
+def read_pair(record: TrackedRecord, shapes: ColumnSettings) -> Pair:
     """Returns the record's two chats, each of them a prompt and then its answer."""
     for name, layout in LAYOUTS.items():
         if chats := layout(record, shapes):
@@ -124,7 +124,7 @@ def read_pair(record: TrackedRecord, shapes: Shapes) -> Pair:
 
 
 def _from_columns(
-    record: TrackedRecord, shapes: Shapes, prompt_names: tuple[str, ...], answer_names: tuple[str, ...]
+    record: TrackedRecord, shapes: ColumnSettings, prompt_names: tuple[str, ...], answer_names: tuple[str, ...]
 ) -> Sides:
     chats = [shapes.completion(record, name) for name in answer_names]
     if not prompt_names and has(record.columns, "prompt") and chats[0].is_strings:

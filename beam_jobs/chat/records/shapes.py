@@ -23,7 +23,7 @@ _WORDS = re.compile(r"[^\W\d][\w. -]*")
 
 
 @dataclass(frozen=True)
-class Shapes:
+class ColumnSettings:
     """The user's own say in how a record is read."""
 
     columns: tuple[str, ...]

@@ -2,12 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any
 
-import cramjam
 import msgspec
 import xxhash
 
@@ -22,9 +21,9 @@ from beam_jobs.curation.decontamination.columns import (
 )
 from beam_jobs.curation.decontamination.evidence import Item, evidence_of
 from beam_jobs.curation.text.folding import letters_of
-from beam_jobs.recipe.choices import Format, TextUnit
-from beam_jobs.recipe.fields import Input
-from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.settings.base_recipe import BaseRecipe
+from beam_jobs.settings.choices import Format, TextUnit
+from beam_jobs.settings.fields import Input
 from beam_jobs.sources.columns import check_nesting, find, missing
 from beam_jobs.sources.discovery import catalogues
 from beam_jobs.sources.discovery.file_choice import ALL_SPLITS
@@ -46,29 +45,19 @@ _WITH_COLUMNS = re.compile(r"(?!(?:hf|tfds):[^:]*$)(?P<path>.+):(?P<columns>(?![
 _NO_COLUMNS_NAME = re.compile(r".*[?？。]|(\S+\s+){4}.*|[^\x00-\u2fff]{6}.*", re.DOTALL)
 
 
-@dataclass(frozen=True)
-class Benchmarks:
-    items: list[Item]
-    digest: str = ""  # of their content, whatever the files are called and in whichever order they were given
+def read_benchmarks(benchmarks: Sequence[str | Input], output: str, remarks: Tally) -> tuple[list[Item], str]:
+    """Returns their items, and a hash of their content, whatever the files are called and in whichever order.
 
-    @classmethod
-    def read(cls, recipe: Recipe, remarks: Tally) -> Self:
-        """Raises `UsageError` for a benchmark that is missing, unreadable, too large or with nothing to look for."""
-        reader = _Reader(recipe.output, remarks)
-        items = []
-        for benchmark in map(_with_settings, recipe.decontaminate):
-            try:
-                items += reader.items_of(benchmark)
-            except (UsageError, DataError) as error:
-                raise UsageError(*f"--decontaminate {benchmark.path}: {error}".split("\n")) from None
-        return cls(items, xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(sorted(filter(None, reader.hashed)))))
-
-    @classmethod
-    def load(cls, path: str) -> Self:
-        return cls(msgspec.msgpack.decode(cramjam.zstd.decompress(storage.read_dataset_file(path)), type=list[Item]))
-
-    def save(self, path: str) -> None:
-        storage.write(path, bytes(cramjam.zstd.compress(msgspec.msgpack.encode(self.items), level=1)))
+    Raises `UsageError` for a benchmark that is missing, unreadable, too large or with nothing to look for.
+    """
+    reader = _Reader(output, remarks)
+    items = []
+    for benchmark in map(_with_settings, benchmarks):
+        try:
+            items += reader.items_of(benchmark)
+        except (UsageError, DataError) as error:
+            raise UsageError(*f"--decontaminate {benchmark.path}: {error}".split("\n")) from None
+    return items, xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(sorted(filter(None, reader.hashed))))
 
 
 class _Reader:
@@ -81,7 +70,7 @@ class _Reader:
     def items_of(self, benchmark: Input) -> list[Item]:
         """Returns those that can be found, and counts the others."""
         settings = {"text_unit": TextUnit.LINE} | benchmark.settings
-        recipe = Recipe(input=benchmark.path, output=self._output, max_target_length=2, **settings)
+        recipe = BaseRecipe(input=benchmark.path, output=self._output, max_target_length=2, **settings)
         reading = recipe.select(Reading, wanted_columns=recipe.columns, reads_only_wanted=False)
         name = valid_text(benchmark.path)
         found: list[tuple[Hit, Texts]] = []
@@ -132,7 +121,7 @@ def _with_settings(given: str | Input) -> Input:
     return Input(**parts.groupdict())
 
 
-def _files_of(recipe: Recipe, remarks: Tally) -> list[Piece]:
+def _files_of(recipe: BaseRecipe, remarks: Tally) -> list[Piece]:
     """Unless a split is given, takes a dataset's test split, and of plain files all but those named for training."""
     if "split" in recipe.model_fields_set:
         return input_files(recipe, remarks)
@@ -151,7 +140,7 @@ def _files_of(recipe: Recipe, remarks: Tally) -> list[Piece]:
     return [file for file in files if file not in for_training]
 
 
-def _first_split(recipe: Recipe, remarks: Tally) -> list[Piece]:
+def _first_split(recipe: BaseRecipe, remarks: Tally) -> list[Piece]:
     for split in _SPLITS_TO_TRY:
         with suppress(UsageError):
             return input_files(recipe.model_copy(update={"split": split}), remarks)

@@ -97,10 +97,10 @@ def sort_texts(items: list[list[Text]], *, are_all_wanted: bool) -> tuple[list[T
     if are_all_wanted or questions <= constant:  # `source` may be what is to be translated
         about = set()
     if questions <= constant and (others := sorted(by_column.keys() - constant) or sorted(by_column)):
-        likeness = {column: _likeness_to_questions(by_column[column]) for column in others}
+        rule = {column: _rule_to_questions(by_column[column]) for column in others}
         likely = [column for column in others if column not in cases and not _ANSWER.fullmatch(_own_name(column))]
-        with_prose = [column for column in likely if likeness[column][1]]
-        questions = {max(with_prose or others, key=likeness.__getitem__)}
+        with_prose = [column for column in likely if rule[column][1]]
+        questions = {max(with_prose or others, key=rule.__getitem__)}
     found = []
     for item in items:
         texts = Texts([], [])
@@ -129,7 +129,7 @@ def is_prose(text: str) -> bool:
     return " " in text or not text.isascii()
 
 
-def _likeness_to_questions(texts: list[str]) -> tuple[bool, float]:
+def _rule_to_questions(texts: list[str]) -> tuple[bool, float]:
     """Questions often ask, and are longer than their choices."""
     asking = sum(any(mark in text for mark in QUESTION_MARKS) for text in texts)
     lengths = (len(text) for text in texts if is_prose(text))

@@ -6,7 +6,7 @@ from beam_jobs.curation.decontamination.evidence import Item
 from beam_jobs.curation.decontamination.markup import plain_letters
 from beam_jobs.curation.decontamination.passages import PassageFinder
 from beam_jobs.curation.decontamination.short_questions import ShortQuestionFinder
-from beam_jobs.tokenizer.reference import groups
+from shard_format.arithmetic import groups
 from shard_format.tables.attachments import Hit
 
 _CHARACTERS_AT_ONCE = 1 << 20

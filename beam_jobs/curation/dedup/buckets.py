@@ -33,10 +33,10 @@ class Fetched(NamedTuple):
     which: Array  # each candidate's row of those
 
 
-def scatter(root: str, sheet: BlockSignatures, likeness: DuplicateRule, partitions: int) -> Iterator[tuple[int, Array]]:
-    signatures = sheet.load(root, likeness)
+def scatter(root: str, sheet: BlockSignatures, rule: DuplicateRule, partitions: int) -> Iterator[tuple[int, Array]]:
+    signatures = sheet.load(root, rule)
     rows = sheet.rows_to_compare(root, signatures)
-    keys = likeness.keys(signatures[rows])
+    keys = rule.keys(signatures[rows])
     entries = np.empty(keys.size, ENTRY)
     entries["key"] = keys.ravel()
     entries["number"] = np.repeat((sheet.number << ROW_BITS) + rows, keys.shape[1])
@@ -66,9 +66,9 @@ def pair_up(parts: Iterable[Array], first_new_sheet: int) -> Iterator[tuple[int,
 
 
 def fetch(
-    root: str, sheet: BlockSignatures, parts: Iterable[Array], likeness: DuplicateRule
+    root: str, sheet: BlockSignatures, parts: Iterable[Array], rule: DuplicateRule
 ) -> Iterator[tuple[int, Fetched]]:
-    signatures = sheet.load(root, likeness)
+    signatures = sheet.load(root, rule)
     for batch in _joined(parts, KEYS_IN_A_PARTITION):
         batch = _distinct(batch)
         for later_sheet, candidates in _by_group(batch, sheet_of(batch["later"])):
@@ -79,9 +79,9 @@ def fetch(
             yield later_sheet, Fetched(candidates, signatures[rows], which.astype(np.uint32))
 
 
-def check(root: str, sheet: BlockSignatures, parts: Iterable[Fetched], likeness: DuplicateRule) -> Array:
+def check(root: str, sheet: BlockSignatures, parts: Iterable[Fetched], rule: DuplicateRule) -> Array:
     """Returns the pairs that are duplicates, ordered by their later records and then their earlier ones."""
-    signatures = sheet.load(root, likeness)
+    signatures = sheet.load(root, rule)
     found = [np.empty(0, PAIR)]
     for part in parts:
         theirs = signatures if part.signatures is None else part.signatures
@@ -89,18 +89,18 @@ def check(root: str, sheet: BlockSignatures, parts: Iterable[Fetched], likeness:
             some = slice(start, start + _PAIRS_AT_ONCE)
             candidates = part.candidates[some]
             later, earlier = signatures[row_of(candidates["later"])], theirs[part.which[some]]
-            found.append(duplicates_among(candidates, later, earlier, likeness))
+            found.append(duplicates_among(candidates, later, earlier, rule))
     return _distinct(np.concatenate(found))
 
 
-def duplicates_among(candidates: Array, later: Array, earlier: Array, likeness: DuplicateRule) -> Array:
+def duplicates_among(candidates: Array, later: Array, earlier: Array, rule: DuplicateRule) -> Array:
     """Compares the candidates' signatures. Each pair that passes says where its earlier record is."""
     pairs = np.empty(len(candidates), PAIR)
     for name in CANDIDATE.names or ():
         pairs[name] = candidates[name]
     pairs["piece"] = earlier["piece"]
     pairs["record"] = earlier["record"]
-    pairs["similarity"] = likeness.similarity(later, earlier)
+    pairs["similarity"] = rule.similarity(later, earlier)
     pairs["is_exact"] = are_equal(later, earlier)
     passing: Array = pairs[pairs["similarity"] > 0]
     return passing

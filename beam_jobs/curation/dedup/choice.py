@@ -16,7 +16,8 @@ from beam_jobs.curation.dedup.sheets import BlockSignatures, row_of, sheet_of
 from beam_jobs.curation.dedup.signatures import DuplicateRule, first_copies
 from shard_format.arithmetic import Array
 from shard_format.reasons import Drop
-from shard_format.tables.attachments import DroppedRecord, Match, Place
+from shard_format.rows.places import Place, places_in
+from shard_format.tables.attachments import DroppedRecord, Match
 
 _HEIRS_OF_A_KEY = 8
 _MOST_KEYS = 1 << 19
@@ -34,10 +35,10 @@ class _Pair(NamedTuple):
 
 
 class Chooser:
-    def __init__(self, sheets: Sequence[BlockSignatures], likeness: DuplicateRule) -> None:
+    def __init__(self, sheets: Sequence[BlockSignatures], rule: DuplicateRule) -> None:
         self._sheets = sheets
-        self._likeness = likeness
-        self._heirs = _Heirs(likeness)
+        self._rule = rule
+        self._heirs = _Heirs(rule)
         self._dropped: dict[int, bytearray] = {}  # a bit for each row, by the sheet's number
 
     def duplicates(self, sheet: BlockSignatures, signatures: Array, pairs: Array) -> list[DroppedRecord]:
@@ -45,7 +46,7 @@ class Chooser:
         bits = self._dropped[sheet.number] = bytearray(len(signatures) // 8 + 1)
         matches: dict[int, _Pair] = {}
         paired, starts, counts = np.unique(pairs["later"], return_index=True, return_counts=True)
-        keys = cache(lambda: self._likeness.keys(signatures[row_of(paired)]))  # most sheets never need them
+        keys = cache(lambda: self._rule.keys(signatures[row_of(paired)]))  # most sheets never need them
         for place, (later, start, count) in enumerate(zip(paired.tolist(), starts, counts, strict=True)):
             row = row_of(later)
             own = map(_Pair._make, pairs[start : start + count].tolist())
@@ -64,25 +65,25 @@ class Chooser:
 
     def _with_copies(self, sheet: BlockSignatures, signatures: Array, matches: dict[int, _Pair]) -> list[DroppedRecord]:
         """An exact copy goes for the record that its first copy went for, or else for that first copy."""
-        places = list(zip(signatures["piece"].tolist(), signatures["record"].tolist(), strict=True))
+        places = places_in(signatures)
         unit = sheet.signatures.unit
         drops = []
         for row, first in enumerate(first_copies(signatures).tolist()):
             if pair := matches.get(first):
                 drops.append(self._drop(places[row], pair))
             elif first != row:
-                piece, record = places[first]
+                piece, record = places[first].packed
                 match = Match(unit, sheet.signatures.block, piece, record, 1.0)
-                drops.append(DroppedRecord(*places[row], Drop.EXACT_DUPLICATE.value, match=match))
+                drops.append(DroppedRecord(*places[row].packed, Drop.EXACT_DUPLICATE.value, match=match))
         return drops
 
     def _drop(self, place: Place, pair: _Pair) -> DroppedRecord:
         theirs, similarity = self._sheets[sheet_of(pair.earlier)], round(pair.similarity, 3)
-        if elsewhere := theirs.elsewhere((pair.piece, pair.record), similarity):
-            return DroppedRecord(*place, Drop.IN_OTHER_DATASET.value, elsewhere=elsewhere)
+        if elsewhere := theirs.elsewhere(Place.unpacked(pair.piece, pair.record), similarity):
+            return DroppedRecord(*place.packed, Drop.IN_OTHER_DATASET.value, elsewhere=elsewhere)
         match = Match(theirs.signatures.unit, theirs.signatures.block, pair.piece, pair.record, similarity)
         return DroppedRecord(
-            *place, (Drop.EXACT_DUPLICATE if pair.is_exact else Drop.NEAR_DUPLICATE).value, match=match
+            *place.packed, (Drop.EXACT_DUPLICATE if pair.is_exact else Drop.NEAR_DUPLICATE).value, match=match
         )
 
 
@@ -92,8 +93,8 @@ class _Heirs:
     Such a record is seldom the first of its buckets, so its own duplicates may never have been paired with it.
     """
 
-    def __init__(self, likeness: DuplicateRule) -> None:
-        self._likeness = likeness
+    def __init__(self, rule: DuplicateRule) -> None:
+        self._rule = rule
         self._by_key: OrderedDict[int, list[tuple[int, bytes]]] = OrderedDict()
 
     def find_or_add(self, number: int, signature: Array, keys: list[int]) -> _Pair | None:
@@ -101,7 +102,7 @@ class _Heirs:
         heirs = dict(sorted(heir for key in keys for heir in self._by_key.get(key, ())))
         candidates = np.array([(number, earlier) for earlier in heirs], CANDIDATE)
         theirs = np.frombuffer(b"".join(heirs.values()), signature.dtype)
-        for pair in duplicates_among(candidates, signature, theirs, self._likeness).tolist():
+        for pair in duplicates_among(candidates, signature, theirs, self._rule).tolist():
             return _Pair(*pair)
         heir = (number, signature.tobytes())
         for key in keys:

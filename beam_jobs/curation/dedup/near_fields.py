@@ -9,7 +9,7 @@ from beam_jobs.curation.dedup import subjects
 from beam_jobs.curation.dedup.details import DETAILS, added_up, details_of
 from beam_jobs.curation.dedup.sketches import BINS, minima_of, sketch, sketch_from
 from beam_jobs.curation.text.folding import in_batches
-from beam_jobs.curation.wording import Wording
+from beam_jobs.document import Wording
 from beam_jobs.hashes import UNKNOWN, hash_of
 from shard_format.arithmetic import Array
 

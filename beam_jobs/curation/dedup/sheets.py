@@ -9,17 +9,9 @@ import numpy as np
 from beam_jobs.curation.dedup.signatures import DuplicateRule, first_copies
 from shard_format.arithmetic import Array
 from shard_format.reasons import Drop
-from shard_format.rows.layout import PARTS
+from shard_format.rows.places import Place, places_in
 from shard_format.snapshot import Snapshot
-from shard_format.tables.attachments import (
-    Attachment,
-    Elsewhere,
-    Kind,
-    Place,
-    attachments_of_kind,
-    load_array,
-    load_drops,
-)
+from shard_format.tables.attachments import Attachment, Elsewhere, Kind, attachments_of_kind, load_array, load_drops
 
 _Numbers = TypeVar("_Numbers", int, Array)
 ROW_BITS = 32  # a record's number is its sheet's number and then its row, so an earlier record has a lower one
@@ -33,8 +25,8 @@ class BlockSignatures:
     drops: tuple[Attachment, ...] = ()  # of an old sheet's block
     replaced_pieces: frozenset[int] = frozenset()  # by an earlier run, or by this one
 
-    def load(self, root: str, likeness: DuplicateRule) -> Array:
-        return likeness.widened(load_array(root, self.signatures))
+    def load(self, root: str, rule: DuplicateRule) -> Array:
+        return rule.widened(load_array(root, self.signatures))
 
     def elsewhere(self, place: Place, similarity: float) -> Elsewhere | None:
         """Returns where a record is, if that is in another dataset."""
@@ -48,8 +40,8 @@ class BlockSignatures:
         if self.is_new:
             return np.unique(first_copies(signatures))
         dropped = {drop.place for drop in load_drops(root, self.drops) if drop.reason != Drop.REMOVED}
-        places = signatures[["piece", "record"]].tolist()
-        are_kept = [place not in dropped and place[0] % PARTS not in self.replaced_pieces for place in places]
+        places = places_in(signatures)
+        are_kept = [place not in dropped and place.piece not in self.replaced_pieces for place in places]
         return np.flatnonzero(are_kept)
 
 

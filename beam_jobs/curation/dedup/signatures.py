@@ -4,7 +4,7 @@ A field that is `UNKNOWN` in either of two signatures does not tell them apart. 
 place, a hash and sketches, are still compared.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,12 +14,12 @@ import xxhash
 from beam_jobs.curation.dedup import details, near_fields, subjects
 from beam_jobs.curation.dedup.sketches import band_keys, similarity
 from beam_jobs.curation.text.characters import mixed
-from beam_jobs.curation.wording import Wording
+from beam_jobs.document import Document
 from beam_jobs.hashes import UNKNOWN
 from beam_jobs.job import Job
-from beam_jobs.recipe.choices import Dedup
+from beam_jobs.settings.choices import Dedup
 from shard_format.arithmetic import Array
-from shard_format.tables.attachments import Place
+from shard_format.rows.places import packed
 
 _KEY_PARTS_ALIKE = 0.5
 _WORDS_FOR_A_CHANGED_VALUE = 300  # in a document, such as a page's count of visitors
@@ -38,9 +38,9 @@ class DuplicateRule:
 
     @classmethod
     def of(cls, job: Job) -> Self:
-        kind = job.layout.row_kind
-        answers = 0 if kind.holds_documents else 2 if kind.roles else 1
-        return job.recipe.select(cls, answers=answers, has_other_datasets=bool(job.recipe.dedup_against))
+        return job.recipe.select(
+            cls, answers=job.layout.row_kind.answers, has_other_datasets=bool(job.recipe.dedup_against)
+        )
 
     @property
     def is_near(self) -> bool:
@@ -69,14 +69,17 @@ class DuplicateRule:
                 signatures[name] = stored[name]
         return signatures
 
-    def sign(self, places: Sequence[Place], contents: Iterable[bytes], wordings: Sequence[Wording]) -> Array:
-        """Returns the records' signatures, but for their kept values and essences."""
-        signatures = self.blank(len(places))
-        signatures["piece"], signatures["record"] = zip(*places, strict=True)
+    def sign(self, documents: Sequence[Document]) -> Array:
+        """Returns their signatures, but for their kept values."""
+        signatures = self.blank(len(documents))
+        contents = (each.example.content() for each in documents)
+        signatures["piece"], signatures["record"] = packed(each.place for each in documents).T
         signatures["hash"] = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, contents)), "<u8").reshape(-1, 2)
         if self.is_near:
             fill = near_fields.fill_for_chats if self.answers else near_fields.fill_for_documents
-            fill(signatures, wordings)
+            fill(signatures, [each.example.wording() for each in documents])
+        if self.has_other_datasets:
+            signatures["essence"] = [each.essence() for each in documents]
         return signatures
 
     def keys(self, signatures: Array) -> Array:

@@ -13,8 +13,7 @@ import xxhash
 
 from beam_jobs.curation.text.characters import BASE, gram_hashes, mixed
 from beam_jobs.curation.text.folding import Words, in_batches
-from beam_jobs.tokenizer.reference import text_lengths
-from shard_format.arithmetic import Array
+from shard_format.arithmetic import Array, text_lengths
 
 BINS = 256
 _SHINGLE_WORDS = 5

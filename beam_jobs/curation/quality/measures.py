@@ -8,8 +8,7 @@ import numpy as np
 
 from beam_jobs.curation.quality.english_words import EnglishWords
 from beam_jobs.curation.quality.repeats import repeated_characters
-from beam_jobs.tokenizer.reference import text_lengths
-from shard_format.arithmetic import Array
+from shard_format.arithmetic import Array, text_lengths
 
 _STOP_WORDS = "the be to of and that have with"
 _SENTENCE_ENDS = tuple(".!?。！？؟।‼⁇⁈⁉")

@@ -7,8 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from beam_jobs.tokenizer.reference import text_lengths
-from shard_format.arithmetic import Array, bounds_of
+from shard_format.arithmetic import Array, bounds_of, text_lengths
 
 CHARACTERS_AT_ONCE = 1 << 17  # so that a batch's arrays stay in the processor's cache
 UNICODE = unicodedata.ucd_3_2_0  # the only tables that are the same in every Python

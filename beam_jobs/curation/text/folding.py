@@ -15,8 +15,7 @@ from beam_jobs.curation.text.characters import (
     code_points,
     stretch_hashes,
 )
-from beam_jobs.tokenizer.reference import groups
-from shard_format.arithmetic import Array
+from shard_format.arithmetic import Array, groups
 
 WINDOW = 1 << 20  # a longer text is taken in parts, to bound the memory
 

@@ -19,6 +19,7 @@ import pyarrow as pa
 
 from beam_jobs.bad_records import BadRecord, Dropped, bad_encoding
 from beam_jobs.curation.where.syntax import connect, first_line, parse
+from beam_jobs.document import Document
 from beam_jobs.sources.columns import find, unwrapped
 from shard_format import UsageError
 from shard_format.reasons import Drop, Rejection
@@ -39,11 +40,21 @@ Verdict = Dropped | BadRecord | None
 
 
 class Condition:
-    def __init__(self, text: str) -> None:
-        """Raises `UsageError` unless the text is one condition, which does nothing but test the record."""
+    def __init__(self, text: str, terms: Sequence[int] | None = None) -> None:
+        """Raises `UsageError` unless the text is one condition, which does nothing but test the record.
+
+        With `terms`, it is only those of the conditions between its outermost ANDs.
+        """
         self._database = connect()
-        self._parsed = parse(self._database, text)
+        self._parsed = parse(self._database, text, terms)
         self.columns = self._parsed.columns
+        self.columns_by_term = self._parsed.columns_by_term
+
+    def judge(self, documents: list[Document]) -> None:
+        """A column that a formatter has not passed on is tested as it was read."""
+        records = [each.columns if each.columns is each.raw else each.raw | each.columns for each in documents]
+        for document, verdict in zip(documents, self.verdicts(records), strict=True):
+            document.problem = verdict
 
     def verdicts(self, records: Sequence[dict[str, Any]]) -> list[Verdict]:
         """Returns None for each record of which the condition is true. As in SQL, null is not true."""

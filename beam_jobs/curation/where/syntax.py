@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +61,7 @@ Node = dict[str, Any]
 class Parsed:
     query: str  # selects the condition from `records`, whose columns are c0, c1 and so on
     columns: tuple[str, ...]
+    columns_by_term: list[list[str]]  # a term is one of the conditions between its outermost ANDs
     numeric_columns: frozenset[str]  # those that it treats as numbers
     numbers: frozenset[float]  # those that it spells
 
@@ -73,8 +74,13 @@ def connect() -> Any:
     return database
 
 
-def parse(database: Any, text: str) -> Parsed:
+def parse(database: Any, text: str, only_terms: Sequence[int] | None = None) -> Parsed:
     condition = _condition_in(database, text)
+    terms = condition["children"] if condition["type"] == "CONJUNCTION_AND" else [condition]
+    if only_terms is not None and len(only_terms) < len(terms):
+        terms = [terms[number] for number in only_terms]
+        condition = condition | {"children": terms} if len(terms) > 1 else terms[0]
+    by_term = [[_name(node) for node in _nodes_in(term) if node["class"] == "COLUMN_REF"] for term in terms]
     nodes = list(_nodes_in(condition))
     for node in nodes:
         _check(node)
@@ -101,7 +107,7 @@ def parse(database: Any, text: str) -> Parsed:
         ((query,),) = database.execute("SELECT json_deserialize_sql(?)", [json.dumps(tree)]).fetchall()
     except duckdb.SerializationException:
         raise UsageError(_TOO_DEEP) from None
-    return Parsed(query, columns, numeric, frozenset(map(float, _SPELLED_NUMBER.findall(text))))
+    return Parsed(query, columns, by_term, numeric, frozenset(map(float, _SPELLED_NUMBER.findall(text))))
 
 
 def first_line(error: object) -> str:

@@ -1,14 +1,13 @@
 """What was found out by reading a file that had moved or been touched, so that it is read only once."""
 
 import gzip
-import io
 import zlib
 from collections.abc import Iterable
 
 import msgspec
 
-from shard_format.io import storage, stored_json
-from shard_format.tables.inputs import Piece
+from shard_format.io import storage
+from shard_format.tables.inputs import Piece, as_table, from_table
 
 
 class Alias(msgspec.Struct, frozen=True):
@@ -26,8 +25,7 @@ class Alias(msgspec.Struct, frozen=True):
 def load_aliases(root: str) -> dict[str, Alias]:
     """Returns the aliases by their paths. Losing them costs only the time to read those files again."""
     try:
-        file = gzip.GzipFile(fileobj=io.BytesIO(storage.read(_path(root))))
-        return {alias.path: alias for alias in stored_json.decode_items(file, Alias)}
+        return {alias.path: alias for alias in from_table(storage.read(_path(root)), Alias)}
     except (FileNotFoundError, gzip.BadGzipFile, EOFError, zlib.error, UnicodeError, ValueError):
         return {}
 
@@ -35,14 +33,7 @@ def load_aliases(root: str) -> dict[str, Alias]:
 def save_aliases(root: str, new: Iterable[Alias], snapshot: int) -> None:
     """Adds to the stored aliases, and drops the findings that held only for an earlier snapshot."""
     aliases = load_aliases(root) | {alias.path: alias for alias in new}
-    buffer = io.BytesIO()
-    with gzip.GzipFile(fileobj=buffer, mode="wb", compresslevel=1, mtime=0) as file:
-        array = stored_json.ArrayWriter(file)
-        for alias in aliases.values():
-            if alias.same_as or alias.snapshot == snapshot:
-                array.add(alias)
-        array.finish()
-    storage.write(_path(root), buffer.getvalue())
+    storage.write(_path(root), as_table(each for each in aliases.values() if each.same_as or each.snapshot == snapshot))
 
 
 def _path(root: str) -> str:

@@ -10,15 +10,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from beam_jobs.block import ChunkBlock, Unit
-from beam_jobs.job import NEWEST_RULE, Job
+from beam_jobs.job import Job
 from beam_jobs.snapshots.corrections.old_versions import OldVersions
 from beam_jobs.snapshots.corrections.sides import moved_lots
 from beam_jobs.snapshots.removal.removals import Removals
 from beam_jobs.snapshots.search.lookup import Lookup
 from beam_jobs.snapshots.search.record_tokens import Content, content_of, text_key_in, tokens_by_record
 from beam_jobs.steps import Steps
+from shard_format.rows.places import Place
 from shard_format.snapshot import Snapshot
-from shard_format.tables.attachments import Place
 
 
 class _Move(NamedTuple):
@@ -31,25 +31,28 @@ class _Move(NamedTuple):
 
 def lots_to_move(job: Job, base: Snapshot, corrected: Iterable[Unit]) -> set[int]:
     """Returns those that have moved before too."""
-    is_lot_of_text = job.holdout_rule >= NEWEST_RULE
+    is_lot_of_text = job.rules.holds_out_by_essence
     old = (
         OldVersions.by_hashes(base, job.replaced) if is_lot_of_text else OldVersions.of(base, job.replaced, Removals())
     )
     moves, staying = list[_Move](), set[int]()
     steps = Steps.for_looking(replace(job, has_removals=False), job.recipe.engine)
-    for block in (block for unit in corrected for block in steps.read(unit)):
-        keys = block.lots if is_lot_of_text else _text_keys(steps.tokenize(block), block.lots, base)
+    for read in (block for unit in corrected for block in steps.read(unit)):
+        block = steps.curate(read) if job.has_editing_stages else read
+        documents = {each.place: each for each in block.documents}
+        lots = {each.place: each.lot for each in block.documents if each.lot is not None}
+        keys = lots if is_lot_of_text else _text_keys(steps.tokenize(block), lots, base)
         moving = set()
         for place, key in keys.items():
-            was_held_out = old.was_held_out(key, block.piece_of(place).path, block.ids.get(place))
-            if was_held_out == (place in block.held_out):
-                staying.add(block.lots[place])
+            was_held_out = old.was_held_out(key, block.pieces[place.piece].path, documents[place].id)
+            if was_held_out == documents[place].is_held_out:
+                staying.add(lots[place])
             elif was_held_out is not None:
                 moving.add(place)
-        tokenized = steps.tokenize(block.only([place in moving for place in block.places()]))
+        tokenized = steps.tokenize(block.copy(documents=[documents[place] for place in sorted(moving)]))
         texts = tokenized.hashes.at(moving) if tokenized.hashes else {}
         for place, parts in tokens_by_record(tokenized.chunks):
-            moves.append(_Move(block.lots[place], texts[place], content_of(parts, job.layout)))
+            moves.append(_Move(lots[place], texts[place], content_of(parts, job.layout)))
     return moved_lots(base) | ({move.lot for move in moves} - staying - set(_lots_in_other_files(moves, job, base)))
 
 

@@ -10,11 +10,12 @@ from typing import Any
 
 import msgspec
 
+from beam_jobs.curation.stages import stages_of
 from beam_jobs.hashes import as_raw
 from beam_jobs.job import Job
 from beam_jobs.plan.append.removed_records import decoded, encoded, read_again, removed_records
 from beam_jobs.plan.append.stored_sources import StoredSources, job_of, keys_under
-from beam_jobs.recipe.choices import Engine
+from beam_jobs.settings.choices import Engine
 from beam_jobs.snapshots.corrections.old_versions import keys_of_removed
 from beam_jobs.snapshots.removal.removals import Removals
 from beam_jobs.snapshots.removal.takedown import kept_ids_in_files
@@ -35,14 +36,16 @@ _DECIDE_AN_EXAMPLE = (
 )
 
 
-def excluded_removals(job: Job, tokenizer: SavedTokenizer, files: Sequence[Piece], known: Removals) -> Removals:
+def excluded_removals(
+    job: Job, tokenizer: SavedTokenizer, assets: dict[str, bytes], files: Sequence[Piece], known: Removals
+) -> Removals:
     """Returns the removals of each dataset that the recipe names, unless `known` has brought them in already."""
     found = Removals()
     for root in job.recipe.exclude_removed:
         theirs = _open(root)
         table = theirs.manifest.removals
         if table and (name := digest([theirs.manifest.id, table.path])) not in known.excluded:
-            removals, is_for_good = _translated(theirs, job, tokenizer, files)
+            removals, is_for_good = _translated(theirs, job, tokenizer, assets, files)
             found |= replace(removals, excluded=frozenset([name] if is_for_good else []))
     return found
 
@@ -54,7 +57,9 @@ def _open(root: str) -> Snapshot:
         raise UsageError(f"--exclude-removed: {error}") from None
 
 
-def _translated(theirs: Snapshot, job: Job, tokenizer: SavedTokenizer, files: Sequence[Piece]) -> tuple[Removals, bool]:
+def _translated(
+    theirs: Snapshot, job: Job, tokenizer: SavedTokenizer, assets: dict[str, bytes], files: Sequence[Piece]
+) -> tuple[Removals, bool]:
     """Also returns whether they serve for any later file, and not only for these."""
     old, stored = job_of(theirs), Removals.of(theirs)
     if old.recipe.text_unit != job.recipe.text_unit:
@@ -72,8 +77,12 @@ def _translated(theirs: Snapshot, job: Job, tokenizer: SavedTokenizer, files: Se
     if _has_same_examples(old, job) and are_all_hashed:
         own, inherited = [record for record in own if hashes[record] is None], []
 
-    steps, unread = Steps.for_looking(job, Engine.REFERENCE, tokenizer, where=None), dict[InputRecord, str]()
-    for records, by_parts in ((own, _formatter_of(old) == _formatter_of(job)), (inherited, False)):
+    editing = replace(job, stages=tuple(stage for stage in stages_of(job.recipe) if stage.edits))
+    steps, unread = (
+        Steps.for_looking(editing, Engine.REFERENCE, tokenizer, assets, where=None),
+        dict[InputRecord, str](),
+    )
+    for records, by_parts in ((own, _edits_of(old) == _edits_of(job)), (inherited, False)):
         readable, failed = _read(theirs, records, job, files)
         removals |= keys_under(steps, readable, by_parts=by_parts).keys
         unread |= failed
@@ -111,18 +120,18 @@ def _across_formatters(
 ) -> tuple[frozenset[int], Callable[[InputRecord], bool]]:
     """Returns the hashes that need no file, and a test of which records they serve for.
 
-    A job with a formatter also hashes each record as one without would.
+    A job with a formatter or an editing stage also hashes each record as one without would.
     """
-    if not old.recipe.formatter:
-        return frozenset(map(as_raw, removals.texts if job.recipe.formatter else ())), lambda _: True
+    if not old.edits_records:
+        return frozenset(map(as_raw, removals.texts if job.edits_records else ())), lambda _: True
     found, hashed = set[int](), set[InputRecord]()
     for block, records in by_block(unread).items():
         by_place = {each.place: each.record for each in records}
         for attachment in block.attached(Kind.HASHES):
             for place, value in block.load_hashes(attachment).all_at(by_place):
-                found.add(value if job.recipe.formatter else as_raw(value))
+                found.add(value if job.edits_records else as_raw(value))
                 hashed.add(by_place[place])
-    return frozenset(found), lambda record: record in hashed and not job.recipe.formatter
+    return frozenset(found), lambda record: record in hashed and not job.edits_records
 
 
 def _read(
@@ -130,11 +139,11 @@ def _read(
 ) -> tuple[list[tuple[InputRecord, Any]], dict[InputRecord, str]]:
     """Returns the records that this job can use with what their files hold, and the others with why it cannot."""
     readable, unread, own_settings = [], {}, {file.path: file.settings for file in files}
-    of_token_ids = {line.unit for line in theirs.inputs} if job_of(theirs).reads_ids else set()
-    for record, raw in read_again(theirs, records, files, as_first_read=not job.reads_ids):
+    of_token_ids = {line.unit for line in theirs.inputs} if job_of(theirs).rules.reads_ids else set()
+    for record, raw in read_again(theirs, records, files, as_first_read=not job.rules.reads_ids):
         if isinstance(raw, DatasetError | DataError):
             unread[record] = str(raw)
-        elif job.reads_ids != (type(raw) is StoredDocument or record.line.unit in of_token_ids):
+        elif job.rules.reads_ids != (type(raw) is StoredDocument or record.line.unit in of_token_ids):
             unread[record] = "only one of the two jobs reads token ids"
         else:
             piece = replace(record.line.piece, settings=own_settings.get(record.line.piece.path, ""))
@@ -144,7 +153,7 @@ def _read(
 
 def _tokens_can_tell(old: Job, job: Job) -> bool:
     has_same_edges = (old.bos_id, old.eos_id) == (job.bos_id, job.eos_id)
-    return old.tokenizer == job.tokenizer and (job.reads_ids or (has_same_edges and _has_same_examples(old, job)))
+    return old.tokenizer == job.tokenizer and (job.rules.reads_ids or (has_same_edges and _has_same_examples(old, job)))
 
 
 def _known_by_ids(theirs: Snapshot, unread: dict[InputRecord, str], *, has_ids: bool) -> Removals:
@@ -165,14 +174,16 @@ def _known_by_ids(theirs: Snapshot, unread: dict[InputRecord, str], *, has_ids: 
 
 
 def _has_same_examples(old: Job, job: Job) -> bool:
-    return _reading_of(old) == _reading_of(job) and _formatter_of(old) == _formatter_of(job)
+    return _reading_of(old) == _reading_of(job) and _edits_of(old) == _edits_of(job)
 
 
 def _reading_of(job: Job) -> list[object]:
-    """Returns all that decides which example a record gives, but for the formatter."""
+    """Returns all that decides which example a record gives, but for the formatter and the stages."""
     settings = [job.identity["settings"].get(name) for name in _DECIDE_AN_EXAMPLE]
-    return [*settings, job.reads_ids, {own for _, own in job.recipe.inputs()} - {""}]
+    return [*settings, job.rules.reads_ids, {own for _, own in job.recipe.inputs()} - {""}]
 
 
-def _formatter_of(job: Job) -> list[object]:
-    return [job.recipe.formatter, job.recipe.formatter_args, job.identity["formatter_code"]]
+def _edits_of(job: Job) -> list[object]:
+    stages = [stage for stage in stages_of(job.recipe) if stage.edits]
+    stages_code = job.formatter_dependencies if stages else None
+    return [job.recipe.formatter, job.recipe.formatter_args, job.identity["formatter_code"], stages, stages_code]

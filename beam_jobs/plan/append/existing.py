@@ -3,18 +3,18 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
-from beam_jobs.job import Identity, Job, began_with_0_2
-from beam_jobs.recipe.recipe import Recipe, flag
+from beam_jobs.job import Job, began_with_0_2
+from beam_jobs.recipe import Recipe
+from beam_jobs.settings.fields import flag
 from beam_jobs.sources.marked_records import is_for_training
 from shard_format import UsageError
 from shard_format.io.stored_json import digest
-from shard_format.reasons import Stage
+from shard_format.reasons import StageName
+from shard_format.rules import KEPT_RULES
 from shard_format.snapshot import Snapshot
 
-# A dataset keeps these, unless the recipe names another: a change would leak, or give rows unlike those that it has.
-_KEPT_RULES = ("holdout_rule", "loss_mask", "pair_rule", "keeps_messages", "hashes")
 _KEY_NAMES = {
     "tokenizer": "the tokenizer or chat template",
     "benchmarks": "the hash of --decontaminate's items",
@@ -28,15 +28,15 @@ def continuing(job: Job, existing: Snapshot | None) -> Job:
     if existing is None:
         return job
     theirs = existing.manifest.identity
-    identity: dict[str, Any] = dict(job.identity)
-    for key in _KEPT_RULES:
+    identity = dict(job.identity)
+    for key in KEPT_RULES:  # unless the recipe names another
         if getattr(job.recipe, key, None) is None:
             identity.pop(key, None)
             if key in theirs:
                 identity[key] = theirs[key]
     identity["formatter_code"] = theirs["formatter_code"]  # compared more closely below
     continued = replace(
-        job, identity=cast(Identity, identity), layout=existing.manifest.layout, began_with_0_2=began_with_0_2(existing)
+        job, identity=identity, layout=existing.manifest.layout, began_with_0_2=began_with_0_2(existing)
     )
     check_same_recipe(continued, existing)
     _check_same_formatter(job, existing)
@@ -68,12 +68,12 @@ def _check_same_drops(job: Job, existing: Snapshot) -> None:
         return
     if Counter(now.values()) - Counter(before.values()):
         raise UsageError(f"{root} already holds records that --dedup-against has not seen. Choose another --output.")
-    if not is_for_training(recipe.split) and existing.manifest.counts.dropped_by_stage()[Stage.SPLIT]:
+    if not is_for_training(recipe.split) and existing.manifest.counts.dropped_by_stage()[StageName.SPLIT]:
         raise UsageError(f"{root} was made without the records of other splits. For those, choose another --output.")
 
 
 def _check_same_formatter(job: Job, existing: Snapshot) -> None:
-    """Refuses a formatter that has changed, unless the user has accepted this very change."""
+    """Refuses a formatter or a stage that has changed, unless the user has accepted this very change."""
     before = existing.manifest.formatter_dependencies
     now = job.formatter_dependencies
     changed = [name for name in now if before.get(name, now[name]) != now[name]]
@@ -82,8 +82,9 @@ def _check_same_formatter(job: Job, existing: Snapshot) -> None:
         changed.append("the formatter's code")
     code = "f" + digest([now[name] if name in now else job.identity["formatter_code"] for name in changed], 8)
     if changed and job.recipe.accept_formatter != code:
+        what = "The formatter" if job.users_code == [job.recipe.formatter] else "Your formatter or stage"
         raise UsageError(
-            f"The formatter has changed since it made {existing.root}: {', '.join(changed)}. The rows that are there "
+            f"{what} has changed since it made {existing.root}: {', '.join(changed)}. The rows that are there "
             f"will not be made again. If they may stay, add --accept-formatter {code}. If not, choose another --output."
         )
 
@@ -100,7 +101,7 @@ def _differences(old_identity: Mapping[str, Any], new_identity: Mapping[str, Any
 def _flattened(identity: Mapping[str, Any]) -> dict[str, Any]:
     """Returns an identity with its settings beside its other keys."""
     others = {key: value for key, value in identity.items() if key != "settings"}
-    return {"holdout_rule": 1, **others, **identity["settings"]}
+    return {**others, **identity["settings"]}
 
 
 def _name_of(key: str) -> str:

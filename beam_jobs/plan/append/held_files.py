@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
-from beam_jobs.recipe.choices import Format
+from beam_jobs.settings.choices import Format
 from beam_jobs.sources.formats import prepared
 from beam_jobs.sources.formats.table import content_of
 from beam_jobs.sources.io.versions import has_stamps_from_bytes, is_a_checksum

@@ -14,6 +14,7 @@ from beam_jobs.snapshots.search.lookup import Located, Lookup, StoredBlock
 from beam_jobs.sources.formats import prepared
 from shard_format import DataError, DatasetError
 from shard_format.io import stored_json
+from shard_format.rows.places import Place
 from shard_format.snapshot import Snapshot
 from shard_format.tables.attachments import RecordId
 from shard_format.tables.drop_lists import InputRecord
@@ -31,7 +32,7 @@ def removed_records(dataset: Snapshot, removals: Removals) -> list[Located]:
     found += list(dropped_for(found, [dataset]))
     places = defaultdict(set)
     for unit, piece, record in removals.records:
-        places[unit].add((piece, record))
+        places[unit].add(Place.unpacked(piece, record))
     for snapshot in (dataset, *undone_snapshots(dataset.root)):
         listed = (each for block in Lookup(snapshot, places).blocks() for each in block.listed())
         found += (each for each in listed if each.place in places[each.block.unit])

@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import msgspec
+
 from beam_jobs.block import Revival, Unit
 from beam_jobs.job import Job
 from beam_jobs.plan.append.stored_sources import StoredSources
@@ -12,7 +14,6 @@ from beam_jobs.snapshots.search.lookup import Located
 from shard_format import DataError
 from shard_format.errors import StorageError
 from shard_format.io.stored_json import digest
-from shard_format.rows.layout import PARTS
 from shard_format.tables import attachments
 from shard_format.tables.attachments import Kind
 from shard_format.tables.inputs import InputEntry, Piece
@@ -29,7 +30,7 @@ class Revivals:
         found: dict[tuple[int, int], Piece | None] = {}
         by_unit, stranded = defaultdict(list), Counter[str]()
         for orphan in orphans.records:
-            key = (orphan.block.first_line, orphan.place[0] % PARTS)
+            key = (orphan.block.first_line, orphan.place.piece)
             if key not in found:
                 found[key] = _located(sources, orphan.record.line)
             if found[key]:
@@ -41,10 +42,9 @@ class Revivals:
     def units(self, job: Job) -> Iterator[Unit]:
         """Saves the list of each unit's records."""
         for first, orphans in self.by_unit.items():
-            numbers = {old: new for new, old in enumerate(sorted({each.place[0] % PARTS for each in orphans}))}
+            numbers = {old: new for new, old in enumerate(sorted({each.place.piece for each in orphans}))}
             places = sorted(
-                (numbers[piece % PARTS] + piece // PARTS * PARTS, record)
-                for piece, record in (each.place for each in orphans)
+                msgspec.structs.replace(each.place, piece=numbers[each.place.piece]).packed for each in orphans
             )
             key = digest([job.fingerprint, job.unit_salt, orphans[0].block.unit, list(numbers), places])
             revival = Revival(first, tuple(numbers), attachments.save(job.root, key, 0, Kind.REVIVED, places))

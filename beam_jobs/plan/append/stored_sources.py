@@ -1,20 +1,20 @@
 """Finds the input files that a dataset was made from, and reads single records of them again."""
 
 import json
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from itertools import chain, takewhile
-from typing import Any, cast
+from typing import Any
 
 from beam_jobs.bad_records import BadRecord
-from beam_jobs.block import ExampleBlock, Unit
-from beam_jobs.job import ROWS_OF_0_2, Identity, Job, began_with_0_2
+from beam_jobs.block import DocumentBlock
+from beam_jobs.curation.stages import stages_of
+from beam_jobs.job import ROWS_OF_0_2, Job, began_with_0_2
 from beam_jobs.plan.append.aliases import Alias, load_aliases
-from beam_jobs.recipe.choices import Engine
-from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.recipe import Recipe
+from beam_jobs.settings.choices import Engine
 from beam_jobs.snapshots.removal.removals import Removals
 from beam_jobs.snapshots.removal.takedown import Evidence
 from beam_jobs.snapshots.search import record_tokens
@@ -28,29 +28,33 @@ from shard_format import DataError, DatasetError
 from shard_format.arithmetic import Array
 from shard_format.errors import StorageError
 from shard_format.io import storage
-from shard_format.rows.layout import PARTS
 from shard_format.snapshot import Snapshot
 from shard_format.tables.drop_lists import InputRecord
-from shard_format.tables.inputs import OWN_RECORDS, BlockLimits, InputEntry, Piece
+from shard_format.tables.inputs import OWN_RECORDS, InputEntry, Piece
 
 
 def job_of(snapshot: Snapshot) -> Job:
     """Returns the job that committed a snapshot, as far as it decides rows."""
     manifest = snapshot.manifest
-    recipe = Recipe(**{"csv_quotes": True} | manifest.recipe | {"output": snapshot.root})  # they were trusted then
+    settings = {
+        name: value for name, value in manifest.recipe.items() if name != "holdout_rule"
+    }  # now in `rules` alone
+    recipe = Recipe(**{"csv_quotes": True} | settings | {"output": snapshot.root})  # they were trusted then
     return Job(
         recipe,
         manifest.tokenizer,
         manifest.layout,
-        cast(Identity, manifest.identity),
+        manifest.identity,
         run_id="",
         started=0,
+        stages=stages_of(recipe, manifest.rules.where_after),
+        formatter_dependencies=manifest.formatter_dependencies,
         began_with_0_2=began_with_0_2(snapshot),
     )
 
 
 class StoredSources:
-    """A dataset is data, so this never runs its formatter."""
+    """A dataset is data, so this never runs its formatter or its stages."""
 
     def __init__(self, snapshot: Snapshot, aliases: Iterable[Alias] = (), others: Sequence[Piece] = ()) -> None:
         """`aliases` are findings that are not saved yet, and `others` are more files among which to look."""
@@ -105,8 +109,9 @@ class StoredSources:
         for record, raw in self.read(wanted):
             if isinstance(raw, Exception):
                 yield record, DataError(raw.cause) if isinstance(raw, BadRecord) else raw
-            elif examples := _gathered(self._steps, record, raw).examples:
-                yield record, self._steps.text_of(examples[0])
+            elif documents := _gathered(self._steps, record, raw).documents:
+                wording = documents[0].example.wording()
+                yield record, "\n".join(filter(None, (wording.setting, wording.text)))
             else:
                 yield record, json.dumps(raw, ensure_ascii=False, default=str)
 
@@ -118,11 +123,11 @@ class StoredSources:
                 failures.append((record, raw.cause if isinstance(raw, BadRecord) else str(raw)))
             else:
                 readable.append((record, raw))
-                if not _gathered(self._steps, record, raw).examples:
+                if not _gathered(self._steps, record, raw).documents:
                     failures.append((record, "the task can read no text in it"))
         evidence = keys_under(self._steps, readable, by_parts=False)
         keys = replace(evidence.keys, ids_in_files=frozenset(_ids_that_were_not_stored(readable, job.recipe.id_column)))
-        if job.recipe.formatter:  # which may make distinct examples of records that have one text
+        if job.edits_records:  # which may make distinct examples of records that have one text
             hasher = cache(Steps(job).raw_hasher)
             wholes = (hasher(record.line.piece.settings)(raw)[:1] for record, raw in readable)
             keys = replace(keys, texts=frozenset(chain.from_iterable(wholes)))
@@ -145,7 +150,9 @@ class StoredSources:
 
     @cached_property
     def _steps(self) -> Steps:
-        return Steps.for_looking(job_of(self._snapshot), Engine.REFERENCE, formatter=None, where=None, split=ALL_SPLITS)
+        return Steps.for_looking(
+            replace(job_of(self._snapshot), stages=()), Engine.REFERENCE, formatter=None, where=None, split=ALL_SPLITS
+        )
 
     @cached_property
     def _versions(self) -> set[tuple[str, str]]:
@@ -162,13 +169,13 @@ class StoredSources:
 
 
 def keys_under(steps: Steps, records: Iterable[tuple[InputRecord, Any]], *, by_parts: bool) -> Evidence:
-    """Returns the hashes that these stages give raw records. `by_parts` takes only each one's own part."""
+    """Returns the hashes that these steps give raw records. `by_parts` takes only each one's own part."""
     texts, tokens = set[int](), list[list[Array]]()
     for record, raw in records:
-        block = _gathered(steps, record, raw)
+        block = steps.curate(_gathered(steps, record, raw))
         if by_parts and type(raw) is not prepared.StoredDocument:
-            block = block.only([piece // PARTS == record.part for piece in block.example_pieces])
-        if block.examples:
+            block = block.copy(documents=[each for each in block.documents if each.place.part == record.part])
+        if block.documents:
             tokenized = steps.tokenize(block)
             texts.update(tokenized.hashes.at(block.places()).values() if tokenized.hashes else ())
             tokens += [parts for _, parts in record_tokens.tokens_by_record(tokenized.chunks)]
@@ -183,7 +190,5 @@ def _ids_that_were_not_stored(records: list[tuple[InputRecord, Any]], column: st
             yield record.line.piece.path, str(its_id)
 
 
-def _gathered(steps: Steps, record: InputRecord, raw: Any) -> ExampleBlock:
-    unit = Unit("again", (record.line.piece,), BlockLimits(block_bytes=sys.maxsize))
-    (block,) = steps.gather(unit, [[(record.position, raw)]])
-    return block
+def _gathered(steps: Steps, record: InputRecord, raw: Any) -> DocumentBlock:
+    return steps.gather_some(record.line.piece, [(record.position, raw)])

@@ -15,12 +15,13 @@ from beam_jobs.snapshots.editing import replaced_pieces
 from beam_jobs.snapshots.removal.removals import Removals
 from beam_jobs.snapshots.search.history import first_versions
 from beam_jobs.snapshots.search.lookup import Located, Lookup, StoredBlock
-from beam_jobs.snapshots.search.record_tokens import key_of, places_of, text_key_in
+from beam_jobs.snapshots.search.record_tokens import key_of, text_key_in
 from shard_format.arithmetic import Array, as_npy, from_npy
 from shard_format.io import storage
 from shard_format.reasons import Drop
+from shard_format.rows.places import Place, places_in
 from shard_format.snapshot import Snapshot
-from shard_format.tables.attachments import Place, RecordId
+from shard_format.tables.attachments import RecordId
 
 _TRAINED, _HELD_OUT, _REMOVED = 1, 2, 4
 _ENTRY = np.dtype([("key", "<u8"), ("sides", "u1")])
@@ -50,7 +51,7 @@ class OldVersions:
         parts = [np.array([(key, _REMOVED) for key in removed], _ENTRY)]
         for block in Lookup(base, replaced_pieces(base, replaced)).blocks():
             ids, keys, chunks = block.ids(), [], block.chunks()
-            places = places_of(chunks) if chunks else []
+            places = places_in(chunks.segments) if chunks else []
             paths = {place: replaced.get(Located(block, place, None).record.line.piece.key) for place in places}
             for place, key in keys_in(block, {place for place in paths if paths[place]}):
                 keys += [key, _id_key(str(paths[place]), ids[place])] if place in ids else [key]

@@ -16,11 +16,11 @@ from beam_jobs.snapshots.removal.removals import Removals
 from beam_jobs.snapshots.search.lookup import Located, Lookup, StoredBlock, texts_of
 from beam_jobs.snapshots.tables import with_tables
 from shard_format.manifest import Manifest
-from shard_format.reasons import Drop, Stage
-from shard_format.rows.layout import PARTS
+from shard_format.reasons import Drop, StageName
+from shard_format.rows.places import Place
 from shard_format.snapshot import Snapshot
 from shard_format.tables import attachments
-from shard_format.tables.attachments import Attachment, Kind, Place, attachments_of_kind, load_drops, load_places
+from shard_format.tables.attachments import Attachment, Kind, attachments_of_kind, load_drops, load_places
 from shard_format.tables.drop_lists import DropLists
 from shard_format.tables.inputs import InputEntry
 from shard_format.tally import Count, Tally
@@ -55,12 +55,14 @@ class Orphans:
                 first, own = lists.first_line_of(match.unit), each.record.line
                 if match.place in removed_from(first, match.block):
                     followers += [each] if is_gone(own) and not own.is_replaced else []
-                elif is_gone(base.inputs[first + match.piece % PARTS]) and not is_gone(own):
+                elif is_gone(base.inputs[first + match.place.piece]) and not is_gone(own):
                     orphans.append(each)
         texts = texts_of(followers)
         erased = (each for each in followers if each.reason == Drop.NEAR_DUPLICATE and each.key not in texts)
         known = Removals.of(base).records  # only a purge of format 2 has left nothing but their ids
-        unknown = [each for each in erased if each.id is not None and (each.block.unit, *each.place) not in known]
+        unknown = [
+            each for each in erased if each.id is not None and (each.block.unit, *each.place.packed) not in known
+        ]
         ids = frozenset((each.record.line.piece.path, str(each.id)) for each in unknown)
         return cls(orphans, Removals(texts=frozenset(texts.values()), ids_in_files=ids))
 
@@ -74,7 +76,7 @@ def _with_losses(base: Snapshot, replaced: Files) -> set[str]:
     keys = set()
     for first, lines in base.units():
         in_both_splits = [line for split in base.splits() for line in split.inputs[first : first + len(lines)]]
-        if any(line.piece.key in replaced or Stage.REMOVED in dict(line.dropped) for line in in_both_splits):
+        if any(line.piece.key in replaced or StageName.REMOVED in dict(line.dropped) for line in in_both_splits):
             keys |= {each.unit for each in attachments_of_kind(lines[0].attachments, Kind.SIGNATURES)}
     return keys
 
@@ -83,17 +85,16 @@ def without_revived(base: Snapshot, units: Iterable[Unit]) -> Manifest:
     """Returns the manifest with the orphans that these units have read again no longer counted or shown."""
     revived: dict[int, set[Place]] = defaultdict(set)  # by their old unit's first line
     for revival in (unit.revival for unit in units if unit.revival):
-        for piece, record in load_places(base.root, [revival.places]):
-            part, number = divmod(piece, PARTS)
-            revived[revival.first_line].add((revival.pieces[number] + PARTS * part, record))
+        for place in load_places(base.root, [revival.places]):
+            revived[revival.first_line].add(msgspec.structs.replace(place, piece=revival.pieces[place.piece]))
     if not revived:
         return base.manifest
     lines, tally = list(base.inputs), base.manifest.counts
     for first, places in revived.items():
         attached = tuple(_closed(base.root, each, places, tally) for each in lines[first].attachments)
         lines[first] = msgspec.structs.replace(lines[first], attachments=attached)
-        for piece, count in Counter(piece % PARTS for piece, _ in places).items():
-            dropped = Counter(dict(lines[first + piece].dropped)) - Counter({Stage.DUPLICATE.value: count})
+        for piece, count in Counter(place.piece for place in places).items():
+            dropped = Counter(dict(lines[first + piece].dropped)) - Counter({StageName.DUPLICATE.value: count})
             lines[first + piece] = msgspec.structs.replace(lines[first + piece], dropped=tuple(sorted(dropped.items())))
     return with_tables(base, base.index, lines, tally)
 

@@ -25,8 +25,9 @@ from shard_format.manifest import HOLDOUT, Manifest, load_manifest
 from shard_format.reasons import cause_without_text
 from shard_format.rows.codec import decode_chunks
 from shard_format.rows.layout import Layout
+from shard_format.rows.places import Place, places_in
 from shard_format.tables import attachments
-from shard_format.tables.attachments import Attachment, Kind, Place, load_array
+from shard_format.tables.attachments import Attachment, Kind, load_array
 
 
 class Eraser:
@@ -35,7 +36,7 @@ class Eraser:
     def __init__(self, records: Iterable[tuple[str, int, int]]) -> None:
         self._places: dict[str, set[Place]] = defaultdict(set)  # by the unit's key
         for unit, piece, record in records:
-            self._places[unit].add((piece, record))
+            self._places[unit].add(Place.unpacked(piece, record))
         self._attachments: dict[tuple[str, str, Attachment], Attachment] = {}
         self._rejects: dict[tuple[str, str], str] = {}
 
@@ -63,7 +64,7 @@ class Eraser:
                 return attachments.save(root, attachment.unit, attachment.block, Kind.DROPS, drops)
         elif attachment.kind == Kind.SIGNATURES and places:
             signatures = load_array(root, attachment)
-            stays = np.array([place not in places for place in signatures[["piece", "record"]].tolist()], bool)
+            stays = np.array([place not in places for place in places_in(signatures)], bool)
             if not stays.all():
                 return attachments.save(root, attachment.unit, attachment.block, Kind.SIGNATURES, signatures[stays])
         return attachment
@@ -88,11 +89,11 @@ def leftovers_with_text(root: str, purged: Removals) -> Iterator[str]:
     open_units -= leftovers.committed
     layout = load_manifest(root).layout
     for file in leftovers.files:
-        if file.kind in ("table", "tokenizer", "plan", "removals", "versions", "moved"):
+        if file.kind in ("table", "tokenizer", "plan", "removals", "versions", "moved", "inputs"):
             continue  # they hold no text, and a reader or a run may still want them
         if file.unit in open_units:
             yield from _with_text(file, leftovers.files, purged, layout)
-        elif file.kind != "benchmarks" or run_of(file.path) in finished:
+        elif file.kind not in ("assets", "benchmarks") or run_of(file.path) in finished:
             yield file.path
 
 
@@ -114,6 +115,6 @@ def _with_text(file: Leftover, files: list[Leftover], purged: Removals, layout: 
             rejects = stored_json.decode(storage.read(file.path), Receipt).rejects
             has_text = any(reject.without_text() != reject for reject in rejects)
         else:
-            has_text = False
+            has_text = file.kind == Kind.DOCUMENTS  # a run that misses them reads its files again
         return [file.path] if has_text else []
     return [file.path]

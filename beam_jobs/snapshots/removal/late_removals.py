@@ -1,6 +1,8 @@
 """Keeps a record that is removed while a run is under way out of that run's snapshot, and out of its files."""
 
-from beam_jobs.block import RowBlock
+from collections.abc import Callable
+
+from beam_jobs.hashes import Hashes
 from beam_jobs.job import Job
 from beam_jobs.snapshots.removal.removals import JobRemovals, Removals
 from beam_jobs.snapshots.search.lookup import Lookup
@@ -8,8 +10,8 @@ from shard_format import DataError
 from shard_format.io import storage
 from shard_format.manifest import Manifest, snapshot_path
 from shard_format.reasons import Drop
+from shard_format.rows.segments import Chunks
 from shard_format.snapshot import Snapshot
-from shard_format.tables.shards import Shard
 from shard_format.tally import Group
 
 
@@ -22,14 +24,14 @@ class RemovalWatch:
         self._late = Removals()
         self._seen = job.launched_on
 
-    def check(self, block: RowBlock, shard: Shard) -> None:
-        """Deletes the block's shard, and raises, if it has a text that has been removed since the launch."""
+    def check(self, path: str, hashes_of: Callable[[], Hashes | None], chunks: Chunks | None = None) -> None:
+        """Deletes a file that has just been written, and raises, if it has a text that was removed since the launch."""
         job = self._job
         if storage.exists(snapshot_path(job.root, self._seen + 1)) and (newest := Snapshot.newest(job.root)):
             self._seen, self._late = newest.manifest.snapshot, Removals.of(newest) - self._known
-        has_hash = self._late.texts and block.hashes and block.hashes.places_with(self._late.texts)
-        if has_hash or self._late.with_tokens(block.chunks, job.layout):
-            storage.remove(f"{job.folder(block.split)}/{shard.path}")
+        has_hash = self._late.texts and (hashes := hashes_of()) and hashes.places_with(self._late.texts)
+        if has_hash or (chunks and self._late.with_tokens(chunks, job.layout)):
+            storage.remove(path)
             raise _refusal(job, "A record of this run was removed from")
 
 

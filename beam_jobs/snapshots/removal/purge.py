@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from beam_jobs.snapshots.commit import commit
-from beam_jobs.snapshots.editing import Choice, Chosen, Editor
+from beam_jobs.snapshots.editing import Choice, Editor, Selection
 from beam_jobs.snapshots.locks import Lock
 from beam_jobs.snapshots.publish import write_over
 from beam_jobs.snapshots.removal.erasing import Eraser, leftovers_with_text
@@ -22,6 +22,7 @@ from shard_format.arithmetic import Array
 from shard_format.io import storage, stored_json
 from shard_format.manifest import FORMAT_VERSION, Manifest, Operation, committed_snapshots
 from shard_format.reasons import Drop
+from shard_format.rows.places import Place
 from shard_format.snapshot import Snapshot
 from shard_format.tally import Count
 
@@ -34,8 +35,8 @@ class Purge:
 
     @classmethod
     def of(cls, takedown: Takedown) -> "Purge":
-        records = [(each.block.unit, each.block.number, *each.place) for each in takedown.going]
-        return cls(records, [(each.block.unit, *each.place) for each in takedown.duplicates], takedown.removals)
+        records = [(each.block.unit, each.block.number, *each.place.packed) for each in takedown.going]
+        return cls(records, [(each.block.unit, *each.place.packed) for each in takedown.duplicates], takedown.removals)
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,9 @@ def carry_out(lock: Lock, purge: Purge) -> Erased:
     that no undo lifts them.
     """
     root = lock.root
-    choice: dict[str, Chosen] = defaultdict(Chosen)
+    choice: dict[str, Selection] = defaultdict(Selection)
     for unit, block, piece, record in purge.records:
-        choice[unit].places.add((piece, record))
+        choice[unit].places.add(Place.unpacked(piece, record))
         choice[unit].blocks.add(block)
     eraser = Eraser([*((unit, piece, record) for unit, _, piece, record in purge.records), *purge.duplicates])
     lost = dict(_lost_shards(root, dict(choice), purge.removals))

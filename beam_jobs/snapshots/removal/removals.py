@@ -9,9 +9,11 @@ from beam_jobs.snapshots.search.record_tokens import Content, content_of, tokens
 from beam_jobs.snapshots.tables import REMOVALS_NAME, save_table
 from shard_format.io import storage, stored_json
 from shard_format.manifest import Manifest
-from shard_format.rows.layout import PARTS, Chunks, Layout
+from shard_format.rows.layout import Layout
+from shard_format.rows.places import Place
+from shard_format.rows.segments import Chunks
 from shard_format.snapshot import Snapshot
-from shard_format.tables.attachments import Place, RecordId
+from shard_format.tables.attachments import RecordId
 from shard_format.tables.inputs import Piece
 
 if TYPE_CHECKING:
@@ -55,9 +57,7 @@ class Removals:
         """Returns the records that have the id of one that was removed from their own file."""
         if not self.ids_in_files:
             return set()
-        return {
-            place for place, its_id in ids.items() if (pieces[place[0] % PARTS].path, str(its_id)) in self.ids_in_files
-        }
+        return {place for place, its_id in ids.items() if (pieces[place.piece].path, str(its_id)) in self.ids_in_files}
 
     def with_tokens(self, chunks: Chunks, layout: Layout) -> set[Place]:
         """Returns the records that have a removed one's tokens. Only those of a removed one's length are hashed."""

@@ -7,7 +7,7 @@ from typing import cast
 
 from beam_jobs.snapshots.access import changing
 from beam_jobs.snapshots.commit import commit
-from beam_jobs.snapshots.editing import Chosen, Editor
+from beam_jobs.snapshots.editing import Editor, Selection
 from beam_jobs.snapshots.removal.other_versions import other_versions
 from beam_jobs.snapshots.removal.purge import Erased, Purge, carry_out
 from beam_jobs.snapshots.removal.removals import Removals, with_removals
@@ -82,7 +82,7 @@ def _remove(root: str, find: Callable[[Snapshot], Takedown]) -> Removal:
     def change(newest: Snapshot | None) -> Manifest | None:
         base = cast(Snapshot, newest)
         takedown = find(base)
-        choice: dict[str, Chosen] = defaultdict(Chosen)
+        choice: dict[str, Selection] = defaultdict(Selection)
         for record in takedown.going:
             choice[record.block.unit].places.add(record.place)
             choice[record.block.unit].blocks.add(record.block.number)

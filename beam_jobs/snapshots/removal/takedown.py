@@ -71,7 +71,7 @@ def takedown_of(
         texts=frozenset(texts_of([*copies, *waiting]).values()),
         text_keys=frozenset(text_key_in(base, parts) for tokens in near_tokens for parts in tokens),
         ids_in_files=_ids_in_files(named, {record.key for record in out}, base),
-        records=frozenset((record.block.unit, *record.place) for record in out),
+        records=frozenset((record.block.unit, *record.place.packed) for record in out),
     )
     return Takedown(named, removals | keys, versions, copies, duplicates, evidence)
 

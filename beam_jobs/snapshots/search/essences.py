@@ -8,8 +8,9 @@ from beam_jobs.hashes import essence_of
 from beam_jobs.job import ROWS_OF_0_2
 from beam_jobs.snapshots.search.lookup import StoredBlock
 from beam_jobs.tasks.pretraining import fim
+from shard_format.rows.places import Place
 from shard_format.snapshot import Snapshot
-from shard_format.tables.attachments import Kind, Place
+from shard_format.tables.attachments import Kind
 
 
 def is_of_0_2(block: StoredBlock) -> bool:

@@ -10,19 +10,19 @@ from typing import NamedTuple
 
 from beam_jobs.hashes import Hashes
 from beam_jobs.snapshots.removal.removals import Removals
-from beam_jobs.snapshots.search.record_tokens import decoded, places_of, shard_contents, tokens_by_record
+from beam_jobs.snapshots.search.record_tokens import decoded, shard_contents, tokens_by_record
 from shard_format.arithmetic import Array, bounds_of
 from shard_format.io import storage
-from shard_format.reasons import Drop, Stage
+from shard_format.reasons import Drop, StageName
 from shard_format.rows.codec import decode_segments
-from shard_format.rows.layout import PARTS, Chunks
+from shard_format.rows.places import Place, places_in
+from shard_format.rows.segments import Chunks
 from shard_format.snapshot import Snapshot
 from shard_format.tables import attachments
 from shard_format.tables.attachments import (
     Attachment,
     DroppedRecord,
     Kind,
-    Place,
     RecordId,
     attachments_of_kind,
     load_drops,
@@ -94,7 +94,7 @@ class StoredBlock(NamedTuple):
     def kept(self, places: Collection[Place]) -> list["Located"]:
         """Returns those of these records that its shard has."""
         chunks = self.chunks() if places else None
-        found = sorted(set(places).intersection(places_of(chunks))) if chunks else []
+        found = sorted(set(places).intersection(places_in(chunks.segments))) if chunks else []
         ids = self.ids() if found else {}
         return [Located(self, place, ids.get(place)) for place in found]
 
@@ -174,9 +174,9 @@ class Lookup:
         for block in self.blocks():
             if wanted := by_line[block.first_line]:
                 dropped = (drop for drop in block.drops() if drop.reason != Drop.READ_AGAIN)
-                yield from (Located(block, d.place, d.id, d) for d in dropped if (d.piece % PARTS, d.record) in wanted)
+                yield from (Located(block, d.place, d.id, d) for d in dropped if d.place.in_file in wanted)
                 if chunks := block.chunks():
-                    yield from block.kept({each for each in places_of(chunks) if (each[0] % PARTS, each[1]) in wanted})
+                    yield from block.kept({each for each in places_in(chunks.segments) if each.in_file in wanted})
 
     def rejected(self, file: str, number: int) -> Iterator[Located]:
         """Like `by_record`, for one that is in a rejects file."""
@@ -188,13 +188,13 @@ class Lookup:
                 if (reject["file"], reject.get("line", reject.get("record"))) == (file, number):
                     for first, places in self._places_named(file, number).items():
                         block = StoredBlock(self.snapshot, split, first, 0)
-                        drops = (DroppedRecord(*place, f"rejected: {reject['cause']}") for place in places)
+                        drops = (DroppedRecord(*place.packed, f"rejected: {reject['cause']}") for place in places)
                         yield from (Located(block, drop.place, None, drop) for drop in drops)
 
     def removed(self) -> Iterator[Located]:
         """Yields the records that were removed on request, or that came again afterwards."""
         lines = (line for split in self.snapshot.splits() for line in split.inputs)
-        units = {line.unit for line in lines if Stage.REMOVED in dict(line.dropped)}
+        units = {line.unit for line in lines if StageName.REMOVED in dict(line.dropped)}
         for block in Lookup(self.snapshot, units).blocks():
             drops = (drop for drop in block.drops() if drop.reason in (Drop.REMOVED, Drop.REMOVED_BEFORE))
             yield from (Located(block, drop.place, drop.id, drop) for drop in drops)
@@ -238,7 +238,7 @@ class Lookup:
             return
         for first, lines in self.snapshot.units():
             is_searched = self.units is None or lines[0].unit in self.units
-            if is_searched and any(Stage.DUPLICATE in dict(line.dropped) for line in lines):
+            if is_searched and any(StageName.DUPLICATE in dict(line.dropped) for line in lines):
                 for listed in attachments_of_kind(lines[0].attachments, Kind.DROPS):
                     content = attachments.load(self.snapshot.root, listed)
                     if len(first_pass_units) > 8 or any(unit.encode() in content for unit in first_pass_units):
@@ -290,20 +290,20 @@ def rows_of(block: StoredBlock, place: Place) -> list[InRow]:
         for row, segments in enumerate(map(decode_segments, split.read_shard(shard)), first_row):
             starts = bounds_of(segments["length"]).tolist()
             for start, (length, piece, number, offset) in zip(starts, segments[_FIELDS].tolist(), strict=False):
-                if (piece, number) == place:
+                if (piece, number) == place.packed:
                     found.append((offset, InRow(row, start, length)))
     return [in_row for _, in_row in sorted(found)]
 
 
-def _records_named(lines: list[InputEntry], file: str, number: int, start: int | None) -> Iterator[tuple[int, int]]:
-    """Yields the piece and the record that a file's record would be in a unit. It undoes `InputEntry.origin`.
+def _records_named(lines: list[InputEntry], file: str, number: int, start: int | None) -> Iterator[Place]:
+    """Yields the place that a file's record would have in a unit. It undoes `InputEntry.origin`.
 
     Of a file that was read in ranges of bytes, only the range from line `start` can have it.
     """
     for piece, line in enumerate(lines):
         for origin, source in enumerate(line.first_sources):
             if source == (file, start) and not line.is_replaced:
-                yield piece, (origin << ORIGIN_BITS) + number - 1 - source.first_record
+                yield Place(piece, (origin << ORIGIN_BITS) + number - 1 - source.first_record)
 
 
 def _plain(text: str) -> str:

@@ -9,9 +9,10 @@ import xxhash
 
 from shard_format.arithmetic import Array
 from shard_format.rows.codec import decode_chunks
-from shard_format.rows.layout import TOKENS, Chunks, Layout
+from shard_format.rows.layout import Layout
+from shard_format.rows.places import Place, places_in
+from shard_format.rows.segments import TOKENS, Chunks
 from shard_format.snapshot import Snapshot
-from shard_format.tables.attachments import Place
 from shard_format.tokenizer_models import TokenizerModel
 
 Content = tuple[int, str]  # a record's number of tokens, and their hash
@@ -24,13 +25,9 @@ def shard_contents(split: Snapshot, shard: int) -> tuple[list[bytes], Chunks]:
     return rows, decode_chunks(split.manifest.layout, rows)
 
 
-def places_of(chunks: Chunks) -> list[Place]:
-    return list(zip(chunks.segments["piece"].tolist(), chunks.segments["record"].tolist(), strict=True))
-
-
 def tokens_by_record(chunks: Chunks, among: Container[Place] | None = None) -> Iterator[tuple[Place, list[Array]]]:
     """Yields each record with its segments' tokens, in the order of those."""
-    places = places_of(chunks)
+    places = places_in(chunks.segments)
     found = defaultdict(list)
     for number in np.argsort(chunks.segments["offset"], kind="stable").tolist():
         if among is None or places[number] in among:
@@ -42,8 +39,7 @@ def tokens_by_record(chunks: Chunks, among: Container[Place] | None = None) -> I
 
 def content_of(parts: list[Array], layout: Layout) -> Content:
     """Packing may cut a document anew, or reorder a chat's examples."""
-    as_bytes = [tokens.astype("<u4").tobytes() for tokens in parts]
-    in_order = as_bytes if layout.row_kind.holds_documents else sorted(as_bytes)
+    in_order = sorted(np.concatenate(text).astype("<u4").tobytes() for text in layout.row_kind.texts_in(parts))
     return sum(map(len, parts)), xxhash.xxh3_128_hexdigest(b"".join(in_order))
 
 
@@ -54,8 +50,7 @@ def decoded(parts: list[Array], model: TokenizerModel, *, bos_every_chunk: bool)
 
 def text_key(parts: list[Array], model: TokenizerModel, layout: Layout, *, bos_every_chunk: bool) -> int:
     """Hashes a record's text, whatever its case and spacing. Tokens are all that a dataset has of an old version."""
-    wholes = [parts] if layout.row_kind.holds_documents else [[part] for part in parts]
-    texts = (decoded(each, model, bos_every_chunk=bos_every_chunk) for each in wholes)
+    texts = (decoded(each, model, bos_every_chunk=bos_every_chunk) for each in layout.row_kind.texts_in(parts))
     return key_of("".join(sorted("".join(text.casefold().split()) for text in texts)))
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from beam_jobs.recipe.choices import Format
+from beam_jobs.settings.choices import Format
 from shard_format import UsageError
 from shard_format.errors import StorageError
 from shard_format.io import storage

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
-from beam_jobs.recipe.choices import ARCHIVES, Format
+from beam_jobs.settings.choices import ARCHIVES, Format
 from beam_jobs.sources.discovery import file_names, source_code
 from beam_jobs.sources.discovery.file_names import HELD_OUT, TRAIN, SplitName, format_of, split_name, split_of
 from shard_format import UsageError

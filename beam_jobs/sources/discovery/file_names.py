@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from beam_jobs.recipe.choices import ARCHIVES, Format
+from beam_jobs.settings.choices import ARCHIVES, Format
 from beam_jobs.sources.io.compression import CODECS, full_name
 
 TRAIN, HELD_OUT = "train", "holdout"

@@ -5,8 +5,8 @@ import json
 from dataclasses import replace
 from itertools import takewhile
 
-from beam_jobs.recipe.choices import ARCHIVES, Format
-from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.settings.base_recipe import BaseRecipe
+from beam_jobs.settings.choices import ARCHIVES, Format
 from beam_jobs.sources.discovery import catalogues
 from beam_jobs.sources.discovery.file_names import TRAIN, format_of, split_of
 from beam_jobs.sources.discovery.matching import InputFiles, is_remote_glob, matching_files
@@ -23,7 +23,7 @@ _FIRST_SNAPSHOT = "/snapshots/000001.json"
 _HEAD_BYTES = 16
 
 
-def input_files(recipe: Recipe, remarks: Tally | None = None) -> list[Piece]:
+def input_files(recipe: BaseRecipe, remarks: Tally | None = None) -> list[Piece]:
     """Lists the recipe's input files. `remarks` is told of those that were passed over."""
     inputs = []
     for path, settings in recipe.inputs():

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from beam_jobs.recipe.choices import ARCHIVES, Format
+from beam_jobs.settings.choices import ARCHIVES, Format
 from beam_jobs.sources.discovery import catalogues, dataset_card, lake_tables
 from beam_jobs.sources.discovery.file_choice import ALL_SPLITS, FileChoice
 from beam_jobs.sources.discovery.file_names import format_of

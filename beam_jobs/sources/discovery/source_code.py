@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from beam_jobs.recipe.choices import Format
+from beam_jobs.settings.choices import Format
 from beam_jobs.sources.discovery.file_names import (
     TRAIN,
     format_of,

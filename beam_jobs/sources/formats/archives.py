@@ -9,7 +9,7 @@ from itertools import chain, starmap
 from typing import IO, Any
 
 from beam_jobs.bad_records import BadRecord
-from beam_jobs.recipe.choices import ARCHIVES, TOKEN_FILES, Format
+from beam_jobs.settings.choices import ARCHIVES, TOKEN_FILES, Format
 from beam_jobs.sources.discovery.file_choice import SPLIT_OF_0_2, FileChoice, refuse_unclear_splits, split_given_for
 from beam_jobs.sources.discovery.file_names import format_of, is_bookkeeping, split_name, split_of
 from beam_jobs.sources.io.archive_entries import Allowance, ArchiveEntry, past_a_limit

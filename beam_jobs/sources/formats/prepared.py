@@ -16,9 +16,10 @@ from shard_format.io import storage
 from shard_format.io.shard_readers import whole_shard
 from shard_format.manifest import HOLDOUT, MANIFEST, snapshot_numbers
 from shard_format.rows.examples import Unpacked
-from shard_format.rows.layout import PARTS, TOKENS, TRAINED
+from shard_format.rows.places import Place, pieces_in, places_in
+from shard_format.rows.segments import TOKENS, TRAINED
 from shard_format.snapshot import Snapshot
-from shard_format.tables.attachments import Kind, Place, RecordId, attachments_of_kind
+from shard_format.tables.attachments import Kind, RecordId, attachments_of_kind
 from shard_format.tables.inputs import ORIGIN_BITS, FirstSource, Piece
 from shard_format.tables.shards import indexed_shard
 from shard_format.tally import Count
@@ -30,7 +31,7 @@ class StoredDocument(dict[str, Any]):
     """A record of a dataset: its tokens and per-token columns."""
 
     id: RecordId | None = None
-    kept: bytes = b""
+    payloads: dict[str, bytes]
     essence: int | None = None
 
 
@@ -86,20 +87,20 @@ def read(piece: Piece, reading: Reading) -> Records:
         records = reader.read_all()
     documents = Unpacked.of(manifest.layout, records).documents(manifest)
     segments = documents.chunks.segments
-    source_numbers = segments["piece"].astype(np.int64) % PARTS
-    if manifest.identity["reads_ids"]:  # its pieces may be shards too, each with several sources
+    source_numbers = pieces_in(segments)
+    if manifest.rules.reads_ids:  # its pieces may be shards too, each with several sources
         source_numbers = starts_of(np.array(list(map(len, _sources_by_piece(piece)))))[source_numbers]
     positions = (source_numbers << ORIGIN_BITS) + segments["record"].astype(np.int64)
     columns = dict(documents.chunks.values)
-    if "loss_mask" not in manifest.identity:  # then a mask only marks the BOS of later chunks
+    if not manifest.rules.loss_mask:  # then a mask only marks the BOS of later chunks
         columns.pop(TRAINED, None)
     windows = pairwise(bounds_of(segments["length"]).tolist())
-    places = segments[["piece", "record"]].tolist()
+    places = places_in(segments)
     for number, (position, (start, stop)) in enumerate(zip(positions.tolist(), windows, strict=True)):
         document = StoredDocument({name: values[start:stop] for name, values in columns.items()})
         document.id = ids.get(places[number])
         document.essence = essences.get(places[number])
-        document.kept = documents.kept[number] if documents.kept else b""
+        document.payloads = {name: parts[number] for name, parts in documents.payloads.items()}
         yield position, document
 
 

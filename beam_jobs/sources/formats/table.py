@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from beam_jobs.recipe.choices import TEXT_FORMATS
+from beam_jobs.settings.choices import TEXT_FORMATS
 from beam_jobs.sources.formats import (
     archives,
     arrow_tables,

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
 from beam_jobs.bad_records import BadRecord, too_large
-from beam_jobs.recipe.choices import TextUnit
+from beam_jobs.settings.choices import TextUnit
 from beam_jobs.sources.io import lines
 from beam_jobs.sources.io.streams import BAD_BYTES, open_text
 from beam_jobs.sources.reading import Range, Reading, Records

@@ -7,20 +7,23 @@ from functools import cache
 import numpy as np
 
 from beam_jobs.bad_records import BadRecord, Dropped
-from beam_jobs.chat.messages import ASSISTANT, Chat, Message, answers_to_nothing, says_something
+from beam_jobs.chat.messages import ASSISTANT, Message, answers_to_nothing, says_something
 from beam_jobs.chat.records.pairs import Pair, read_pair
 from beam_jobs.chat.records.tracked_record import TrackedRecord
 from beam_jobs.chat.templates.encoding import Tokenized
 from beam_jobs.chat.templates.formatting import ChatFormatter, Formatted
-from beam_jobs.recipe.choices import Engine, Overlong
-from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.job import Job
+from beam_jobs.settings.base_recipe import BaseRecipe
+from beam_jobs.settings.choices import Engine, Overlong
 from beam_jobs.tasks.chats.base import ChatTask
-from beam_jobs.tasks.chats.parts import Findings, Part
-from beam_jobs.tasks.definition import BlockTokenizer, RowSpec
+from beam_jobs.tasks.chats.examples import PairExample
+from beam_jobs.tasks.chats.parts import ChatNotes, ChatSegment
+from beam_jobs.tasks.definition import BlockTokenizer
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format.arithmetic import Array
 from shard_format.reasons import Drop, LeftOut, Note, Rejection
 from shard_format.rows.layout import LOSS_MASK
+from shard_format.rules import WHOLE_PAIRS
 
 
 @dataclass(frozen=True)
@@ -37,64 +40,53 @@ class _Split:
 
 
 class Dpo(ChatTask[Pair]):
+    example_type = PairExample
     column_counts = (2, 3)
     column_forms = "[PROMPT,]CHOSEN,REJECTED"
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: BaseRecipe) -> None:
         super().__init__(recipe)
         self._overlong = recipe.overlong
         self._asks_for_template = bool(recipe.chat_template) or recipe.template_strings
         self._may_train_results = recipe.loss_mask is False
 
-    def read_example(self, offer: TrackedRecord) -> Pair:
-        return read_pair(offer, self.shapes)
+    def read_example(self, record: TrackedRecord) -> Pair:
+        return read_pair(record, self.shapes)
 
-    def load_tokenizer(self, spec: RowSpec, saved: SavedTokenizer, engine: Engine) -> BlockTokenizer:
+    def load_tokenizer(self, job: Job, saved: SavedTokenizer, engine: Engine) -> BlockTokenizer:
         self._bos_id = saved.info.bos_id
-        return super().load_tokenizer(spec, saved, engine)
+        return super().load_tokenizer(job, saved, engine)
 
-    def chats_of(self, example: Pair) -> list[Chat]:
-        return [example.chosen, example.rejected]
-
-    def turns_of(self, example: Pair) -> list[Message]:
-        return example.chosen.messages + example.rejected.messages[example.shared :]
-
-    def answers_of(self, example: Pair) -> list[list[Message]]:
-        return [chat.messages[example.shared :] for chat in self.chats_of(example)]
-
-    def needs_template(self, example: Pair) -> bool:
-        return not example.chosen.is_strings
-
-    def texts(self, example: Pair, formatter: ChatFormatter, findings: Findings) -> list[Formatted]:
+    def texts(self, example: Pair, formatter: ChatFormatter, noted: ChatNotes) -> list[Formatted]:
         """Returns both chats, each whole."""
         chats = (example.chosen, example.rejected)
         if example.chosen == example.rejected:
             raise Dropped(Drop.SAME_ANSWERS)
         for chat in chats:
             _check_answer(chat.messages[example.shared :])
-        if findings.is_strict and example.shared and example.shared in answers_to_nothing(example.chosen.messages):
+        if noted.is_strict and example.shared and example.shared in answers_to_nothing(example.chosen.messages):
             raise Dropped(Drop.EMPTY_PROMPT)
-        if example.has_results and not self._spec.layout.has_loss_mask:
+        if example.has_results and not self._job.layout.has_loss_mask:
             if not self._may_train_results:
                 remedy = "Prepare a new dataset, which has one"
                 raise BadRecord(Rejection.NEEDS_LOSS_MASK, remedy=remedy)
-            findings.notes.add(Note.RESULT_TRAINED)
+            noted.notes.add(Note.RESULT_TRAINED)
         has_prompt = example.shared > 0  # two whole texts have no turns to put in a template
-        templates_strings = self._spec.has_whole_pairs or self._asks_for_template
+        templates_strings = self._job.rules.pair_rule == WHOLE_PAIRS or self._asks_for_template
         if all(chat.is_strings for chat in chats) and not (templates_strings and has_prompt):
             if formatter.has_template and has_prompt:
-                findings.notes.add(Note.NO_TEMPLATE_USED)
-            return [findings.checked(formatter.plain(chat)) for chat in chats]
-        texts = [findings.checked(formatter.format(chat)) for chat in chats]
+                noted.notes.add(Note.NO_TEMPLATE_USED)
+            return [noted.checked(formatter.plain(chat)) for chat in chats]
+        texts = [noted.checked(formatter.format(chat)) for chat in chats]
         lost = (at for text in texts for at, what in text.left_out.items() if what is LeftOut.REASONING)
-        if findings.is_strict and max(lost, default=-1) >= example.shared:
+        if noted.is_strict and max(lost, default=-1) >= example.shared:
             raise Dropped(Drop.REASONING_LEFT_OUT)
         return texts
 
-    def parts(self, example: Pair, tokenized: list[Tokenized], findings: Findings) -> list[Part]:
+    def parts(self, example: Pair, tokenized: list[Tokenized], noted: ChatNotes) -> list[ChatSegment]:
         """Returns the prompt that both sides share, and the two answers."""
         whole = _split(example, tokenized)
-        findings.lengths.append(whole.length)
+        noted.lengths.append(whole.length)
         if np.array_equal(whole.answers[0], whole.answers[1]):
             raise Dropped(Drop.SAME_ANSWERS)
         if not all(map(len, whole.answers)):
@@ -103,21 +95,21 @@ class Dpo(ChatTask[Pair]):
         if len(whole.prompt) == 0 or is_only_bos:
             raise Dropped(Drop.NO_SHARED_PROMPT)
         if any(side.is_glued for side in tokenized):
-            findings.notes.add(Note.GLUED)
-        if self._spec.is_as_by_0_2:
-            split = self._with_fitting_answers(whole, findings)
-            prompt = self._cut_on_the_left(split.prompt, findings)
+            noted.notes.add(Note.GLUED)
+        if self._job.remakes_0_2:
+            split = self._with_fitting_answers(whole, noted)
+            prompt = self._cut_on_the_left(split.prompt, noted)
         else:
-            split = self._with_fitting_answers(self._with_fitting_turns(example, whole, findings), findings)
-            prompt = Part(split.prompt)
+            split = self._with_fitting_answers(self._with_fitting_turns(example, whole, noted), noted)
+            prompt = ChatSegment(split.prompt)
         sides = zip(split.answers, split.masks, strict=True)
-        return [prompt, *(Part(ids, mask[: len(ids)], offset=len(split.prompt)) for ids, mask in sides)]
+        return [prompt, *(ChatSegment(ids, mask[: len(ids)], offset=len(split.prompt)) for ids, mask in sides)]
 
     def _needs_shorter_prompt(self, split: _Split) -> bool:
-        layout = self._spec.layout
+        layout = self._job.layout
         return len(split.prompt) > layout.prompt_length if layout.prompt_length else split.length > layout.length
 
-    def _with_fitting_turns(self, pair: Pair, whole: _Split, findings: Findings) -> _Split:
+    def _with_fitting_turns(self, pair: Pair, whole: _Split, noted: ChatNotes) -> _Split:
         """Leaves out as few of the earliest exchanges as it must, but never a system turn or the last question."""
         if not self._needs_shorter_prompt(whole):
             return whole
@@ -131,15 +123,15 @@ class Dpo(ChatTask[Pair]):
         if self._overlong is not Overlong.DROP and (questions := pair.later_questions()):
             first = bisect_left(questions[:-1], True, key=lambda at: not self._needs_shorter_prompt(starting_at(at)))
             split = starting_at(questions[first])
-            findings.notes.add(Note.EARLY_TURNS_CUT)
-            findings.tokens_cut += len(whole.prompt) - len(split.prompt)
-        if self._spec.layout.prompt_length and self._needs_shorter_prompt(split):
+            noted.notes.add(Note.EARLY_TURNS_CUT)
+            noted.tokens_cut += len(whole.prompt) - len(split.prompt)
+        if self._job.layout.prompt_length and self._needs_shorter_prompt(split):
             raise Dropped(Drop.PAIR_PROMPT_TOO_LONG)
         return split
 
-    def _with_fitting_answers(self, split: _Split, findings: Findings) -> _Split:
+    def _with_fitting_answers(self, split: _Split, noted: ChatNotes) -> _Split:
         """Cuts the answers to their room if that is allowed, and otherwise drops a pair with a longer one."""
-        layout = self._spec.layout
+        layout = self._job.layout
         room = layout.length - (layout.prompt_length or len(split.prompt))
         excess = sum(max(0, len(answer) - room) for answer in split.answers)
         if excess == 0:
@@ -149,22 +141,22 @@ class Dpo(ChatTask[Pair]):
         answers = [answer[:room] for answer in split.answers]
         if np.array_equal(answers[0], answers[1]):
             raise Dropped(Drop.SAME_ANSWERS_ONCE_CUT)
-        findings.notes.add(Note.ANSWER_CUT)
-        findings.tokens_cut += excess
+        noted.notes.add(Note.ANSWER_CUT)
+        noted.tokens_cut += excess
         return replace(split, answers=answers)
 
-    def _cut_on_the_left(self, prompt: Array, findings: Findings) -> Part:
+    def _cut_on_the_left(self, prompt: Array, noted: ChatNotes) -> ChatSegment:
         """Gives the prompt as a shard of 0.2 or before has it, so that such a shard can be checked and repaired."""
-        room = self._spec.layout.prompt_length or len(prompt)
+        room = self._job.layout.prompt_length or len(prompt)
         cut = len(prompt) - room
         if cut <= 0:
-            return Part(prompt)
+            return ChatSegment(prompt)
         if self._overlong is Overlong.DROP:
             raise Dropped(Drop.PAIR_PROMPT_TOO_LONG)
-        findings.notes.add(Note.PROMPT_CUT)
-        findings.tokens_cut += cut
+        noted.notes.add(Note.PROMPT_CUT)
+        noted.tokens_cut += cut
         has_bos = prompt[0] == self._bos_id and self._bos_id not in prompt[1:] and room > 1
-        return Part(np.concatenate([prompt[:1], prompt[cut + 1 :]]) if has_bos else prompt[cut:], offset=cut)
+        return ChatSegment(np.concatenate([prompt[:1], prompt[cut + 1 :]]) if has_bos else prompt[cut:], offset=cut)
 
 
 def _split(pair: Pair, sides: list[Tokenized]) -> _Split:

@@ -14,53 +14,52 @@ from beam_jobs.chat.templates.dialect import with_parsed_arguments
 from beam_jobs.chat.templates.encoding import Tokenized
 from beam_jobs.chat.templates.formatting import ChatFormatter, Formatted
 from beam_jobs.chat.templates.probes import ANSWER_TURN
-from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.sources.columns import Record
 from beam_jobs.tasks.chats.base import ChatTask
-from beam_jobs.tasks.chats.parts import Findings, Part
+from beam_jobs.tasks.chats.examples import ChatExample
+from beam_jobs.tasks.chats.parts import ChatNotes, ChatSegment
 from shard_format.reasons import Drop, Note
-from shard_format.rows.kept_values import ANSWER, MESSAGES, QUESTION
 from shard_format.rows.layout import KeptColumn
+from shard_format.rows.payloads.kept_values import ANSWER, MESSAGES, QUESTION
 
 _KEYS_OF_A_MESSAGE = ("role", "content", REASONING, "tool_calls", "tool_call_id", "name")  # any other is not stored
 
 
 class PromptsTask(ChatTask[Chat]):
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: BaseRecipe) -> None:
         super().__init__(recipe)
         self._prompt_length = recipe.prompt_length or 0
         if recipe.keep_answers:
             self.own_columns = (KeptColumn(QUESTION, is_number=False), KeptColumn(ANSWER, is_number=False))
 
-    def read_example(self, offer: TrackedRecord) -> Chat:
+    def read_example(self, record: TrackedRecord) -> Chat:
         if self.own_columns:
-            return read_prompt(offer, self.shapes)
-        return read_chat(offer, self.shapes, needs_answer=False)
+            return read_prompt(record, self.shapes)
+        return read_chat(record, self.shapes, needs_answer=False)
 
-    def own_values(self, record: Record, example: Chat) -> Record:
-        values = question_and_answer(self.shapes, record, example) if self.own_columns else {}
-        return values | {MESSAGES: [list(map(_as_transformers_takes_it, _prompt_of(example).messages)), example.tools]}
+    def own_values(self, record: Record, example: ChatExample) -> Record:
+        chat = example.value
+        values = question_and_answer(self.shapes, record, chat) if self.own_columns else {}
+        return values | {MESSAGES: [list(map(_as_transformers_takes_it, _prompt_of(chat).messages)), chat.tools]}
 
-    def needs_template(self, example: Chat) -> bool:
-        return not example.is_strings
-
-    def texts(self, example: Chat, formatter: ChatFormatter, findings: Findings) -> list[Formatted]:
+    def texts(self, example: Chat, formatter: ChatFormatter, noted: ChatNotes) -> list[Formatted]:
         """Returns the prompt alone, and then the whole chat if it ends in an answer."""
         prompt = _prompt_of(example)
-        is_unasked = findings.is_strict and len(prompt.messages) in answers_to_nothing([*prompt.messages, ANSWER_TURN])
+        is_unasked = noted.is_strict and len(prompt.messages) in answers_to_nothing([*prompt.messages, ANSWER_TURN])
         if is_unasked or not any(message["content"] for message in prompt.messages):
             raise Dropped(Drop.EMPTY_PROMPT)
-        texts = [findings.checked(formatter.format(prompt, for_generation=True))]
-        if self._spec.layout.keeps_messages and _needs_its_record(prompt, texts[0], formatter):
-            findings.notes.add(Note.NEEDS_ITS_RECORD)
+        texts = [noted.checked(formatter.format(prompt, for_generation=True))]
+        if self._job.layout.keeps_messages and _needs_its_record(prompt, texts[0], formatter):
+            noted.notes.add(Note.NEEDS_ITS_RECORD)
         if example.is_answered:
-            texts.append(findings.checked(formatter.format(example)))
+            texts.append(noted.checked(formatter.format(example)))
         return texts
 
-    def parts(self, example: Chat, tokenized: list[Tokenized], findings: Findings) -> list[Part]:
+    def parts(self, example: Chat, tokenized: list[Tokenized], noted: ChatNotes) -> list[ChatSegment]:
         """Returns the prompt as one segment, with the answer's tokens as its completion."""
         prompt = tokenized[0].ids
-        findings.lengths.append(len(prompt))
+        noted.lengths.append(len(prompt))
         if len(prompt) == 0:
             raise Dropped(Drop.EMPTY_PROMPT)
         if len(prompt) > self._prompt_length:
@@ -69,7 +68,7 @@ class PromptsTask(ChatTask[Chat]):
         if example.is_answered:
             whole = tokenized[1]
             completion = [whole.ids[start:stop] for start, stop in whole.turns[len(example.messages) - 1]]
-        return [Part(np.concatenate([prompt, *completion]), completion=sum(map(len, completion)))]
+        return [ChatSegment(prompt, completion=np.concatenate([prompt[:0], *completion]))]
 
 
 def _prompt_of(chat: Chat) -> Chat:

@@ -12,19 +12,21 @@ from beam_jobs.chat.records.layouts import read_chat
 from beam_jobs.chat.records.tracked_record import TrackedRecord
 from beam_jobs.chat.templates.encoding import Tokenized
 from beam_jobs.chat.templates.formatting import ChatFormatter, Formatted
-from beam_jobs.recipe.choices import Overlong, TrainOn
-from beam_jobs.recipe.recipe import Recipe
-from beam_jobs.records.gathering import Extractor
+from beam_jobs.document import Extractor
+from beam_jobs.job import Job
 from beam_jobs.records.usage import Usage
+from beam_jobs.settings.base_recipe import BaseRecipe
+from beam_jobs.settings.choices import Overlong, TrainOn
 from beam_jobs.tasks.chats.base import ChatTask
+from beam_jobs.tasks.chats.examples import ChatExample
 from beam_jobs.tasks.chats.expansion import alone, expanded
-from beam_jobs.tasks.chats.parts import Findings, Part
+from beam_jobs.tasks.chats.parts import ChatNotes, ChatSegment
 from beam_jobs.tasks.chats.verdicts import Verdicts
 from beam_jobs.tasks.chats.windows import Windows
-from beam_jobs.tasks.definition import RowSpec
+from beam_jobs.tasks.definition import Decode
 from shard_format.arithmetic import Array
 from shard_format.reasons import Drop, Note, Rejection
-from shard_format.rows.kept_values import verdict_column
+from shard_format.rows.payloads.kept_values import verdict_column
 
 
 @dataclass(frozen=True)
@@ -36,45 +38,42 @@ class _Masking:
 
 
 class Sft(ChatTask[Chat]):
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: BaseRecipe) -> None:
         super().__init__(recipe)
         self._settings = recipe.select(_Masking)
         self._verdicts = Verdicts(recipe)
         self._began_with_0_2 = False
 
-    def read_example(self, offer: TrackedRecord) -> Chat:
-        chat = read_chat(offer, self.shapes, needs_answer=True)
+    def read_example(self, record: TrackedRecord) -> Chat:
+        chat = read_chat(record, self.shapes, needs_answer=True)
         if not self.shapes.columns:
-            self._verdicts.follow(offer, may_stop=not self._began_with_0_2)
+            self._verdicts.follow(record, may_stop=not self._began_with_0_2)
         return chat
 
-    def extractor(self, spec: RowSpec, usage: Usage) -> Extractor:
-        self._began_with_0_2 = spec.began_with_0_2
-        return super().extractor(spec, usage)
+    def extractor(self, job: Job, usage: Usage, decode: Decode) -> Extractor:
+        self._began_with_0_2 = job.began_with_0_2
+        return super().extractor(job, usage, decode)
 
-    def check_kept(self, example: Chat, values: dict[str, Any]) -> None:
-        name = verdict_column(self._spec.layout)
-        if name and values[name] not in (0, 1) and self._has_earlier_answers(example):
+    def check_kept(self, example: ChatExample, values: dict[str, Any]) -> None:
+        name = verdict_column(self._job.layout)
+        if name and values[name] not in (0, 1) and self._has_earlier_answers(example.value):
             remedy = f"For KTO, make it 0 or 1. To train every answer, rename it in a formatter, or keep {name}:json"
             raise BadRecord(Rejection.NOT_A_VERDICT, f"`{name}` is {values[name]}", remedy)
 
-    def needs_template(self, example: Chat) -> bool:
-        return not example.is_strings
-
-    def texts(self, example: Chat, formatter: ChatFormatter, findings: Findings) -> list[Formatted]:
+    def texts(self, example: Chat, formatter: ChatFormatter, noted: ChatNotes) -> list[Formatted]:
         """Returns the whole chat, and before it each shorter one that some answer needs to be trained whole."""
-        answers = self._usable_turns(example, findings)
+        answers = self._usable_turns(example, noted)
         if self._has_earlier_answers(example):
-            findings.notes.add(Note.ONLY_JUDGED_ANSWER)
+            noted.notes.add(Note.ONLY_JUDGED_ANSWER)
         if self._settings.expand_turns:
-            texts = [text for number in answers for text in alone(example, number, formatter, findings)]
+            texts = [text for number in answers for text in alone(example, number, formatter, noted)]
         else:
-            texts = expanded(example, answers, formatter, findings, self._far_answers)
+            texts = expanded(example, answers, formatter, noted, self._far_answers)
         if not texts:
             raise Dropped(Drop.REASONING_LEFT_OUT)
         return texts
 
-    def parts(self, example: Chat, tokenized: list[Tokenized], findings: Findings) -> list[Part]:
+    def parts(self, example: Chat, tokenized: list[Tokenized], noted: ChatNotes) -> list[ChatSegment]:
         """Returns a segment for each text that fits, and any windows. The record is dropped only if there is none."""
         settings, last = self._settings, tokenized[-1]
         if self._is_judged and settings.overlong is Overlong.WHOLE_TURNS and len(self._trained_turns(example)) > 1:
@@ -85,13 +84,13 @@ class Sft(ChatTask[Chat]):
         drops = []
         for text in tokenized:
             try:
-                parts.append(self._part(text, findings, is_whole_chat=text is last))
+                parts.append(self._part(text, noted, is_whole_chat=text is last))
             except Dropped as dropped:
                 drops.append(dropped)
         if settings.overlong is Overlong.WINDOWS:
-            parts += self._windows(example, tokenized, findings)
-        elif drops or findings.far_turns:
-            findings.notes.add(Note.TURNS_TOO_LONG)
+            parts += self._windows(example, tokenized, noted)
+        elif drops or noted.far_turns:
+            noted.notes.add(Note.TURNS_TOO_LONG)
         if not parts:
             raise drops[-1]
         return parts
@@ -101,27 +100,27 @@ class Sft(ChatTask[Chat]):
         turns = self.tokenized_now([text])[0].turns if len(text.text) > length else {}
         return {at for at, spans in turns.items() if spans[0][0] >= length}
 
-    def _windows(self, chat: Chat, tokenized: list[Tokenized], findings: Findings) -> list[Part]:
+    def _windows(self, chat: Chat, tokenized: list[Tokenized], noted: ChatNotes) -> list[ChatSegment]:
         """Returns the segments for the turns that end past the first row."""
         length = self._settings.max_target_length
-        late = [at for text in tokenized for at in text.trained if text.turns[at][-1][1] > length] + findings.far_turns
+        late = [at for text in tokenized for at in text.trained if text.turns[at][-1][1] > length] + noted.far_turns
         if not late:
             return []
-        findings.notes.add(Note.IN_WINDOWS)
-        windows = Windows(chat, length, self._encoders.formatter, self.tokenized_now, findings).of(sorted(late))
-        return [Part(text.ids, self._mask(text, is_whole_chat=False)) for text in windows]
+        noted.notes.add(Note.IN_WINDOWS)
+        windows = Windows(chat, length, self._encoders.formatter, self.tokenized_now, noted).of(sorted(late))
+        return [ChatSegment(text.ids, self._mask(text, is_whole_chat=False)) for text in windows]
 
-    def _usable_turns(self, chat: Chat, findings: Findings) -> list[int]:
+    def _usable_turns(self, chat: Chat, noted: ChatNotes) -> list[int]:
         """Returns the turns to train, but for those that are empty or answer nothing. Drops a chat with none."""
         answers = self._trained_turns(chat)
-        unasked = answers_to_nothing(chat.messages) if findings.is_strict else set()
+        unasked = answers_to_nothing(chat.messages) if noted.is_strict else set()
         usable = [at for at in answers if says_something(chat.messages[at]) and at not in unasked]
         is_other_text_trained = self._settings.train_on is TrainOn.EVERYTHING and not unasked
         if not usable and not (is_other_text_trained and any(map(says_something, chat.messages))):
             raise Dropped(Drop.EMPTY_PROMPT if unasked.intersection(answers) else Drop.NO_ANSWER)
         if len(usable) < len(answers):
-            findings.notes.add(Note.TURN_NOT_TRAINED if findings.is_strict else Note.EMPTY_ANSWER)
-        return usable if findings.is_strict else answers
+            noted.notes.add(Note.TURN_NOT_TRAINED if noted.is_strict else Note.EMPTY_ANSWER)
+        return usable if noted.is_strict else answers
 
     def _trained_turns(self, chat: Chat) -> list[int]:
         """Returns the numbers of the assistant's messages that get a loss."""
@@ -137,7 +136,7 @@ class Sft(ChatTask[Chat]):
     def _is_judged(self) -> bool:
         """Whether each chat keeps a verdict on its last answer."""
         has_answers = self._settings.train_on is not TrainOn.EVERYTHING
-        return has_answers and verdict_column(self._spec.layout) is not None and not self._spec.is_as_by_0_2
+        return has_answers and verdict_column(self._job.layout) is not None and not self._job.remakes_0_2
 
     def _has_earlier_answers(self, chat: Chat) -> bool:
         """Returns whether a verdict takes the loss off some."""
@@ -146,21 +145,21 @@ class Sft(ChatTask[Chat]):
         earlier = chat.messages[: min(self._trained_turns(chat), default=0)]
         return any(turn["role"] == ASSISTANT and turn.get("weight", 1) for turn in earlier)
 
-    def _part(self, text: Tokenized, findings: Findings, *, is_whole_chat: bool) -> Part:
+    def _part(self, text: Tokenized, noted: ChatNotes, *, is_whole_chat: bool) -> ChatSegment:
         size = len(text.ids)
         if text.is_glued:
-            findings.notes.add(Note.GLUED)
-        findings.lengths.append(size)
+            noted.notes.add(Note.GLUED)
+        noted.lengths.append(size)
         mask = self._mask(text, is_whole_chat=is_whole_chat)
         kept = size if size <= self._settings.max_target_length else self._cut_place(text)
         if not mask[1:kept].any():  # a segment's first token is never a target
             raise Dropped(self._why_nothing_is_trained(mask))
         if kept < size and self._settings.overlong is not Overlong.WINDOWS:
-            findings.notes.add(Note.CHAT_CUT)
-            findings.tokens_cut += size - kept
+            noted.notes.add(Note.CHAT_CUT)
+            noted.tokens_cut += size - kept
         elif kept == size and text.unterminated:
-            findings.notes.add(Note.UNTERMINATED)
-        return Part(text.ids[:kept], mask[:kept])
+            noted.notes.add(Note.UNTERMINATED)
+        return ChatSegment(text.ids[:kept], mask[:kept])
 
     def _mask(self, text: Tokenized, *, is_whole_chat: bool) -> Array:
         """Returns 1 for each trained token. An answer with a weight of 0 gets no loss even when everything does."""

@@ -2,11 +2,11 @@
 
 from beam_jobs.bad_records import BadRecord, Dropped
 from beam_jobs.chat.records.tracked_record import TrackedRecord
-from beam_jobs.curation.screening import columns_of
-from beam_jobs.recipe.recipe import Recipe
+from beam_jobs.curation.where.stage import columns_of
 from beam_jobs.records.kept_columns import JSON, TRUTH, as_number, name_and_type
+from beam_jobs.settings.base_recipe import BaseRecipe
 from shard_format.reasons import Drop, Rejection
-from shard_format.rows.kept_values import VERDICTS
+from shard_format.rows.payloads.kept_values import VERDICTS
 
 _OUTCOMES = ("resolved", "correct", "is_correct")  # of an agent's run, or of a check of the answer
 _COLUMNS = (*VERDICTS, *_OUTCOMES)
@@ -14,26 +14,26 @@ _WORDS_THAT_MAY_BE_VERDICTS = ("bad", "wrong", "incorrect", "rejected", "undesir
 
 
 class Verdicts:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: BaseRecipe) -> None:
         self._kept = {name.casefold(): kind for name, kind in map(name_and_type, recipe.keep_columns)}
         self._trainers = next((name for name in VERDICTS if self._kept.get(name, JSON) != JSON), None)
         self._left_to_the_user = {*self._kept, *map(str.casefold, columns_of(recipe.where))}
 
-    def follow(self, offer: TrackedRecord, *, may_stop: bool) -> None:
+    def follow(self, record: TrackedRecord, *, may_stop: bool) -> None:
         """Raises `Dropped` for a bad answer, and with `may_stop`, `BadRecord` for a label that may mean that."""
-        if not offer.has_any(_COLUMNS):
+        if not record.has_any(_COLUMNS):
             return
-        said = {name: verdict for name in VERDICTS if (verdict := self._verdict_in(offer, name)) is not None}
+        said = {name: verdict for name in VERDICTS if (verdict := self._verdict_in(record, name)) is not None}
         if said:
-            self._follow_label(offer, *next(iter(said.items())))
-        if offer.as_by_0_2:
+            self._follow_label(record, *next(iter(said.items())))
+        if record.as_by_0_2:
             return
         for name in (name for name in _OUTCOMES if name not in self._kept):
-            if (is_good := self._verdict_in(offer, name)) is not None:
-                offer.take(name)
+            if (is_good := self._verdict_in(record, name)) is not None:
+                record.take(name)
                 if not is_good:
                     raise Dropped(Drop.LABELLED_BAD)
-        label = offer.peek("label")
+        label = record.peek("label")
         if may_stop and not said and "label" not in self._left_to_the_user and _may_be_bad(label):
             good = "label = 1" if as_number(label) is not None else f"label <> '{label}'"
             remedy = (
@@ -42,20 +42,22 @@ class Verdicts:
             )
             raise BadRecord(Rejection.UNCLEAR_LABEL, remedy=remedy)
 
-    def _follow_label(self, offer: TrackedRecord, name: str, is_good: bool) -> None:
-        told = as_number(offer.peek(self._trainers)) if self._trainers else None
+    def _follow_label(self, record: TrackedRecord, name: str, is_good: bool) -> None:
+        told = as_number(record.peek(self._trainers)) if self._trainers else None
         if told == (not is_good):
             raise BadRecord(Rejection.VERDICTS_DIFFER, remedy=f"Give --keep-columns {name} too, which then decides")
         if told == is_good or name in self._kept:
             return
         if not is_good:
             raise Dropped(Drop.LABELLED_BAD)
-        offer.take(name)
+        record.take(name)
 
-    def _verdict_in(self, offer: TrackedRecord, name: str) -> bool | None:
+    def _verdict_in(self, record: TrackedRecord, name: str) -> bool | None:
         """CSV has a verdict as text. 0 may be a choice in `correct`, and a class in `label`, but in KTO's layout."""
-        value = offer.peek(name)
-        is_for_kto = offer.peek("prompt") is not None and offer.peek("completion") is not None and not offer.as_by_0_2
+        value = record.peek(name)
+        is_for_kto = (
+            record.peek("prompt") is not None and record.peek("completion") is not None and not record.as_by_0_2
+        )
         is_a_verdict = is_for_kto and name not in self._kept if name == "label" else name != "correct"
         if is_a_verdict and (number := as_number(value)) in (0, 1):
             return bool(number)

@@ -9,7 +9,7 @@ from beam_jobs.chat.messages import ASSISTANT, SETTING_ROLES, Chat, Message
 from beam_jobs.chat.templates.encoding import Tokenized
 from beam_jobs.chat.templates.formatting import ChatFormatter, Formatted
 from beam_jobs.tasks.chats.expansion import is_stripped, training
-from beam_jobs.tasks.chats.parts import Findings
+from beam_jobs.tasks.chats.parts import ChatNotes
 from shard_format.reasons import Note, Rejection
 
 _Numbered = list[tuple[int, Message]]
@@ -32,13 +32,13 @@ class Windows:
         length: int,
         formatter: ChatFormatter,
         tokenize: Callable[[list[Formatted]], list[Tokenized]],
-        findings: Findings,
+        noted: ChatNotes,
     ) -> None:
         self._chat = chat
         self._length = length
         self._formatter = formatter
         self._tokenize = tokenize
-        self._findings = findings
+        self._findings = noted
         self._roles = [message["role"] for message in chat.messages]
         self._task = _task_of(chat.messages)
         self._start = 0  # of the last window's history, where the search for the next one's begins

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from beam_jobs.block import ExampleBlock
-from beam_jobs.tasks.pretraining.joining import Documents
+from beam_jobs.block import DocumentBlock
+from beam_jobs.tasks.pretraining.joining import Joined
 from shard_format.arithmetic import ceil_div, places_in_runs, starts_of
-from shard_format.rows.layout import LOSS_MASK, NO_TOKEN, TOKENS, TRAINED, Chunks
+from shard_format.rows.layout import LOSS_MASK
+from shard_format.rows.segments import NO_TOKEN, TOKENS, TRAINED, Chunks
 from shard_format.tally import Count
 
 
@@ -17,7 +18,7 @@ class Chunking:
     use_truncation: bool
     bos_every_chunk: bool
 
-    def cut(self, documents: Documents, block: ExampleBlock, bos_id: int | None) -> Chunks:
+    def cut(self, documents: Joined, block: DocumentBlock, bos_id: int | None) -> Chunks:
         """With a row of 4, cuts `a b c d e f` into `a b c d` (whose next token is e) and `e f`.
 
         With BOS in every chunk the second is `B e f`, and with truncation there is none.
@@ -44,24 +45,24 @@ def without_masked_next_tokens(chunks: Chunks) -> Chunks:
     return Chunks(chunks.values, chunks.starts, segments)
 
 
-def _truncate(documents: Documents, block: ExampleBlock, length: int) -> Chunks:
+def _truncate(documents: Joined, block: DocumentBlock, length: int) -> Chunks:
     """Keeps the start of each document, and counts the rest as cut."""
     firsts = documents.firsts
     kept = np.minimum(documents.lengths[firsts], length)
     block.tally[Count.TOKENS_CUT] += int(documents.lengths.sum() - kept.sum())
-    segments = block.segments(documents.examples[firsts], kept)
+    segments = block.segments(documents.owners[firsts], kept)
     return Chunks(documents.values, starts_of(documents.lengths)[firsts], segments)
 
 
-def _count_offsets_through_pieces(chunks: Chunks, documents: Documents) -> None:
+def _count_offsets_through_pieces(chunks: Chunks, documents: Joined) -> None:
     """Each piece has been cut as a document of its own."""
     starts = starts_of(documents.lengths)
-    piece_offsets = starts - starts[np.searchsorted(documents.examples, documents.examples)]
+    piece_offsets = starts - starts[np.searchsorted(documents.owners, documents.owners)]
     offsets = chunks.segments["offset"]
     offsets += piece_offsets[np.cumsum(offsets == 0) - 1].astype(offsets.dtype)
 
 
-def _chunk(documents: Documents, block: ExampleBlock, first_length: int, later_length: int) -> Chunks:
+def _chunk(documents: Joined, block: DocumentBlock, first_length: int, later_length: int) -> Chunks:
     """Cuts each document into a first chunk and as many later ones as it needs."""
     past_first_chunk = np.maximum(documents.lengths - first_length, 0)
     chunk_counts = 1 + ceil_div(past_first_chunk, later_length)
@@ -74,7 +75,7 @@ def _chunk(documents: Documents, block: ExampleBlock, first_length: int, later_l
     offsets = np.where(numbers == 0, 0, full_stops - later_length)
     stops = np.minimum(full_stops, document_lengths)
 
-    segments = block.segments(documents.examples[owners], stops - offsets)
+    segments = block.segments(documents.owners[owners], stops - offsets)
     segments["offset"] = offsets
     goes_on = stops < document_lengths
     segments["next"][goes_on] = documents.values[TOKENS][(document_starts + stops)[goes_on]]

@@ -6,7 +6,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from shard_format.arithmetic import Array
-from shard_format.rows.layout import TOKENS, TRAINED, Column
+from shard_format.rows.layout import Column
+from shard_format.rows.segments import TOKENS, TRAINED
 
 
 @dataclass(frozen=True)
@@ -19,20 +20,20 @@ class Edges:
 
 
 @dataclass(frozen=True)
-class Documents:
+class Joined:
     """The documents of a block that are not empty. One that infilling has divided is here as its pieces."""
 
     values: dict[str, Array]  # by column, end to end
     lengths: Array
-    examples: Array  # each one's number in the block
+    owners: Array  # the number of each one's document in the block
 
     @property
     def firsts(self) -> Array:
         """The numbers of those that are not a later piece."""
-        return np.flatnonzero(np.diff(self.examples, prepend=-1))
+        return np.flatnonzero(np.diff(self.owners, prepend=-1))
 
 
-def join_documents(values: dict[str, list[Array]], columns: tuple[Column, ...], edges: Edges) -> Documents:
+def join_documents(values: dict[str, list[Array]], columns: tuple[Column, ...], edges: Edges) -> Joined:
     """Joins the examples that have tokens. In a user's column, an added BOS or EOS has the value 0."""
     lengths = np.fromiter(map(len, values[TOKENS]), np.int64, len(values[TOKENS]))
     examples = np.flatnonzero(lengths)
@@ -53,19 +54,19 @@ def join_documents(values: dict[str, list[Array]], columns: tuple[Column, ...], 
                 parts.append(eos)
         joined[column.name] = np.concatenate(parts, dtype=column.dtype, casting="unsafe")
     added = np.array(needs_bos, np.int64) + np.array(needs_eos, np.int64)
-    return Documents(joined, lengths[examples] + added, examples)
+    return Joined(joined, lengths[examples] + added, examples)
 
 
 def join_pieces(
     tokens: list[Array], piece_lengths: dict[int, list[int]], columns: tuple[Column, ...], edges: Edges
-) -> Documents:
+) -> Joined:
     """Gives each piece its own BOS and EOS, as the EOS is what ends its middle."""
     in_pieces = [[own] for own in tokens]
     for number, lengths in piece_lengths.items():
         in_pieces[number] = [tokens[number][start:stop] for start, stop in pairwise([0, *accumulate(lengths)])]
     pieces = join_documents({TOKENS: [piece for own in in_pieces for piece in own]}, columns, edges)
     owners = np.repeat(np.arange(len(tokens)), list(map(len, in_pieces)))
-    return replace(pieces, examples=owners[pieces.examples])
+    return replace(pieces, owners=owners[pieces.owners])
 
 
 def _lacking(documents: list[Array], token_id: int | None, place: int, may_be_present: bool) -> list[bool]:

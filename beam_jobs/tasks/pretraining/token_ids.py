@@ -2,18 +2,28 @@
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from beam_jobs.bad_records import BadRecord, Dropped
+from beam_jobs.document import Example, Wording
 from beam_jobs.records.usage import Usage
 from beam_jobs.sources.columns import describe, find, require
+from beam_jobs.tasks.definition import Decode
+from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import UsageError
-from shard_format.arithmetic import Array
+from shard_format.arithmetic import Array, as_npy, from_npy
+from shard_format.manifest import TokenizerInfo
 from shard_format.reasons import Drop, Note, Rejection
-from shard_format.rows.layout import LOSS_MASK, NO_LOSS, TOKENS, TRAINED, Column, Layout
+from shard_format.rows.layout import LOSS_MASK, Column, Layout
+from shard_format.rows.segments import NO_LOSS, TOKENS, TRAINED
+from shard_format.tokenizer_models import TokenizerModel
 
 _DTYPES = ("int8", "uint8", "int16", "uint16", "int32", "float16", "float32")
 _BATCH_KEYS = ("inputs", "targets")
@@ -55,10 +65,51 @@ def extra_columns(token_columns: tuple[str, ...], record: dict[str, Any], ids_co
     return tuple(columns)
 
 
-class IdsExtractor:
-    """Its example is an array for each column, without the padding that `attention_mask` marks."""
+@dataclass(slots=True, eq=False)
+class TokenIds(Example):
+    values: dict[str, Array]  # by column
+    decode: Decode
 
-    def __init__(self, name: str, layout: Layout, has_loss_mask: bool, may_ignore_labels: bool, usage: Usage) -> None:
+    def content(self) -> bytes:
+        return b"".join(values.tobytes() for _, values in sorted(self.values.items()))
+
+    def wording(self) -> Wording:
+        return Wording(self.decode(self.values[TOKENS]))
+
+    def saved(self) -> bytes:
+        return msgspec.msgpack.encode({name: as_npy(values) for name, values in self.values.items()})
+
+    @classmethod
+    def restored(cls, saved: bytes, decode: Decode) -> "TokenIds":
+        return cls({name: from_npy(values) for name, values in msgspec.msgpack.decode(saved).items()}, decode)
+
+
+class IdsDecoder:
+    """Gives the words of token ids. It loads the tokenizer on first use, and travels in a block without it."""
+
+    def __init__(self, load_saved: Callable[[], SavedTokenizer]) -> None:
+        self._load_saved = load_saved
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IdsDecoder, (self._load_saved,)
+
+    def __call__(self, ids: Array) -> str:
+        info, model = self._loaded
+        return model.decode(info.without_edges(ids.tolist()))
+
+    @cached_property
+    def _loaded(self) -> tuple[TokenizerInfo, TokenizerModel]:
+        saved = self._load_saved()
+        return saved.info, saved.model()
+
+
+class IdsExtractor:
+    """Leaves out the padding that `attention_mask` marks."""
+
+    def __init__(
+        self, name: str, layout: Layout, has_loss_mask: bool, may_ignore_labels: bool, usage: Usage, decode: Decode
+    ) -> None:
+        self._decode = decode
         self._name = name
         self._layout = layout
         self._has_loss_mask = has_loss_mask
@@ -66,7 +117,7 @@ class IdsExtractor:
         self._usage = usage
         self._extras = layout.extra_columns
 
-    def __call__(self, record: dict[str, Any]) -> tuple[dict[str, Array], bytes, int]:
+    def __call__(self, record: dict[str, Any]) -> tuple[TokenIds, bytes, int]:
         name = TOKENS if isinstance(find(record, TOKENS), np.ndarray) else self._name  # a dataset's own
         ids = _token_ids(require(record, name), self._name, self._layout.vocab_size)
         ids = ids.astype(self._layout.columns[0].dtype)
@@ -89,7 +140,7 @@ class IdsExtractor:
             example = {column: values[is_real] for column, values in example.items()}
         if self._has_loss_mask and not example[TRAINED].any():
             raise Dropped(Drop.NO_ANSWER)
-        return example, ids.tobytes(), sum(values.nbytes for values in beside.values())
+        return TokenIds(example, self._decode), ids.tobytes(), sum(values.nbytes for values in beside.values())
 
     def _masks_tokens(self, record: dict[str, Any], ids: Array, is_real: Array) -> bool:
         if isinstance(stored := find(record, TRAINED), np.ndarray):  # from a dataset

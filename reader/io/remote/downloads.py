@@ -24,7 +24,7 @@ from shard_format.io.native_calls import native_call
 from shard_format.io.shard_readers import check_shard, whole_shard
 from shard_format.manifest import Manifest
 from shard_format.rows.codec import EMPTY_ROW
-from shard_format.rows.layout import SEGMENT
+from shard_format.rows.segments import SEGMENT
 from shard_format.snapshot import Snapshot
 from shard_format.tally import Count
 

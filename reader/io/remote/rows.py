@@ -4,13 +4,15 @@ import os
 import threading
 import time
 import warnings
-from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 
-from reader.io.concurrency import KeyedLocks, Threads, with_retries
+from cachetools import LRUCache, cached
+
+from reader.io.concurrency import Threads, with_retries
 from reader.io.remote.cache import ShardCache, default_folder
 from reader.io.remote.downloads import Downloads
 from reader.io.remote.working_sets import SlowReadWarning, as_many_as_fit, sources_to_cache
@@ -128,49 +130,28 @@ class RowRequests:
 
     def __init__(self, limits: ReadLimits) -> None:
         self._limits = limits
-        self._opening = KeyedLocks()
-        self._lock = threading.Lock()
-        self._shards: OrderedDict[tuple[Source, int], RemoteShard] = OrderedDict()
-        self._bytes = 0
         self._is_closed = False
+        footers = LRUCache(_FOOTER_BYTES, getsizeof=lambda shard: max(shard.memory_bytes, _SMALLEST_CHARGE))
+        self._opened = cached(footers, condition=threading.Condition())(partial(_open_shard, timeout=limits.timeout))
 
     def read(self, source: Source, shard: int, row: int) -> bytes:
-        return with_retries(self._limits.attempts, lambda: self._read_once((source, shard), row))
+        return with_retries(self._limits.attempts, lambda: self._read_once(source, shard, row))
 
     def close(self) -> None:
         """Lets the requests under way end, and repeats none of them."""
         self._is_closed = True
 
-    def _read_once(self, key: tuple[Source, int], row: int) -> bytes:
+    def _read_once(self, source: Source, shard: int, row: int) -> bytes:
         if self._is_closed:
             raise CancelledError
         try:
-            return self._opened(key).read(row)
+            return self._opened(source, shard).read(row)
         except DatasetError:  # the fault may lie in the footer that was fetched
-            with self._lock:
-                self._forget(key)
+            with self._opened.cache_lock:
+                self._opened.cache.pop(self._opened.cache_key(source, shard), None)
             raise
 
-    def _opened(self, key: tuple[Source, int]) -> RemoteShard:
-        with self._opening[key]:
-            with self._lock:
-                if key in self._shards:
-                    self._shards.move_to_end(key)
-                    return self._shards[key]
-            source, shard = key
-            snapshot = source.snapshot_on_disk()
-            opened = RemoteShard(snapshot.shard_path(shard), snapshot.shard(shard), self._limits.timeout)
-            with self._lock:
-                self._shards[key] = opened
-                self._bytes += _charge(opened)
-                while self._bytes > _FOOTER_BYTES:
-                    self._forget(next(iter(self._shards)))
-            return opened
 
-    def _forget(self, key: tuple[Source, int]) -> None:
-        if key in self._shards:
-            self._bytes -= _charge(self._shards.pop(key))
-
-
-def _charge(shard: RemoteShard) -> int:
-    return max(shard.memory_bytes, _SMALLEST_CHARGE)
+def _open_shard(source: Source, shard: int, timeout: float) -> RemoteShard:
+    snapshot = source.snapshot_on_disk()
+    return RemoteShard(snapshot.shard_path(shard), snapshot.shard(shard), timeout)

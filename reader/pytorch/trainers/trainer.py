@@ -37,7 +37,7 @@ from reader.pytorch.trainers.refusals import (
 from reader.settings import Settings
 from shard_format import UsageError
 from shard_format.arithmetic import ceil_div
-from shard_format.rows.layout import NO_LOSS
+from shard_format.rows.segments import NO_LOSS
 
 Measured = dict[str, tuple[float, int]]  # for each name, a mean and the number of things that it is over
 

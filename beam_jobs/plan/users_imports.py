@@ -1,4 +1,4 @@
-"""The modules and packages that a formatter imports, found from its source with nothing run."""
+"""The modules and packages that a formatter or a stage imports, found from its source with nothing run."""
 
 import ast
 import sys

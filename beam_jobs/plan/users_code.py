@@ -1,4 +1,4 @@
-"""What a formatter depends on, as far as that can be known: modules, packages and data files."""
+"""What a formatter or a stage depends on, as far as that can be known: modules, packages and data files."""
 
 import glob
 import hashlib
@@ -6,21 +6,21 @@ import inspect
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 
-from beam_jobs.plan.formatter_imports import LIBRARY_FOLDERS, imports_of
-from beam_jobs.records.formatter import import_formatter, split_name
+from beam_jobs.plan.users_imports import LIBRARY_FOLDERS, imports_of
+from beam_jobs.records.formatter import import_users_code, split_name
 from shard_format import UsageError
 from shard_format.io import storage
 from shard_format.io.stored_json import digest
 
 _SYSTEM_FOLDERS = ("/dev/", "/etc/", "/proc/", "/run/", "/sys/", "/usr/lib/", "/usr/share/", "/var/run/")
 
-_Watched = tuple[str, bool]  # a formatter, and whether it is being imported
-_watched: ContextVar[_Watched | None] = ContextVar("the formatter that is running", default=None)
+_Watched = tuple[str, bool]  # a job's first formatter or stage, and whether they are being loaded
+_watched: ContextVar[_Watched | None] = ContextVar("the code that is running", default=None)
 # These are kept for the process, as a module is imported only once.
 _opened: dict[_Watched, set[str]] = defaultdict(set)
 _imported_here: set[str] = set()
@@ -28,7 +28,7 @@ _imported_here: set[str] = set()
 
 def source_digest(formatter: str) -> str | None:
     """Returns a hash of the text of the formatter's module, or None if it has none."""
-    module = inspect.getmodule(import_formatter(formatter))
+    module = inspect.getmodule(import_users_code(formatter))
     try:
         return digest(inspect.getsource(module)) if module else None
     except (OSError, TypeError):
@@ -36,20 +36,20 @@ def source_digest(formatter: str) -> str | None:
 
 
 def own_module(formatter: str) -> str:
-    """Returns the key of the formatter's own module among its dependencies."""
+    """Returns the key of the formatter's own module among the dependencies."""
     return f"module {split_name(formatter)[0]}"
 
 
-def dependencies(formatter: str, named_files: tuple[str, ...]) -> dict[str, str]:
-    """Returns a hash or a version for each thing that the formatter depends on, by a name that a message can show."""
-    module = split_name(formatter)[0]
-    found = dict(imports_of(module))
-    folder = os.path.dirname(getattr(sys.modules.get(module), "__file__", None) or "")
-    for path in filter(os.path.isfile, _opened[formatter, True] | _opened[formatter, False]):
+def dependencies(users_code: Sequence[str], named_files: tuple[str, ...]) -> dict[str, str]:
+    """Returns a hash or a version for each thing that the code depends on, by a name that a message can show."""
+    first, modules = users_code[0], [split_name(each)[0] for each in users_code]
+    found = {name: value for module in modules for name, value in imports_of(module)}
+    folder = os.path.dirname(getattr(sys.modules.get(modules[0]), "__file__", None) or "")
+    for path in filter(os.path.isfile, _opened[first, True] | _opened[first, False]):
         found[f"file {os.path.relpath(path, folder or None)}"] = _file_digest(path)
     # Which files a call opens depends on the records, but an import opens the same ones in every run.
-    on_import = sorted(map(os.path.basename, filter(os.path.isfile, _opened[formatter, True])))
-    if on_import or formatter in _imported_here:
+    on_import = sorted(map(os.path.basename, filter(os.path.isfile, _opened[first, True])))
+    if on_import or first in _imported_here:
         found["which files it reads on import"] = digest(on_import) if on_import else ""
     for pattern in named_files:
         found[f"file {pattern}"] = _pattern_digest(pattern)
@@ -57,14 +57,15 @@ def dependencies(formatter: str, named_files: tuple[str, ...]) -> dict[str, str]
 
 
 @contextmanager
-def watching_files(formatter: str | None, *, is_importing: bool) -> Iterator[None]:
-    """Notes the files that this thread reads meanwhile as the formatter's. Those that C code opens go unseen."""
-    if formatter:
+def watching_files(users_code: Sequence[str], *, is_importing: bool) -> Iterator[None]:
+    """Notes the files that this thread reads meanwhile as that code's. Those that C code opens go unseen."""
+    first = next(iter(users_code), None)
+    if first:
         _install_hook()
-        if is_importing and split_name(formatter)[0] not in sys.modules:
-            _imported_here.add(formatter)
-            _opened[formatter, True].clear()
-    token = _watched.set((formatter, is_importing) if formatter else None)
+        if is_importing and split_name(first)[0] not in sys.modules:
+            _imported_here.add(first)
+            _opened[first, True].clear()
+    token = _watched.set((first, is_importing) if first else None)
     try:
         yield
     finally:

@@ -68,12 +68,6 @@ class LikelyDuplicates(StrEnum):
     ADD = "add"
 
 
-class RuleSet(StrEnum):
-    GOPHER = "gopher"
-    REPETITION = "repetition"
-    FINEWEB = "fineweb"
-
-
 class Dedup(StrEnum):
     EXACT = "exact"
     NEAR = "near"

@@ -1,4 +1,4 @@
-"""Every setting of a job. The YAML keys, the flags and the Flex Template's parameters are all these fields."""
+"""The settings of a job, but for those that its stages declare. The YAML keys and the flags are these fields."""
 
 import codecs
 import datetime
@@ -7,26 +7,23 @@ from typing import Annotated
 
 from pydantic import (
     BaseModel,
-    BeforeValidator,
     ConfigDict,
     Field,
-    FiniteFloat,
     field_validator,
 )
 
-from beam_jobs.recipe.choices import (
+from beam_jobs.settings.choices import (
     Dedup,
     Engine,
     Format,
     LikelyDuplicates,
     Overlong,
     Packing,
-    RuleSet,
     TextUnit,
     TokenDtype,
     TrainOn,
 )
-from beam_jobs.recipe.fields import Arguments, Folders, Location, Locations, Names, as_mapping, as_names, setting
+from beam_jobs.settings.fields import Arguments, Folders, Location, Locations, Names, setting
 from shard_format.rows.kinds import Chats, Documents, Pairs, Prompts, Task
 
 _job = partial(setting, "job", in_identity=False)
@@ -34,19 +31,19 @@ _rows = partial(setting, "rows")
 _pretrain = partial(setting, "rows", only_for=(Documents,))
 _source = partial(setting, "input files")
 _curation = partial(setting, "curation")
-_formatter = partial(setting, "formatter")
+_formatter = partial(setting, "your own code")
 _chat = partial(setting, "chats", only_for=(Chats, Pairs, Prompts))
 
 
 class RecipeSettings(BaseModel):
     """Each field is checked alone here. `Recipe` checks their combinations."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True)
+    model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
-    input: Annotated[Locations, _job("A file, glob, folder, hf:NAME, tfds:NAME or dataset. May be repeated.")] = ()
-    output: Annotated[Location, _job("The dataset's folder, local, gs:// or s3://.")]
+    input: Annotated[Locations, _job("A file, glob, folder, hf:NAME, tfds:NAME or dataset.", each="PATTERN")] = ()
+    output: Annotated[Location, _job("The dataset's folder, local, gs:// or s3://.", value="DIR")]
     tokenizer: Annotated[
-        Location | None, _job("A Hugging Face name or folder, a SentencePiece model or a tiktoken file.")
+        Location | None, _job("A Hugging Face name or folder, a SentencePiece model or a tiktoken file.", value="NAME")
     ] = None
     tokenizer_revision: Annotated[str | None, _job("The branch, tag or commit of a Hugging Face tokenizer.")] = None
     tiktoken_encoding: Annotated[
@@ -60,7 +57,7 @@ class RecipeSettings(BaseModel):
         bool, _job("With --append, let a file that has changed take the place of its old version.")
     ] = False
     exclude_removed: Annotated[
-        Folders, _job("A dataset whose removed records must stay out of this one. May be repeated.")
+        Folders, _job("A dataset whose removed records must stay out of this one.", each="DIR")
     ] = ()
     likely_duplicates: Annotated[
         LikelyDuplicates, _job("What becomes of a file that looks like one that was added with no content hash.")
@@ -96,11 +93,6 @@ class RecipeSettings(BaseModel):
         float, Field(ge=0, lt=1), _rows("The share of records, chosen by hash, for OUTPUT/holdout.")
     ] = 0.0
     holdout_key: Annotated[str | None, _rows("A column that decides the holdout, to keep a site together.")] = None
-    holdout_rule: Annotated[
-        int | None,
-        Field(ge=1, le=3),
-        _rows("1 and 2 hold out what tokenmill 0.1 and 0.2 did. Default: the dataset's own, or 3.", in_identity=False),
-    ] = None
     block_bytes: Annotated[
         int | None, Field(ge=1, le=1 << 29), _rows("Input bytes for each shard. Default: 1 to 256 MiB.")
     ] = None
@@ -139,46 +131,30 @@ class RecipeSettings(BaseModel):
 
     id_column: Annotated[str | None, _curation("The column with each record's own id or URL, which is kept.")] = None
     where: Annotated[
-        str | None, Field(min_length=1), _curation("Keep only the records for which this SQL condition is true.")
+        str | None,
+        Field(min_length=1),
+        _curation("Keep only the records for which this SQL condition is true.", value="CONDITION"),
     ] = None
-    sample_fraction: Annotated[
-        float, Field(gt=0, le=1), _curation("The share of the records to keep, chosen by hash.")
-    ] = 1.0
-    quality: Annotated[
-        tuple[RuleSet, ...], BeforeValidator(as_names), _curation("Rules for English text: gopher,repetition,fineweb.")
-    ] = ()
-    quality_thresholds: Annotated[
-        dict[str, FiniteFloat | None],
-        BeforeValidator(as_mapping),
-        _curation('Other limits for those rules: {"min_words": 20}. null turns a rule off.'),
-    ] = {}
-    decontaminate: Annotated[
-        Locations,
-        _curation(
-            "Drop records that hold an item of the benchmark FILE[:COLUMN,...]. May be repeated.", in_identity=False
-        ),
-    ] = ()
-    decontaminate_threshold: Annotated[
-        float, Field(gt=0, le=1), _curation("The share of a long question or answer that a record must hold.")
-    ] = 0.3
     min_tokens: Annotated[int, Field(ge=0), _curation("Drop records with fewer tokens than this.")] = 0
     dedup: Annotated[Dedup | None, _curation("Keep only the first of equal or similar records, across appends.")] = None
     dedup_threshold: Annotated[
         float, Field(ge=0.5, le=1), _curation("The Jaccard similarity from which records are near duplicates.")
     ] = 0.8
     dedup_against: Annotated[
-        Folders, _curation("Drop what this dataset has, trained or held out. May be repeated.", in_identity=False)
+        Folders, _curation("Drop what this dataset has, trained or held out.", each="DIR", in_identity=False)
     ] = ()
 
     formatter: Annotated[
-        str | None, _formatter("Your own MODULE:FUNCTION, which edits, splits or drops each record.")
+        str | None,
+        _formatter("Your own MODULE:FUNCTION, which edits, splits or drops each record.", value="MODULE:FUNCTION"),
     ] = None
     formatter_args: Annotated[Arguments, _formatter("Keyword arguments for the formatter, as JSON.")] = {}
     formatter_files: Annotated[
-        Names, _formatter("The formatter's data files, folders or globs: A[,B...].", in_identity=False)
+        Names, _formatter("The data files, folders or globs of the formatter and stages: A[,B...].", in_identity=False)
     ] = ()
     accept_formatter: Annotated[
-        str | None, _formatter("Declares a change harmless, by the code in its refusal.", in_identity=False)
+        str | None,
+        _formatter("Declares a change to those harmless, by the code in its refusal.", value="CODE", in_identity=False),
     ] = None
 
     chat_template: Annotated[
@@ -187,7 +163,7 @@ class RecipeSettings(BaseModel):
     template_args: Annotated[Arguments, _chat('Variables for the template: {"enable_thinking": false}.')] = {}
     template_date: Annotated[datetime.date, _chat("The template's today.")] = datetime.date(2025, 1, 1)
     trust_content: Annotated[bool, _chat("Let special tokens spelled in messages become those tokens.")] = False
-    system: Annotated[str | None, _chat("A system turn for each chat that has none.")] = None
+    system: Annotated[str | None, _chat("A system turn for each chat that has none.", value="TEXT")] = None
     template_strings: Annotated[
         bool, _chat("Needed only to append to a dataset that 0.2 made with it.", only_for=(Pairs,))
     ] = False
@@ -225,8 +201,3 @@ class RecipeSettings(BaseModel):
     @classmethod
     def _one_json(cls, name: Format | None) -> Format | None:
         return Format.JSON if name is Format.JSONL else name  # the content tells the two apart
-
-    @field_validator("quality")
-    @classmethod
-    def _in_one_order(cls, names: tuple[RuleSet, ...]) -> tuple[RuleSet, ...]:
-        return tuple(name for name in RuleSet if name in names)

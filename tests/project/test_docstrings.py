@@ -1,17 +1,20 @@
-"""The reader's public docstrings: their examples run, and their `Args:` name the parameters."""
+"""The public docstrings: their examples run, and their `Args:` name the parameters."""
 
 import inspect
 import re
 import shutil
 import textwrap
 
+import apache_beam as beam
 import jax
 import pytest
 
+import beam_jobs
+from beam_jobs import Document, Dropped, Prepare, Recipe, launch, prepare
 from reader import BatchIterator, GrainPipelineBuilder, maxtext_adapter
 from reader.progress import Progress
 from reader.tracing import trace_state
-from tests.fixtures import documents
+from tests.fixtures import documents, write_jsonl
 
 METHODS = [
     method
@@ -20,6 +23,7 @@ METHODS = [
     if not name.startswith("_")
 ]
 FUNCTIONS = [*METHODS, GrainPipelineBuilder, trace_state, maxtext_adapter.create_data_iterator]
+FUNCTIONS += [prepare, launch, Prepare, Recipe, Recipe.load, Dropped, Document.drop]
 
 
 def section(documented, title):
@@ -27,21 +31,29 @@ def section(documented, title):
 
 
 @pytest.fixture(scope="module")
-def folder(web, mill, tmp_path_factory):
+def folder(web, mill, tokenizer, tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
     shutil.copytree(web, folder / "out/web")
     mill(documents(10, seed=1), output=folder / "out/code")
+    source = write_jsonl(folder / "a.jsonl", documents(10))
+    (folder / "recipe.yaml").write_text(
+        f"{{input: {source}, output: out/a, tokenizer: {tokenizer}, max_target_length: 64}}"
+    )
     return folder
 
 
-@pytest.mark.parametrize("documented", [each for each in (*FUNCTIONS, BatchIterator) if section(each, "Example")])
-def test_an_example_runs(documented, folder, monkeypatch):
+@pytest.mark.parametrize(
+    "documented", [each for each in (*FUNCTIONS, BatchIterator, Document) if section(each, "Example")]
+)
+def test_an_example_runs(documented, folder, tokenizer, monkeypatch):
     monkeypatch.chdir(folder)
     names = {"GrainPipelineBuilder": GrainPipelineBuilder, "trace_state": trace_state, "jax": jax}
-    exec(section(documented, "Example"), names)
+    names |= {"beam": beam, **{name: getattr(beam_jobs, name) for name in beam_jobs.__all__}}
+    exec(section(documented, "Example").replace("openai-community/gpt2", str(tokenizer)), names)
 
 
 def test_every_parameter_is_described():
     for function in FUNCTIONS:
         parameters = [name for name in inspect.signature(function).parameters if name != "self"]
+        parameters = ["settings"] if function is Recipe else parameters
         assert re.findall(r"(?m)^\**(\w+):", section(function, "Args")) == parameters, function

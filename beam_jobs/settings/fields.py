@@ -67,12 +67,25 @@ class FieldInfo(TypedDict):
     section: str  # of --help
     rows: bool  # whether the value itself is part of the job's identity
     tasks: list[Task]  # those that it applies to
+    value: str | None  # what --help calls its value
+    is_repeated: bool
 
 
 def setting(
-    section: str, description: str, *, in_identity: bool = True, only_for: tuple[type[RowKind], ...] = (RowKind,)
+    section: str,
+    description: str,
+    *,
+    in_identity: bool = True,
+    only_for: tuple[type[RowKind], ...] = (RowKind,),
+    value: str | None = None,
+    each: str | None = None,
 ) -> Any:
-    """Declares a field. `only_for` limits it to the tasks that write those kinds of row."""
+    """Declares a field. `only_for` limits it to some kinds of row. `each` is the `value` of a flag that may repeat."""
     tasks = [task for task in Task if isinstance(task.row_kind, only_for)]
-    info: Any = FieldInfo(section=section, rows=in_identity, tasks=tasks)
+    info: Any = FieldInfo(section=section, rows=in_identity, tasks=tasks, value=value or each, is_repeated=bool(each))
     return Field(description=description, json_schema_extra=info)
+
+
+def flag(name: str) -> str:
+    """Returns a field's flag: `max_target_length` gives `--max-target-length`."""
+    return "--" + name.replace("_", "-")

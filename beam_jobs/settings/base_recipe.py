@@ -1,26 +1,23 @@
-"""The recipe: one frozen description of a job, whose settings are checked together, and handed to each stage."""
+"""The recipe: one frozen description of a job, whose settings are checked together, and handed to each step."""
 
 import difflib
 import json
-import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import fields
 from typing import Any, Self, TypeVar, cast
 
 from pydantic import ValidationError, model_validator
 
-from beam_jobs.recipe.choices import Dedup, Overlong, Packing, TrainOn
-from beam_jobs.recipe.fields import FieldInfo, Input
-from beam_jobs.recipe.settings import RecipeSettings
+from beam_jobs.settings.choices import Dedup, Overlong, Packing, TrainOn
+from beam_jobs.settings.declared import RecipeSettings
+from beam_jobs.settings.fields import FieldInfo, Input, flag
 from shard_format import UsageError
-from shard_format.io.yaml_files import load_mapping
 
 NO_TEMPLATE = "none"
 Settings = TypeVar("Settings")
 _NEEDS = {
-    **dict.fromkeys(("formatter_args", "formatter_files", "accept_formatter"), "formatter"),
+    "formatter_args": "formatter",
     "holdout_key": "holdout_fraction",
-    "quality_thresholds": "quality",
     "fim_tokens": "fim_rate",
     "replace_changed": "append",
 }
@@ -31,19 +28,14 @@ _OF_AN_INPUT = (  # the settings that one input may have for itself
 )
 
 
-class Recipe(RecipeSettings):
-    """The settings of one job. An unknown key, a bad value or an impossible combination raises `UsageError`."""
+class BaseRecipe(RecipeSettings):
+    """A recipe but for its stages' settings. It is all that the steps below the stages know of one."""
 
     def __init__(self, **settings: Any) -> None:
         try:
             super().__init__(**settings)
         except ValidationError as error:
-            raise UsageError(*map(_explain, error.errors())) from None
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
-        """Reads a YAML recipe, local or remote. Keyword arguments override its keys."""
-        return cls(**load_mapping(path, "recipe") | overrides)
+            raise UsageError(*(_explain(problem, type(self).model_fields) for problem in error.errors())) from None
 
     @property
     def prompt_length(self) -> int | None:
@@ -59,24 +51,39 @@ class Recipe(RecipeSettings):
             own = self._with(each.settings).model_dump(mode="json", include=set(each.settings))
             yield each.path, json.dumps(own, sort_keys=True) if own else ""
 
-    def for_input(self, settings: str) -> "Recipe":
+    def for_input(self, settings: str) -> "BaseRecipe":
         """Returns the recipe as it applies to an input with these settings of its own."""
         return self._with(json.loads(settings)) if settings else self
 
-    def _with(self, settings: dict[str, Any]) -> "Recipe":
-        given = {name: getattr(self, name) for name in self.model_fields_set - {"input", "decontaminate"}}
-        return Recipe(**given | settings)
+    def _with(self, settings: dict[str, Any]) -> "BaseRecipe":
+        given = {name: getattr(self, name) for name in self.model_fields_set - {"input"}}
+        for name in given.keys() & dict(self._inputs_with_settings()).keys():
+            given[name] = [getattr(each, "path", each) for each in given[name]]
+        return type(self)(**given | settings)
+
+    def _inputs_with_settings(self) -> Iterator[tuple[str, Input]]:
+        """Yields each with the name of its field."""
+        for name, value in self:
+            if isinstance(value, tuple):
+                yield from ((name, each) for each in value if isinstance(each, Input))
+
+    @classmethod
+    def field_info(cls, name: str) -> FieldInfo:
+        return cast(FieldInfo, cls.model_fields[name].json_schema_extra)
 
     def select(self, kind: type[Settings], **others: Any) -> Settings:
-        """Builds one stage's settings: a dataclass whose fields are named as the recipe's are, or are `others`."""
+        """Builds one step's settings: a dataclass whose fields are named as the recipe's are, or are `others`."""
         names = [field.name for field in fields(cast(Any, kind)) if field.name not in others]
-        names = [name for name in names if name in Recipe.model_fields]
+        names = [name for name in names if name in type(self).model_fields]
         return kind(**{name: getattr(self, name) for name in names}, **others)
+
+    def first_given(self, *names: str) -> str | None:
+        return next((name for name in names if getattr(self, name)), None)
 
     def row_settings(self) -> dict[str, Any]:
         """Returns the settings that change rows. Defaults are left out, so a new setting keeps old fingerprints."""
         changed = self.model_dump(mode="json", exclude_defaults=True)
-        return {name: value for name, value in changed.items() if field_info(name)["rows"]}
+        return {name: value for name, value in changed.items() if self.field_info(name)["rows"]}
 
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:
@@ -89,7 +96,7 @@ class Recipe(RecipeSettings):
         kind = self.task.row_kind
         length = self.max_target_length
         for name in self.model_dump(exclude_defaults=True):
-            tasks = field_info(name)["tasks"]
+            tasks = self.field_info(name)["tasks"]
             if self.task not in tasks:
                 yield f"{flag(name)} applies to --task {' or '.join(tasks)}, not {self.task}."
         if self.packing is Packing.CONCAT and not kind.holds_documents:
@@ -106,16 +113,11 @@ class Recipe(RecipeSettings):
             yield "--expand-turns trains one turn an example, so --train-on must stay assistant."
         if self.overlong is Overlong.WINDOWS and (kind.roles or self.train_on is TrainOn.EVERYTHING):
             yield "--overlong windows trains the assistant's turns of --task sft, and neither pairs nor everything."
-        if self.dedup_threshold != Recipe.model_fields["dedup_threshold"].default and self.dedup is not Dedup.NEAR:
+        if self.dedup_threshold != BaseRecipe.model_fields["dedup_threshold"].default and self.dedup is not Dedup.NEAR:
             yield "--dedup-threshold needs --dedup near."
-        if (
-            self.decontaminate_threshold != Recipe.model_fields["decontaminate_threshold"].default
-            and not self.decontaminate
-        ):
-            yield "--decontaminate-threshold needs --decontaminate."
         if self.fim_tokens and len(set(self.fim_tokens)) != 3:
             yield "--fim-tokens takes three different tokens: PREFIX,SUFFIX,MIDDLE."
-        for each in (each for each in (*self.input, *self.decontaminate) if isinstance(each, Input)):
+        for _, each in self._inputs_with_settings():
             for name in each.settings.keys() - set(_OF_AN_INPUT):
                 yield f"The input {each.path} cannot have `{name}`. Its own keys may be: {', '.join(_OF_AN_INPUT)}."
             try:
@@ -129,17 +131,7 @@ class Recipe(RecipeSettings):
                 yield f"{flag(name)} needs {flag(needed)}."
 
 
-def field_info(name: str) -> FieldInfo:
-    """Returns a field's section, whether it is part of the identity, and the tasks that it applies to."""
-    return cast(FieldInfo, Recipe.model_fields[name].json_schema_extra)
-
-
-def flag(name: str) -> str:
-    """Returns a field's flag: `max_target_length` gives `--max-target-length`."""
-    return "--" + name.replace("_", "-")
-
-
-def _explain(problem: Any) -> str:
+def _explain(problem: Any, names: Collection[str]) -> str:
     """Turns one of pydantic's errors into a sentence that names the flag."""
     cause: str = problem["msg"].removeprefix("Value error, ")
     if not problem["loc"]:
@@ -151,7 +143,7 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "missing":
         return f"{flag(name)} is required, as a flag or as `{name}` in the recipe."
     if problem["type"] == "extra_forbidden":
-        similar = difflib.get_close_matches(name, Recipe.model_fields, 1)
+        similar = difflib.get_close_matches(name, names, 1)
         hint = f" Did you mean `{similar[0]}`?" if similar else ""
-        return f"The recipe has no key `{name}`.{hint} The keys are: {', '.join(Recipe.model_fields)}."
+        return f"The recipe has no key `{name}`.{hint} The keys are: {', '.join(names)}."
     return f"{flag(name)} cannot be {problem['input']!r}: {cause[0].lower()}{cause[1:]}."

@@ -1,0 +1,37 @@
+"""`--sample-fraction`: keeps the documents whose hashes are lowest, so a smaller sample is part of a larger."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from beam_jobs.curation.chance import SAMPLE_SEED, share_by_hash
+from beam_jobs.document import Document
+from beam_jobs.settings.base_recipe import BaseRecipe
+from beam_jobs.settings.fields import setting
+from beam_jobs.stage import Assets, Curate, Stage
+from shard_format.rules import SAMPLE_BY_ESSENCE, Rules
+from shard_format.tally import Tally
+
+
+class Sample(Stage):
+    sample_fraction: Annotated[
+        float, Field(gt=0, le=1), setting("curation", "The share of the records to keep, chosen by hash.")
+    ] = 1.0
+
+    edits = False
+
+    def assets(self, recipe: BaseRecipe, remarks: Tally) -> Assets:
+        return Assets(identity={"hashes": SAMPLE_BY_ESSENCE if recipe.task.row_kind.holds_documents else 1})
+
+    def load(self, assets: bytes, rules: Rules) -> Curate:
+        def hashed(document: Document) -> bytes:
+            if rules.hashes == SAMPLE_BY_ESSENCE:
+                return document.essence().to_bytes(8, "little")
+            return document.example.content()
+
+        def curate(documents: list[Document]) -> None:
+            for document in documents:
+                if share_by_hash(hashed(document), SAMPLE_SEED) >= self.sample_fraction:
+                    document.drop("outside --sample-fraction")
+
+        return curate

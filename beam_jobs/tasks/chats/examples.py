@@ -1,0 +1,151 @@
+"""Chats and pairs as examples: what is hashed of them, what curation reads, and what a stage may edit."""
+
+import copy
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import orjson
+
+from beam_jobs.bad_records import BadRecord, bad_encoding
+from beam_jobs.chat.messages import ASSISTANT, SETTING_ROLES, Chat, Message, said_in
+from beam_jobs.chat.opening import opening_question
+from beam_jobs.chat.records.pairs import Pair
+from beam_jobs.document import Example, Wording
+from beam_jobs.sources.columns import as_text, spelled
+from shard_format.reasons import Rejection
+
+_ROLES = (*SETTING_ROLES, "user", ASSISTANT, "tool")
+
+
+class Conversation(Example):
+    """A subclass has a chat or a pair as its `value`."""
+
+    __slots__ = ()
+    value: Any
+
+    def chats(self) -> list[Chat]:
+        raise NotImplementedError
+
+    def answers(self) -> list[list[Message]]:
+        """Returns the turns of each answer that sets it apart from others with the same start."""
+        raise NotImplementedError
+
+    def content(self) -> bytes:
+        chats = [(chat.messages, chat.tools, chat.is_strings, chat.variables) for chat in self.chats()]
+        return json.dumps(chats, sort_keys=True, default=str).encode()
+
+    def measured(self) -> bytes:
+        """Returns the bytes that stand for it in the block's size, and under the holdout's first rule."""
+        try:
+            options = orjson.OPT_NON_STR_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS
+            return orjson.dumps(self.value, default=_hashed_fields, option=options)
+        except TypeError as error:
+            if "surrogate" in str(error):
+                raise bad_encoding("a message has a bad byte or a lone surrogate") from None
+            return ascii(self.value).encode()  # a number past 64 bits
+
+    def saved(self) -> bytes:
+        return json.dumps(
+            self.value, default=lambda each: vars(each) if type(each) in (Chat, Pair) else str(each)
+        ).encode()
+
+    def tested_text(self) -> str:
+        return opening_question(self.chats())
+
+    def second_rule_text(self, measured: str | bytes) -> str:
+        """Returns the turns' words. Layouts differ in their roles, white space, system turns and reasoning."""
+        messages = [message for chat in self.chats() for message in chat.messages]
+        turns = [message["content"] for message in messages if message["role"] not in SETTING_ROLES]
+        spoken = "".join(turn.rpartition("</think>")[2] for turn in turns)
+        return "".join(spoken.split())
+
+    def wording(self) -> Wording:
+        turns = self.turns()
+        spoken = [turn for turn in turns if turn["role"] not in SETTING_ROLES]
+        text = said_in(spoken)
+        setting = said_in(turn for turn in turns if turn["role"] in SETTING_ROLES)
+        subject = setting if len(setting) > len(text) else ""  # as where the system turn holds a document to work on
+        chat = self.chats()[0]
+        return Wording(
+            text,
+            (subject, *map(said_in, self.answers())),
+            setting,
+            prompt=tuple(turn["content"] for turn in spoken if turn["role"] != ASSISTANT),
+            answers=said_in(turn for turn in spoken if turn["role"] == ASSISTANT),
+            form=spelled(
+                [[(turn["role"], turn.get("weight", 1)) for turn in spoken], chat.tools or None, chat.variables]
+            ),
+        )
+
+    def edited(self) -> Self:
+        for turn in self.turns():
+            if not isinstance(turn, dict) or turn.get("role") not in _ROLES:
+                raise BadRecord(Rejection.UNKNOWN_ROLE, f"each turn is a dict whose `role` is {' or '.join(_ROLES)}")
+            as_text(turn.get("content"), "content")
+        self.measured()
+        return self
+
+
+@dataclass(slots=True)
+class ChatExample(Conversation):
+    value: Chat
+
+    @classmethod
+    def restored(cls, saved: bytes) -> "ChatExample":
+        return cls(Chat(**json.loads(saved)))
+
+    def chats(self) -> list[Chat]:
+        return [self.value]
+
+    def turns(self) -> list[Message]:
+        return self.value.messages
+
+    def answers(self) -> list[list[Message]]:
+        return [[turn for turn in self.value.messages if turn["role"] == ASSISTANT][-1:]]
+
+    def with_turns(self, turns: Sequence[Message]) -> "ChatExample":
+        return ChatExample(replace(self.value, messages=list(turns)))
+
+    def editable(self) -> "ChatExample":
+        return self.with_turns(copy.deepcopy(self.value.messages))
+
+    def edited(self) -> "ChatExample":
+        """Only a prompt and its completion can be joined with no template."""
+        Conversation.edited(self)
+        is_plain = [turn["role"] for turn in self.turns()] in (["user"], ["user", ASSISTANT])
+        return self if is_plain or not self.value.is_strings else ChatExample(replace(self.value, is_strings=False))
+
+
+@dataclass(slots=True)
+class PairExample(Conversation):
+    value: Pair
+
+    @classmethod
+    def restored(cls, saved: bytes) -> "PairExample":
+        fields = json.loads(saved)
+        return cls(Pair(Chat(**fields["chosen"]), Chat(**fields["rejected"]), fields["shared"]))
+
+    def chats(self) -> list[Chat]:
+        return [self.value.chosen, self.value.rejected]
+
+    def turns(self) -> tuple[Message, ...]:
+        """A tuple, as no turn can be added or taken out."""
+        return (*self.value.chosen.messages, *self.value.rejected.messages[self.value.shared :])
+
+    def answers(self) -> list[list[Message]]:
+        return [chat.messages[self.value.shared :] for chat in self.chats()]
+
+    def editable(self) -> "PairExample":
+        """Both sides get the very same turns for their prompt, so that an edit reaches both."""
+        pair = self.value
+        chosen, rejected = (copy.deepcopy(chat.messages) for chat in self.chats())
+        rejected[: pair.shared] = chosen[: pair.shared]
+        return PairExample(
+            Pair(replace(pair.chosen, messages=chosen), replace(pair.rejected, messages=rejected), pair.shared)
+        )
+
+
+def _hashed_fields(value: Any) -> Any:
+    return value.hashed_fields() if hasattr(value, "hashed_fields") else str(value)
