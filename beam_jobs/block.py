@@ -89,7 +89,7 @@ class Block:
     rejects: list[Reject] = field(default_factory=list)
     drops: list[DroppedRecord] = field(default_factory=list)
     first_pass: tuple[Attachment, ...] | None = None  # its share of its unit's
-    moved: set[int] = field(default_factory=set)  # its lots that are on the other side: see `corrections/sides.py`
+    moved: set[int] = field(default_factory=set)  # its lots that are on the other side: see `old_versions.py`
     # These are of the documents that reached the tokenizer.
     hashes: Hashes | None = None
     ids: dict[Place, RecordId] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""Two hashes of each example, stored beside its shard, so that its copies can be found with no other shard read.
+"""Two hashes of each example, stored beside its shard so that its copies can be found, and choices made by hash.
 
 One is of its exact content, for removals. The other is its *essence*: a hash of what a model would be tested on, which
 is a document's text or a chat's opening question, whatever its case and spacing. That decides its side of the holdout.
@@ -21,6 +21,9 @@ _FEW = 4  # characters that are quicker to replace one by one
 _ASCII = bytes(range(128))
 _SPACES = bytes(each for each in _ASCII if chr(each).isspace())
 _LOWER_CASE = bytes(range(256)).lower()
+# Each use has its own seed, or a sample would take just the documents that are rearranged.
+SAMPLE_SEED = 1
+FIM_SEEDS = range(2, 6)  # whether, in which order, and the two cuts
 
 
 def hash_of(content: bytes) -> int:
@@ -108,3 +111,8 @@ class Hashes:
     def at(self, places: Collection[Place]) -> dict[Place, int]:
         """Returns the examples' own hashes, for those of the places that it has."""
         return dict(self.all_at(places))
+
+
+def share_by_hash(content: bytes, seed: int) -> float:
+    """Returns a number from 0 to 1 that looks random, and depends only on the content and the seed."""
+    return (xxhash.xxh3_64_intdigest(content, seed) >> 11) / (1 << 53)

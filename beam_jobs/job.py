@@ -54,7 +54,7 @@ class Job:
     is_correction: bool = False  # it replaces files, or reads the orphans of an earlier replacement again
     has_removals: bool = False  # whether it must leave out any record that was removed
     knows_old_versions: bool = False  # whether its workers must know what the replaced files held
-    has_moved_lots: bool = False  # whether they must load those: see `snapshots/corrections/sides.py`
+    has_moved_lots: bool = False  # whether they must load those: see `snapshots/corrections/old_versions.py`
     # Those of --dedup-against by their folders, each with its id and its snapshot at launch.
     other_datasets: dict[str, tuple[str, int]] = field(default_factory=dict)
     began_with_0_2: bool = False  # whether the dataset's first rows are from 0.2 or before

@@ -20,18 +20,17 @@ from beam_jobs.output.rejects import BadRecordBudget
 from beam_jobs.output.write import write_block, write_scan
 from beam_jobs.packing import pack
 from beam_jobs.packing.budgets import Budgets
-from beam_jobs.records.extraction import Extraction, encoded_column
+from beam_jobs.records.extraction import Extraction, RawHasher, encoded_column
 from beam_jobs.records.formatter import record_formatter
 from beam_jobs.records.gathering import Gatherer, Pieces, Stream, empty_block
 from beam_jobs.records.holdout import Holdout
 from beam_jobs.records.kept_columns import KeptColumns, values_hash
-from beam_jobs.records.raw_hashes import RawHasher
 from beam_jobs.records.saved_documents import as_saved, from_saved
 from beam_jobs.records.unit_reader import UnitReader
 from beam_jobs.records.usage import Usage
 from beam_jobs.settings.choices import Engine
-from beam_jobs.snapshots.corrections.sides import load_moved_lots
-from beam_jobs.snapshots.removal.past import Past
+from beam_jobs.snapshots.corrections.old_versions import load_moved_lots
+from beam_jobs.snapshots.removal.keeping_out import Past
 from beam_jobs.snapshots.removal.removals import JobRemovals, Removals
 from beam_jobs.sources.discovery.file_names import split_of
 from beam_jobs.sources.marked_records import is_for_training

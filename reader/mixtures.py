@@ -16,8 +16,8 @@ from reader.sources import Source
 from shard_format import UsageError
 from shard_format.io import storage
 from shard_format.manifest import HOLDOUT
+from shard_format.saved_tokenizer import CHAT_TEMPLATE
 from shard_format.tally import Count
-from shard_format.tokenizer_files import CHAT_TEMPLATE
 
 Weights = Mapping[Any, float]  # by path
 

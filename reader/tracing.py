@@ -18,9 +18,9 @@ from shard_format import UsageError
 from shard_format.arithmetic import Array
 from shard_format.rows.inspecting import segments_of_rows
 from shard_format.rows.places import Place
+from shard_format.saved_tokenizer import TokenizerModel
 from shard_format.snapshot import Snapshot
 from shard_format.tables.attachments import RecordId
-from shard_format.tokenizer_models import TokenizerModel
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,11 @@ from shard_format.io import storage
 from shard_format.io.shard_readers import LocalShard, RemoteShard, RowReader, whole_shard
 from shard_format.manifest import HOLDOUT, Manifest, Table, check_paths, load_manifest, newest_number
 from shard_format.rows.places import Place
+from shard_format.saved_tokenizer import MODELS, TokenizerModel, read_tokenizer
 from shard_format.tables.attachments import Attachment, Kind, RecordId, attachments_of_kind, load_ids
 from shard_format.tables.inputs import InputEntry, from_table
 from shard_format.tables.shards import Shard, decode_index, index_digest, indexed_shard
 from shard_format.tally import Count
-from shard_format.tokenizer_files import read_tokenizer
-from shard_format.tokenizer_models import MODELS, TokenizerModel
 
 
 @dataclass(frozen=True, eq=False)

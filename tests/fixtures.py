@@ -21,9 +21,9 @@ from beam_jobs import Recipe
 from beam_jobs.dry_run.preview import Preview
 from beam_jobs.plan import resolve
 from reader import GrainPipelineBuilder
+from shard_format.saved_tokenizer import MODELS
 from shard_format.snapshot import Snapshot
 from shard_format.tally import Group
-from shard_format.tokenizer_models import MODELS
 from tokenmill.views.summary import figures, sample_text
 
 ROOT = Path(__file__).parent.parent

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from beam_jobs.curation.chance import SAMPLE_SEED, share_by_hash
 from beam_jobs.document import Document
+from beam_jobs.hashes import SAMPLE_SEED, share_by_hash
 from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.settings.fields import setting
 from beam_jobs.stage import Assets, Curate, Stage

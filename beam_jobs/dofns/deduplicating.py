@@ -11,7 +11,7 @@ from beam_jobs.block import Block, DocumentBlock, Unit
 from beam_jobs.curation.dedup import buckets
 from beam_jobs.curation.dedup.sheets import ROW_BITS, BlockSignatures
 from beam_jobs.curation.dedup.signatures import DuplicateRule
-from beam_jobs.dofns.base import JobFn
+from beam_jobs.dofns.preparing import JobFn
 from beam_jobs.job import Job
 from beam_jobs.output.failures import reporting_failure, stop_if_failed
 from beam_jobs.plan.second_pass import FirstPass

@@ -15,8 +15,8 @@ from beam_jobs.maintain.findings import CodeNotNamed
 from beam_jobs.plan.append.stored_sources import StoredSources, job_of
 from beam_jobs.settings.choices import Engine
 from beam_jobs.snapshots.access import changing
-from beam_jobs.snapshots.arrangements import arranged, arrangement_of
-from beam_jobs.snapshots.corrections.sides import lots_in
+from beam_jobs.snapshots.corrections.old_versions import lots_in
+from beam_jobs.snapshots.editing import arranged, arrangement_of
 from beam_jobs.snapshots.removal.removals import Removals
 from beam_jobs.snapshots.search.lookup import StoredBlock
 from beam_jobs.sources.discovery.file_choice import ALL_SPLITS

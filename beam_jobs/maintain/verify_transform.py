@@ -6,7 +6,7 @@ from typing import Any
 import apache_beam as beam
 from apache_beam.metrics import Metrics
 
-from beam_jobs.dofns.base import METRICS_NAMESPACE
+from beam_jobs.dofns.preparing import METRICS_NAMESPACE
 from beam_jobs.maintain.checks import ShardChecker
 from beam_jobs.maintain.findings import Findings
 from beam_jobs.output.failures import reporting_failure

@@ -1,19 +1,22 @@
-"""Writes what a pass makes of one block, and then its receipt."""
+"""Writes what a pass makes of one block, and then its receipt, with the counts that the summary and the report need."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from beam_jobs.block import Block, Reject, RowBlock
 from beam_jobs.job import ROWS_VERSION
-from beam_jobs.output.receipts import NewReceipt, Receipt, load_receipt, save_receipt
-from beam_jobs.output.statistics import count_block, count_drops, count_pieces
+from beam_jobs.output.receipts import NewReceipt, PieceCounts, Receipt, load_receipt, save_receipt
 from shard_format.manifest import TokenizerInfo
+from shard_format.reasons import stage_of
 from shard_format.rows.layout import Layout
-from shard_format.rows.places import places_in
+from shard_format.rows.places import pieces_in, pieces_of_records, places_in
+from shard_format.rows.segments import TOKENS
 from shard_format.tables import attachments
 from shard_format.tables.attachments import Attachment, Kind, attachments_of_kind
 from shard_format.tables.shards import write_shard
+from shard_format.tally import Count, Tally
 
 
 def write_block(block: RowBlock, rows: list[bytes], folder: str, layout: Layout, info: TokenizerInfo) -> NewReceipt:
@@ -62,3 +65,45 @@ def _lists_of(block: RowBlock) -> dict[Kind, Any]:
 def _attach(block: Block, folder: str, contents: dict[Kind, Any]) -> list[Attachment]:
     with_entries = {kind: entries for kind, entries in contents.items() if len(entries)}
     return [attachments.save(folder, block.unit, block.number, kind, entries) for kind, entries in with_entries.items()]
+
+
+def count_block(block: RowBlock, layout: Layout, info: TokenizerInfo) -> Tally:
+    """Returns the block's tally, with the counts of its rows added."""
+    chunks = block.chunks
+    tokens = chunks.values[TOKENS]
+    lengths = chunks.segments["length"].astype(np.int64)
+    tally = block.tally.copy()
+    tally[Count.ROWS] = len(block.bounds) - 1
+    tally[Count.SEGMENTS] = len(lengths)
+    tally[Count.TOKENS] = int(lengths.sum())
+    # Counted from the segments, not from what the stages said: the commit checks one against the other.
+    tally[Count.RECORDS_KEPT] = len(pieces_of_records(chunks.segments))
+    tally[Count.TOKENS_TRAINED] = layout.row_kind.count_trained(chunks)
+    if info.unk_id not in (None, info.eos_id, info.bos_id):
+        tally[Count.TOKENS_UNKNOWN] = chunks.count(tokens == info.unk_id)
+    if info.bos_id is not None:
+        starts = chunks.starts[(chunks.segments["offset"] == 0) & (lengths > 1)]
+        has_two_bos = (tokens[starts] == info.bos_id) & (tokens[starts + 1] == info.bos_id)
+        tally[Count.EXAMPLES_WITH_TWO_BOS] = int(has_two_bos.sum())
+    tally[Count.EXAMPLES_WITHOUT_EOS] = layout.row_kind.count_unended(chunks, info.eos_id)
+    return tally
+
+
+def count_pieces(block: RowBlock) -> list[PieceCounts]:
+    """Returns the counts of each piece that ends in the block, or has a record in it."""
+    segments = block.chunks.segments
+    records_kept = np.bincount(pieces_of_records(segments), minlength=len(block.pieces))
+    tokens = np.bincount(pieces_in(segments), weights=segments["length"], minlength=len(block.pieces))
+    touched = sorted({*block.positions, *np.flatnonzero(records_kept).tolist()})
+    return [
+        PieceCounts(piece, block.positions.get(piece, 0), int(records_kept[piece]), int(tokens[piece]))
+        for piece in touched
+    ]
+
+
+def count_drops(block: RowBlock) -> list[tuple[int, str, int]]:
+    """Returns how many of each piece's records each stage dropped."""
+    counts: Counter[tuple[int, str]] = Counter()
+    for (piece, reason), count in Counter((drop.place.piece, drop.reason) for drop in block.drops).items():
+        counts[piece, stage_of(reason)] += count
+    return sorted((piece, stage, count) for (piece, stage), count in counts.items())

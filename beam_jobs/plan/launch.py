@@ -6,16 +6,15 @@ from dataclasses import dataclass, replace
 from beam_jobs.curation.curator import save_assets
 from beam_jobs.job import Job
 from beam_jobs.plan.append.exclusion import excluded_removals
-from beam_jobs.plan.append.existing import continuing
+from beam_jobs.plan.append.existing import continuing, pending_files, save_new_files
 from beam_jobs.plan.append.known_files import InputDiff
-from beam_jobs.plan.append.pending import pending_files, save_new_files
 from beam_jobs.plan.append.revival import Revivals
 from beam_jobs.plan.append.stored_sources import StoredSources
 from beam_jobs.plan.resolve import resolve
 from beam_jobs.recipe import Recipe
 from beam_jobs.snapshots.access import finish_killed_commands
+from beam_jobs.snapshots.corrections.old_versions import moved_lots, save_moved_lots
 from beam_jobs.snapshots.corrections.orphans import Orphans
-from beam_jobs.snapshots.corrections.sides import moved_lots, save_moved_lots
 from beam_jobs.snapshots.removal.removals import JobRemovals, Removals
 from beam_jobs.snapshots.removal.remove import remove_matching
 from beam_jobs.sources.discovery.listing import input_files

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from beam_jobs.curation.stages import stages_of
 from beam_jobs.job import ALGORITHMS_VERSION, ROWS_OF_0_2, Job
-from beam_jobs.plan.dataset_inputs import from_datasets
 from beam_jobs.plan.other_datasets import open_others, with_implied_dedup
-from beam_jobs.plan.preflight import first_sample
+from beam_jobs.plan.preflight import first_sample, from_datasets
 from beam_jobs.plan.side_columns import SideColumns, check_kept_names
 from beam_jobs.plan.unused_settings import unused_settings
 from beam_jobs.plan.users_code import dependencies, own_module, source_digest, watching_files
@@ -33,10 +32,10 @@ from shard_format.io.stored_json import digest
 from shard_format.manifest import TokenizerInfo, load_manifest
 from shard_format.rows.layout import LOSS_MASK, Layout, token_column
 from shard_format.rules import NEWEST_RULE, SECOND_RULE, WHOLE_PAIRS
+from shard_format.saved_tokenizer import CHAT_TEMPLATE
 from shard_format.snapshot import Snapshot
 from shard_format.tables.inputs import Piece
 from shard_format.tally import Group, Tally
-from shard_format.tokenizer_files import CHAT_TEMPLATE
 
 
 class Resolution(NamedTuple):

@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.settings.choices import ARCHIVES, TEXT_FORMATS, Format, Packing
 from shard_format.manifest import TokenizerInfo
+from shard_format.saved_tokenizer import CHAT_TEMPLATE, HuggingFaceModel, TiktokenModel
 from shard_format.tables.inputs import Piece
-from shard_format.tokenizer_files import CHAT_TEMPLATE
-from shard_format.tokenizer_models import HuggingFaceModel, TiktokenModel
 
 _TABLES = {Format.CSV, Format.TSV}
 _FORMATS_THAT_USE = {

@@ -8,13 +8,12 @@ from beam_jobs.job import MAIN, Job
 from beam_jobs.output.plan_files import base_of, load_plan, load_unit, save_plan
 from beam_jobs.output.receipts import FinishedBlocks
 from beam_jobs.plan.append.corrected_sides import lots_to_move
-from beam_jobs.plan.append.pending import new_files
+from beam_jobs.plan.append.existing import new_files
 from beam_jobs.plan.append.revival import Revivals
 from beam_jobs.plan.append.stored_sources import StoredSources
 from beam_jobs.plan.units import Sizing, plan_units, total_data_bytes
-from beam_jobs.snapshots.corrections.old_versions import OldVersions
+from beam_jobs.snapshots.corrections.old_versions import OldVersions, save_moved_lots
 from beam_jobs.snapshots.corrections.orphans import Orphans
-from beam_jobs.snapshots.corrections.sides import save_moved_lots
 from beam_jobs.snapshots.removal.removals import JobRemovals
 from beam_jobs.sources.reading import ReadingOf
 from shard_format import UsageError

@@ -1,21 +1,52 @@
-"""What one file's records get on their way to the tokenizer: an id, an example, a side of the holdout, payloads."""
+"""What one file's records get on their way to the tokenizer: an id, hashes, an example, a side, and payloads."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from beam_jobs.bad_records import BadRecord, Dropped, too_large
 from beam_jobs.document import Document, Extractor
-from beam_jobs.hashes import hash_of
+from beam_jobs.hashes import as_raw, hash_of
 from beam_jobs.records.holdout import Holdout
 from beam_jobs.records.kept_columns import kept_value
-from beam_jobs.records.raw_hashes import RawHasher
-from beam_jobs.sources.columns import Record, record_id
+from beam_jobs.sources.columns import Record, record_id, spelled
 from beam_jobs.sources.formats.prepared import StoredDocument
 from beam_jobs.sources.marked_records import is_for_evaluation
 from shard_format.reasons import Drop, Note, Rejection
 from shard_format.rows.payloads.payload import Payload
 from shard_format.tally import Count, Tally
+
+_LONGEST_LABEL = 16
+
+
+@dataclass(frozen=True)
+class RawHasher:
+    extractor: Extractor  # as the task would take it with no formatter
+    id_column: str | None
+    tested_columns: Collection[str]  # by --where
+
+    def __call__(self, record: Any) -> tuple[int, ...]:
+        """Returns the hash of the whole record, and then that of its example if the task can read one.
+
+        Copies may differ in their ids, and in the scores and labels for which --where drops one and keeps another.
+        """
+        if not isinstance(record, dict):
+            return ()
+        content = b""
+        with suppress(BadRecord, Dropped):
+            content = self.extractor(record)[0].content()
+        whole = hash_of(content + spelled(self._rest(record, "")))
+        return (whole, as_raw(hash_of(content))) if content else (whole,)
+
+    def _rest(self, record: Record, prefix: str) -> Record:
+        rest = {}
+        for key, value in record.items():
+            name = f"{prefix}{key}"
+            is_a_label = isinstance(value, int | float) or (isinstance(value, str) and len(value) <= _LONGEST_LABEL)
+            if value is not None and name != self.id_column and not (is_a_label and name in self.tested_columns):
+                rest[key] = self._rest(value, f"{name}.") if isinstance(value, dict) else value
+        return rest
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,11 @@
-"""What a Dataflow job needs beyond its graph: this package on the workers, and one busy thread for each core."""
+"""What a Dataflow job needs beyond its graph: the running code as a wheel, and one busy thread for each process."""
+
+import atexit
+import importlib.util
+import shutil
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
 
 from apache_beam.options.pipeline_options import (
     DebugOptions,
@@ -7,12 +14,37 @@ from apache_beam.options.pipeline_options import (
     SetupOptions,
     WorkerOptions,
 )
+from wheel.wheelfile import WheelFile
 
-from beam_jobs.job import Job
-from beam_jobs.runners.worker_wheel import worker_wheel
+from beam_jobs.job import OUR_PACKAGES, Job
 from shard_format import UsageError
 
 _MACHINE = "n2-standard-8"  # 4 GiB a core, which holds the largest block
+# These could change a row, so workers get the launcher's versions.
+_PINNED = ("array-record", "duckdb", "fastokens", "gigatoken", "jinja2", "sentencepiece", "tiktoken", "tokenizers")
+_FLOATING = (
+    "ahocorasick-rs",
+    "backports.zstd",
+    "cramjam",
+    "fsspec",
+    "gcsfs",
+    "google-crc32c",
+    "isal",
+    "msgspec",
+    "orjson",
+    "pydantic>=2.11",
+    "pyyaml",
+    "regex",
+    "tqdm",
+    "warcio",
+    "xxhash",
+)
+_IF_INSTALLED = {
+    "huggingface_hub": ["huggingface-hub"],
+    "s3fs": ["s3fs"],
+    "datasets": ["datasets"],
+    "tensorflow_datasets": ["tensorflow-datasets", "importlib-resources"],
+}
 
 
 def configure(options: PipelineOptions, job: Job | None) -> None:
@@ -35,3 +67,33 @@ def _refuse_local_paths(job: Job) -> None:
     for path in (job.root, *(path for path, _ in job.recipe.inputs())):
         if path.startswith("/"):
             raise UsageError(f"Dataflow's workers cannot reach the local path {path}. Use gs://.")
+
+
+def worker_wheel() -> Path:
+    """Returns a wheel of the code, be it a checkout or an installed package. It is deleted when this process exits."""
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    release = version("tokenmill")
+    metadata = ["Metadata-Version: 2.1", "Name: tokenmill", f"Version: {release}"]
+    metadata += [f"Requires-Dist: {requirement}" for requirement in _requirements()]
+    code_root = Path(__file__).parents[2]
+    path = folder / f"tokenmill-{release}-py3-none-any.whl"
+    with WheelFile(path, "w") as wheel:
+        for package in OUR_PACKAGES:
+            for file in sorted((code_root / package).rglob("*.py")):
+                wheel.write(str(file), str(file.relative_to(code_root)))
+        wheel.writestr(f"{wheel.dist_info_path}/METADATA", "\n".join(metadata) + "\n")
+        wheel.writestr(
+            f"{wheel.dist_info_path}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+        )
+    return path
+
+
+def _requirements() -> list[str]:
+    """Returns only what workers import: neither JAX nor transformers."""
+    requirements = [f"{name}=={version(name)}" for name in _PINNED]
+    requirements += _FLOATING
+    for module, extra in _IF_INSTALLED.items():
+        if importlib.util.find_spec(module):
+            requirements += extra
+    return requirements

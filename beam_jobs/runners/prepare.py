@@ -13,7 +13,6 @@ from beam_jobs.plan.launch import check
 from beam_jobs.plan.units import Sizing, total_data_bytes
 from beam_jobs.recipe import Recipe
 from beam_jobs.runners.choice import ForkedWorkers, open_runner
-from beam_jobs.runners.progress import progress_bar
 from beam_jobs.sources.discovery.listing import input_files
 from beam_jobs.tokenizer.huggingface import Fetcher
 from shard_format import DataError
@@ -87,7 +86,7 @@ def _import_the_pipeline() -> None:
 
 
 def _run(job: Job, pipeline: Any, submit_only: bool) -> Outcome:
-    from beam_jobs.runners.waiting import job_server_failure, wait_or_cancel
+    from beam_jobs.runners.waiting import job_server_failure, progress_bar, wait_or_cancel
     from beam_jobs.transforms import Prepare
 
     pipeline | Prepare(job)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from beam_jobs.snapshots.commit import is_published, publish
 from beam_jobs.snapshots.locks import Lock, locked
-from beam_jobs.snapshots.publish import is_published, publish
 from beam_jobs.snapshots.removal.purge import finish_purge, has_unfinished_purge
 from shard_format.manifest import Operation
 

@@ -11,15 +11,14 @@ from beam_jobs.output.rejects import BadRecordBudget
 from beam_jobs.snapshots.access import changing
 from beam_jobs.snapshots.addition import Addition
 from beam_jobs.snapshots.commit import commit
+from beam_jobs.snapshots.corrections.old_versions import load_moved_lots, moved_lots
 from beam_jobs.snapshots.corrections.orphans import Orphans, without_revived
-from beam_jobs.snapshots.corrections.sides import load_moved_lots, moved_lots
 from beam_jobs.snapshots.editing import Editor, replaced_pieces
-from beam_jobs.snapshots.removal.late_removals import refuse_changed_removals
+from beam_jobs.snapshots.removal.keeping_out import refuse_changed_removals
 from beam_jobs.snapshots.removal.removals import JobRemovals, Removals, with_removals
 from beam_jobs.snapshots.tables import NextTables
 from shard_format import DataError
 from shard_format.errors import MissingFile
-from shard_format.holdout_share import HoldoutShare
 from shard_format.io import storage
 from shard_format.io.stored_json import digest
 from shard_format.manifest import HOLDOUT, Manifest, Operation
@@ -27,7 +26,7 @@ from shard_format.reasons import Drop
 from shard_format.snapshot import Snapshot
 from shard_format.tables.attachments import Kind, attachments_of_kind
 from shard_format.tables.shards import index_digest
-from shard_format.tally import Count, Tally
+from shard_format.tally import Count, HoldoutShare, Tally
 
 NotYetIn = Callable[[Job, Snapshot, list[Unit]], list[Unit]]
 

@@ -16,7 +16,7 @@ import orjson
 from beam_jobs.tokenizer.aside import call_aside
 from beam_jobs.tokenizer.reference import FetchedTokenizer, Reference, alias
 from shard_format import UsageError
-from shard_format.tokenizer_models import HuggingFaceModel, looks_like_markup
+from shard_format.saved_tokenizer import HuggingFaceModel, looks_like_markup
 
 _LONGEST_CAUSE = 230
 

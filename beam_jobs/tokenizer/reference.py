@@ -14,7 +14,7 @@ import numpy as np
 
 from shard_format import UsageError
 from shard_format.arithmetic import Array, groups
-from shard_format.tokenizer_models import TokenizerModel
+from shard_format.saved_tokenizer import TokenizerModel
 
 KEY = secrets.token_hex(8)
 _CHARACTERS_AT_ONCE = 1 << 18  # the libraries use tens of bytes for each character

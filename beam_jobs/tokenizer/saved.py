@@ -15,8 +15,17 @@ from shard_format import UsageError
 from shard_format.io import storage
 from shard_format.io.stored_json import digest
 from shard_format.manifest import TokenizerInfo
-from shard_format.tokenizer_files import CHAT_TEMPLATE, TOOL_TEMPLATE, checksum, read_tokenizer
-from shard_format.tokenizer_models import MODELS, HuggingFaceModel, SentencePieceModel, TiktokenModel, TokenizerModel
+from shard_format.saved_tokenizer import (
+    CHAT_TEMPLATE,
+    MODELS,
+    TOOL_TEMPLATE,
+    HuggingFaceModel,
+    SentencePieceModel,
+    TiktokenModel,
+    TokenizerModel,
+    checksum,
+    read_tokenizer,
+)
 
 _REFERENCES: dict[str, Callable[[dict[str, bytes], str | None], Reference]] = {
     HuggingFaceModel.KIND: huggingface.HuggingFace,

@@ -6,7 +6,7 @@ from typing import Any
 
 from beam_jobs.tokenizer.reference import FetchedTokenizer, Reference, alias
 from shard_format import UsageError
-from shard_format.tokenizer_models import SentencePieceModel, looks_like_markup
+from shard_format.saved_tokenizer import SentencePieceModel, looks_like_markup
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # types of piece
 

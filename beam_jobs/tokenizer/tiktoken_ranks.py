@@ -11,7 +11,7 @@ import tiktoken
 
 from beam_jobs.tokenizer.reference import KEY, FetchedTokenizer, Reference, alias
 from shard_format import UsageError
-from shard_format.tokenizer_models import TiktokenModel
+from shard_format.saved_tokenizer import TiktokenModel
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from shard_format.rows.kinds import Role
 from shard_format.rows.layout import Layout
 from shard_format.rows.payloads.table import as_columns, decoded_payloads
 from shard_format.rows.segments import TOKENS, Rows
+from shard_format.saved_tokenizer import TokenizerModel
 from shard_format.tally import Count
-from shard_format.tokenizer_models import TokenizerModel
 
 PROMPTS = "prompts"
 _PROMPT = Role("prompt", is_prompt=True)

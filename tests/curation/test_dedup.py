@@ -12,10 +12,10 @@ import pytest
 
 import beam_jobs
 from beam_jobs import Recipe, launch
-from beam_jobs.curation.chance import share_by_hash
 from beam_jobs.curation.dedup import buckets, sketches
 from beam_jobs.curation.dedup.signatures import DuplicateRule
 from beam_jobs.document import Wording
+from beam_jobs.hashes import share_by_hash
 from beam_jobs.maintain.verify import verify
 from beam_jobs.plan import second_pass
 from beam_jobs.runners import forked_runner

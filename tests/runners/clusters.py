@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from beam_jobs.runners.worker_wheel import worker_wheel
+from beam_jobs.runners.dataflow import worker_wheel
 from tests.fixtures import ROOT
 
 UV = Path(sys.executable).with_name("uv")

@@ -9,7 +9,7 @@ import apache_beam as beam
 import pytest
 
 from beam_jobs import PlanInputs, Prepare, Recipe, launch
-from beam_jobs.dofns.base import METRICS_NAMESPACE
+from beam_jobs.dofns.preparing import METRICS_NAMESPACE
 from tests.fixtures import documents, summary, texts, write_jsonl
 
 pytestmark = pytest.mark.on_beam

@@ -10,7 +10,7 @@ from tokenmill.terminal import printable
 
 if TYPE_CHECKING:
     from beam_jobs.snapshots.search.lookup import Located
-    from tokenmill.run_steps import RunSteps
+    from tokenmill.runs import RunSteps
 
 _LISTED = 30  # rows or steps on a line
 
@@ -33,8 +33,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from beam_jobs.snapshots.search.lookup import Lookup
     from shard_format.snapshot import Snapshot
-    from tokenmill.run_steps import RunSteps
-    from tokenmill.state_files import load_state
+    from tokenmill.runs import RunSteps, load_state
 
     if options.text is not None and not options.text.strip():
         raise UsageError("--text is empty.")

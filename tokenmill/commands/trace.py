@@ -59,7 +59,7 @@ def _settings_given(options: argparse.Namespace) -> set[str]:
 def _from_state(options: argparse.Namespace) -> "list[Segment]":
     from reader.run_file import RunFile
     from reader.tracing import trace_state
-    from tokenmill.state_files import load_state
+    from tokenmill.runs import load_state
 
     paths = []
     for path in options.datasets:

@@ -2,8 +2,8 @@
 
 from beam_jobs.dry_run.preview import PreviewedRecord
 from shard_format.rows.layout import Layout
+from shard_format.saved_tokenizer import TokenizerModel
 from shard_format.tally import Group
-from shard_format.tokenizer_models import TokenizerModel
 from tokenmill.terminal import printable
 from tokenmill.views.drops import hits, record_name, why
 from tokenmill.views.segments import print_columns, print_text

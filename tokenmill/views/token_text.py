@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any, cast
 
 from shard_format.arithmetic import Array
-from shard_format.tokenizer_models import TokenizerModel
+from shard_format.saved_tokenizer import TokenizerModel
 
 SPELLED = "⟪{}⟫"
 EDGE = "¦"

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from shard_format.holdout_share import HoldoutShare
 from shard_format.manifest import Manifest
 from shard_format.reasons import Drop, LeftOut, Note, StageName, from_stage_on, stage_of
 from shard_format.rows.layout import Layout
-from shard_format.tally import Count, Group, Tally
+from shard_format.tally import Count, Group, HoldoutShare, Tally
 from tokenmill.views.usage import FOR_ENGLISH, usage_warnings
 
 _LARGE_SHARE = 0.05

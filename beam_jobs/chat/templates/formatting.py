@@ -19,8 +19,8 @@ from beam_jobs.chat.templates.turns import TurnFinder
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import UsageError
 from shard_format.reasons import LeftOut, Rejection
+from shard_format.saved_tokenizer import CHAT_TEMPLATE, TOOL_TEMPLATE
 from shard_format.tally import Group, Tally
-from shard_format.tokenizer_files import CHAT_TEMPLATE, TOOL_TEMPLATE
 
 _TOOL_DEFINITIONS = -1  # their place among the message numbers
 _KEYS_READ_BY_US = {"role", "content", "tool_calls", "function_calls", "is_demo", REASONING, *OWN_TOOL_KEYS, *LOSS_KEYS}

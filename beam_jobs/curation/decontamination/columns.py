@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from beam_jobs.curation.decontamination.markup import without_markup
+from beam_jobs.curation.decontamination.evidence import without_markup
 
 _QUESTION = re.compile(
     r"(.*[_ ])?(q|questions?|query|prompts?|problem|instructions?|inputs?|turns|stem|goal|ctx|sentence\d?|premise"

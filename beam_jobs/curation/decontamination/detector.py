@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from beam_jobs.curation.decontamination.evidence import Item
-from beam_jobs.curation.decontamination.markup import plain_letters
+from beam_jobs.curation.decontamination.evidence import Item, plain_letters
 from beam_jobs.curation.decontamination.passages import PassageFinder
 from beam_jobs.curation.decontamination.short_questions import ShortQuestionFinder
 from shard_format.arithmetic import groups

@@ -1,4 +1,4 @@
-"""A signature is all that is kept of a record to find its duplicates. A block's signatures are one array, a *sheet*.
+"""A signature is all that is kept of a record to find its duplicates. A block's signatures are one array.
 
 A field that is `UNKNOWN` in either of two signatures does not tell them apart. So those of 0.2, which have only a
 place, a hash and sketches, are still compared.
@@ -11,11 +11,13 @@ from typing import Any, Self
 import numpy as np
 import xxhash
 
-from beam_jobs.curation.dedup import details, near_fields, subjects
-from beam_jobs.curation.dedup.sketches import band_keys, similarity
+from beam_jobs.curation.dedup import details, subjects
+from beam_jobs.curation.dedup.details import DETAILS, added_up, details_of
+from beam_jobs.curation.dedup.sketches import BINS, band_keys, minima_of, similarity, sketch, sketch_from
 from beam_jobs.curation.text.characters import mixed
-from beam_jobs.document import Document
-from beam_jobs.hashes import UNKNOWN
+from beam_jobs.curation.text.folding import in_batches
+from beam_jobs.document import Document, Wording
+from beam_jobs.hashes import UNKNOWN, hash_of
 from beam_jobs.job import Job
 from beam_jobs.settings.choices import Dedup
 from shard_format.arithmetic import Array
@@ -25,6 +27,7 @@ _KEY_PARTS_ALIKE = 0.5
 _WORDS_FOR_A_CHANGED_VALUE = 300  # in a document, such as a page's count of visitors
 _WORDS_FOR_A_TYPO = 100  # in the passage of a prompt, which may have one
 _SKETCHES_AT_ONCE = 4096
+OF_A_DOCUMENT: list[Any] = [("sketches", "u1", (1, BINS)), ("details", DETAILS, (1,)), ("subjects", "<u8", (1,))]
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class DuplicateRule:
         fields += [("values", "<u8"), ("essence", "<u8")]
         fields.append(("barred", "<u8"))  # an essence that no new record may have. Only another dataset's have one.
         if self.is_near:
-            fields += near_fields.of_a_chat(self.answers) if self.answers else near_fields.OF_A_DOCUMENT
+            fields += of_a_chat(self.answers) if self.answers else OF_A_DOCUMENT
         return np.zeros(count, fields)
 
     def widened(self, stored: Array) -> Array:
@@ -76,7 +79,7 @@ class DuplicateRule:
         signatures["piece"], signatures["record"] = packed(each.place for each in documents).T
         signatures["hash"] = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, contents)), "<u8").reshape(-1, 2)
         if self.is_near:
-            fill = near_fields.fill_for_chats if self.answers else near_fields.fill_for_documents
+            fill = fill_for_chats if self.answers else fill_for_documents
             fill(signatures, [each.example.wording() for each in documents])
         if self.has_other_datasets:
             signatures["essence"] = [each.essence() for each in documents]
@@ -159,3 +162,38 @@ def first_copies(signatures: Array) -> Array:
 def _may_be_equal(first: Array, second: Array) -> Array:
     may_be: Array = (first == second) | (first == UNKNOWN) | (second == UNKNOWN)
     return may_be
+
+
+def of_a_chat(answers: int) -> list[Any]:
+    return [
+        ("sketches", "u1", (2 + answers, BINS)),  # of the whole, and of each key part
+        ("details", DETAILS, (2,)),  # of the prompt, and of the answers
+        ("subjects", "<u8", (2,)),  # its form, and its system turn
+        ("prompt", "<u8"),
+        ("questions", "<u8"),
+        ("letters", "i1", subjects.LETTERS),
+    ]
+
+
+def fill_for_documents(signatures: Array, wordings: Sequence[Wording]) -> None:
+    texts = [each.text for each in wordings]
+    sketches, sums = [], []
+    for batch, windows in in_batches(texts):
+        found = [(minima_of(words), details_of(words, is_a_chat=False)) for words in windows]
+        sketches.append(sketch_from(batch, [minima for minima, _ in found]))
+        sums.append(added_up([own for _, own in found]))
+    signatures["sketches"][:, 0] = np.concatenate(sketches)
+    signatures["details"][:, 0] = np.concatenate(sums)
+    signatures["subjects"][:, 0] = list(map(subjects.code_hash, texts))
+
+
+def fill_for_chats(signatures: Array, wordings: Sequence[Wording]) -> None:
+    for number, texts in enumerate(zip(*((each.text, *each.key_parts) for each in wordings), strict=True)):
+        signatures["sketches"][:, number] = sketch(texts)
+    for number, texts in enumerate(zip(*(("\n".join(each.prompt), each.answers) for each in wordings), strict=True)):
+        in_windows = ([details_of(words, is_a_chat=True) for words in windows] for _, windows in in_batches(texts))
+        signatures["details"][:, number] = np.concatenate(list(map(added_up, in_windows)))
+    signatures["subjects"][:, 0] = [hash_of(each.form) for each in wordings]
+    signatures["subjects"][:, 1] = [subjects.words_hash(each.setting) if each.setting else UNKNOWN for each in wordings]
+    prompts = (subjects.of_prompt(each.prompt) for each in wordings)
+    signatures["prompt"], signatures["questions"], signatures["letters"] = zip(*prompts, strict=True)

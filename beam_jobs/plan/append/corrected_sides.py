@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from beam_jobs.block import ChunkBlock, Unit
 from beam_jobs.job import Job
-from beam_jobs.snapshots.corrections.old_versions import OldVersions
-from beam_jobs.snapshots.corrections.sides import moved_lots
+from beam_jobs.snapshots.corrections.old_versions import OldVersions, moved_lots
 from beam_jobs.snapshots.removal.removals import Removals
 from beam_jobs.snapshots.search.lookup import Lookup
 from beam_jobs.snapshots.search.record_tokens import Content, content_of, text_key_in, tokens_by_record

@@ -1,19 +1,24 @@
 """The files that a dataset holds, and the ways to tell whether another file is one of them."""
 
+import gzip
 import os
+import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
+import msgspec
+
 from beam_jobs.settings.choices import Format
 from beam_jobs.sources.formats import prepared
 from beam_jobs.sources.formats.table import content_of
 from beam_jobs.sources.io.versions import has_stamps_from_bytes, is_a_checksum
+from shard_format.io import storage
 from shard_format.snapshot import Snapshot
-from shard_format.tables.inputs import Piece
+from shard_format.tables.inputs import Piece, as_table, from_table
 
 _HEAD_BYTES = 1 << 16
 _HELD_UNSEEN = 10_000
@@ -164,3 +169,33 @@ def are_alike(first: Piece, second: Piece) -> bool:
 
 def _head(file: Piece) -> str:
     return _content(file, ((0, min(file.size, _HEAD_BYTES)),))
+
+
+class Alias(msgspec.Struct, frozen=True):
+    path: str
+    version: str
+    changed_at: int | None
+    same_as: tuple[str, str] | None  # the path and version, in the inputs table, of the file with the same bytes
+    snapshot: int  # the one that it was compared with
+    content: str | None = None  # its hash, if the user vouched that it is a file that was added with none
+
+    def describes(self, file: Piece) -> bool:
+        return (self.version, self.changed_at) == (file.version, file.changed_at)
+
+
+def load_aliases(root: str) -> dict[str, Alias]:
+    """Returns the aliases by their paths. Losing them costs only the time to read those files again."""
+    try:
+        return {alias.path: alias for alias in from_table(storage.read(_path(root)), Alias)}
+    except (FileNotFoundError, gzip.BadGzipFile, EOFError, zlib.error, UnicodeError, ValueError):
+        return {}
+
+
+def save_aliases(root: str, new: Iterable[Alias], snapshot: int) -> None:
+    """Adds to the stored aliases, and drops the findings that held only for an earlier snapshot."""
+    aliases = load_aliases(root) | {alias.path: alias for alias in new}
+    storage.write(_path(root), as_table(each for each in aliases.values() if each.same_as or each.snapshot == snapshot))
+
+
+def _path(root: str) -> str:
+    return f"{root}/runs/aliases.json.gz"

@@ -11,8 +11,16 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from beam_jobs.plan.append.aliases import Alias, load_aliases, save_aliases
-from beam_jobs.plan.append.held_files import Held, SameSize, are_alike, held_files, whole_content
+from beam_jobs.plan.append.held_files import (
+    Alias,
+    Held,
+    SameSize,
+    are_alike,
+    held_files,
+    load_aliases,
+    save_aliases,
+    whole_content,
+)
 from beam_jobs.settings.choices import LikelyDuplicates
 from beam_jobs.sources.formats import prepared
 from beam_jobs.sources.io.versions import is_at_version

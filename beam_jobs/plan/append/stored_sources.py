@@ -12,7 +12,7 @@ from beam_jobs.bad_records import BadRecord
 from beam_jobs.block import DocumentBlock
 from beam_jobs.curation.stages import stages_of
 from beam_jobs.job import ROWS_OF_0_2, Job, began_with_0_2
-from beam_jobs.plan.append.aliases import Alias, load_aliases
+from beam_jobs.plan.append.held_files import Alias, load_aliases
 from beam_jobs.recipe import Recipe
 from beam_jobs.settings.choices import Engine
 from beam_jobs.snapshots.removal.removals import Removals

@@ -1,7 +1,10 @@
-"""What a corrected file's records were before: on which side of the holdout, or removed.
+"""What a corrected file's records were before, and the lots of the holdout that have *moved* to keep them so.
 
 A record is known by its text, whatever its case and spacing, or else by its id. The text comes first, as ids may only
 be line numbers, which shift when a line is deleted.
+
+A lot moves when a corrected record gets it, and its old version was on the other side. It then stays moved for every
+record and in every later run, so that equal texts are never parted.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -21,7 +24,7 @@ from shard_format.io import storage
 from shard_format.reasons import Drop
 from shard_format.rows.places import Place, places_in
 from shard_format.snapshot import Snapshot
-from shard_format.tables.attachments import RecordId
+from shard_format.tables.attachments import Attachment, Kind, RecordId, attachments_of_kind, load_array
 
 _TRAINED, _HELD_OUT, _REMOVED = 1, 2, 4
 _ENTRY = np.dtype([("key", "<u8"), ("sides", "u1")])
@@ -108,3 +111,24 @@ def _stored_hashes(block: StoredBlock, places: set[Place]) -> list[tuple[Place, 
 
 def _id_key(path: str, its_id: RecordId) -> int:
     return key_of(f"{path} {its_id}")  # no text's key has a space
+
+
+def moved_lots(snapshot: Snapshot | None) -> set[int]:
+    if snapshot is None:
+        return set()
+    return lots_in(
+        snapshot.root, (each for line in snapshot.inputs for each in attachments_of_kind(line.attachments, Kind.MOVED))
+    )
+
+
+def lots_in(root: str, lists: Iterable[Attachment]) -> set[int]:
+    return {lot for each in lists for lot in load_array(root, each).tolist()}
+
+
+def save_moved_lots(job: Job, lots: set[int]) -> None:
+    """Saves them for a run's workers."""
+    storage.write(job.run_file("moved"), as_npy(np.array(sorted(lots), "<u8")))
+
+
+def load_moved_lots(job: Job) -> set[int]:
+    return set(from_npy(storage.read_dataset_file(job.run_file("moved"))).tolist()) if job.has_moved_lots else set()

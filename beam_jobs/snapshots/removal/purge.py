@@ -8,10 +8,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import cast
 
-from beam_jobs.snapshots.commit import commit
+from beam_jobs.snapshots.commit import commit, write_over
 from beam_jobs.snapshots.editing import Choice, Editor, Selection
 from beam_jobs.snapshots.locks import Lock
-from beam_jobs.snapshots.publish import write_over
 from beam_jobs.snapshots.removal.erasing import Eraser, leftovers_with_text
 from beam_jobs.snapshots.removal.removals import Removals, with_removals
 from beam_jobs.snapshots.removal.takedown import Takedown

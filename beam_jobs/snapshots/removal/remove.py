@@ -8,10 +8,9 @@ from typing import cast
 from beam_jobs.snapshots.access import changing
 from beam_jobs.snapshots.commit import commit
 from beam_jobs.snapshots.editing import Editor, Selection
-from beam_jobs.snapshots.removal.other_versions import other_versions
 from beam_jobs.snapshots.removal.purge import Erased, Purge, carry_out
 from beam_jobs.snapshots.removal.removals import Removals, with_removals
-from beam_jobs.snapshots.removal.takedown import Evidence, Reread, Takedown, distinct, takedown_of
+from beam_jobs.snapshots.removal.takedown import Evidence, Reread, Takedown, distinct, other_versions, takedown_of
 from beam_jobs.snapshots.search.history import first_versions, undone_snapshots
 from beam_jobs.snapshots.search.lookup import Key, Located, Lookup
 from beam_jobs.snapshots.search.record_tokens import content_of

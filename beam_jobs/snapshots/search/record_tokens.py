@@ -12,8 +12,8 @@ from shard_format.rows.codec import decode_chunks
 from shard_format.rows.layout import Layout
 from shard_format.rows.places import Place, places_in
 from shard_format.rows.segments import TOKENS, Chunks
+from shard_format.saved_tokenizer import TokenizerModel
 from shard_format.snapshot import Snapshot
-from shard_format.tokenizer_models import TokenizerModel
 
 Content = tuple[int, str]  # a record's number of tokens, and their hash
 

@@ -18,8 +18,7 @@ from beam_jobs.sources.columns import as_text, find, require
 from beam_jobs.sources.reading import DEFAULT_TEXT_COLUMN, Reading
 from beam_jobs.tasks.definition import BlockTokenizer, Decode, InputSample, TaskDefinition
 from beam_jobs.tasks.pretraining import token_ids
-from beam_jobs.tasks.pretraining.chunking import Chunking
-from beam_jobs.tasks.pretraining.joining import Edges, join_documents, join_pieces
+from beam_jobs.tasks.pretraining.chunking import Chunking, Edges, join_documents, join_pieces
 from beam_jobs.tasks.pretraining.texts import TextEncoder, TextSettings
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import UsageError

@@ -18,8 +18,8 @@ from beam_jobs.tokenizer.saved import SavedTokenizer
 from beam_jobs.tokenizer.spelled import SpelledTokens, WholeTokens
 from shard_format import UsageError
 from shard_format.arithmetic import Array
+from shard_format.saved_tokenizer import looks_like_markup
 from shard_format.tally import Count
-from shard_format.tokenizer_models import looks_like_markup
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from shard_format.manifest import TokenizerInfo
 from shard_format.reasons import Drop, Note, Rejection
 from shard_format.rows.layout import LOSS_MASK, Column, Layout
 from shard_format.rows.segments import NO_LOSS, TOKENS, TRAINED
-from shard_format.tokenizer_models import TokenizerModel
+from shard_format.saved_tokenizer import TokenizerModel
 
 _DTYPES = ("int8", "uint8", "int16", "uint16", "int32", "float16", "float32")
 _BATCH_KEYS = ("inputs", "targets")
