@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from beam_jobs.curation.decontamination.evidence import without_markup
+from beam_jobs.curation.decontamination.evidence import QUESTION_MARKS, Texts, without_markup
 
 _QUESTION = re.compile(
     r"(.*[_ ])?(q|questions?|query|prompts?|problem|instructions?|inputs?|turns|stem|goal|ctx|sentence\d?|premise"
@@ -22,19 +22,11 @@ _SPEAKERS = ("role", "from")
 _ADDRESS = re.compile(r"\s*(?:https?://|www\.)\S+\s*")
 _CHOICE_LABEL = re.compile(r"(?:^|\s)\(?[A-Ja-j1-9][.)）．]\s")
 _EXAMPLES = re.compile(r"\n[ \t]*+(?:>>>|(?:for )?examples?\b)", re.IGNORECASE)
-QUESTION_MARKS = ("?", "？")
 
 
 class Text(NamedTuple):
     column: tuple[str, ...]  # a nested one has several names
     text: str
-
-
-class Texts(NamedTuple):
-    """One item's."""
-
-    questions: list[str]
-    others: list[str]  # its choices, answers and passages
 
 
 def texts_in(value: Any, column: tuple[str, ...] = ()) -> Iterator[Text]:

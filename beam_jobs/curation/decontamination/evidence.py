@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from beam_jobs.curation.decontamination.columns import QUESTION_MARKS, Texts
 from beam_jobs.curation.text.folding import letters_of
 from shard_format.tables.attachments import Hit
 
@@ -24,6 +23,7 @@ START_LETTERS = 48  # for the start of a passage
 PASSAGE_LETTERS = 64  # for any other text
 _ANSWERED_LETTERS = 24  # for a question with its answer or choices
 _ANCHOR_LETTERS = 8
+QUESTION_MARKS = ("?", "？")
 
 _LABEL = re.compile(r"^\s*[^\W\d]+(?: \w+)?[:：](?!\w)|\n[^\W\d]+[:：]\s*$")  # `Question:` and `Answer:`
 _AFTER_A_SENTENCE = re.compile(r"(?<=[.?!:])\s|\n|(?<=[。？！：])")
@@ -41,6 +41,13 @@ _COMMAND_OR_ESCAPE = re.compile(
     r"\\(?:(?:begin|end)\{[a-z*]+\}|[a-zA-Z]++(?=[{(\[])|(?:times|cdot|div|[lc]?dots|q?quad|right|circ)(?![a-z])|[nrt])"
 )
 _ADDRESS = re.compile(r"""://[^\s()<>"'\]\x80-\U0010ffff]*+""")
+
+
+class Texts(NamedTuple):
+    """One item's."""
+
+    questions: list[str]
+    others: list[str]  # its choices, answers and passages
 
 
 class ShortQuestion(msgspec.Struct, array_like=True):
