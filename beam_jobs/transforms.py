@@ -162,7 +162,7 @@ class CommitDataset(_Transform):
 
     def expand(self, receipts: Any) -> Any:
         once = receipts.pipeline | beam.Impulse()
-        notices = receipts | beam.Map(preparing.commit_notice)
+        notices = receipts | beam.Map(preparing.notice_of)
         return once | "Commit" >> beam.ParDo(preparing.Commit(self.job), beam.pvalue.AsIter(notices))
 
 

@@ -16,15 +16,17 @@ from unittest import mock
 
 import pytest
 import transformers
+from cachetools import LRUCache
 
 from beam_jobs import Recipe, prepare
 from beam_jobs.runners.choice import InProcess
-from beam_jobs.tokenizer import huggingface
+from beam_jobs.tokenizer import audited, huggingface
 from tests import eager_runner, fixtures, quick_beam
 from tokenmill.cli import main
 
 quick_beam.install()
 ON_BEAM, InProcess.new_pipeline = InProcess.new_pipeline, eager_runner.new_pipeline
+_ENGINES = LRUCache(4)
 
 
 @pytest.fixture(autouse=True)
@@ -34,16 +36,33 @@ def runner(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def real_tokenizers_are_fetched_once():
+def tokenizers_are_fetched_once(tokenizer):
     """transformers takes seconds to load and save a large one, and they do not change."""
     fetch = huggingface._fetch
     remembered = functools.cache(fetch)
 
     def quick(name, *arguments):
-        is_real = name in (fixtures.GPT2, fixtures.SMOLLM) or name.startswith(str(fixtures.TOKENIZERS))
-        return (remembered if is_real else fetch)(name, *arguments)
+        is_fixed = name in (fixtures.GPT2, fixtures.SMOLLM, str(tokenizer)) or name.startswith(str(fixtures.TOKENIZERS))
+        return (remembered if is_fixed else fetch)(name, *arguments)
 
     with mock.patch.object(huggingface, "_fetch", quick):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def engines_are_tried_once(request):
+    """A worker takes a third of a small job's time to load and probe its fast engine. Their own tests do it anew."""
+    choose = audited._first_agreeing_engine
+
+    def quick(reference, for_chats):
+        key = (hash(reference.engine_model()), for_chats)
+        if key not in _ENGINES:
+            _ENGINES[key] = choose(reference, for_chats)
+        return _ENGINES[key]
+
+    with mock.patch.object(
+        audited, "_first_agreeing_engine", choose if request.path.parent.name == "tokenizer" else quick
+    ):
         yield
 
 

@@ -11,9 +11,9 @@ from beam_jobs.block import Block, DocumentBlock, Unit
 from beam_jobs.curation.dedup import buckets
 from beam_jobs.curation.dedup.sheets import ROW_BITS, BlockSignatures
 from beam_jobs.curation.dedup.signatures import DuplicateRule
-from beam_jobs.dofns.preparing import JobFn
+from beam_jobs.dofns.preparing import JobFn, Notice, notice_of, units_of
 from beam_jobs.job import Job
-from beam_jobs.output.failures import reporting_failure, stop_if_failed
+from beam_jobs.output.failures import stop_if_failed
 from beam_jobs.plan.second_pass import FirstPass
 from beam_jobs.plan.work import UnitsToCommit, Work, hand_out, own_records_unit
 from shard_format.arithmetic import Array
@@ -21,7 +21,6 @@ from shard_format.tables import attachments
 from shard_format.tables.attachments import Attachment, Kind
 
 Keyed = tuple[int, Any]
-Notice = tuple[str | None, str | None]  # a scanned block's plan, or with none, its unit
 
 
 class Listed(NamedTuple):
@@ -52,70 +51,59 @@ def decide(blocks: Any, job: Job, chooser: type["Choose"]) -> Any:
 
 
 class Scan(JobFn):
-    def process(self, block: Block) -> Iterator[Notice]:
-        with reporting_failure(self.job):
-            documents = self.accept(block, DocumentBlock)
-            if not block.is_finished:
-                self.steps.scan(documents)
-        yield block.origin.plan, None if block.origin.plan else block.unit
-
-
-def _scanned(notices: Iterable[Notice]) -> UnitsToCommit:
-    distinct = set(notices)
-    return UnitsToCommit({plan for plan, _ in distinct if plan}, {unit for _, unit in distinct if unit})
+    def run(self, block: Block) -> Iterator[Notice]:
+        documents = self.accept(block, DocumentBlock)
+        if not block.is_finished:
+            self.steps.scan(documents)
+        yield notice_of(block)
 
 
 class ListSheets(JobFn):
-    def process(self, _: object, notices: Iterable[Notice]) -> Iterator[Keyed]:
-        with reporting_failure(self.job):
-            stop_if_failed(self.job)
-            first_pass = FirstPass.load(self.job, _scanned(notices))
+    def run(self, _: object, notices: Iterable[Notice]) -> Iterator[Keyed]:
+        stop_if_failed(self.job)
+        first_pass = FirstPass.load(self.job, units_of(notices))
         partitions = first_pass.partitions(DuplicateRule.of(self.job))
         for sheet in first_pass.sheets:
             yield sheet.number, Listed(sheet, partitions)
 
 
 class Scatter(JobFn):
-    def process(self, keyed: tuple[int, Listed]) -> Iterator[Keyed]:
+    def run(self, keyed: tuple[int, Listed]) -> Iterator[Keyed]:
         _, (sheet, partitions) = keyed
-        with reporting_failure(self.job):
-            stop_if_failed(self.job)
-            yield from buckets.scatter(self.job.root, sheet, DuplicateRule.of(self.job), partitions)
+        stop_if_failed(self.job)
+        yield from buckets.scatter(self.job.root, sheet, DuplicateRule.of(self.job), partitions)
 
 
 class PairUp(JobFn):
-    def process(self, group: tuple[int, Iterable[Array]], sheets: dict[int, Listed]) -> Iterator[Keyed]:
+    def run(self, group: tuple[int, Iterable[Array]], sheets: dict[int, Listed]) -> Iterator[Keyed]:
         first_new_sheet = sum(1 for listed in sheets.values() if not listed.sheet.is_new)
         yield from buckets.pair_up(group[1], first_new_sheet)
 
 
 class Fetch(JobFn):
-    def process(self, group: tuple[int, Iterable[Array]], sheets: dict[int, Listed]) -> Iterator[Keyed]:
+    def run(self, group: tuple[int, Iterable[Array]], sheets: dict[int, Listed]) -> Iterator[Keyed]:
         key, parts = group
-        with reporting_failure(self.job):
-            yield from buckets.fetch(self.job.root, sheets[key >> ROW_BITS].sheet, parts, DuplicateRule.of(self.job))
+        yield from buckets.fetch(self.job.root, sheets[key >> ROW_BITS].sheet, parts, DuplicateRule.of(self.job))
 
 
 class Check(JobFn):
-    def process(self, group: tuple[int, Iterable[buckets.Fetched]], sheets: dict[int, Listed]) -> Iterator[Keyed]:
+    def run(self, group: tuple[int, Iterable[buckets.Fetched]], sheets: dict[int, Listed]) -> Iterator[Keyed]:
         number, parts = group
         sheet = sheets[number].sheet
-        with reporting_failure(self.job):
-            pairs = buckets.check(self.job.root, sheet, parts, DuplicateRule.of(self.job))
-            if len(pairs):
-                unit, block = sheet.signatures.unit, sheet.signatures.block
-                yield number, attachments.save(self.job.root, unit, block, Kind.PAIRS, pairs)
+        pairs = buckets.check(self.job.root, sheet, parts, DuplicateRule.of(self.job))
+        if len(pairs):
+            unit, block = sheet.signatures.unit, sheet.signatures.block
+            yield number, attachments.save(self.job.root, unit, block, Kind.PAIRS, pairs)
 
 
 class Choose(JobFn):
     """Gives each unit of the second pass, by the key that it had in the first."""
 
-    def process(self, _: object, notices: Iterable[Notice], pairs: dict[int, Attachment]) -> Iterator[Any]:
-        with reporting_failure(self.job):
-            stop_if_failed(self.job)
-            scanned = _scanned(notices)
-            units = FirstPass.load(self.job, scanned).second_pass(self.job, pairs)
-            yield from self.results(units, scanned)
+    def run(self, _: object, notices: Iterable[Notice], pairs: dict[int, Attachment]) -> Iterator[Any]:
+        stop_if_failed(self.job)
+        scanned = units_of(notices)
+        units = FirstPass.load(self.job, scanned).second_pass(self.job, pairs)
+        yield from self.results(units, scanned)
 
     def results(self, units: Iterator[tuple[str, Unit]], scanned: UnitsToCommit) -> Iterable[Any]:
         return units

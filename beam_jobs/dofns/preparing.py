@@ -2,7 +2,7 @@
 
 import pickle
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -23,6 +23,9 @@ from shard_format.tally import Count, Group, is_usage
 METRICS_NAMESPACE = "tokenmill"
 
 Kind = TypeVar("Kind", bound=Block)
+Notice = tuple[
+    Origin, str | None
+]  # all that it takes to find a block's receipt again: its plan, or with none, its unit
 
 
 class _BlockCoder(beam.coders.Coder):
@@ -42,11 +45,17 @@ beam.coders.registry.register_coder(Block, _BlockCoder)
 
 
 class JobFn(beam.DoFn):
+    run: Callable[..., Iterable[Any]]  # a subclass's `process`, whose failures reach the launcher
+
     def __init__(self, job: Job) -> None:
         self.job = job
 
     def setup(self) -> None:
         self.steps = Steps(self.job)
+
+    def process(self, element: Any, *side_inputs: Any) -> Iterator[Any]:
+        with reporting_failure(self.job):
+            yield from self.run(element, *side_inputs)
 
     def accept(self, block: Block, kind: type[Kind]) -> Kind:
         """Returns the block as this job's own, or refuses one from the wrong step or from another job."""
@@ -72,75 +81,65 @@ class JobFn(beam.DoFn):
 
 
 class PlanWork(JobFn):
-    def process(self, _: object) -> Iterator[Work]:
-        with reporting_failure(self.job):
-            work, reused = plan_work(self.job, self.steps.reading_of)
+    def run(self, _: object) -> Iterator[Work]:
+        work, reused = plan_work(self.job, self.steps.reading_of)
         Metrics.counter(METRICS_NAMESPACE, "blocks_reused").inc(reused)
         yield from work
 
 
 class ReadUnit(JobFn):
-    def process(self, work: Work) -> Iterator[Block]:
+    def run(self, work: Work) -> Iterator[Block]:
         """After another worker's failure it ends quietly, so that the runner reports that one's whole message."""
-        with reporting_failure(self.job):
-            if has_failed(self.job):
+        if has_failed(self.job):
+            return
+        for block in self.steps.read(work.unit(), work.plan):
+            block.is_finished = block.number in work.finished_blocks
+            is_needed = block.is_last or not block.is_finished  # so each unit that is handed out gives a block
+            if is_needed and work.takes(block.number):
+                yield block
+            if not block.is_last and has_failed(self.job):
                 return
-            for block in self.steps.read(work.unit(), work.plan):
-                block.is_finished = block.number in work.finished_blocks
-                is_needed = block.is_last or not block.is_finished  # so each unit that is handed out gives a block
-                if is_needed and work.takes(block.number):
-                    yield block
-                if not block.is_last and has_failed(self.job):
-                    return
 
 
 class GatherBatch(JobFn):
-    def process(self, records: list[Any]) -> Iterator[Block]:
+    def run(self, records: list[Any]) -> Iterator[Block]:
         unit = own_records_unit(uuid.uuid4().hex[:16])  # a retry gets a new key, and only one attempt's receipts go on
-        with reporting_failure(self.job):
-            column = self.steps.task.reading.text_column
-            # From a file, None is a blank line. Here it is a record, and a bad one.
-            as_dicts = ({column: each} if each is None or isinstance(each, str) else each for each in records)
-            yield from self.steps.gather(unit, [enumerate(as_dicts)])
+        column = self.steps.task.reading.text_column
+        # From a file, None is a blank line. Here it is a record, and a bad one.
+        as_dicts = ({column: each} if each is None or isinstance(each, str) else each for each in records)
+        yield from self.steps.gather(unit, [enumerate(as_dicts)])
 
 
 class CurateBlock(JobFn):
-    def process(self, block: Block) -> Iterator[Block]:
-        with reporting_failure(self.job):
-            curated = self.steps.curate(self.accept(block, DocumentBlock))
-        yield curated
+    def run(self, block: Block) -> Iterator[Block]:
+        yield self.steps.curate(self.accept(block, DocumentBlock))
 
 
 class FilterBlock(JobFn):
-    def process(self, block: Block) -> Iterator[Block]:
-        with reporting_failure(self.job):
-            if self.job.recipe.dedup and block.first_pass is None:
-                raise UsageError("The recipe has `dedup`, so DeduplicateInputs or DeduplicateRecords must come first.")
-            filtered = self.steps.filter(self.accept(block, DocumentBlock))
-        yield filtered
+    def run(self, block: Block) -> Iterator[Block]:
+        if self.job.recipe.dedup and block.first_pass is None:
+            raise UsageError("The recipe has `dedup`, so DeduplicateInputs or DeduplicateRecords must come first.")
+        yield self.steps.filter(self.accept(block, DocumentBlock))
 
 
 class TokenizeBlock(JobFn):
-    def process(self, block: Block) -> Iterator[Block]:
-        with reporting_failure(self.job):
-            documents = self.accept(block, DocumentBlock)
-            if self.job.has_filters and not documents.is_filtered:
-                raise UsageError("The recipe has filters, so FilterRecords must come before tokenizing.")
-            tokenized = list(map(self.steps.tokenize, self.steps.split(documents)))
-        yield from tokenized
+    def run(self, block: Block) -> Iterator[Block]:
+        documents = self.accept(block, DocumentBlock)
+        if self.job.has_filters and not documents.is_filtered:
+            raise UsageError("The recipe has filters, so FilterRecords must come before tokenizing.")
+        yield from list(
+            map(self.steps.tokenize, self.steps.split(documents))
+        )  # so that neither is written if one fails
 
 
 class PackBlock(JobFn):
-    def process(self, block: Block) -> Iterator[Block]:
-        with reporting_failure(self.job):
-            packed = self.steps.pack(self.accept(block, ChunkBlock))
-        yield packed
+    def run(self, block: Block) -> Iterator[Block]:
+        yield self.steps.pack(self.accept(block, ChunkBlock))
 
 
 class WriteBlock(JobFn):
-    def process(self, block: Block) -> Iterator[NewReceipt]:
-        with reporting_failure(self.job):
-            receipt = self.steps.write(self.accept(block, RowBlock))
+    def run(self, block: Block) -> Iterator[NewReceipt]:
+        receipt = self.steps.write(self.accept(block, RowBlock))
         for key, count in receipt.tally.items():
             if not block.is_finished and not Group.LENGTHS.holds(key) and not is_usage(key):
                 name = key if receipt.split == MAIN else f"{receipt.split}/{key}"
@@ -148,20 +147,22 @@ class WriteBlock(JobFn):
         yield receipt
 
 
-def commit_notice(receipt: NewReceipt) -> tuple[Origin, str | None]:
-    """Returns all that the commit needs of a receipt to find it again: its plan, or with none, its unit."""
-    return receipt.origin, None if receipt.origin.plan else receipt.unit
+def notice_of(done: NewReceipt | Block) -> Notice:
+    return done.origin, None if done.origin.plan else done.unit
+
+
+def units_of(notices: Iterable[Notice]) -> UnitsToCommit:
+    distinct = set(notices)
+    return UnitsToCommit({origin.plan for origin, _ in distinct if origin.plan}, {unit for _, unit in distinct if unit})
 
 
 class Commit(JobFn):
-    def process(self, _: object, all_notices: Iterable[tuple[Origin, str | None]]) -> Iterator[str]:
-        with reporting_failure(self.job):
-            stop_if_failed(self.job)
-            notices = set(all_notices)
-            for origin, _ in notices:
-                if replace(origin, plan=None) != self.steps.origin:
-                    raise self.from_another_job(origin)
-            plans = {origin.plan for origin, _ in notices if origin.plan}
-            units = UnitsToCommit(plans, own_keys={unit for _, unit in notices if unit})
-            append(self.job, units, units.base, self.steps.budget, not_yet_in)
+    def run(self, _: object, all_notices: Iterable[Notice]) -> Iterator[str]:
+        stop_if_failed(self.job)
+        notices = set(all_notices)
+        for origin, _ in notices:
+            if replace(origin, plan=None) != self.steps.origin:
+                raise self.from_another_job(origin)
+        units = units_of(notices)
+        append(self.job, units, units.base, self.steps.budget, not_yet_in)
         yield self.job.root

@@ -64,6 +64,7 @@ def test_a_lost_shard_is_rebuilt_byte_for_byte(dataset, cli):
     assert shard.read_bytes() == content
 
 
+@pytest.mark.slow
 def test_a_nightly_job_on_local_files_goes_on_after_an_upgrade(released, tmp_path, cli):
     raw, dataset = tmp_path / "raw", tmp_path / "dataset"
     nightly = ["prepare", "--input", raw, "--output", dataset, "--tokenizer", cases.GOLDEN / "tokenizer"]

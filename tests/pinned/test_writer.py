@@ -21,12 +21,14 @@ def test_a_job_writes_what_the_release_wrote(name, tmp_path):
     assert cases.described(cases.run(cases.WRITER_CASES[name], tmp_path)) == cases.expected(name)
 
 
+@pytest.mark.slow
 @needs_assets
 @pytest.mark.parametrize("name", cases.REAL_TOKENIZERS)
 def test_so_does_each_kind_of_tokenizer(name, tmp_path):
     assert cases.described(cases.run(cases.with_real_tokenizer(name), tmp_path)) == cases.expected(name)
 
 
+@pytest.mark.slow
 def test_the_default_block_sizes_are_the_releases(tmp_path_factory):
     found = [cases.block_size(*case, tmp_path_factory.mktemp("sparse")) for case in cases.BLOCK_SIZE_CASES]
     assert found == cases.expected("block sizes")

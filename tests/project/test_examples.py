@@ -34,6 +34,7 @@ def python(*arguments, **settings):
     ).stdout
 
 
+@pytest.mark.slow
 def test_the_stages_can_follow_a_filter_of_ones_own(tmp_path, tokenizer):
     (tmp_path / "a.txt").write_text("too short\nthe mill wheel turns the stone\n")
     python(ROOT / "examples/own_pcollection.py", tmp_path / "*.txt", tmp_path / "out", tokenizer)
@@ -71,6 +72,7 @@ def test_the_tiny_transformer_logs_its_loss_by_source(mill, tmp_path):
     assert all(float(low) < float(high) - 1 for low, high in losses[-2:])
 
 
+@pytest.mark.slow
 @needs_data
 @pytest.mark.parametrize(
     ("recipe", "flags", "records"),
@@ -89,6 +91,7 @@ def test_the_example_recipes_run_on_public_samples(cli, tmp_path, recipe, flags,
     assert figures["records_kept"] + figures["dropped"].get("held out", 0) == records
 
 
+@pytest.mark.slow
 @needs_data
 @needs_assets
 @pytest.mark.parametrize(("folder", "task", "records"), [("chat", "sft", 2277), ("preference", "dpo", 344)])

@@ -14,7 +14,18 @@ from tests.project.manual import FENCE, follow, shows
 from tokenmill.cli import COMMANDS, main
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-TOPICS = ["recipes", "curation", "chats", "reader", "inspecting", "changing", "steering", "values", "exporting"]
+TOPICS = [
+    "recipes",
+    "curation",
+    "own-code",
+    "chats",
+    "reader",
+    "inspecting",
+    "changing",
+    "steering",
+    "values",
+    "exporting",
+]
 
 
 def follow_in(folder, *pages):

@@ -32,6 +32,7 @@ def spoiled(tmp_path):
     return tmp_path / "a.jsonl"
 
 
+@pytest.mark.slow
 def test_the_first_bad_record_stops_the_job_with_its_place_and_no_traceback(tmp_path, tokenizer):
     path = write_jsonl(tmp_path / "a.jsonl", [*documents(150), {"text": 7}, *documents(50)])
     flags = ["--output", tmp_path / "out", "--tokenizer", tokenizer, "--max-target-length", 64, "--block-bytes", 8000]
@@ -93,6 +94,7 @@ def test_a_run_that_keeps_nothing_makes_no_dataset(mill):
         mill(["", ""])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "start"), [("a.jsonl", b'{"text": "'), ("a.json", b'[{"text": "'), ("a.txt", b""), ("a.csv", b"text\n")]
 )

@@ -61,6 +61,7 @@ def test_a_spelled_marker_stays_text_and_a_trusted_token_is_never_cut(mill, code
         assert [segment.tokens.tolist().count(each) for each in ids] == [1, 2]
 
 
+@pytest.mark.slow
 @needs_assets
 @pytest.mark.parametrize("name", ["qwen3-tokenizer", "tokenizer.llama2", "tokenizer_llama3.tiktoken"])
 def test_real_tokenizers_have_the_markers_or_are_given_them(mill, name):
@@ -143,6 +144,7 @@ def test_truncation_keeps_the_first_piece_whole(mill, coder):
     assert summary(dataset)["segments"] == len(CODE) and summary(dataset)["tokens_cut"] > 10_000
 
 
+@pytest.mark.slow
 @needs_assets
 @pytest.mark.parametrize("name", ["tokenizer.llama2", "tokenizer.gemma3"])
 def test_sentencepiece_adds_no_space_to_a_part(mill, name):

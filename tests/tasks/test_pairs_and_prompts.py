@@ -122,6 +122,7 @@ def test_a_long_question_is_whole_or_its_pair_is_dropped(mill):
     assert reason == "the pair is longer than a row, with no earlier turn left to lose"
 
 
+@pytest.mark.slow
 @needs_data
 def test_public_pairs_that_fit_a_row_are_all_kept_whole(mill):
     tokenizer, wanted = transformers.AutoTokenizer.from_pretrained(SMOLLM), set()

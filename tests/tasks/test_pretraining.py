@@ -111,6 +111,7 @@ def test_each_segment_knows_its_file_and_line_even_from_mid_file(mill, tmp_path)
     assert sorted({(s.file, s.record) for s in segments(dataset)}) == [(str(path), 2 * n + 2) for n in range(200)]
 
 
+@pytest.mark.slow
 def test_the_rows_are_the_same_with_one_worker_and_two(mill, tmp_path, tokenizer):
     path = write_jsonl(tmp_path / "a.jsonl", documents(300))
     settings = {"input": path, "tokenizer": tokenizer, "max_target_length": 64, "block_bytes": 8000}
