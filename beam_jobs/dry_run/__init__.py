@@ -1,1 +1,1 @@
-"""Runs the stages on a few records, in this process, and writes nothing."""
+"""Runs the steps on a few records, in this process, and writes nothing."""

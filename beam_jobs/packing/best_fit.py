@@ -19,24 +19,22 @@ def best_fit(chunks: Chunks, budgets: Budgets) -> tuple[Chunks, Array]:
     others = [0] * full_chunks  # what each row has left of the other budgets
     rooms: list[int] = []  # the distinct amounts of room that open rows have, ascending
     rows_by_room: dict[int, list[int]] = {}
-    for number, size in zip(
-        longest_first[full_chunks:].tolist(), sizes[longest_first[full_chunks:]].tolist(), strict=True
-    ):
-        cost = costs[number]
-        for tightest in range(bisect_left(rooms, size), len(rooms)):
-            room = rooms[tightest]
-            rows = rows_by_room[room]
-            latest = len(rows) - 1
-            while latest >= 0 and (others[rows[latest]] - cost) & flags != flags:
-                latest -= 1
-            if latest >= 0:
-                row = rows.pop(latest)
-                if not rows:
-                    del rooms[tightest], rows_by_room[room]
+    shorter = longest_first[full_chunks:]
+    for size, cost in zip(sizes[shorter].tolist(), np.array(costs, object)[shorter].tolist(), strict=True):
+        tightest, latest = bisect_left(rooms, size), -1
+        while cost > 1 and tightest < len(rooms):  # every open row has room for one more segment
+            rows = rows_by_room[rooms[tightest]]
+            if (others[rows[latest]] - cost) & flags == flags:
                 break
-        else:  # it fits no open row
+            tightest, latest = (tightest, latest - 1) if -latest < len(rows) else (tightest + 1, -1)
+        if tightest == len(rooms):  # it fits no open row
             room, row = length, len(others)
             others.append(empty)
+        else:
+            room = rooms[tightest]
+            row = rows_by_room[room].pop(latest)
+            if not rows_by_room[room]:
+                del rooms[tightest], rows_by_room[room]
         placements.append(row)
         others[row] -= cost
         room -= size

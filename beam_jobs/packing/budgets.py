@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-_BITS = 32
-_FLAG = 1 << (_BITS - 1)
+_FLAG = 1 << 31
 
 
 class Budgets(NamedTuple):

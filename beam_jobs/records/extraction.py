@@ -81,7 +81,7 @@ class Extraction:
 
     def take_id(self, document: Document) -> None:
         """A formatter or a stage may give a record another."""
-        if self.id_column and self.raw_hasher and (found := record_id(document.columns, self.id_column)) is not None:
+        if self.id_column and (found := record_id(document.columns, self.id_column)) is not None:
             document.id = found
 
     def extract(self, document: Document, tally: Tally) -> int:

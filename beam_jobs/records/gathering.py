@@ -117,7 +117,8 @@ class Gatherer:
         block, problem = current.block, document.problem
         current.records_read += 1
         current.size += _BYTES_FOR_EACH_RECORD
-        extraction.take_id(document)
+        if self.format_record:
+            extraction.take_id(document)
         if problem is None:
             try:
                 current.size += extraction.extract(document, block.tally)

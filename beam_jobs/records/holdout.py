@@ -8,6 +8,7 @@ import hashlib
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from beam_jobs.bad_records import BadRecord, Dropped
@@ -25,7 +26,7 @@ class Holdout:
     rule: int
     extractor: Extractor
 
-    @property
+    @cached_property
     def is_by_earlier_rule(self) -> bool:
         return self.rule < NEWEST_RULE and self.holdout_fraction > 0 and not self.holdout_key
 

@@ -125,7 +125,9 @@ class Pretrain(TaskDefinition):
 
     def _extract_text(self, usage: Usage, record: dict[str, Any]) -> tuple[Text, str, int]:
         """Takes the text column, or several with a blank line between them."""
-        text = as_text(require(record, self._column), self._column)
+        text = record.get(self._column)
+        if type(text) is not str or not text.isascii():  # most need no further look
+            text = as_text(require(record, self._column), self._column)
         if self._more_columns:
             texts = [text, *(as_text(require(record, name), name) for name in self._more_columns)]
             text = "\n\n".join(each for each in texts if each)
