@@ -36,7 +36,9 @@ class Megatron(Target):
     def write(self, part: Part, split: Snapshot, unpacked: Unpacked) -> int:
         documents = unpacked.documents(split.manifest).chunks
         tokens = documents.values[split.manifest.layout.columns[0].name]
-        storage.write(self._part_path(part, "tokens"), tokens.astype(self._dtype, copy=False).tobytes())
+        storage.write(
+            self._part_path(part, "tokens"), tokens.astype(megatron.DTYPES[self._dtype_code], copy=False).tobytes()
+        )
         storage.write(self._part_path(part, "lengths"), documents.segments["length"].astype("<i4").tobytes())
         return len(documents.segments)
 
@@ -48,9 +50,7 @@ class Megatron(Target):
             storage.write_stream(f"{self.staging}/{split}.idx", self._index(parts, sum(own)))
 
     def finish(self, counts: Counts) -> dict[str, str]:
-        return {
-            split + suffix: self._prefix(split) + suffix for suffix in (".bin", ".idx") for split in reversed(counts)
-        }
+        return {split + end: self._prefix(split) + end for end in (".bin", ".idx") for split in reversed(counts)}
 
     def advice(self) -> list[str]:
         manifest = self.snapshot.manifest
@@ -64,10 +64,6 @@ class Megatron(Target):
     @property
     def _dtype_code(self) -> int:
         return _UINT16 if self.snapshot.manifest.layout.columns[0].width == 2 else _INT32
-
-    @property
-    def _dtype(self) -> str:
-        return megatron.DTYPES[self._dtype_code]
 
     def _prefix(self, split: str) -> str:
         """The holdout of `train` is `validation`, and that of `web` is `web-validation`."""
@@ -87,9 +83,9 @@ class Megatron(Target):
 
         yield megatron.Header(megatron.MAGIC, megatron.VERSION, self._dtype_code, count, count + 1).pack()
         yield from (each.tobytes() for each in lengths())
-        tokens_before = 0
+        tokens_before, width = 0, np.dtype(megatron.DTYPES[self._dtype_code]).itemsize
         for each in lengths():
-            yield ((tokens_before + starts_of(each)) * np.dtype(self._dtype).itemsize).astype("<i8").tobytes()
+            yield ((tokens_before + starts_of(each)) * width).astype("<i8").tobytes()
             tokens_before += int(each.sum(dtype=np.int64))
         for start in range(0, count + 1, _EDGES_AT_ONCE):
             yield np.arange(start, min(start + _EDGES_AT_ONCE, count + 1), dtype="<i8").tobytes()

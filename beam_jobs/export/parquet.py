@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from beam_jobs.export.target import Counts, Part, Target, parts_of
-from beam_jobs.export.trl_columns import as_json, as_lists, has_tool_results, judged_by, reserved_names, trl_columns
+from beam_jobs.export.trl_columns import READ_BY_TRL, as_json, as_lists, has_tool_results, judged_by, trl_columns
 from shard_format import UsageError
 from shard_format.io import storage
 from shard_format.reasons import Note
@@ -38,8 +38,9 @@ class Parquet(Target):
             )
         columns = trl_columns(unpacked, split, part.shard, as_messages=self._gives_messages)
         ids = split.ids(part.shard) if self._has_ids else None
+        reserved = READ_BY_TRL | {"label"} if layout.row_kind.roles else READ_BY_TRL  # KTOTrainer labels a pair
         for name, values in _side_columns(unpacked, layout, ids):
-            columns[f"kept_{name}" if name in columns or name in reserved_names(layout) else name] = values
+            columns[f"kept_{name}" if name in columns or name in reserved else name] = values
         table = pa.table(columns)
         tokens = max(1, int(unpacked.chunks.segments["length"].sum()))
         path = f"{self.staging}/{_file_name(part)}"
@@ -111,9 +112,8 @@ def _side_columns(unpacked: Unpacked, layout: Layout, ids: Mapping[Place, Record
     shown = examples.columns(layout)
     for name in next(iter(shown), {}):
         values = [own[name] for own in shown]
-        columns.append(
-            (name, pa.array(np.array(values, np.float64)) if name in layout.kept_numbers else as_json(values))
-        )
+        column = pa.array(np.array(values, np.float64)) if name in layout.kept_numbers else as_json(values)
+        columns.append((name, column))
     if ids is not None:
         found = map(ids.get, places_in(examples.chunks.segments))
         columns.append(("id", pa.array([None if each is None else str(each) for each in found], pa.string())))

@@ -32,25 +32,29 @@ def export(
 ) -> tuple[Target, Counts]:
     """Writes the export, whole or not at all. Returns its target, and the examples in each of its parts."""
     kind = TARGETS[to]
-    if not kind.is_a_folder:
-        output = _as_prefix(output)
+    if not kind.is_a_folder:  # it is the prefix of a pair of files, and a folder gets one inside it
+        is_a_folder = output.endswith("/") or storage.is_folder(storage.locate(output))
+        output = f"{output.rstrip('/')}/{TRAIN}" if is_a_folder else output.removesuffix(".bin").removesuffix(".idx")
     output = storage.locate(output)
     if kind.is_a_folder and storage.is_local(output):
         output = os.path.realpath(output)
     if not snapshot.manifest.tokens:
         raise UsageError(f"{snapshot.root} has no tokens to export.")
-    unfinished = _unfinished_folder(output)
+    folder, _, name = output.rpartition("/")
+    if folder.endswith(":/") or (storage.is_local(output) and os.path.ismount(output)):
+        raise UsageError(f"An export is made beside its --output and then moved. Choose a folder inside {output}.")
+    unfinished = f"{folder}/.{name}.unfinished"
     target = kind(snapshot, output, f"{unfinished}/{uuid.uuid4().hex[:12]}", trains_tool_results)
     useful_workers = min(snapshot.manifest.shards, 1 + snapshot.manifest.bytes // _BYTES_WORTH_A_PROCESS)
     with open_runner(beam_args, workers, useful_workers) as runner:
-        from beam_jobs.export.transform import Export
+        from beam_jobs.export.transform import export_shards
         from beam_jobs.runners.waiting import run_to_its_end
 
         pipeline = runner.new_pipeline()
         _take_back(unfinished)  # an export that was killed. One that is under way will fail.
         target.check()
         try:
-            pipeline | Export(target, f"{target.staging}/{_COUNTS_FILE}")
+            export_shards(pipeline, target, f"{target.staging}/{_COUNTS_FILE}")
             run_to_its_end(pipeline)
             counts = _read_counts(target)
             _publish(target, target.finish(counts), unfinished)
@@ -60,20 +64,6 @@ def export(
                 if storage.is_local(unfinished):
                     os.rmdir(unfinished)
     return target, counts
-
-
-def _as_prefix(output: str) -> str:
-    """Returns the prefix of a pair of files. A folder gets one inside it."""
-    if output.endswith("/") or storage.is_folder(storage.locate(output)):
-        return f"{output.rstrip('/')}/{TRAIN}"
-    return output.removesuffix(".bin").removesuffix(".idx")
-
-
-def _unfinished_folder(output: str) -> str:
-    folder, _, name = output.rpartition("/")
-    if folder.endswith(":/") or (storage.is_local(output) and os.path.ismount(output)):
-        raise UsageError(f"An export is made beside its --output and then moved. Choose a folder inside {output}.")
-    return f"{folder}/.{name}.unfinished"
 
 
 def _read_counts(target: Target) -> Counts:

@@ -57,13 +57,9 @@ class Tfds(Target):
             *self.kept_columns_left_out(),
         ]
 
-    @property
-    def _name(self) -> str:
-        folder_name = self.snapshot.root.rpartition("/")[2]
-        return "tokenmill_" + re.sub(r"[^a-z0-9]+", "_", folder_name.lower()).strip("_")
-
     def _file_name(self, part: Part) -> str:
-        return f"{self._name}-{part.split}.array_record-{part.numbered}"
+        name = re.sub(r"[^a-z0-9]+", "_", self.snapshot.root.rpartition("/")[2].lower()).strip("_")
+        return f"tokenmill_{name}-{part.split}.array_record-{part.numbered}"
 
     def _write_metadata(self, names: list[str], counts: Counts) -> None:
         """Has TFDS describe a local folder of empty files with the right names, as it cannot reach every store."""

@@ -30,15 +30,10 @@ from shard_format.snapshot import Snapshot
 Columns = dict[str, Any]
 
 # TRL tells a dataset's layout by these names, or passes them on as arguments. It is meant to find `margin`.
-_READ_BY_TRL = {
+READ_BY_TRL = {
     *("messages", "completion", "completions", "chosen", "rejected"),
     *("tools", "chat_template_kwargs", "image", "images", "seq_lengths"),
 }
-
-
-def reserved_names(layout: Layout) -> set[str]:
-    """Returns the names that no column of the user's may have. `KTOTrainer` gives a pair's answers a `label` each."""
-    return _READ_BY_TRL | {"label"} if layout.row_kind.roles else _READ_BY_TRL
 
 
 def trl_columns(unpacked: Unpacked, split: Snapshot, shard: int, *, as_messages: bool) -> Columns:

@@ -2,12 +2,13 @@
 
 import hashlib
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from beam_jobs.maintain.findings import CodeNotNamed, Findings, Shards
+from beam_jobs.maintain.findings import CodeNotNamed, Shards
 from beam_jobs.settings.choices import Engine
 from shard_format import TokenmillError
 from shard_format.errors import StorageError
@@ -27,46 +28,45 @@ if TYPE_CHECKING:
 _TOKENS_AT_ONCE = 1 << 23
 
 
+@dataclass(frozen=True)
 class ShardChecker:
-    """`deep` holds the shards that are also made again with the reference tokenizer."""
+    snapshot: Snapshot
+    deep: range  # the shards that are also made again with the reference tokenizer
+    repair: bool
+    trusted: Collection[str]
 
-    def __init__(self, snapshot: Snapshot, deep: range, *, repair: bool, trusted: Collection[str] = ()) -> None:
-        self._snapshot = snapshot
-        self._deep = deep
-        self._repair = repair
-        self._trusted = trusted
-
-    def check(self, shard: int, findings: Findings) -> None:
-        """Adds the shard's counts to the findings, and its first problem if it has one."""
+    def check(self, shard: int, counts: Tally) -> str | None:
+        """Adds the shard's counts to these, and returns its first problem if it has one."""
         try:
             content, problem = self._read(shard)
             if problem:
-                findings.counts[Shards.DAMAGED] += 1
-            if problem and self._repair:
+                counts[Shards.DAMAGED] += 1
+            if problem and self.repair:
                 self._rebuilder.repair(shard)
-                findings.counts[Shards.REPAIRED] += 1
+                counts[Shards.REPAIRED] += 1
                 content, problem = self._read(shard)
-            problem = problem or self._content_problem(shard, content, findings.counts)
+            problem = problem or self._content_problem(shard, content, counts)
         except (StorageError, CodeNotNamed):  # these say nothing about the shard
             raise
         except (TokenmillError, RuntimeError) as error:
             problem = f"cannot be checked or rebuilt: {str(error).rstrip('.')}"
-        findings.counts[Shards.CHECKED] += 1
-        if problem:
-            findings.counts[Shards.BAD] += 1
-            findings.problems.append(f"{self._snapshot.shard_path(shard)} {problem}.")
+        counts[Shards.CHECKED] += 1
+        if not problem:
+            return None
+        counts[Shards.BAD] += 1
+        return f"{self.snapshot.shard_path(shard)} {problem}."
 
     @cached_property
     def _rebuilder(self) -> "Rebuilder":
         from beam_jobs.maintain.rebuild import Rebuilder  # the tokenizers, which a plain check does without
 
-        return Rebuilder(self._snapshot, Engine.REFERENCE if self._deep else Engine.AUTO, self._trusted)
+        return Rebuilder(self.snapshot, Engine.REFERENCE if self.deep else Engine.AUTO, self.trusted)
 
     def _read(self, shard: int) -> tuple[bytes, str | None]:
         """Reads the file, once. Returns it, and how its size or checksum differs from the index, if one does."""
-        expected = self._snapshot.shard(shard)
+        expected = self.snapshot.shard(shard)
         try:
-            content = storage.read(self._snapshot.shard_path(shard))
+            content = storage.read(self.snapshot.shard_path(shard))
         except FileNotFoundError:
             return b"", "is missing"
         if len(content) != expected.bytes:
@@ -76,19 +76,19 @@ class ShardChecker:
         return content, None
 
     def _content_problem(self, shard: int, content: bytes, counts: Tally) -> str | None:
-        expected_rows = self._snapshot.shard(shard).rows
+        expected_rows = self.snapshot.shard(shard).rows
         with open_extents(len(content), [(0, content)]) as reader:
             records = reader.read_all()
         if len(records) != expected_rows:
             return f"has {len(records):,} rows, not {expected_rows:,}"
         problem = self._row_problem(records, counts)
-        if problem is None and shard in self._deep:
+        if problem is None and shard in self.deep:
             return self._difference_from_sources(shard, records, counts)
         return problem
 
     def _row_problem(self, records: list[bytes], counts: Tally) -> str | None:
         """Decodes and counts the rows, a few at a time, and names the first that breaks a rule."""
-        manifest = self._snapshot.manifest
+        manifest = self.snapshot.manifest
         rows_at_once = max(1, _TOKENS_AT_ONCE // manifest.layout.capacity)
         segments = []
         for start in range(0, len(records), rows_at_once):

@@ -1,6 +1,6 @@
 """What `verify` found."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum
 
 from shard_format import UsageError
@@ -24,5 +24,5 @@ class Shards(StrEnum):
 
 @dataclass
 class Findings:
-    problems: list[str] = field(default_factory=list)
-    counts: Tally = field(default_factory=Tally)
+    problems: list[str]
+    counts: Tally

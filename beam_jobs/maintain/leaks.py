@@ -7,7 +7,6 @@ import numpy as np
 
 from beam_jobs.snapshots.search.essences import essences_of, is_of_0_2
 from beam_jobs.snapshots.search.lookup import Located, Lookup, StoredBlock
-from beam_jobs.snapshots.search.record_tokens import text_key_in
 from shard_format.arithmetic import Array
 from shard_format.rows.places import Place
 from shard_format.snapshot import Snapshot
@@ -30,7 +29,7 @@ def leaks_among(sources: Sequence[Snapshot]) -> Iterator[Leak]:
             continue
         held_out: dict[KeysOf, Array] = {}
         for trainer in sources:
-            keys_of = _texts_of if _needs_whole_texts(holder, trainer) else essences_of
+            keys_of: KeysOf = StoredBlock.text_keys if _needs_whole_texts(holder, trainer) else essences_of
             if keys_of not in held_out:
                 keys = (key for block in _blocks(holder, holdout) for key in keys_of(block).values())
                 held_out[keys_of] = np.sort(np.fromiter(keys, np.uint64))
@@ -62,10 +61,6 @@ def _needs_whole_texts(holder: Snapshot, trainer: Snapshot) -> bool:
         return False
     has_own_key = holder is trainer and holder.manifest.row_setting("holdout_key")
     return bool(has_own_key) or any(is_of_0_2(block) for each in (holder, trainer) for block in Lookup(each).blocks())
-
-
-def _texts_of(block: StoredBlock) -> dict[Place, int]:
-    return {place: text_key_in(block.main, parts) for place, parts in block.records()}
 
 
 def _blocks(main: Snapshot, split: Snapshot) -> Iterator[StoredBlock]:

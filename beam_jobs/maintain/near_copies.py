@@ -30,8 +30,7 @@ def matches_of(duplicates: Sequence[Located], snapshot: Snapshot) -> Iterator[Ne
     lists, units = DropLists(snapshot), {line.unit for line in snapshot.inputs}
     for duplicate in duplicates:
         if (match := duplicate.drop and duplicate.drop.match) and duplicate.block.unit in units:
-            for split in snapshot.splits():
-                block = StoredBlock(snapshot, split, lists.first_line_of(match.unit), match.block)
+            for block in StoredBlock(snapshot, snapshot, lists.first_line_of(match.unit), match.block).in_each_split():
                 yield from (NearCopy(kept, match.similarity) for kept in block.kept([match.place]))
 
 
@@ -49,9 +48,8 @@ def holders_of(removed: Sequence[list[Array]], blocks: Iterable[StoredBlock]) ->
             places, records, found = _found_runs(chunks, runs, may_be_there)
             is_own = np.ones(len(runs), bool)
             if not block.main.manifest.layout.row_kind.holds_documents:  # what most chats have is their template
-                is_own = np.bincount(found, minlength=len(runs)) < max(
-                    _FEWEST_TO_SHARE, len(set(places_in(chunks.segments))) / 2
-                )
+                too_many = max(_FEWEST_TO_SHARE, len(block.places()) / 2)
+                is_own = np.bincount(found, minlength=len(runs)) < too_many
             records, found = records[is_own[found]], found[is_own[found]]
             totals = np.bincount(owners[is_own], minlength=len(own_runs))
             pairs, counts = np.unique(np.column_stack([records, owners[found]]), axis=0, return_counts=True)
@@ -68,17 +66,15 @@ def _found_runs(chunks: Chunks, runs: Array, may_be_there: Array) -> tuple[list[
     in_order = chunks.take(order)
     starts, lengths = in_order.starts.tolist(), in_order.segments["length"].tolist()
     tokens = chunks.values[TOKENS]
-    theirs = _runs(
-        np.concatenate([tokens[:0], *(tokens[at : at + size] for at, size in zip(starts, lengths, strict=True))])
-    )
+    parts = (tokens[at : at + size] for at, size in zip(starts, lengths, strict=True))
+    theirs = _runs(np.concatenate([tokens[:0], *parts]))
     likely = np.flatnonzero(may_be_there[_filter_places(theirs)])
     numbers = runs.searchsorted(theirs[likely]) % len(runs)
     is_found = runs[numbers] == theirs[likely]
     holding = places_in(in_order.segments[np.cumsum(lengths).searchsorted(likely[is_found], side="right")])
     places = {place: number for number, place in enumerate(dict.fromkeys(holding))}
-    pairs = np.unique(
-        np.column_stack([np.array([places[each] for each in holding], np.int64), numbers[is_found]]), axis=0
-    )
+    records = np.array([places[each] for each in holding], np.int64)
+    pairs = np.unique(np.column_stack([records, numbers[is_found]]), axis=0)
     return list(places), pairs[:, 0], pairs[:, 1]
 
 

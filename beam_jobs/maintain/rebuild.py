@@ -30,8 +30,8 @@ from shard_format.reasons import Drop, StageName, stage_of
 from shard_format.rows.codec import EMPTY_ROW, without_segments
 from shard_format.rows.places import places_in
 from shard_format.snapshot import Snapshot
-from shard_format.tables.attachments import Attachment, Kind, attachments_of_kind, load_array, load_places
-from shard_format.tables.inputs import BlockLimits, InputEntry
+from shard_format.tables.attachments import Kind, load_array, load_places
+from shard_format.tables.inputs import BlockLimits
 from shard_format.tables.shards import write_shard
 from shard_format.tally import Tally
 
@@ -68,13 +68,16 @@ class Rebuilder:
         """Reads the shard's unit as far as its block, and returns the rows that the block gives now."""
         lines = self._snapshot.lines_of_unit(shard)
         steps = self._steps_of_version(lines[0].algorithms)
-        if any(line.is_replaced for line in lines):
-            return self._as_arranged(steps, shard, lines)
-        stored = self._block(shard)
+        is_arranged = any(line.is_replaced for line in lines)
+        if is_arranged and not any(line.tokens for line in lines):
+            return [EMPTY_ROW] * self._snapshot.shard(shard).rows
+        stored = StoredBlock.of_shard(self._main, self._snapshot, shard)
+        if is_arranged:
+            return self._as_arranged(steps, stored, shard)
         unit = Unit(lines[0].unit, tuple(map(self._sources.located, lines)), lines[0].limits)
-        only = (
-            load_places(self._main.root, self._in_main(stored, Kind.REVIVED, 0)) if lines[0].is_second_reading else None
-        )
+        only = None
+        if lines[0].is_second_reading:
+            only = load_places(stored.main.root, _in_main(stored._replace(number=0)).attached(Kind.REVIVED))
         for block in self._reading(steps, stored).read(unit, only=only):
             if block.number == stored.number:
                 return self._rows_of(steps, block, stored)
@@ -107,26 +110,23 @@ class Rebuilder:
         """Records that were removed later are packed with the others, and only then taken out of their rows."""
         drops = stored.drops()
         if stored.split.manifest.split and steps.job.has_filters:  # the main split lists curation's for both
-            drops += stored._replace(split=self._main).drops()
+            drops += _in_main(stored).drops()
         removed = {drop.place for drop in drops if drop.reason == Drop.REMOVED}
         curated = block.without(
             drop for drop in drops if stage_of(drop.reason) not in _MADE_AGAIN and drop.place not in removed
         )
         curated = steps.curate(curated, only_edits=True)
         if not stored.main.manifest.split:
-            curated = curated.with_moved(lots_in(self._main.root, self._in_main(stored, Kind.MOVED, stored.number)))
+            curated = curated.with_moved(lots_in(stored.main.root, _in_main(stored).attached(Kind.MOVED)))
         (own,) = (each for each in steps.split(curated) if each.split == self._snapshot.manifest.split)
         rows = steps.encode(steps.pack(steps.tokenize(own)))
         layout = self._snapshot.manifest.layout
         return [without_segments(layout, row, removed) for row in rows] if removed else rows
 
-    def _as_arranged(self, steps: Steps, shard: int, lines: list[InputEntry]) -> list[bytes]:
+    def _as_arranged(self, steps: Steps, stored: StoredBlock, shard: int) -> list[bytes]:
         """A replaced file has decided where the unit's blocks end and how they are packed, and cannot be read again."""
-        row_count = self._snapshot.shard(shard).rows
-        if not any(line.tokens for line in lines):
-            return [EMPTY_ROW] * row_count
-        stored = self._block(shard)
-        arrangement, gone = self._arrangement(shard), {drop.place for drop in stored.drops()}
+        lines, row_count = self._snapshot.lines_of_unit(shard), self._snapshot.shard(shard).rows
+        arrangement, gone = self._arrangement(stored, shard), {drop.place for drop in stored.drops()}
         places = places_in(arrangement)
         only = set(places) - gone
         opened = {place.piece for place in only}
@@ -140,9 +140,9 @@ class Rebuilder:
         packed = arranged(tokenized.chunks, staying, row_count, steps.job.packing)
         return steps.encode(steps.in_rows(tokenized, *packed))
 
-    def _arrangement(self, shard: int) -> Array:
+    def _arrangement(self, stored: StoredBlock, shard: int) -> Array:
         """Format 2 stored none. Then any snapshot's version of the shard can tell, if one is whole."""
-        for attachment in self._block(shard).attached(Kind.ARRANGEMENT):
+        for attachment in stored.attached(Kind.ARRANGEMENT):
             return load_array(self._snapshot.root, attachment)
         stem = self._snapshot.shard(shard).stem
         for number in range(self._snapshot.manifest.snapshot, 0, -1):
@@ -152,19 +152,12 @@ class Rebuilder:
                     return arrangement_of(other.manifest.layout, other.read_shard(shard))
         raise DataError("tokenmill 0.2 replaced one of its files, and no snapshot's version of it is left to go by")
 
-    def _block(self, shard: int) -> StoredBlock:
-        entry = self._snapshot.index[shard]
-        return StoredBlock(self._main_if_there, self._snapshot, int(entry["first_piece"]), int(entry["block"]))
-
-    def _in_main(self, stored: StoredBlock, kind: Kind, block: int) -> list[Attachment]:
-        return attachments_of_kind(self._main.inputs[stored.first_line].attachments, kind, block)
-
     @cached_property
-    def _main_if_there(self) -> Snapshot:
+    def _main(self) -> Snapshot:
         return self._snapshot.main()
 
-    @property
-    def _main(self) -> Snapshot:
-        if self._main_if_there.manifest.split:
-            raise DataError("its drops are listed in its main dataset, from whose folder it has been moved")
-        return self._main_if_there
+
+def _in_main(block: StoredBlock) -> StoredBlock:
+    if block.main.manifest.split:
+        raise DataError("its drops are listed in its main dataset, from whose folder it has been moved")
+    return block._replace(split=block.main)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 from beam_jobs.maintain.checks import ShardChecker
@@ -35,61 +36,43 @@ def verify(
     That runs the dataset's formatter and stages, so each must be among the `trusted`.
     """
     count = len(snapshot.index)
-    sample = _evenly_spread(deep, count)
-    if workers is None:
-        work = snapshot.manifest.bytes * (1 + _DEEP_CHECK_COST * len(sample) / max(1, count))
-        wants_workers = work > _WORTH_BEAM
-    else:
-        wants_workers = workers > 1
+    sample = range(0, count, max(1, count // deep))[:deep] if deep else range(0)
+    work = snapshot.manifest.bytes * (1 + _DEEP_CHECK_COST * len(sample) / max(1, count))
+    wants_workers = work > _WORTH_BEAM if workers is None else workers > 1
+    checker = ShardChecker(snapshot, sample, repair, trusted)
     if beam_args or wants_workers:
-        findings = _check_on_beam(snapshot, sample, repair, trusted, beam_args, workers)
+        findings = _check_on_beam(checker, beam_args, workers)
     else:
-        findings = _check_here(ShardChecker(snapshot, sample, repair=repair, trusted=trusted), range(count))
-    findings.problems += accounting_problems(snapshot, None if findings.problems else findings.counts)
+        findings = _check_here(checker, range(count))
+    findings.problems += _accounting_problems(snapshot, None if findings.problems else findings.counts)
     return findings
-
-
-def _evenly_spread(wanted: int, count: int) -> range:
-    """Returns at most `wanted` of the numbers below `count`."""
-    if wanted == 0:
-        return range(0)
-    return range(0, count, max(1, count // wanted))[:wanted]
 
 
 def _check_here(checker: ShardChecker, shards: Iterable[int]) -> Findings:
-    findings = Findings()
-    for shard in shards:
-        checker.check(shard, findings)
-    return findings
+    counts = Tally()
+    return Findings([problem for shard in shards if (problem := checker.check(shard, counts))], counts)
 
 
-def _check_on_beam(
-    snapshot: Snapshot,
-    sample: range,
-    repair: bool,
-    trusted: Collection[str],
-    beam_args: Sequence[str],
-    workers: int | None,
-) -> Findings:
-    count = len(snapshot.index)
+def _check_on_beam(checker: ShardChecker, beam_args: Sequence[str], workers: int | None) -> Findings:
+    count = len(checker.snapshot.index)
     with open_runner(beam_args, workers, useful_workers=count) as runner:
-        from beam_jobs.maintain.verify_transform import CheckShards, read_counters
+        from beam_jobs.maintain.verify_transform import check_shards, read_counters
         from beam_jobs.runners.waiting import run_to_its_end
 
         pipeline = runner.new_pipeline()
-        pipeline | CheckShards(snapshot, sample, repair, trusted)
+        check_shards(pipeline, checker)
         result = run_to_its_end(pipeline)
     counts, bad_shards = read_counters(result)
     if counts[Shards.CHECKED] != count:
         raise DataError(f"The runner reported on {counts[Shards.CHECKED]} of {count} shards. Run it again.")
     # Counters are all that every runner brings back, so the shards that they name are looked at again here.
-    problems = _check_here(ShardChecker(snapshot, sample, repair=False, trusted=trusted), bad_shards).problems
+    problems = _check_here(replace(checker, repair=False), bad_shards).problems
     if unnamed := counts[Shards.BAD] - len(problems):
         problems.append(f"{unnamed:,} more shards have problems.")
     return Findings(problems, counts)
 
 
-def accounting_problems(snapshot: Snapshot, in_shards: Tally | None) -> Iterator[str]:
+def _accounting_problems(snapshot: Snapshot, in_shards: Tally | None) -> Iterator[str]:
     """Yields a sentence for each problem. `in_shards` is what the shards hold, or None if some could not be read."""
     manifest = snapshot.manifest
     tally = manifest.counts

@@ -3,7 +3,6 @@
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 from beam_jobs.block import Unit
 from shard_format.errors import MissingFile
@@ -37,25 +36,17 @@ def run_of(path: str) -> str:
 
 
 def load_plan(path: str) -> Iterator[Unit]:
-    with _needed(path):
-        content = storage.read(path)
-    return stored_json.decode_items(io.BytesIO(content), Unit)
+    return stored_json.decode_items(io.BytesIO(storage.read_dataset_file(path)), Unit)
 
 
 def load_unit(path: str, place: tuple[int, int]) -> Unit:
-    with _needed(path):
+    try:
         return stored_json.decode(storage.read_range(path, *place), Unit)
+    except FileNotFoundError:
+        raise MissingFile.at(path) from None
 
 
 def plans_of_run(root: str, run_id: str) -> list[str]:
     """Returns the paths of the plans that a run has saved so far."""
     names = storage.sizes(f"{root}/runs")
     return [f"{root}/runs/{name}" for name in names if name.startswith(run_id) and name.endswith(".plan")]
-
-
-@contextmanager
-def _needed(path: str) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        raise MissingFile.at(path) from None

@@ -48,21 +48,13 @@ class NewReceipt(Receipt):
     origin: Origin
 
 
-def _file_name(unit: str, block: int) -> str:
-    return f"{unit}-{block:05d}.json"
+def receipt_path(folder: str, unit: str, block: int) -> str:
+    return f"{folder}/receipts/{unit}-{block:05d}.json"
 
 
 def unit_of(file_name: str) -> str:
     """Returns the key of the unit that a receipt's file belongs to."""
     return file_name.partition("-")[0]
-
-
-def save_receipt(folder: str, receipt: Receipt) -> None:
-    storage.write(f"{folder}/receipts/{_file_name(receipt.unit, receipt.block)}", stored_json.encode(receipt))
-
-
-def load_receipt(folder: str, unit: str, block: int) -> Receipt | None:
-    return _load(f"{folder}/receipts/{_file_name(unit, block)}")
 
 
 @dataclass(frozen=True)
@@ -106,16 +98,15 @@ class FinishedBlocks:
         is_local = all(map(storage.is_local, self._folders.values()))
         with ThreadPoolExecutor(_THREADS_FOR_A_DISK if is_local else _LOADED_AT_ONCE) as pool:
             for unit in units:
-                loading.append((unit, [(split, pool.submit(_load, path)) for split, path in self._paths(unit.key)]))
+                loads = []
+                for split, names in self._names.items():
+                    for name in names[bisect_left(names, f"{unit.key}-") : bisect_left(names, f"{unit.key}.")]:
+                        loads.append((split, pool.submit(load_receipt, f"{self._folders[split]}/receipts/{name}")))
+                loading.append((unit, loads))
                 if len(loading) > _LOADED_AT_ONCE:
                     yield self._collect(*loading.popleft())
             while loading:
                 yield self._collect(*loading.popleft())
-
-    def _paths(self, unit: str) -> Iterator[tuple[str, str]]:
-        for split, names in self._names.items():
-            for name in names[bisect_left(names, f"{unit}-") : bisect_left(names, f"{unit}.")]:
-                yield split, f"{self._folders[split]}/receipts/{name}"
 
     def _collect(self, unit: Unit, loads: list[tuple[str, Future[Receipt | None]]]) -> tuple[Unit, FinishedUnit]:
         receipts: dict[str, dict[int, Receipt]] = {split: {} for split in self._folders}
@@ -130,7 +121,7 @@ class FinishedBlocks:
         return self._sizes.get((split, folder), {}).get(name) == file.bytes
 
 
-def _load(path: str) -> Receipt | None:
+def load_receipt(path: str) -> Receipt | None:
     """Loads a receipt. A damaged one is as good as none: its block is done again."""
     try:
         content = storage.read(path)

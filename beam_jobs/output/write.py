@@ -7,7 +7,8 @@ import numpy as np
 
 from beam_jobs.block import Block, Reject, RowBlock
 from beam_jobs.job import ROWS_VERSION
-from beam_jobs.output.receipts import NewReceipt, PieceCounts, Receipt, load_receipt, save_receipt
+from beam_jobs.output.receipts import NewReceipt, PieceCounts, Receipt, load_receipt, receipt_path
+from shard_format.io import storage, stored_json
 from shard_format.manifest import TokenizerInfo
 from shard_format.reasons import stage_of
 from shard_format.rows.layout import Layout
@@ -21,7 +22,8 @@ from shard_format.tally import Count, Tally
 
 def write_block(block: RowBlock, rows: list[bytes], folder: str, layout: Layout, info: TokenizerInfo) -> NewReceipt:
     """Writes the rows as a shard, and only then the receipt that says so. A finished block keeps what it has."""
-    if block.is_finished and (stored := load_receipt(folder, block.unit, block.number)):
+    path = receipt_path(folder, block.unit, block.number)
+    if block.is_finished and (stored := load_receipt(path)):
         return NewReceipt(**vars(stored), origin=block.origin)
     attached = _attach(block, folder, _lists_of(block))  # first, so that a purge can judge any shard by its hashes
     shard = write_shard(folder, f"{block.unit}-{block.number:05d}", rows) if rows else None
@@ -31,15 +33,15 @@ def write_block(block: RowBlock, rows: list[bytes], folder: str, layout: Layout,
         split=block.split,
         is_last=block.is_last,
         shard=shard,
-        tally=count_block(block, layout, info).bounded().stored(),
-        pieces=count_pieces(block),
+        tally=_count_block(block, layout, info).bounded().stored(),
+        pieces=_count_pieces(block),
         rejects=sorted(map(Reject.without_text, block.rejects), key=lambda reject: reject.place),
         contents=sorted(block.contents.items()),
         algorithms=ROWS_VERSION,
-        dropped=count_drops(block),
+        dropped=_count_drops(block),
         attachments=[*attachments_of_kind(block.first_pass or (), Kind.SIGNATURES), *attached],
     )
-    save_receipt(folder, receipt)
+    storage.write(path, stored_json.encode(receipt))
     return NewReceipt(**vars(receipt), origin=block.origin)
 
 
@@ -47,7 +49,7 @@ def write_scan(block: Block, root: str, found: dict[Kind, Any]) -> list[Attachme
     """Saves the first pass's findings. Their receipt has no shard and no counts, as the second pass makes those."""
     saved = _attach(block, root, found)
     receipt = Receipt(block.unit, block.number, block.split, block.is_last, None, {}, [], [], attachments=saved)
-    save_receipt(root, receipt)
+    storage.write(receipt_path(root, block.unit, block.number), stored_json.encode(receipt))
     return saved
 
 
@@ -67,7 +69,7 @@ def _attach(block: Block, folder: str, contents: dict[Kind, Any]) -> list[Attach
     return [attachments.save(folder, block.unit, block.number, kind, entries) for kind, entries in with_entries.items()]
 
 
-def count_block(block: RowBlock, layout: Layout, info: TokenizerInfo) -> Tally:
+def _count_block(block: RowBlock, layout: Layout, info: TokenizerInfo) -> Tally:
     """Returns the block's tally, with the counts of its rows added."""
     chunks = block.chunks
     tokens = chunks.values[TOKENS]
@@ -89,19 +91,16 @@ def count_block(block: RowBlock, layout: Layout, info: TokenizerInfo) -> Tally:
     return tally
 
 
-def count_pieces(block: RowBlock) -> list[PieceCounts]:
+def _count_pieces(block: RowBlock) -> list[PieceCounts]:
     """Returns the counts of each piece that ends in the block, or has a record in it."""
     segments = block.chunks.segments
-    records_kept = np.bincount(pieces_of_records(segments), minlength=len(block.pieces))
+    kept = np.bincount(pieces_of_records(segments), minlength=len(block.pieces))
     tokens = np.bincount(pieces_in(segments), weights=segments["length"], minlength=len(block.pieces))
-    touched = sorted({*block.positions, *np.flatnonzero(records_kept).tolist()})
-    return [
-        PieceCounts(piece, block.positions.get(piece, 0), int(records_kept[piece]), int(tokens[piece]))
-        for piece in touched
-    ]
+    touched = sorted({*block.positions, *np.flatnonzero(kept).tolist()})
+    return [PieceCounts(each, block.positions.get(each, 0), int(kept[each]), int(tokens[each])) for each in touched]
 
 
-def count_drops(block: RowBlock) -> list[tuple[int, str, int]]:
+def _count_drops(block: RowBlock) -> list[tuple[int, str, int]]:
     """Returns how many of each piece's records each stage dropped."""
     counts: Counter[tuple[int, str]] = Counter()
     for (piece, reason), count in Counter((drop.place.piece, drop.reason) for drop in block.drops).items():

@@ -47,11 +47,8 @@ def open_others(recipe: BaseRecipe, remarks: Tally) -> list[Snapshot]:
             raise UsageError(
                 f"--dedup-against {path}: it has no signatures, as it is from an earlier release. Prepare it again."
             )
-        are_near = (
-            mode == Dedup.NEAR
-            and recipe.dedup is not Dedup.EXACT
-            and layout.row_kind.answers == recipe.task.row_kind.answers
-        )
+        has_same_answers = layout.row_kind.answers == recipe.task.row_kind.answers
+        are_near = mode == Dedup.NEAR and recipe.dedup is not Dedup.EXACT and has_same_answers
         records = sum(split.manifest.counts[Count.RECORDS_KEPT] for split in other.splits())
         remarks.add(Group.OTHER_DATASET, f"{other.root} ({'near' if are_near else 'only exact'} copies)", records)
         others.append(other)
@@ -93,7 +90,7 @@ class OtherSheet(BlockSignatures):
         if self.signatures.kind == Kind.HASHES:
             return _from_hashes(self._block, rule)
         signatures = rule.widened(load_array(self._block.main.root, self.signatures))
-        gone = {drop.place for block in self._in_each_split() for drop in block.drops()}
+        gone = {drop.place for block in self._block.in_each_split() for drop in block.drops()}
         kept: Array = signatures[np.array([place not in gone for place in places_in(signatures)], bool)]
         kept["essence"] = UNKNOWN
         return kept
@@ -111,9 +108,6 @@ class OtherSheet(BlockSignatures):
         root, snapshot, is_in_holdout, first_line, number = self.where
         main = _opened(root, snapshot)
         return StoredBlock(main, main.splits()[is_in_holdout], first_line, number)
-
-    def _in_each_split(self) -> list[StoredBlock]:
-        return [self._block._replace(split=split) for split in self._block.main.splits()]
 
 
 def _from_hashes(block: StoredBlock, rule: DuplicateRule) -> Array:
@@ -133,7 +127,7 @@ def _from_hashes(block: StoredBlock, rule: DuplicateRule) -> Array:
 
 @lru_cache(maxsize=64)
 def _ids(sheet: OtherSheet) -> dict[Place, str | int]:
-    return {place: its_id for block in sheet._in_each_split() for place, its_id in block.ids().items()}
+    return {place: its_id for block in sheet._block.in_each_split() for place, its_id in block.ids().items()}
 
 
 @lru_cache(maxsize=16)

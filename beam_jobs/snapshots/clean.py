@@ -3,7 +3,7 @@
 import time
 
 from beam_jobs.snapshots.access import changing
-from beam_jobs.snapshots.leftovers import Leftovers, planned_units
+from beam_jobs.snapshots.leftovers import find_leftovers, planned_units
 from shard_format import DatasetError
 from shard_format.io import storage
 from shard_format.manifest import HOLDOUT, Operation
@@ -23,19 +23,15 @@ def old_leftovers(root: str, grace_seconds: float) -> dict[str, int]:
     A run that started within the period may be alive, and may be reusing older files: what it planned is spared.
     """
     cutoff = time.time() - grace_seconds
-    leftovers = Leftovers(_dataset_of(root))
-    live_plans = [file.path for file in leftovers.files if file.kind == "plan" and file.modified > cutoff]
+    files, committed = find_leftovers(_dataset_of(root))
+    live_plans = [file.path for file in files if file.kind == "plan" and file.modified > cutoff]
     live_units = set().union(*map(planned_units, live_plans))
     sizes = {}
-    for file in leftovers.files:
+    for file in files:
         is_in_use = file.unit in live_units or (file.kind == "tokenizer" and live_plans)
-        is_a_committed_receipt = file.kind == "receipt" and file.unit in leftovers.committed  # it serves after an undo
-        if (
-            file.path.startswith(f"{root}/")
-            and file.modified <= cutoff
-            and not is_in_use
-            and not is_a_committed_receipt
-        ):
+        is_a_committed_receipt = file.kind == "receipt" and file.unit in committed  # it serves after an undo
+        is_old = file.modified <= cutoff
+        if file.path.startswith(f"{root}/") and is_old and not is_in_use and not is_a_committed_receipt:
             sizes[file.path] = file.size
     return sizes
 

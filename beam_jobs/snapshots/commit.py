@@ -2,12 +2,14 @@
 
 import json
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
-from beam_jobs.snapshots.emptied_rows import with_skipped_rows
+import numpy as np
+
 from beam_jobs.snapshots.locks import Lock
+from beam_jobs.snapshots.tables import save_table
+from shard_format.arithmetic import Array, as_npy, bounds_of
 from shard_format.io import storage
 from shard_format.manifest import (
     FORMAT_VERSION,
@@ -20,18 +22,17 @@ from shard_format.manifest import (
     snapshot_numbers,
     snapshot_path,
 )
+from shard_format.reasons import StageName
+from shard_format.rows import row_sets
+from shard_format.rows.codec import EMPTY_ROW
 from shard_format.snapshot import Snapshot
+from shard_format.tally import Count
 
 # Given the newest snapshot, writes the next one's files and returns its manifest, or None if nothing is to change.
 Change = Callable[[Snapshot | None], Manifest | None]
 
 
-class Committed(NamedTuple):
-    before: Manifest | None
-    after: Manifest | None  # None if nothing changed
-
-
-def commit(lock: Lock, change: Change) -> Committed:
+def commit(lock: Lock, change: Change) -> Manifest | None:
     """The first to create a snapshot's file has made it. For any other, `change` is called again, on the winner's."""
     while True:
         base = Snapshot.newest(lock.root)
@@ -44,13 +45,15 @@ def commit(lock: Lock, change: Change) -> Committed:
             except FileExistsError:
                 continue
         publish(lock.root)
-        return Committed(base.manifest if base else None, manifest)
+        return manifest
 
 
 def _as_next(split: Snapshot, base: Snapshot | None, operation: Operation, token: str) -> Manifest:
-    held_out = split.held_out()
+    held_out, skipped = split.held_out(), row_sets.joined(list(_skipped_rows(split, base)))
     return replace(
-        with_skipped_rows(split, base),
+        split.manifest,
+        skipped=save_table(split.root, "tables/skipped-{}.npy", as_npy(skipped)) if len(skipped) else None,
+        skipped_rows=row_sets.size(skipped),
         snapshot=base.manifest.snapshot + 1 if base else 1,
         operation=operation.value,
         commit=token,
@@ -59,6 +62,29 @@ def _as_next(split: Snapshot, base: Snapshot | None, operation: Operation, token
         format_version=FORMAT_VERSION,
         holdout=_as_next(held_out, base.held_out() if base else None, operation, token) if held_out else None,
     )
+
+
+def _skipped_rows(split: Snapshot, base: Snapshot | None) -> Iterator[Array]:
+    """Yields the sets of rows that a new run passes over. Only the shards that differ from the base's are read.
+
+    Those are the empty rows of a shard that has had a file replaced, or most of whose rows are empty. The odd row that
+    a removal empties is still read, so that no other row moves, even for a run that resumes by its step alone.
+    """
+    if split.manifest.counts[Count.RECORDS_REMOVED] <= 0:
+        return
+    bounds = bounds_of(split.index["rows"])
+    is_known = np.zeros(len(split.index), bool)
+    if base and base.manifest.operation:  # before format 3, no row was passed over
+        shared = min(len(base.index), len(split.index))
+        is_known[:shared] = base.index["path"][:shared] == split.index["path"][:shared]
+        is_known[:shared] &= bounds_of(base.index["rows"])[:shared] == bounds[:shared]
+        yield row_sets.common(base.skipped, bounds[row_sets.of_flags(is_known, 0)])
+    for first, lines in split.units():
+        if any(StageName.REMOVED in dict(line.dropped) for line in lines):
+            for shard in (shard for shard in split.shards_of(first) if not is_known[shard]):
+                is_empty = np.array([row == EMPTY_ROW for row in split.read_shard(shard)])
+                if is_empty.mean() > 0.5 or any(line.is_replaced for line in lines):
+                    yield row_sets.of_flags(is_empty, bounds[shard])
 
 
 def publish(root: str) -> None:
@@ -70,8 +96,11 @@ def publish(root: str) -> None:
             return
         published = numbers[-1]
         content = storage.read(snapshot_path(root, published))
-        if json.loads(content).get("holdout"):
-            _publish_holdout(root, numbers)
+        if json.loads(content).get("holdout"):  # it gets copies of its manifests, to open as a dataset of its own
+            folder = f"{root}/{HOLDOUT}"
+            for number in sorted(set(numbers) - set(snapshot_numbers(folder))):
+                storage.write(snapshot_path(folder, number), _held_out(storage.read(snapshot_path(root, number))))
+            publish(folder)
         path = f"{root}/{MANIFEST}"
         if not storage.exists(path) or storage.read(path) != content:
             storage.write(path, content)
@@ -88,14 +117,6 @@ def write_over(root: str, manifest: Manifest) -> None:
     if manifest.holdout:
         storage.write(snapshot_path(f"{root}/{HOLDOUT}", manifest.snapshot), _held_out(content))
     storage.write(snapshot_path(root, manifest.snapshot), content)
-
-
-def _publish_holdout(root: str, numbers: list[int]) -> None:
-    """Copies each snapshot's held-out manifest into the holdout's folder, so that it opens as a dataset of its own."""
-    folder = f"{root}/{HOLDOUT}"
-    for number in sorted(set(numbers) - set(snapshot_numbers(folder))):
-        storage.write(snapshot_path(folder, number), _held_out(storage.read(snapshot_path(root, number))))
-    publish(folder)
 
 
 def _held_out(manifest: bytes) -> bytes:

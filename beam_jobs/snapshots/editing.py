@@ -8,9 +8,9 @@ shared with other files.
 
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -54,11 +54,10 @@ Choice = Mapping[str, Selection]  # by the unit's key
 AttachmentEditor = Callable[[str, str, Attachment], Attachment]  # given a split's folder and a unit's key
 
 
-@dataclass(frozen=True)
-class _EditedShard:
+class _EditedShard(NamedTuple):
     shard: Shard
     tokens_by_place: dict[Place, int]  # of the records that are gone
-    lost: Tally
+    change: Tally  # to the split's counts
 
 
 class Editor:
@@ -85,21 +84,22 @@ class Editor:
         tally = split.manifest.counts
         for first, own_lines in split.units():
             edits, arrangements = {}, []
-            for number, block in self._shards_to_look_into(split, first):
+            records = self._choice.get(own_lines[0].unit)
+            if not records and not self._edit_attachment:
+                continue
+            for number in split.shards_of(first):
+                block, path = int(split.index["block"][number]), split.shard_path(number)
+                if not records or not (records.pieces or block in records.blocks):
+                    continue
                 arrangements += self._arrangement(split, number, own_lines)
-                if edit := self._edited_shard(split, number, own_lines[0].unit):
+                if path not in self._shards:
+                    self._shards[path] = self._written_again(split, number, own_lines[0].unit)
+                if edit := self._shards[path]:
                     edits[block] = edit
                     index[number] = index_entry(edit.shard, first, block)
-                    _subtract(tally, edit.lost, self._reason)
+                    tally.update(edit.change)
             lines[first : first + len(own_lines)] = self._edited_lines(split.root, own_lines, edits, arrangements)
         return split.manifest if lines == split.inputs else with_tables(split, index, lines, tally)
-
-    def _shards_to_look_into(self, split: Snapshot, first_line: int) -> Iterator[tuple[int, int]]:
-        if records := self._choice.get(split.inputs[first_line].unit):
-            for number in split.shards_of(first_line):
-                block = int(split.index["block"][number])
-                if records.pieces or block in records.blocks:
-                    yield number, block
 
     def _arrangement(self, split: Snapshot, number: int, lines: list[InputEntry]) -> list[Attachment]:
         """Saves a shard's arrangement when its unit first loses a file, if another file of the unit stays."""
@@ -111,12 +111,6 @@ class Editor:
         arrangement = arrangement_of(split.manifest.layout, shard_contents(split, number)[0])
         staying = arrangement[~np.isin(pieces_in(arrangement), list(going))]
         return [attachments.save(split.root, unit, block, Kind.ARRANGEMENT, staying)]
-
-    def _edited_shard(self, split: Snapshot, number: int, unit: str) -> _EditedShard | None:
-        path = split.shard_path(number)
-        if path not in self._shards:
-            self._shards[path] = self._written_again(split, number, unit)
-        return self._shards[path]
 
     def _written_again(self, split: Snapshot, number: int, unit: str) -> _EditedShard | None:
         layout, records = split.manifest.layout, self._choice[unit]
@@ -133,7 +127,8 @@ class Editor:
         for row in set(np.repeat(np.arange(len(rows)), segment_counts(rows))[gone].tolist()):
             shorter[row] = without_segments(layout, rows[row], records)
         shard = write_shard(split.root, split.shard(number).stem, shorter)
-        return _EditedShard(shard, tokens_by_place, _counts(chunks.take(gone), len(tokens_by_place), layout))
+        change = _change_without(chunks.take(gone), len(tokens_by_place), layout, self._reason)
+        return _EditedShard(shard, tokens_by_place, change)
 
     def _edited_lines(
         self, root: str, lines: list[InputEntry], edits: dict[int, _EditedShard], arrangements: list[Attachment]
@@ -143,20 +138,24 @@ class Editor:
             attached = tuple(self._edit_attachment(root, unit, each) for each in attached)
         tokens_by_piece = defaultdict(list)
         for block, edit in edits.items():
-            attached += (self._list_of(root, lines[0], block, edit),)
-            for place, tokens in edit.tokens_by_place.items():
+            ids, drops = load_ids(root, attachments_of_kind(lines[0].attachments, Kind.IDS, block)), []
+            for place, tokens in sorted(edit.tokens_by_place.items()):
                 tokens_by_piece[place.piece].append(tokens)
+                drops.append(DroppedRecord(*place.packed, self._reason.value, ids.get(place)))
+            attached += (attachments.save(root, unit, block, Kind.DROPS, drops),)
         edited = [_without(line, tokens_by_piece[number]) for number, line in enumerate(lines)]
         for piece in self._choice.get(unit, Selection()).pieces:
             edited[piece] = msgspec.structs.replace(edited[piece], is_replaced=True)
         return [msgspec.structs.replace(edited[0], attachments=(*attached, *arrangements)), *edited[1:]]
 
-    def _list_of(self, root: str, first_line: InputEntry, block: int, edit: _EditedShard) -> Attachment:
-        ids = load_ids(root, attachments_of_kind(first_line.attachments, Kind.IDS, block))
-        drops = [
-            DroppedRecord(*place.packed, self._reason.value, ids.get(place)) for place in sorted(edit.tokens_by_place)
-        ]
-        return attachments.save(root, first_line.unit, block, Kind.DROPS, drops)
+
+def chosen_records(records: Iterable[tuple[str, int, int, int]]) -> Choice:
+    """Chooses these records, each given by its unit, block, piece and record."""
+    choice: dict[str, Selection] = defaultdict(Selection)
+    for unit, block, piece, record in records:
+        choice[unit].places.add(Place.unpacked(piece, record))
+        choice[unit].blocks.add(block)
+    return dict(choice)
 
 
 def replaced_pieces(snapshot: Snapshot, files: Container[tuple[str, str]]) -> Choice:
@@ -168,18 +167,13 @@ def replaced_pieces(snapshot: Snapshot, files: Container[tuple[str, str]]) -> Ch
     return choice
 
 
-def _counts(chunks: Chunks, records: int, layout: Layout) -> Tally:
-    lengths = chunks.segments["length"].astype(np.int64)
-    counts = {Count.RECORDS_KEPT: records, Count.SEGMENTS: len(lengths), Count.TOKENS: int(lengths.sum())}
-    return Tally(counts | {Count.TOKENS_TRAINED: layout.row_kind.count_trained(chunks)})
-
-
-def _subtract(tally: Tally, lost: Tally, reason: Drop) -> None:
-    tally.subtract(lost)
-    tally.drop(reason, lost[Count.RECORDS_KEPT])
-    tally[Count.RECORDS_REMOVED] += lost[Count.RECORDS_KEPT]
-    tally[Count.SEGMENTS_REMOVED] += lost[Count.SEGMENTS]
-    tally[Count.TOKENS_REMOVED] += lost[Count.TOKENS]
+def _change_without(chunks: Chunks, records: int, layout: Layout, reason: Drop) -> Tally:
+    change, segments, tokens = Tally(), len(chunks.segments), int(chunks.segments["length"].astype(np.int64).sum())
+    change.subtract({Count.RECORDS_KEPT: records, Count.SEGMENTS: segments, Count.TOKENS: tokens})
+    change[Count.TOKENS_TRAINED] -= layout.row_kind.count_trained(chunks)
+    change.drop(reason, records)
+    change.update({Count.RECORDS_REMOVED: records, Count.SEGMENTS_REMOVED: segments, Count.TOKENS_REMOVED: tokens})
+    return change
 
 
 def _without(line: InputEntry, tokens_of_records: list[int]) -> InputEntry:

@@ -36,46 +36,33 @@ class Leftover(NamedTuple):
     stem: str | None  # the same for the files of one split's block
 
 
-class Leftovers:
-    def __init__(self, root: str) -> None:
-        listing = storage.listing(root)
-        self._root = root
-        self._needed: set[str] = set()  # names, relative to the dataset
-        self.committed: set[str] = set()  # the keys of the snapshots' units
-        self._note_what_is_needed()
-        self.files = [
-            file for name in sorted(listing.keys() - self._needed) for file in self._ours(name, listing[name])
-        ]
+def find_leftovers(root: str) -> tuple[list[Leftover], set[str]]:
+    """Also returns the keys of the snapshots' units. Of the tables, it reads those that no later one goes on from."""
+    listing, needed, committed = storage.listing(root), set[str](), set[str]()
+    for number in committed_snapshots(root):
+        for split in Snapshot(root, load_manifest(root, number)).splits():
+            needed.update(f"{split.root}/{name}" for name in (split.manifest.tokenizer.folder, *split.manifest.files))
+    for snapshot in fullest_snapshots(root):
+        for split in snapshot.splits():
+            needed.update(f"{split.root}/{name}" for name in split.index["path"].astype(str).tolist())
+            for line in split.read_inputs():
+                needed.update(f"{split.root}/{each.path}" for each in line.attachments)
+                committed.add(line.unit)
+    names = sorted(name for name in listing if f"{root}/{name}" not in needed)
+    return [file for name in names for file in _if_ours(root, name, listing[name], needed)], committed
 
-    def _note_what_is_needed(self) -> None:
-        """Reads every manifest, but only the tables that no later snapshot goes on from."""
-        for number in committed_snapshots(self._root):
-            for split in Snapshot(self._root, load_manifest(self._root, number)).splits():
-                self._need(split, [split.manifest.tokenizer.folder, *split.manifest.files])
-        for snapshot in fullest_snapshots(self._root):
-            for split in snapshot.splits():
-                self._need(split, split.index["path"].astype(str).tolist())
-                for line in split.read_inputs():
-                    self._need(split, [each.path for each in line.attachments])
-                    self.committed.add(line.unit)
 
-    def _need(self, split: Snapshot, names: list[str]) -> None:
-        prefix = "" if split.root == self._root else f"{HOLDOUT}/"
-        self._needed.update(prefix + name for name in names)
-
-    def _ours(self, name: str, found: storage.Info) -> Iterator[Leftover]:
-        in_split = name.removeprefix(f"{HOLDOUT}/")
-        prefix, path = name.removesuffix(in_split), f"{self._root}/{name}"
-        for kind, pattern in _OURS.items():
-            if match := pattern.fullmatch(in_split):
-                parts = match.groupdict()
-                is_needed = "folder" in parts and prefix + parts["folder"] in self._needed
-                if not is_needed and not (kind == "draft" and _is_being_written(path, found)):
-                    stem = prefix + parts["stem"] if "stem" in parts else None
-                    yield Leftover(
-                        path, found["size"], storage.modified(found), parts.get("kind", kind), parts.get("unit"), stem
-                    )
-                return
+def _if_ours(root: str, name: str, found: storage.Info, needed: set[str]) -> Iterator[Leftover]:
+    in_split, path = name.removeprefix(f"{HOLDOUT}/"), f"{root}/{name}"
+    prefix, modified = path.removesuffix(in_split), storage.modified(found)
+    for kind, pattern in _OURS.items():
+        if match := pattern.fullmatch(in_split):
+            parts = match.groupdict()
+            is_needed = "folder" in parts and prefix + parts["folder"] in needed
+            if not is_needed and not (kind == "draft" and _is_being_written(path, found)):
+                stem = prefix + parts["stem"] if "stem" in parts else None
+                yield Leftover(path, found["size"], modified, parts.get("kind", kind), parts.get("unit"), stem)
+            return
 
 
 def planned_units(path: str) -> set[str]:

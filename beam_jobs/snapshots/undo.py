@@ -29,7 +29,7 @@ def undo(root: str) -> tuple[Manifest, Manifest]:
         return _restoring(earlier.manifest)
 
     with changing(root, Operation.UNDO) as lock:
-        return load_manifest(root, undone), cast(Manifest, commit(lock, change).after)
+        return load_manifest(root, undone), cast(Manifest, commit(lock, change))
 
 
 def _restoring(manifest: Manifest) -> Manifest:

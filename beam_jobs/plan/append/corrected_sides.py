@@ -5,18 +5,17 @@ the plan reads the corrected files once itself.
 """
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from beam_jobs.block import ChunkBlock, Unit
+from beam_jobs.block import Unit
 from beam_jobs.job import Job
 from beam_jobs.snapshots.corrections.old_versions import OldVersions, moved_lots
 from beam_jobs.snapshots.removal.removals import Removals
 from beam_jobs.snapshots.search.lookup import Lookup
 from beam_jobs.snapshots.search.record_tokens import Content, content_of, text_key_in, tokens_by_record
 from beam_jobs.steps import Steps
-from shard_format.rows.places import Place
 from shard_format.snapshot import Snapshot
 
 
@@ -31,17 +30,17 @@ class _Move(NamedTuple):
 def lots_to_move(job: Job, base: Snapshot, corrected: Iterable[Unit]) -> set[int]:
     """Returns those that have moved before too."""
     is_lot_of_text = job.rules.holds_out_by_essence
-    old = (
-        OldVersions.by_hashes(base, job.replaced) if is_lot_of_text else OldVersions.of(base, job.replaced, Removals())
-    )
+    old = OldVersions.of(base, job.replaced, Removals(), by_hashes=is_lot_of_text)
     moves, staying = list[_Move](), set[int]()
     steps = Steps.for_looking(replace(job, has_removals=False), job.recipe.engine)
     for read in (block for unit in corrected for block in steps.read(unit)):
         block = steps.curate(read) if job.has_editing_stages else read
         documents = {each.place: each for each in block.documents}
         lots = {each.place: each.lot for each in block.documents if each.lot is not None}
-        keys = lots if is_lot_of_text else _text_keys(steps.tokenize(block), lots, base)
-        moving = set()
+        keys, moving = lots, set()
+        if not is_lot_of_text:
+            records = tokens_by_record(steps.tokenize(block).chunks, lots)
+            keys = {place: text_key_in(base, parts) for place, parts in records}
         for place, key in keys.items():
             was_held_out = old.was_held_out(key, block.pieces[place.piece].path, documents[place].id)
             if was_held_out == documents[place].is_held_out:
@@ -55,10 +54,6 @@ def lots_to_move(job: Job, base: Snapshot, corrected: Iterable[Unit]) -> set[int
     return moved_lots(base) | ({move.lot for move in moves} - staying - set(_lots_in_other_files(moves, job, base)))
 
 
-def _text_keys(block: ChunkBlock, places: Container[Place], base: Snapshot) -> dict[Place, int]:
-    return {place: text_key_in(base, parts) for place, parts in tokens_by_record(block.chunks, places)}
-
-
 def _lots_in_other_files(moves: list[_Move], job: Job, base: Snapshot) -> Iterator[int]:
     """Yields the lots of the records that the dataset has elsewhere. Before format 3, only equal texts can tell."""
     if not moves:
@@ -68,11 +63,10 @@ def _lots_in_other_files(moves: list[_Move], job: Job, base: Snapshot) -> Iterat
         for lots in (by_hash[move.lot], by_hash[move.text], by_content[move.content]):
             lots.add(move.lot)
     for block in Lookup(base).blocks():
-        found = []
         if block.hashes:
             found = [(place, by_hash[value]) for place, value in block.load_hashes(block.hashes).among(by_hash)]
-        elif chunks := block.chunks():
-            contents = ((place, content_of(parts, job.layout)) for place, parts in tokens_by_record(chunks))
+        else:
+            contents = ((place, content_of(parts, job.layout)) for place, parts in block.records())
             found = [(place, by_content[content]) for place, content in contents if content in by_content]
         kept = block.kept([place for place, _ in found])
         staying = {each.place for each in kept if each.record.line.piece.key not in job.replaced}

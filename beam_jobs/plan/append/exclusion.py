@@ -7,7 +7,7 @@ removed records are read again from their files, and hashed as this job would.
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -17,8 +17,8 @@ from beam_jobs.job import Job
 from beam_jobs.plan.append.stored_sources import StoredSources, job_of, keys_under
 from beam_jobs.settings.choices import Engine
 from beam_jobs.snapshots.corrections.old_versions import keys_of_removed
-from beam_jobs.snapshots.removal.removals import Removals
-from beam_jobs.snapshots.removal.takedown import distinct, dropped_for, kept_ids_in_files
+from beam_jobs.snapshots.removal.removals import Removals, places_by_unit
+from beam_jobs.snapshots.removal.takedown import distinct, dropped_for, unused_ids
 from beam_jobs.snapshots.search.history import undone_snapshots
 from beam_jobs.snapshots.search.lookup import Located, Lookup, StoredBlock, by_block, texts_of
 from beam_jobs.sources.formats import prepared
@@ -28,7 +28,6 @@ from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import DataError, DatasetError, UsageError
 from shard_format.io import stored_json
 from shard_format.io.stored_json import digest
-from shard_format.rows.places import Place
 from shard_format.snapshot import Snapshot
 from shard_format.tables.attachments import Kind, RecordId
 from shard_format.tables.drop_lists import InputRecord
@@ -40,18 +39,11 @@ _DECIDE_AN_EXAMPLE = (
 )
 
 
-class _OfOnePiece(NamedTuple):
-    line: InputEntry
-    places: list[tuple[int, int, RecordId | None]]  # the rest of each `InputRecord`
-
-
-def removed_records(dataset: Snapshot, removals: Removals) -> list[Located]:
+def _removed_records(dataset: Snapshot, removals: Removals) -> list[Located]:
     """Returns those that went on request, those that came again, and the duplicates that were dropped for them."""
     found = list(Lookup(dataset).removed())  # format 2 has no other trace of their places
     found += list(dropped_for(found, [dataset]))
-    places = defaultdict(set)
-    for unit, piece, record in removals.records:
-        places[unit].add(Place.unpacked(piece, record))
+    places = places_by_unit(removals.records)
     for snapshot in (dataset, *undone_snapshots(dataset.root)):
         listed = (each for block in Lookup(snapshot, places).blocks() for each in block.listed())
         found += (each for each in listed if each.place in places[each.block.unit])
@@ -61,8 +53,8 @@ def removed_records(dataset: Snapshot, removals: Removals) -> list[Located]:
     return distinct(found)
 
 
-def encoded(records: Iterable[InputRecord]) -> frozenset[str]:
-    """Returns them as `Removals.excluded_records` has them."""
+def _encoded(records: Iterable[InputRecord]) -> frozenset[str]:
+    """Returns them as `Removals.excluded_records` has them: each line with the rest of its `InputRecord`s."""
     by_line = defaultdict(list)
     for line, *place in records:
         by_line[line].append(place)
@@ -70,13 +62,13 @@ def encoded(records: Iterable[InputRecord]) -> frozenset[str]:
     return frozenset(stored_json.encode(each).decode() for each in pieces)
 
 
-def decoded(pieces: Iterable[str]) -> Iterator[InputRecord]:
+def _decoded(pieces: Iterable[str]) -> Iterator[InputRecord]:
     for each in sorted(pieces):
-        line, places = stored_json.decode(each.encode(), _OfOnePiece)
+        line, places = stored_json.decode(each.encode(), tuple[InputEntry, list[tuple[int, int, RecordId | None]]])
         yield from (InputRecord(line, *place) for place in places)
 
 
-def read_again(
+def _read_again(
     dataset: Snapshot, records: Iterable[InputRecord], files: Sequence[Piece], *, as_first_read: bool
 ) -> Iterator[tuple[InputRecord, Any]]:
     """Like `StoredSources.read`. `as_first_read` follows a re-chunked record back through its source dataset."""
@@ -94,7 +86,7 @@ def read_again(
             continue
         yield from ((record, DataError(f"{root} no longer has it")) for record in own if not found[record])
         earlier = (each.record for located in found.values() for each in located)
-        yield from read_again(source, earlier, files, as_first_read=True)
+        yield from _read_again(source, earlier, files, as_first_read=True)
 
 
 def excluded_removals(
@@ -103,19 +95,15 @@ def excluded_removals(
     """Returns the removals of each dataset that the recipe names, unless `known` has brought them in already."""
     found = Removals()
     for root in job.recipe.exclude_removed:
-        theirs = _open(root)
+        try:
+            theirs = (Snapshot.newest(root) or Snapshot.open(root)).main()
+        except DatasetError as error:
+            raise UsageError(f"--exclude-removed: {error}") from None
         table = theirs.manifest.removals
         if table and (name := digest([theirs.manifest.id, table.path])) not in known.excluded:
             removals, is_for_good = _translated(theirs, job, tokenizer, assets, files)
             found |= replace(removals, excluded=frozenset([name] if is_for_good else []))
     return found
-
-
-def _open(root: str) -> Snapshot:
-    try:
-        return (Snapshot.newest(root) or Snapshot.open(root)).main()
-    except DatasetError as error:
-        raise UsageError(f"--exclude-removed: {error}") from None
 
 
 def _translated(
@@ -128,21 +116,26 @@ def _translated(
             f"--exclude-removed: {theirs.root} was made with --text-unit {old.recipe.text_unit}, so its removed "
             "records are not records of this job. Give the same, or take their text out of the files."
         )
-    located = removed_records(theirs, stored)
+    located = _removed_records(theirs, stored)
     hashed = texts_of(located)
     hashes = {each.record: hashed.get(each.key) for each in located}
     has_same_ids = job.recipe.id_column in (old.recipe.id_column, None)  # a dataset that is read again brings its own
-    removals = _as_they_are(theirs, stored, hashes, with_ids=has_same_ids)
+    removals = Removals(  # what carries over with no file being read
+        ids=stored.ids if has_same_ids else frozenset(),
+        ids_in_files=unused_ids(stored.ids_in_files, theirs) if has_same_ids else frozenset(),
+        contents=stored.contents,
+        texts=stored.texts | set(filter(None, hashes.values())),
+        text_keys=stored.text_keys | keys_of_removed(theirs),
+        excluded_records=stored.excluded_records | _encoded(hashes),
+    )
     are_all_hashed = all(block.hashes for block in Lookup(theirs).blocks())
-    own, inherited = list(hashes), list(decoded(stored.excluded_records))
+    own, inherited = list(hashes), list(_decoded(stored.excluded_records))
     if _has_same_examples(old, job) and are_all_hashed:
         own, inherited = [record for record in own if hashes[record] is None], []
 
     editing = replace(job, stages=tuple(stage for stage in stages_of(job.recipe) if stage.edits))
-    steps, unread = (
-        Steps.for_looking(editing, Engine.REFERENCE, tokenizer, assets, where=None),
-        dict[InputRecord, str](),
-    )
+    steps = Steps.for_looking(editing, Engine.REFERENCE, tokenizer, assets, where=None)
+    unread: dict[InputRecord, str] = {}
     for records, by_parts in ((own, _edits_of(old) == _edits_of(job)), (inherited, False)):
         readable, failed = _read(theirs, records, job, files)
         removals |= keys_under(steps, readable, by_parts=by_parts).keys
@@ -155,25 +148,10 @@ def _translated(
         unread = {record: cause for record, cause in unread.items() if not known(record)}
     if not unread or _tokens_can_tell(old, job):
         return removals, True
-    if files and old.recipe.where in (None, job.recipe.where) and all(map(StoredSources(theirs).holds, files)):
+    sees_as_much = old.recipe.where in (None, job.recipe.where)
+    if files and sees_as_much and {file.key for file in files} <= StoredSources(theirs).versions:
         return removals, False  # the other dataset has met every copy in these files
     return removals | _known_by_ids(theirs, unread, has_ids=has_same_ids and bool(job.recipe.id_column)), True
-
-
-def _as_they_are(
-    theirs: Snapshot, stored: Removals, hashes: dict[InputRecord, int | None], *, with_ids: bool
-) -> Removals:
-    """Returns what carries over with no file being read."""
-    removals = Removals(
-        contents=stored.contents,
-        texts=stored.texts | set(filter(None, hashes.values())),
-        text_keys=stored.text_keys | keys_of_removed(theirs),
-        excluded_records=stored.excluded_records | encoded(hashes),
-    )
-    if not with_ids:
-        return removals
-    ids_in_files = stored.ids_in_files - kept_ids_in_files(stored.ids_in_files, theirs, ())
-    return replace(removals, ids=stored.ids, ids_in_files=ids_in_files)
 
 
 def _across_formatters(
@@ -201,7 +179,7 @@ def _read(
     """Returns the records that this job can use with what their files hold, and the others with why it cannot."""
     readable, unread, own_settings = [], {}, {file.path: file.settings for file in files}
     of_token_ids = {line.unit for line in theirs.inputs} if job_of(theirs).rules.reads_ids else set()
-    for record, raw in read_again(theirs, records, files, as_first_read=not job.rules.reads_ids):
+    for record, raw in _read_again(theirs, records, files, as_first_read=not job.rules.reads_ids):
         if isinstance(raw, DatasetError | DataError):
             unread[record] = str(raw)
         elif job.rules.reads_ids != (type(raw) is StoredDocument or record.line.unit in of_token_ids):
@@ -231,7 +209,7 @@ def _known_by_ids(theirs: Snapshot, unread: dict[InputRecord, str], *, has_ids: 
                 "columns and formatter."
             )
     ids = {(record.line.piece.path, str(record.id)) for record in unread}
-    return Removals(ids_in_files=frozenset(ids - kept_ids_in_files(ids, theirs, ())))
+    return Removals(ids_in_files=unused_ids(ids, theirs))
 
 
 def _has_same_examples(old: Job, job: Job) -> bool:

@@ -4,13 +4,11 @@ The launch lists and compares the inputs. Only if another run commits files mean
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 from beam_jobs.block import Unit
 from beam_jobs.job import Job, began_with_0_2
-from beam_jobs.plan.append.known_files import InputDiff, sort_files
+from beam_jobs.plan.append.known_files import InputDiff, InputMatcher
 from beam_jobs.recipe import Recipe
 from beam_jobs.settings.fields import flag
 from beam_jobs.snapshots.append import has_the_same_inputs
@@ -43,10 +41,9 @@ def continuing(job: Job, existing: Snapshot | None) -> Job:
             if key in theirs:
                 identity[key] = theirs[key]
     identity["formatter_code"] = theirs["formatter_code"]  # compared more closely below
-    continued = replace(
-        job, identity=identity, layout=existing.manifest.layout, began_with_0_2=began_with_0_2(existing)
-    )
-    check_same_recipe(continued, existing)
+    layout = existing.manifest.layout
+    continued = replace(job, identity=identity, layout=layout, began_with_0_2=began_with_0_2(existing))
+    _check_same_recipe(continued, existing)
     _check_same_formatter(job, existing)
     _check_same_drops(job, existing)
     if job.identity["formatter_code"] == theirs["formatter_code"]:
@@ -54,10 +51,16 @@ def continuing(job: Job, existing: Snapshot | None) -> Job:
     return replace(continued, unit_salt=digest([job.unit_salt, job.formatter_dependencies]))
 
 
-def check_same_recipe(job: Job, existing: Snapshot) -> None:
-    if differences := "; ".join(_differences(existing.manifest.identity, job.identity)):
+def _check_same_recipe(job: Job, existing: Snapshot) -> None:
+    old, new = ({**each, **each["settings"]} for each in (existing.manifest.identity, job.identity))
+    differences = []
+    for key in sorted((old.keys() | new.keys()) - {"settings"}):
+        if old.get(key) != new.get(key):
+            name = _KEY_NAMES.get(key) or (f"{key} ({flag(key)})" if key in Recipe.model_fields else key)
+            differences.append(f"{name} was {old.get(key, 'the default')} and is now {new.get(key, 'the default')}")
+    if differences:
         raise UsageError(
-            f"{existing.root} already holds a dataset from another recipe: {differences}. "
+            f"{existing.root} already holds a dataset from another recipe: {'; '.join(differences)}. "
             "Give the settings that made it, or choose another --output."
         )
 
@@ -97,34 +100,13 @@ def _check_same_formatter(job: Job, existing: Snapshot) -> None:
         )
 
 
-def _differences(old_identity: Mapping[str, Any], new_identity: Mapping[str, Any]) -> Iterator[str]:
-    """Yields a phrase for each thing that differs between two identities."""
-    old = _flattened(old_identity)
-    new = _flattened(new_identity)
-    for key in sorted(old.keys() | new.keys()):
-        if old.get(key) != new.get(key):
-            yield f"{_name_of(key)} was {old.get(key, 'the default')} and is now {new.get(key, 'the default')}"
-
-
-def _flattened(identity: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns an identity with its settings beside its other keys."""
-    others = {key: value for key, value in identity.items() if key != "settings"}
-    return {**others, **identity["settings"]}
-
-
-def _name_of(key: str) -> str:
-    if key in _KEY_NAMES:
-        return _KEY_NAMES[key]
-    return f"{key} ({flag(key)})" if key in Recipe.model_fields else key
-
-
 def pending_files(job: Job, existing: Snapshot | None, files: list[Piece]) -> InputDiff:
     """Sorts the files into new and known. Refuses to change a dataset in any way that the recipe does not ask for."""
     if not job.rules.keeps_source_holdouts:
         files = [file for file in files if not file.split]
     if existing is None:
         return InputDiff(new=files)
-    found = sort_files(existing, files, job.recipe.likely_duplicates)
+    found = InputMatcher(existing, files, job.recipe.likely_duplicates).diff()
     if found.changed and not job.recipe.replace_changed:
         raise UsageError(
             f"{min(found.changed)} has changed since it went into {existing.root}. Put it back as it was, or leave it "
@@ -150,7 +132,7 @@ def new_files(job: Job, base: Snapshot | None) -> list[Piece]:
 
 
 def _still_new(job: Job, base: Snapshot, files: list[Piece]) -> list[Piece]:
-    check_same_recipe(job, base)
+    _check_same_recipe(job, base)
     if not files:
         return files
     found = pending_files(job, base, files)

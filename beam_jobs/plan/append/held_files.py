@@ -1,24 +1,19 @@
 """The files that a dataset holds, and the ways to tell whether another file is one of them."""
 
-import gzip
 import os
-import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
-import msgspec
-
 from beam_jobs.settings.choices import Format
 from beam_jobs.sources.formats import prepared
 from beam_jobs.sources.formats.table import content_of
 from beam_jobs.sources.io.versions import has_stamps_from_bytes, is_a_checksum
-from shard_format.io import storage
 from shard_format.snapshot import Snapshot
-from shard_format.tables.inputs import Piece, as_table, from_table
+from shard_format.tables.inputs import Piece
 
 _HEAD_BYTES = 1 << 16
 _HELD_UNSEEN = 10_000
@@ -28,24 +23,14 @@ _WHOLE = (None,)
 
 
 class Held(NamedTuple):
-    path: str
-    format: str
-    size: int
-    version: str
-    changed_at: int | None
-    selection: tuple[int, int] | None
-    settings: str
+    file: Piece  # its first piece
     shares: _Shares
     content: str | None  # its pieces' hashes, joined
 
     @property
-    def key(self) -> tuple[str, str]:
-        return self.path, self.version
-
-    @property
     def tag(self) -> int:
         """A number that its copies in the dataset have too."""
-        return hash(self.content or self.path)
+        return hash(self.content or self.file.path)
 
 
 def held_files(dataset: Snapshot) -> Iterator[Held]:
@@ -55,18 +40,7 @@ def held_files(dataset: Snapshot) -> Iterator[Held]:
         file = lines[0].piece
         hashes = [line.content for line in lines if line.content]
         content = "".join(hashes) if len(hashes) == len(lines) and file.format != prepared.FORMAT else None
-        shares = tuple(line.piece.share for line in lines)
-        yield Held(
-            file.path,
-            file.format,
-            file.size,
-            file.version,
-            file.changed_at,
-            file.selection,
-            file.settings,
-            shares,
-            content,
-        )
+        yield Held(file, tuple(line.piece.share for line in lines), content)
 
 
 class SameSize:
@@ -83,10 +57,10 @@ class SameSize:
         self._read_in_part: list[Held] = []  # those of them whose unread columns were not fetched for a hash
 
     def add(self, held: Held, original: Piece | None, vouched_content: str | None) -> None:
-        name = os.path.basename(held.path)
-        is_shard = held.format == prepared.FORMAT
-        if (is_shard or has_stamps_from_bytes(held.path)) and held.version in self._input_versions:
-            self._by_checksum[held.version, name if held.content else None] = held
+        name = os.path.basename(held.file.path)
+        is_shard = held.file.format == prepared.FORMAT
+        if (is_shard or has_stamps_from_bytes(held.file.path)) and held.file.version in self._input_versions:
+            self._by_checksum[held.file.version, name if held.content else None] = held
         if held.content:
             if self._may_be_an_input(held):
                 self._by_content[held.shares][held.content] = held
@@ -95,8 +69,8 @@ class SameSize:
         elif original and not is_shard:
             self._originals.append((held, original))
         elif not is_shard:
-            self._by_looks |= {name: held, held.version: held}
-            if held.format == Format.PARQUET:  # two of one size are rare
+            self._by_looks |= {name: held, held.file.version: held}
+            if held.file.format == Format.PARQUET:  # two of one size are rare
                 self._read_in_part.append(held)
 
     def same_as(self, file: Piece) -> Held | None:
@@ -107,30 +81,27 @@ class SameSize:
         if file.format == prepared.FORMAT:
             return None
         for shares, by_content in self._by_content.items():
-            if same := by_content.get(_content(file, shares)):
+            if same := by_content.get(content_hash(file, shares)):
                 return same
         if not self._originals:
             return None
         for held, original in self._originals_by_head.get(_head(file), ()):
-            if whole_content(file) == whole_content(original):
+            if content_hash(file) == content_hash(original):
                 return held
         return None
 
     def looks_like(self, file: Piece) -> Held | None:
         """Returns a file that cannot be compared with this one, but has its name or its stamp, or is Parquet too."""
-        doubtful = (
-            held for held in self._read_in_part if held.format == file.format and not _surely_differ(held, file)
-        )
-        return (
-            self._by_looks.get(file.version) or self._by_looks.get(os.path.basename(file.path)) or next(doubtful, None)
-        )
+        doubtful = (held for held in self._read_in_part if _may_be_the_same(held.file, file))
+        named = self._by_looks.get(file.version) or self._by_looks.get(os.path.basename(file.path))
+        return named or next(doubtful, None)
 
     def _may_be_an_input(self, held: Held) -> bool:
         """Where a great many files have the size of a few inputs, hashing those first spares holding them all."""
         if len(self._by_content[held.shares]) < _HELD_UNSEEN + len(self._inputs):
             return True
         if held.shares not in self._input_contents:
-            self._input_contents[held.shares] = {_content(file, held.shares) for file in self._inputs}
+            self._input_contents[held.shares] = {content_hash(file, held.shares) for file in self._inputs}
         return held.content in self._input_contents[held.shares]
 
     @cached_property
@@ -141,20 +112,17 @@ class SameSize:
         return by_head
 
 
-def _surely_differ(held: Held, file: Piece) -> bool:
-    """Returns whether two files' stamps are checksums of one kind."""
+def _may_be_the_same(held: Piece, file: Piece) -> bool:
+    """They are not if their stamps, which differ, are checksums of one kind."""
     is_one_store = held.path.partition("://")[0] == file.path.partition("://")[0]
     are_checksums = is_a_checksum(held.path, held.version) and is_a_checksum(file.url, file.version)
-    return is_one_store and are_checksums and len(held.version) == len(file.version)
+    surely_differ = is_one_store and are_checksums and len(held.version) == len(file.version)
+    return held.format == file.format and not surely_differ
 
 
-def _content(file: Piece, shares: _Shares) -> str:
+def content_hash(file: Piece, shares: _Shares = _WHOLE) -> str:
     """Hashes a file as if it were cut into these pieces."""
     return "".join(content_of(replace(file, share=share)) or "" for share in shares)
-
-
-def whole_content(file: Piece) -> str:
-    return _content(file, _WHOLE)
 
 
 def are_alike(first: Piece, second: Piece) -> bool:
@@ -162,40 +130,10 @@ def are_alike(first: Piece, second: Piece) -> bool:
     size = min(first.size, second.size, _EDGE_BYTES)
 
     def edge(file: Piece, start: int) -> str:
-        return _content(file, ((start, start + size),))
+        return content_hash(file, ((start, start + size),))
 
     return edge(first, 0) == edge(second, 0) or edge(first, first.size - size) == edge(second, second.size - size)
 
 
 def _head(file: Piece) -> str:
-    return _content(file, ((0, min(file.size, _HEAD_BYTES)),))
-
-
-class Alias(msgspec.Struct, frozen=True):
-    path: str
-    version: str
-    changed_at: int | None
-    same_as: tuple[str, str] | None  # the path and version, in the inputs table, of the file with the same bytes
-    snapshot: int  # the one that it was compared with
-    content: str | None = None  # its hash, if the user vouched that it is a file that was added with none
-
-    def describes(self, file: Piece) -> bool:
-        return (self.version, self.changed_at) == (file.version, file.changed_at)
-
-
-def load_aliases(root: str) -> dict[str, Alias]:
-    """Returns the aliases by their paths. Losing them costs only the time to read those files again."""
-    try:
-        return {alias.path: alias for alias in from_table(storage.read(_path(root)), Alias)}
-    except (FileNotFoundError, gzip.BadGzipFile, EOFError, zlib.error, UnicodeError, ValueError):
-        return {}
-
-
-def save_aliases(root: str, new: Iterable[Alias], snapshot: int) -> None:
-    """Adds to the stored aliases, and drops the findings that held only for an earlier snapshot."""
-    aliases = load_aliases(root) | {alias.path: alias for alias in new}
-    storage.write(_path(root), as_table(each for each in aliases.values() if each.same_as or each.snapshot == snapshot))
-
-
-def _path(root: str) -> str:
-    return f"{root}/runs/aliases.json.gz"
+    return content_hash(file, ((0, min(file.size, _HEAD_BYTES)),))

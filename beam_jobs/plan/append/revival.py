@@ -16,7 +16,7 @@ from shard_format.errors import StorageError
 from shard_format.io.stored_json import digest
 from shard_format.tables import attachments
 from shard_format.tables.attachments import Kind
-from shard_format.tables.inputs import InputEntry, Piece
+from shard_format.tables.inputs import Piece
 
 
 @dataclass(frozen=True)
@@ -32,31 +32,25 @@ class Revivals:
         for orphan in orphans.records:
             key = (orphan.block.first_line, orphan.place.piece)
             if key not in found:
-                found[key] = _located(sources, orphan.record.line)
+                try:
+                    found[key] = sources.located(orphan.record.line)
+                except StorageError:
+                    raise
+                except DataError:
+                    found[key] = None
             if found[key]:
                 by_unit[orphan.block.first_line].append(orphan)
             else:
-                stranded[orphan.record.line.piece.path] += 1
+                stranded[orphan.path] += 1
         return cls(dict(by_unit), {key: piece for key, piece in found.items() if piece}, stranded)
 
     def units(self, job: Job) -> Iterator[Unit]:
         """Saves the list of each unit's records."""
         for first, orphans in self.by_unit.items():
             numbers = {old: new for new, old in enumerate(sorted({each.place.piece for each in orphans}))}
-            places = sorted(
-                msgspec.structs.replace(each.place, piece=numbers[each.place.piece]).packed for each in orphans
-            )
+            renumbered = (msgspec.structs.replace(each.place, piece=numbers[each.place.piece]) for each in orphans)
+            places = sorted(place.packed for place in renumbered)
             key = digest([job.fingerprint, job.unit_salt, orphans[0].block.unit, list(numbers), places])
             revival = Revival(first, tuple(numbers), attachments.save(job.root, key, 0, Kind.REVIVED, places))
-            yield Unit(
-                key, tuple(self.pieces[first, old] for old in numbers), orphans[0].record.line.limits, revival=revival
-            )
-
-
-def _located(sources: StoredSources, line: InputEntry) -> Piece | None:
-    try:
-        return sources.located(line)
-    except StorageError:
-        raise
-    except DataError:
-        return None
+            pieces = tuple(self.pieces[first, old] for old in numbers)
+            yield Unit(key, pieces, orphans[0].record.line.limits, revival=revival)

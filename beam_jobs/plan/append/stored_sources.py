@@ -9,10 +9,9 @@ from itertools import chain, takewhile
 from typing import Any
 
 from beam_jobs.bad_records import BadRecord
-from beam_jobs.block import DocumentBlock
 from beam_jobs.curation.stages import stages_of
 from beam_jobs.job import ROWS_OF_0_2, Job, began_with_0_2
-from beam_jobs.plan.append.held_files import Alias, load_aliases
+from beam_jobs.plan.append.known_files import Alias, load_aliases
 from beam_jobs.recipe import Recipe
 from beam_jobs.settings.choices import Engine
 from beam_jobs.snapshots.removal.removals import Removals
@@ -36,9 +35,7 @@ from shard_format.tables.inputs import OWN_RECORDS, InputEntry, Piece
 def job_of(snapshot: Snapshot) -> Job:
     """Returns the job that committed a snapshot, as far as it decides rows."""
     manifest = snapshot.manifest
-    settings = {
-        name: value for name, value in manifest.recipe.items() if name != "holdout_rule"
-    }  # now in `rules` alone
+    settings = {name: value for name, value in manifest.recipe.items() if name != "holdout_rule"}  # `rules` has it
     recipe = Recipe(**{"csv_quotes": True} | settings | {"output": snapshot.root})  # they were trusted then
     return Job(
         recipe,
@@ -109,7 +106,7 @@ class StoredSources:
         for record, raw in self.read(wanted):
             if isinstance(raw, Exception):
                 yield record, DataError(raw.cause) if isinstance(raw, BadRecord) else raw
-            elif documents := _gathered(self._steps, record, raw).documents:
+            elif documents := self._steps.gather_some(record.line.piece, [(record.position, raw)]).documents:
                 wording = documents[0].example.wording()
                 yield record, "\n".join(filter(None, (wording.setting, wording.text)))
             else:
@@ -117,25 +114,24 @@ class StoredSources:
 
     def keys_of(self, records: Iterable[InputRecord]) -> Evidence:
         """Returns what their files still tell of records, as they are before any formatter."""
-        job, readable, failures = job_of(self._snapshot), [], []
+        job, readable, failures, ids = job_of(self._snapshot), [], [], set()
         for record, raw in self.read(records):
             if isinstance(raw, Exception):
                 failures.append((record, raw.cause if isinstance(raw, BadRecord) else str(raw)))
-            else:
-                readable.append((record, raw))
-                if not _gathered(self._steps, record, raw).documents:
-                    failures.append((record, "the task can read no text in it"))
+                continue
+            readable.append((record, raw))
+            if not self._steps.gather_some(record.line.piece, [(record.position, raw)]).documents:
+                failures.append((record, "the task can read no text in it"))
+            column = job.recipe.id_column if record.id is None else None  # a rejected record's id was not stored
+            if column and isinstance(raw, dict) and (its_id := record_id(raw, column)) is not None:
+                ids.add((record.line.piece.path, str(its_id)))
         evidence = keys_under(self._steps, readable, by_parts=False)
-        keys = replace(evidence.keys, ids_in_files=frozenset(_ids_that_were_not_stored(readable, job.recipe.id_column)))
+        keys = replace(evidence.keys, ids_in_files=frozenset(ids))
         if job.edits_records:  # which may make distinct examples of records that have one text
             hasher = cache(Steps(job).raw_hasher)
             wholes = (hasher(record.line.piece.settings)(raw)[:1] for record, raw in readable)
             keys = replace(keys, texts=frozenset(chain.from_iterable(wholes)))
         return Evidence(keys, evidence.tokens, failures)
-
-    def holds(self, file: Piece) -> bool:
-        """Returns whether the snapshot is known to have read this very version of a file, here or elsewhere."""
-        return file.key in self._versions
 
     def _at(self, piece: Piece, positions: set[int]) -> dict[int, list[Any]]:
         found, last = defaultdict(list), max(positions)
@@ -150,12 +146,12 @@ class StoredSources:
 
     @cached_property
     def _steps(self) -> Steps:
-        return Steps.for_looking(
-            replace(job_of(self._snapshot), stages=()), Engine.REFERENCE, formatter=None, where=None, split=ALL_SPLITS
-        )
+        job = replace(job_of(self._snapshot), stages=())
+        return Steps.for_looking(job, Engine.REFERENCE, formatter=None, where=None, split=ALL_SPLITS)
 
     @cached_property
-    def _versions(self) -> set[tuple[str, str]]:
+    def versions(self) -> set[tuple[str, str]]:
+        """The paths and versions of the files that the snapshot is known to have read, there or elsewhere."""
         own = {line.piece.key for line in self._snapshot.inputs if not line.is_replaced}
         return own | {(alias.path, alias.version) for key in own for alias in self._aliases.get(key, {}).values()}
 
@@ -172,7 +168,7 @@ def keys_under(steps: Steps, records: Iterable[tuple[InputRecord, Any]], *, by_p
     """Returns the hashes that these steps give raw records. `by_parts` takes only each one's own part."""
     texts, tokens = set[int](), list[list[Array]]()
     for record, raw in records:
-        block = steps.curate(_gathered(steps, record, raw))
+        block = steps.curate(steps.gather_some(record.line.piece, [(record.position, raw)]))
         if by_parts and type(raw) is not prepared.StoredDocument:
             block = block.copy(documents=[each for each in block.documents if each.place.part == record.part])
         if block.documents:
@@ -181,14 +177,3 @@ def keys_under(steps: Steps, records: Iterable[tuple[InputRecord, Any]], *, by_p
             tokens += [parts for _, parts in record_tokens.tokens_by_record(tokenized.chunks)]
     contents = frozenset(record_tokens.content_of(parts, steps.job.layout) for parts in tokens)
     return Evidence(Removals(texts=frozenset(texts), contents=contents), tokens)
-
-
-def _ids_that_were_not_stored(records: list[tuple[InputRecord, Any]], column: str | None) -> Iterator[tuple[str, str]]:
-    """Yields the files and ids of rejected records."""
-    for record, raw in records:
-        if column and record.id is None and isinstance(raw, dict) and (its_id := record_id(raw, column)) is not None:
-            yield record.line.piece.path, str(its_id)
-
-
-def _gathered(steps: Steps, record: InputRecord, raw: Any) -> DocumentBlock:
-    return steps.gather_some(record.line.piece, [(record.position, raw)])

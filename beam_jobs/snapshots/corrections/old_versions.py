@@ -7,7 +7,7 @@ A lot moves when a corrected record gets it, and its old version was on the othe
 record and in every later run, so that equal texts are never parted.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -17,12 +17,11 @@ from beam_jobs.job import Job
 from beam_jobs.snapshots.editing import replaced_pieces
 from beam_jobs.snapshots.removal.removals import Removals
 from beam_jobs.snapshots.search.history import first_versions
-from beam_jobs.snapshots.search.lookup import Located, Lookup, StoredBlock
+from beam_jobs.snapshots.search.lookup import Lookup
 from beam_jobs.snapshots.search.record_tokens import key_of, text_key_in
 from shard_format.arithmetic import Array, as_npy, from_npy
 from shard_format.io import storage
 from shard_format.reasons import Drop
-from shard_format.rows.places import Place, places_in
 from shard_format.snapshot import Snapshot
 from shard_format.tables.attachments import Attachment, Kind, RecordId, attachments_of_kind, load_array
 
@@ -30,7 +29,6 @@ _TRAINED, _HELD_OUT, _REMOVED = 1, 2, 4
 _ENTRY = np.dtype([("key", "<u8"), ("sides", "u1")])
 
 Replaced = Mapping[tuple[str, str], str]  # as `Job.replaced`
-KeysIn = Callable[[StoredBlock, set[Place]], Iterable[tuple[Place, int]]]
 
 
 @dataclass(frozen=True)
@@ -39,25 +37,20 @@ class OldVersions:
     sides: Array  # those that each key was on, as bits
 
     @classmethod
-    def of(cls, base: Snapshot, replaced: Replaced, removals: Removals) -> Self:
-        """Decodes the old versions' rows."""
-        removed = removals.text_keys | keys_of_removed(base)
-        return cls._of(base, replaced, _text_keys, removed)
-
-    @classmethod
-    def by_hashes(cls, base: Snapshot, replaced: Replaced) -> Self:
-        """Decodes nothing: its keys are all the stored hashes, and so the lots too."""
-        return cls._of(base, replaced, _stored_hashes, ())
-
-    @classmethod
-    def _of(cls, base: Snapshot, replaced: Replaced, keys_in: KeysIn, removed: Iterable[int]) -> Self:
+    def of(cls, base: Snapshot, replaced: Replaced, removals: Removals, *, by_hashes: bool = False) -> Self:
+        """Decodes the old versions' rows, unless the keys are to be all their stored hashes, and so the lots too."""
+        removed = set() if by_hashes else removals.text_keys | keys_of_removed(base)
         parts = [np.array([(key, _REMOVED) for key in removed], _ENTRY)]
         for block in Lookup(base, replaced_pieces(base, replaced)).blocks():
-            ids, keys, chunks = block.ids(), [], block.chunks()
-            places = places_in(chunks.segments) if chunks else []
-            paths = {place: replaced.get(Located(block, place, None).record.line.piece.key) for place in places}
-            for place, key in keys_in(block, {place for place in paths if paths[place]}):
-                keys += [key, _id_key(str(paths[place]), ids[place])] if place in ids else [key]
+            ids, keys = block.ids(), []
+            files = {place: base.inputs[block.first_line + place.piece].piece.key for place in block.places()}
+            paths = {place: replaced[file] for place, file in files.items() if file in replaced}
+            if by_hashes:
+                found = block.load_hashes(block.hashes).all_at(paths) if block.hashes else []
+            else:
+                found = list(block.text_keys(paths).items())
+            for place, key in found:
+                keys += [key, _id_key(paths[place], ids[place])] if place in ids else [key]
             side = _HELD_OUT if block.split.manifest.split else _TRAINED
             parts.append(np.array([(key, side) for key in keys], _ENTRY))
         entries = np.concatenate(parts)
@@ -101,14 +94,6 @@ def keys_of_removed(base: Snapshot) -> set[int]:
     return keys
 
 
-def _text_keys(block: StoredBlock, places: set[Place]) -> Iterator[tuple[Place, int]]:
-    return ((place, text_key_in(block.main, tokens)) for place, tokens in block.records(places))
-
-
-def _stored_hashes(block: StoredBlock, places: set[Place]) -> list[tuple[Place, int]]:
-    return block.load_hashes(block.hashes).all_at(places) if block.hashes else []
-
-
 def _id_key(path: str, its_id: RecordId) -> int:
     return key_of(f"{path} {its_id}")  # no text's key has a space
 
@@ -116,9 +101,8 @@ def _id_key(path: str, its_id: RecordId) -> int:
 def moved_lots(snapshot: Snapshot | None) -> set[int]:
     if snapshot is None:
         return set()
-    return lots_in(
-        snapshot.root, (each for line in snapshot.inputs for each in attachments_of_kind(line.attachments, Kind.MOVED))
-    )
+    lists = (each for line in snapshot.inputs for each in attachments_of_kind(line.attachments, Kind.MOVED))
+    return lots_in(snapshot.root, lists)
 
 
 def lots_in(root: str, lists: Iterable[Attachment]) -> set[int]:

@@ -44,13 +44,12 @@ class Orphans:
 
         @cache
         def removed_from(first_line: int, block: int) -> set[Place]:
-            blocks = (StoredBlock(base, split, first_line, block) for split in base.splits())
+            blocks = StoredBlock(base, base, first_line, block).in_each_split()
             return {drop.place for each in blocks for drop in each.drops() if drop.reason == Drop.REMOVED}
 
         lists, orphans, followers = DropLists(base), [], []
-        for each in Lookup(base, None if replaced else base.manifest.orphans).duplicates_of(
-            _with_losses(base, replaced)
-        ):
+        lookup = Lookup(base, None if replaced else base.manifest.orphans)
+        for each in lookup.duplicates_of(_with_losses(base, replaced)):
             if match := each.drop and each.drop.match:
                 first, own = lists.first_line_of(match.unit), each.record.line
                 if match.place in removed_from(first, match.block):
@@ -60,10 +59,8 @@ class Orphans:
         texts = texts_of(followers)
         erased = (each for each in followers if each.reason == Drop.NEAR_DUPLICATE and each.key not in texts)
         known = Removals.of(base).records  # only a purge of format 2 has left nothing but their ids
-        unknown = [
-            each for each in erased if each.id is not None and (each.block.unit, *each.place.packed) not in known
-        ]
-        ids = frozenset((each.record.line.piece.path, str(each.id)) for each in unknown)
+        unknown = (each for each in erased if (each.block.unit, *each.place.packed) not in known)
+        ids = frozenset((each.path, str(each.id)) for each in unknown if each.id is not None)
         return cls(orphans, Removals(texts=frozenset(texts.values()), ids_in_files=ids))
 
     @property
@@ -102,16 +99,12 @@ def without_revived(base: Snapshot, units: Iterable[Unit]) -> Manifest:
 def _closed(root: str, attachment: Attachment, places: set[Place], tally: Tally) -> Attachment:
     """The entries stay, as they say which of a block's signatures and records are not in its shard."""
     drops = load_drops(root, [attachment]) if attachment.kind == Kind.DROPS else []
-    closing = [drop for drop in drops if drop.place in places]
-    if not closing:
+    if not any(drop.place in places for drop in drops):
         return attachment
-    for drop in closing:
-        tally.drop(drop.reason, -1)
-    tally[Count.RECORDS_READ] -= len(closing)
-    entries = [
-        msgspec.structs.replace(drop, reason=Drop.READ_AGAIN.value, match=None) if drop.place in places else drop
-        for drop in drops
-    ]
-    return attachments.save(
-        root, attachment.unit, attachment.block, Kind.DROPS, [each.without_text() for each in entries]
-    )
+    for number, drop in enumerate(drops):
+        if drop.place in places:
+            tally.drop(drop.reason, -1)
+            tally[Count.RECORDS_READ] -= 1
+            drops[number] = msgspec.structs.replace(drop, reason=Drop.READ_AGAIN.value, match=None)
+    entries = [drop.without_text() for drop in drops]
+    return attachments.save(root, attachment.unit, attachment.block, Kind.DROPS, entries)

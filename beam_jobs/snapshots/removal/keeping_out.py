@@ -1,6 +1,7 @@
 """Keeps removed records out of a run: those that its launch knew of, and those that go while it is under way."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 
 from beam_jobs.block import ChunkBlock, DocumentBlock
@@ -22,43 +23,38 @@ from shard_format.snapshot import Snapshot
 from shard_format.tables.attachments import DroppedRecord
 from shard_format.tally import Group
 
+_REMEDY = "Nothing was harmed: run the same command again."
 
+
+@dataclass
 class Past:
-    def __init__(
-        self,
-        job: Job,
-        removals: Removals,
-        tokenize: Callable[[DocumentBlock], ChunkBlock],
-        load_saved: Callable[[], SavedTokenizer],
-        tokenize_as_0_2: Callable[[DocumentBlock], ChunkBlock] | None,
-    ) -> None:
-        """The last is given if records that were removed may have had other tokens than they get now."""
-        self._tokenize_as_0_2 = tokenize_as_0_2
-        self._job = job
-        self._removals = removals
-        self._tokenize = tokenize
-        self._load_saved = load_saved
-        self.watch = RemovalWatch(job, removals)
+    job: Job
+    removals: Removals
+    tokenize: Callable[[DocumentBlock], ChunkBlock]
+    load_saved: Callable[[], SavedTokenizer]
+    tokenize_as_0_2: Callable[[DocumentBlock], ChunkBlock] | None  # if removed records may have had other tokens then
+
+    def __post_init__(self) -> None:
+        self.watch = RemovalWatch(self.job, self.removals)
 
     def without_removed(self, block: DocumentBlock) -> ChunkBlock:
         """Tokenizes a block, but for the records that have a removed one's id, text or tokens."""
-        removals = self._removals
+        removals = self.removals
         if not removals:
-            return self._tokenize(block)
+            return self.tokenize(block)
         removed = removals.with_ids(block.ids) | (block.hashes.places_with(removals.texts) if block.hashes else set())
-        if self._tokenize_as_0_2 and removals.contents:
+        if self.tokenize_as_0_2 and removals.contents:
             earlier = [each.copy(example=each.as_read_by_0_2 or each.example) for each in block.documents]
-            removed |= removals.with_tokens(
-                self._tokenize_as_0_2(block.copy(documents=earlier)).chunks, self._job.layout
-            )
-        tokenized = self._tokenize(_without(block, removed))
-        if more := removals.with_tokens(tokenized.chunks, self._job.layout) | self._edited(tokenized):
-            return self._tokenize(_without(block, removed | more))
+            chunks = self.tokenize_as_0_2(block.copy(documents=earlier)).chunks
+            removed |= removals.with_tokens(chunks, self.job.layout)
+        tokenized = self.tokenize(_without(block, removed))
+        if more := removals.with_tokens(tokenized.chunks, self.job.layout) | self._edited(tokenized):
+            return self.tokenize(_without(block, removed | more))
         return tokenized
 
     def _edited(self, block: ChunkBlock) -> set[Place]:
         """Returns the removed records that are known by their ids in their files, or in a correction by their words."""
-        job, found = self._job, self._removals.with_ids_in(block.pieces, block.ids)
+        job, found = self.job, self.removals.with_ids_in(block.pieces, block.ids)
         if not job.knows_old_versions:
             return found
         paths = set(job.replaced.values())
@@ -72,11 +68,11 @@ class Past:
 
     @cached_property
     def _old(self) -> OldVersions:
-        return OldVersions.load(self._job)
+        return OldVersions.load(self.job)
 
     @cached_property
     def _model(self) -> TokenizerModel:
-        return self._load_saved().model()
+        return self.load_saved().model()
 
 
 def _without(block: DocumentBlock, places: set[Place]) -> DocumentBlock:
@@ -100,7 +96,7 @@ class RemovalWatch:
         has_hash = self._late.texts and (hashes := hashes_of()) and hashes.places_with(self._late.texts)
         if has_hash or (chunks and self._late.with_tokens(chunks, job.layout)):
             storage.remove(path)
-            raise _refusal(job, "A record of this run was removed from")
+            raise DataError(f"A record of this run was removed from {job.root} while it ran. {_REMEDY}")
 
 
 def refuse_changed_removals(job: Job, removals: JobRemovals, base: Snapshot | None, manifest: Manifest) -> None:
@@ -112,14 +108,10 @@ def refuse_changed_removals(job: Job, removals: JobRemovals, base: Snapshot | No
         new = Snapshot(job.root, manifest)
         added_units = {line.unit for line in new.inputs[len(base.inputs) :]}
         if any(Lookup(new, added_units).matching(late)):
-            raise _refusal(job, "A record of this run was removed from")
+            raise DataError(f"A record of this run was removed from {job.root} while it ran. {_REMEDY}")
     if removals.known - removals.added - present and _came_again(manifest) > _came_again(base.manifest):
-        raise _refusal(job, "A removal that this run has kept to was undone in")
+        raise DataError(f"A removal that this run has kept to was undone in {job.root} while it ran. {_REMEDY}")
 
 
 def _came_again(manifest: Manifest) -> int:
     return sum(split.counts[Group.DROPPED.key(Drop.REMOVED_BEFORE)] for split in (manifest, manifest.holdout) if split)
-
-
-def _refusal(job: Job, what: str) -> DataError:
-    return DataError(f"{what} {job.root} while it ran. Nothing was harmed: run the same command again.")

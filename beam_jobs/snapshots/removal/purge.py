@@ -1,29 +1,46 @@
 """Erases records for good: from every snapshot's shards and signatures, and from what other runs have left.
 
 A purge first stores what it will do. If it is killed after that, the next command that changes the dataset finishes it.
+Formats 1 and 2 stored the start of each dropped record, and quoted rejected ones. A purge clears all of that too.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import cast
 
+import msgspec
+import numpy as np
+
+from beam_jobs.hashes import Hashes
+from beam_jobs.output.plan_files import base_of, run_of
+from beam_jobs.output.receipts import Receipt
 from beam_jobs.snapshots.commit import commit, write_over
-from beam_jobs.snapshots.editing import Choice, Editor, Selection
+from beam_jobs.snapshots.editing import Choice, Editor, chosen_records
+from beam_jobs.snapshots.leftovers import Leftover, find_leftovers, planned_units
 from beam_jobs.snapshots.locks import Lock
-from beam_jobs.snapshots.removal.erasing import Eraser, leftovers_with_text
-from beam_jobs.snapshots.removal.removals import Removals, with_removals
-from beam_jobs.snapshots.removal.takedown import Takedown
+from beam_jobs.snapshots.removal.removals import Removals, places_by_unit, with_removals
 from beam_jobs.snapshots.search.history import fullest_snapshots, lost_blocks
 from beam_jobs.snapshots.search.lookup import Key
 from beam_jobs.snapshots.search.record_tokens import content_of, text_key_in
+from beam_jobs.snapshots.tables import REJECTS_NAME, save_table
+from shard_format import DatasetError
 from shard_format.arithmetic import Array
 from shard_format.io import storage, stored_json
-from shard_format.manifest import FORMAT_VERSION, Manifest, Operation, committed_snapshots
-from shard_format.reasons import Drop
-from shard_format.rows.places import Place
+from shard_format.io.array_records import open_extents
+from shard_format.manifest import FORMAT_VERSION, HOLDOUT, Manifest, Operation, committed_snapshots, load_manifest
+from shard_format.reasons import Drop, cause_without_text
+from shard_format.rows.codec import decode_chunks
+from shard_format.rows.layout import Layout
+from shard_format.rows.places import Place, places_in
 from shard_format.snapshot import Snapshot
+from shard_format.tables import attachments
+from shard_format.tables.attachments import Attachment, Kind, load_array
 from shard_format.tally import Count
+
+_PENDING = "runs/purge.json"
 
 
 @dataclass(frozen=True)
@@ -31,11 +48,6 @@ class Purge:
     records: list[tuple[str, int, int, int]]  # each one's unit, block, piece and record
     duplicates: list[tuple[str, int, int]]  # by unit and place. Their signatures are as good as the record's own.
     removals: Removals
-
-    @classmethod
-    def of(cls, takedown: Takedown) -> "Purge":
-        records = [(each.block.unit, each.block.number, *each.place.packed) for each in takedown.going]
-        return cls(records, [(each.block.unit, *each.place.packed) for each in takedown.duplicates], takedown.removals)
 
 
 @dataclass(frozen=True)
@@ -47,12 +59,12 @@ class Erased:
 
 
 def has_unfinished_purge(root: str) -> bool:
-    return storage.exists(_path(root))
+    return storage.exists(f"{root}/{_PENDING}")
 
 
 def finish_purge(lock: Lock) -> None:
     if has_unfinished_purge(lock.root):
-        carry_out(lock, stored_json.decode(storage.read(_path(lock.root)), Purge))
+        carry_out(lock, stored_json.decode(storage.read(f"{lock.root}/{_PENDING}"), Purge))
 
 
 def carry_out(lock: Lock, purge: Purge) -> Erased:
@@ -61,16 +73,14 @@ def carry_out(lock: Lock, purge: Purge) -> Erased:
     The commit comes first, so that a run under way sees it or has its files seen. Every snapshot gets the removals, so
     that no undo lifts them.
     """
-    root = lock.root
-    choice: dict[str, Selection] = defaultdict(Selection)
-    for unit, block, piece, record in purge.records:
-        choice[unit].places.add(Place.unpacked(piece, record))
-        choice[unit].blocks.add(block)
-    eraser = Eraser([*((unit, piece, record) for unit, _, piece, record in purge.records), *purge.duplicates])
-    lost = dict(_lost_shards(root, dict(choice), purge.removals))
-    editor = Editor(dict(choice), Drop.REMOVED, eraser.attachment, lost)
+    root, choice = lock.root, chosen_records(purge.records)
+    places = places_by_unit([*((unit, piece, record) for unit, _, piece, record in purge.records), *purge.duplicates])
+    erase = cache(lambda folder, unit, attachment: _erased(folder, places[unit], attachment))
+    without_quotes = cache(_without_quotes)
+    lost = dict(_lost_shards(root, choice, purge.removals))
+    editor = Editor(choice, Drop.REMOVED, erase, lost)
     snapshots = (Snapshot.open(root, number) for number in committed_snapshots(root))
-    edits = [(each.manifest, eraser.manifest(editor.edited(each), root)) for each in snapshots]
+    edits = [(each.manifest, _with_rejects(editor.edited(each), root, without_quotes)) for each in snapshots]
     tokens, first = editor.removed_tokens, Snapshot(root, edits[0][0])
     removals = purge.removals | Removals(
         contents=frozenset(content_of(each, first.manifest.layout) for each in tokens.values()),
@@ -86,15 +96,15 @@ def carry_out(lock: Lock, purge: Purge) -> Erased:
         return None if is_done else purged[newest.snapshot]
 
     lock.confirm()
-    storage.write(_path(root), stored_json.encode(replace(purge, removals=removals)))
+    storage.write(f"{root}/{_PENDING}", stored_json.encode(replace(purge, removals=removals)))
     commit(lock, change)
     changed = [old for old, _ in edits if purged[old.snapshot] != old]
     for old in changed:
         lock.confirm()
         write_over(root, _remembering(purged[old.snapshot], old))
-    files = list(leftovers_with_text(root, removals))
+    files = list(_leftovers_with_text(root, removals))
     lock.delete(files)
-    lock.delete([_path(root)])
+    lock.delete([f"{root}/{_PENDING}"])
     return Erased(len(changed), len(files), tokens, len(lost))
 
 
@@ -118,5 +128,74 @@ def _remembering(new: Manifest, old: Manifest) -> Manifest:
     return replace(new, holdout=holdout, digests_before_purges=digests, format_version=FORMAT_VERSION)
 
 
-def _path(root: str) -> str:
-    return f"{root}/runs/purge.json"
+def _erased(root: str, places: set[Place], attachment: Attachment) -> Attachment:
+    """Writes a list of drops again with no text, and signatures without these records'."""
+    if attachment.kind == Kind.DROPS:
+        stored = attachments.load(root, attachment)
+        drops = [
+            (msgspec.structs.replace(drop, detail="") if drop.place in places else drop).without_text()
+            for drop in attachments.decode_drops(stored)
+        ]
+        if attachments.encoded(drops) != stored:
+            return attachments.save(root, attachment.unit, attachment.block, Kind.DROPS, drops)
+    elif attachment.kind == Kind.SIGNATURES and places:
+        signatures = load_array(root, attachment)
+        stays = np.array([place not in places for place in places_in(signatures)], bool)
+        if not stays.all():
+            return attachments.save(root, attachment.unit, attachment.block, Kind.SIGNATURES, signatures[stays])
+    return attachment
+
+
+def _with_rejects(manifest: Manifest, root: str, rewritten: Callable[[str, str], str]) -> Manifest:
+    rejects = [rewritten(root, name) for name in manifest.rejects]
+    holdout = _with_rejects(manifest.holdout, f"{root}/{HOLDOUT}", rewritten) if manifest.holdout else None
+    return replace(manifest, rejects=rejects, holdout=holdout)
+
+
+def _without_quotes(root: str, name: str) -> str:
+    stored = storage.read_dataset_file(f"{root}/{name}")
+    rejects = (each | {"cause": cause_without_text(each["cause"])} for each in map(json.loads, stored.splitlines()))
+    content = "".join(json.dumps(each) + "\n" for each in rejects).encode()
+    return name if content == stored else save_table(root, REJECTS_NAME, content).path
+
+
+def _leftovers_with_text(root: str, purged: Removals) -> Iterator[str]:
+    """Yields the files that no snapshot needs, and that could hold any record's text.
+
+    Those of an append that may be under way are looked into, so that it goes on if it has nothing that was purged.
+    """
+    files, committed = find_leftovers(root)
+    plans = {each.path: planned_units(each.path) for each in files if each.kind == "plan"}
+    finished = {run_of(path) for path, units in plans.items() if base_of(path) == 0 or units <= committed}
+    open_units = {unit for path, units in plans.items() if run_of(path) not in finished for unit in units - committed}
+    layout = load_manifest(root).layout
+    for file in files:
+        if file.kind in ("table", "tokenizer", "plan", "removals", "versions", "moved", "inputs"):
+            continue  # they hold no text, and a reader or a run may still want them
+        if file.unit in open_units:
+            yield from _with_text(file, files, purged, layout)
+        elif file.kind not in ("assets", "benchmarks") or run_of(file.path) in finished:
+            yield file.path
+
+
+def _with_text(file: Leftover, files: list[Leftover], purged: Removals, layout: Layout) -> list[str]:
+    """Returns what must go because of what one of an unfinished run's files holds."""
+    folder, _, name = file.path.rpartition(f"/{attachments.FOLDER}/")
+    attachment = Attachment(file.kind, 0, f"{attachments.FOLDER}/{name}", file.size, 0)
+    with suppress(FileNotFoundError, DatasetError, RuntimeError, ValueError):  # what cannot be read goes too
+        if file.kind == Kind.HASHES and Hashes.load(folder, attachment).places_with(purged.texts):
+            return [each.path for each in files if each.kind == "shard" and each.stem == file.stem]
+        if file.kind == "shard":
+            content = storage.read(file.path)
+            with open_extents(len(content), [(0, content)]) as reader:
+                has_text = bool(purged.with_tokens(decode_chunks(layout, reader.read_all()), layout))
+        elif file.kind in (Kind.DROPS, Kind.VERDICTS):
+            stored = attachments.load(folder, attachment)
+            has_text = attachments.encoded([drop.without_text() for drop in attachments.decode_drops(stored)]) != stored
+        elif file.kind == "receipt":
+            rejects = stored_json.decode(storage.read(file.path), Receipt).rejects
+            has_text = any(reject.without_text() != reject for reject in rejects)
+        else:
+            has_text = file.kind == Kind.DOCUMENTS  # a run that misses them reads its files again
+        return [file.path] if has_text else []
+    return [file.path]

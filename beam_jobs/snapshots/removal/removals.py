@@ -1,12 +1,12 @@
 """What has been removed from a dataset on request, so that no append brings it back. It holds no text."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from operator import or_, sub
-from typing import TYPE_CHECKING, Any, Self
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Self
 
 from beam_jobs.snapshots.search.record_tokens import Content, content_of, tokens_by_record
-from beam_jobs.snapshots.tables import REMOVALS_NAME, save_table
+from beam_jobs.snapshots.tables import save_table
 from shard_format.io import storage, stored_json
 from shard_format.manifest import Manifest
 from shard_format.rows.layout import Layout
@@ -42,10 +42,10 @@ class Removals:
         return any(vars(self).values())
 
     def __or__(self, other: "Removals") -> "Removals":
-        return self._combined(other, or_)
+        return Removals(**{name: own | getattr(other, name) for name, own in vars(self).items()})
 
     def __sub__(self, other: "Removals") -> "Removals":
-        return self._combined(other, sub)
+        return Removals(**{name: own - getattr(other, name) for name, own in vars(self).items()})
 
     def encode(self) -> bytes:
         return stored_json.encode({name: sorted(entries) for name, entries in vars(self).items()})
@@ -66,9 +66,6 @@ class Removals:
             return set()
         alike = (each for each in tokens_by_record(chunks) if sum(map(len, each[1])) in lengths)
         return {place for place, parts in alike if content_of(parts, layout) in self.contents}
-
-    def _combined(self, other: "Removals", operator: Callable[[Any, Any], Any]) -> "Removals":
-        return Removals(*(operator(getattr(self, each.name), getattr(other, each.name)) for each in fields(self)))
 
 
 @dataclass(frozen=True)
@@ -91,4 +88,13 @@ class JobRemovals:
 
 def with_removals(manifest: Manifest, root: str, removals: Removals) -> Manifest:
     """Saves the table, and returns the manifest with it."""
-    return replace(manifest, removals=save_table(root, REMOVALS_NAME, removals.encode())) if removals else manifest
+    if not removals:
+        return manifest
+    return replace(manifest, removals=save_table(root, "tables/removals-{}.json", removals.encode()))
+
+
+def places_by_unit(records: Iterable[tuple[str, int, int]]) -> dict[str, set[Place]]:
+    places = defaultdict(set)
+    for unit, piece, record in records:
+        places[unit].add(Place.unpacked(piece, record))
+    return places

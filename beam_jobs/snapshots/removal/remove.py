@@ -1,13 +1,12 @@
 """Takes records out of a dataset, by committing a snapshot whose rows lack them."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 from beam_jobs.snapshots.access import changing
 from beam_jobs.snapshots.commit import commit
-from beam_jobs.snapshots.editing import Editor, Selection
+from beam_jobs.snapshots.editing import Editor, chosen_records
 from beam_jobs.snapshots.removal.purge import Erased, Purge, carry_out
 from beam_jobs.snapshots.removal.removals import Removals, with_removals
 from beam_jobs.snapshots.removal.takedown import Evidence, Reread, Takedown, distinct, other_versions, takedown_of
@@ -52,11 +51,16 @@ def remove(
     def find(base: Snapshot) -> Takedown:
         lineages = [base, *(undone_snapshots(root) if purge else ())]
         looked_in = lineages if snapshot is None else [Snapshot.open(root, snapshot)]
-        by_id, old = _by_ids(looked_in, ids), list[Located]()
-        if snapshot is None:
-            by_id, old = _present_and_old(by_id, base)
+        by_id, old, kept_out = _by_ids(base.root, looked_in, ids), list[Located](), set(ids)
+        if snapshot is None:  # an id means the record that has it now, or else those of replaced or undone files
+            present = {str(each.id) for each in by_id if each.is_present_in(base)}
+            old = [each for each in by_id if str(each.id) in present and not each.is_present_in(base)]
+            by_id = [each for each in by_id if str(each.id) not in present or each.is_present_in(base)]
         named = distinct([*by_id, *_by_records(looked_in[0], records)])
-        kept_out = set(ids) - (set() if snapshot is None else _ids_that_stay(named, base))
+        if snapshot is not None:  # another record of the newest snapshot may have the id, such as a corrected version
+            going = {each.key for each in named}
+            same_ids = Lookup(base).by_ids({str(each.id) for each in named if each.id is not None})
+            kept_out -= {str(each.id) for each in same_ids if each.key not in going and not each.drop}
         searched = list(first_versions(root)) if purge else [Lookup(base)]
         versions = distinct([*old, *other_versions(named, base, searched)]) if purge and snapshot is None else []
         return takedown_of(named, versions, kept_out, searched, lineages, reread)
@@ -66,7 +70,8 @@ def remove(
     with changing(root, Operation.PURGE) as lock:
         base = cast(Snapshot, Snapshot.newest(root))
         takedown = find(base)
-        erased = carry_out(lock, Purge.of(takedown))
+        duplicates = [(each.block.unit, *each.place.packed) for each in takedown.duplicates]
+        erased = carry_out(lock, Purge(takedown.going, duplicates, takedown.removals))
         return Removal(takedown, base.manifest, load_manifest(root), erased.tokens, erased)
 
 
@@ -76,51 +81,37 @@ def remove_matching(root: str, removals: Removals) -> Removal:
 
 
 def _remove(root: str, find: Callable[[Snapshot], Takedown]) -> Removal:
-    attempts: list[tuple[Takedown, Editor]] = []
+    attempts: list[Removal] = []
 
     def change(newest: Snapshot | None) -> Manifest | None:
         base = cast(Snapshot, newest)
         takedown = find(base)
-        choice: dict[str, Selection] = defaultdict(Selection)
-        for record in takedown.going:
-            choice[record.block.unit].places.add(record.place)
-            choice[record.block.unit].blocks.add(record.block.number)
-        attempts.append((takedown, editor := Editor(dict(choice), Drop.REMOVED)))
+        editor = Editor(chosen_records(takedown.going), Drop.REMOVED)
         edited = editor.edited(base)
         contents = frozenset(content_of(parts, edited.layout) for parts in editor.removed_tokens.values())
         manifest = with_removals(edited, root, Removals.of(base) | takedown.removals | Removals(contents=contents))
+        attempts.append(Removal(takedown, base.manifest, base.manifest, editor.removed_tokens))
         return None if manifest == base.manifest else manifest
 
     with changing(root, Operation.REMOVE) as lock:
-        before, after = commit(lock, change)
-    takedown, editor = attempts[-1]
-    return Removal(takedown, cast(Manifest, before), cast(Manifest, after or before), editor.removed_tokens)
+        after = commit(lock, change)
+    return replace(attempts[-1], after=after) if after else attempts[-1]
 
 
-def _by_ids(snapshots: list[Snapshot], ids: Sequence[str]) -> list[Located]:
+def _by_ids(root: str, snapshots: list[Snapshot], ids: Sequence[str]) -> list[Located]:
     found = [each for snapshot in snapshots for each in Lookup(snapshot).by_ids(set(ids))]
     if unknown := sorted(set(ids) - {str(each.id) for each in found}):
         more = f", nor {len(unknown) - 1:,} more of the ids" if len(unknown) > 1 else ""
         has_ids = any(attachments_of_kind(line.attachments, Kind.IDS) for line in snapshots[0].inputs)
         hint = "" if has_ids else " It was made with no --id-column, but `tokenmill find --text` gives a --record."
-        raise UsageError(
-            f"No record of {snapshots[0].root} has the id {unknown[0]!r}{more}. Nothing was removed.{hint}"
-        )
+        raise UsageError(f"No record of {root} has the id {unknown[0]!r}{more}. Nothing was removed.{hint}")
     return found
-
-
-def _present_and_old(records: list[Located], base: Snapshot) -> tuple[list[Located], list[Located]]:
-    """An id means the record that has it now. Only if there is none does it mean those of replaced or undone files."""
-    ids = {str(each.id) for each in records if each.is_present_in(base)}
-    meant, old = list[Located](), list[Located]()
-    for each in records:
-        (old if str(each.id) in ids and not each.is_present_in(base) else meant).append(each)
-    return meant, old
 
 
 def _by_records(snapshot: Snapshot, records: Sequence[tuple[str, int]]) -> Iterator[Located]:
     for file, number in records:
-        lookup, stored = Lookup(snapshot), _as_stored(file)
+        lookup = Lookup(snapshot)
+        stored = file if file.startswith("<") else storage.locate(file)  # a user's own records have no path
         found = list(lookup.by_record(stored, number)) or list(lookup.rejected(stored, number))
         if not found:
             raise UsageError(
@@ -128,15 +119,3 @@ def _by_records(snapshot: Snapshot, records: Sequence[tuple[str, int]]) -> Itera
                 "`trace` or `find` prints them, and --snapshot if the file has since been replaced or undone."
             )
         yield from found
-
-
-def _ids_that_stay(named: list[Located], base: Snapshot) -> set[str]:
-    """Returns those that another record of the newest snapshot has, such as the corrected version of a named one."""
-    going = {each.key for each in named}
-    same_ids = Lookup(base).by_ids({str(each.id) for each in named if each.id is not None})
-    return {str(each.id) for each in same_ids if each.key not in going and not each.drop}
-
-
-def _as_stored(file: str) -> str:
-    """Returns a file's name as the inputs table has it. A user's own records have a name that is no path."""
-    return file if file.startswith("<") else storage.locate(file)

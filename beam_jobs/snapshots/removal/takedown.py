@@ -1,7 +1,7 @@
 """All that goes with the records that a user names: their copies, their other versions and their duplicates."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 
 from beam_jobs.snapshots.removal.removals import Removals
@@ -38,8 +38,10 @@ class Takedown:
     evidence: Evidence = Evidence()
 
     @property
-    def going(self) -> list[Located]:
-        return [*self.named, *self.versions, *self.copies]
+    def going(self) -> list[tuple[str, int, int, int]]:
+        """Each one's unit, block, piece and record."""
+        records = (*self.named, *self.versions, *self.copies)
+        return [(each.block.unit, each.block.number, *each.place.packed) for each in records]
 
 
 def takedown_of(
@@ -57,20 +59,19 @@ def takedown_of(
     evidence = _keys_of(named, searched, reread)
     keys = evidence.keys | _keys_of(versions, searched, lambda *_: Evidence()).keys
     known = {record.key for record in own}
-    is_all_hashed = not keys.contents or len(texts_of(own)) == len(own)
-    copies = [
-        each for lookup in searched for each in lookup.copies(keys, always_by_tokens=not is_all_hashed, but=known)
-    ]
+    lacks_hashes = bool(keys.contents) and len(texts_of(own)) != len(own)
+    copies = [each for lookup in searched for each in lookup.copies(keys, always_by_tokens=lacks_hashes, but=known)]
     duplicates = [each for each in distinct(dropped_for([*own, *copies], lineages)) if each.key not in known]
     waiting = [each for each in duplicates if not each.record.line.is_replaced]
     near = by_block(each for each in waiting if each.reason == Drop.NEAR_DUPLICATE)
     near_tokens = (reread(block.main, [each.record for each in records]).tokens for block, records in near.items())
     out = [*own, *copies, *waiting]
+    named_ids = {(each.path, str(each.id)) for each in named if each.id is not None}
     removals = Removals(
         ids=frozenset(ids),
         texts=frozenset(texts_of([*copies, *waiting]).values()),
         text_keys=frozenset(text_key_in(base, parts) for tokens in near_tokens for parts in tokens),
-        ids_in_files=_ids_in_files(named, {record.key for record in out}, base),
+        ids_in_files=unused_ids(named_ids, base, {record.key for record in out}),
         records=frozenset((record.block.unit, *record.place.packed) for record in out),
     )
     return Takedown(named, removals | keys, versions, copies, duplicates, evidence)
@@ -89,24 +90,18 @@ def _no_longer_trained(versions: list[Located], searched: Sequence[Lookup], base
 
 
 def distinct(records: Iterable[Located]) -> list[Located]:
-    first_of: dict[object, Located] = {}
+    first_of: dict[Key, Located] = {}
     for record in records:
         first_of.setdefault(record.key, record)
     return list(first_of.values())
 
 
-def _ids_in_files(records: list[Located], going: Container[Key], base: Snapshot) -> frozenset[tuple[str, str]]:
-    """Leaves out an id that a record which stays in that file has too, such as a removed one's corrected version."""
-    found = {(record.record.line.piece.path, str(record.id)) for record in records if record.id is not None}
-    return frozenset(found - kept_ids_in_files(found, base, going))
-
-
-def kept_ids_in_files(
-    wanted: Collection[tuple[str, str]], base: Snapshot, going: Container[Key]
-) -> set[tuple[str, str]]:
+def unused_ids(wanted: Set[tuple[str, str]], base: Snapshot, going: Container[Key] = ()) -> frozenset[tuple[str, str]]:
+    """Leaves out each path and id that a record which stays has too, such as a removed one's corrected version."""
     paths, ids = {path for path, _ in wanted}, {its_id for _, its_id in wanted}
     same_ids = Lookup(base, {line.unit for line in base.inputs if line.piece.path in paths}).by_ids(ids)
-    return {(each.record.line.piece.path, str(each.id)) for each in same_ids if not each.drop and each.key not in going}
+    in_use = {(each.path, str(each.id)) for each in same_ids if not each.drop and each.key not in going}
+    return frozenset(wanted - in_use)
 
 
 def _keys_of(named: list[Located], searched: Sequence[Lookup], reread: Reread) -> Evidence:
@@ -145,27 +140,23 @@ def dropped_for(records: list[Located], lineages: Sequence[Snapshot]) -> Iterato
 
 def other_versions(named: list[Located], base: Snapshot, searched: Sequence[Lookup]) -> Iterator[Located]:
     """They have its text, whatever the case and spacing, or else its id and a text that the file no longer has."""
-    paths = {each.record.line.piece.path for each in named}
+    paths = {each.path for each in named}
     lines = [line for lookup in searched for line in lookup.snapshot.inputs if line.piece.path in paths]
     if all((line.unit, line.piece.key) in present_pieces(base) for line in lines):
         return
     units = {line.unit for line in lines}
     blocks = [block for lookup in searched for block in lookup.blocks() if block.unit in units]
     texts = {text_key_in(base, parts) for _, parts in tokens_of(named, blocks)}
-    ids = {(each.record.line.piece.path, each.id) for each in named if each.id is not None}
+    ids = {(each.path, each.id) for each in named if each.id is not None}
     going, staying, found = {each.key for each in named}, set(), []
-    for record, text in (each for block in blocks for each in _with_text_keys(block, paths)):
-        if record.key in going:
-            continue
-        if record.is_present_in(base):
-            staying.add(text)
-        elif text in texts or (record.record.line.piece.path, record.id) in ids:
-            found.append((record, text))
+    for block in blocks:
+        own_ids = block.ids()
+        for place, parts in block.records():
+            record = Located(block, place, own_ids.get(place))
+            if record.path in paths and record.key not in going:
+                text = text_key_in(block.main, parts)
+                if record.is_present_in(base):
+                    staying.add(text)
+                elif text in texts or (record.path, record.id) in ids:
+                    found.append((record, text))
     yield from (record for record, text in found if text not in staying)
-
-
-def _with_text_keys(block: StoredBlock, paths: set[str]) -> Iterator[tuple[Located, int]]:
-    ids = block.ids()
-    for place, parts in block.records():
-        if (record := Located(block, place, ids.get(place))).record.line.piece.path in paths:
-            yield record, text_key_in(block.main, parts)

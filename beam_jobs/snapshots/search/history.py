@@ -41,15 +41,15 @@ def lost_blocks(fullest: list[Snapshot]) -> Iterator[StoredBlock]:
     *older, newest = fullest
     if not older:
         return
-    there = {
-        f"{split.root}/shards/{name}" for split in newest.splits() for name in storage.sizes(f"{split.root}/shards")
-    }
-    there.update(split.shard_path(shard) for split in newest.splits() for shard in range(len(split.index)))
+    there = set[str]()
+    for split in newest.splits():
+        there.update(f"{split.root}/shards/{name}" for name in storage.sizes(f"{split.root}/shards"))
+        there.update(map(split.shard_path, range(len(split.index))))
     for snapshot in older:
         for split in snapshot.splits():
-            for shard, entry in enumerate(split.index):
+            for shard in range(len(split.index)):
                 if split.shard_path(shard) not in there:
-                    yield StoredBlock(snapshot, split, int(entry["first_piece"]), int(entry["block"]))
+                    yield StoredBlock.of_shard(snapshot, split, shard)
 
 
 def _only_adds_to(earlier: Manifest, later: Manifest) -> bool:

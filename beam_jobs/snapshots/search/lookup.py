@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from beam_jobs.hashes import Hashes
 from beam_jobs.snapshots.removal.removals import Removals
-from beam_jobs.snapshots.search.record_tokens import decoded, shard_contents, tokens_by_record
+from beam_jobs.snapshots.search.record_tokens import decoded, shard_contents, text_key_in, tokens_by_record
 from shard_format.arithmetic import Array, bounds_of
 from shard_format.io import storage
 from shard_format.reasons import Drop, StageName
@@ -19,17 +19,9 @@ from shard_format.rows.places import Place, places_in
 from shard_format.rows.segments import Chunks
 from shard_format.snapshot import Snapshot
 from shard_format.tables import attachments
-from shard_format.tables.attachments import (
-    Attachment,
-    DroppedRecord,
-    Kind,
-    RecordId,
-    attachments_of_kind,
-    load_drops,
-    load_ids,
-)
+from shard_format.tables.attachments import Attachment, DroppedRecord, Kind, RecordId, attachments_of_kind
 from shard_format.tables.drop_lists import InputRecord, SourceRecord
-from shard_format.tables.inputs import ORIGIN_BITS, InputEntry
+from shard_format.tables.inputs import ORIGIN_BITS
 
 _FIELDS = ["length", "piece", "record", "offset"]
 _FILES_AT_ONCE = 8
@@ -46,6 +38,10 @@ class StoredBlock(NamedTuple):
     first_line: int  # of its unit, in the inputs table
     number: int
 
+    @classmethod
+    def of_shard(cls, main: Snapshot, split: Snapshot, shard: int) -> "StoredBlock":
+        return cls(main, split, int(split.index["first_piece"][shard]), int(split.index["block"][shard]))
+
     @property
     def unit(self) -> str:
         return self.split.inputs[self.first_line].unit
@@ -53,9 +49,7 @@ class StoredBlock(NamedTuple):
     @property
     def signatures(self) -> Attachment | None:
         """The main split lists those of both."""
-        return next(
-            iter(attachments_of_kind(self.main.inputs[self.first_line].attachments, Kind.SIGNATURES, self.number)), None
-        )
+        return next(iter(self._replace(split=self.main).attached(Kind.SIGNATURES)), None)
 
     @property
     def hashes(self) -> Attachment | None:
@@ -70,6 +64,9 @@ class StoredBlock(NamedTuple):
     def shard(self) -> int | None:
         return next(iter(self.split.shards_of(self.first_line, self.number)), None)
 
+    def in_each_split(self) -> list["StoredBlock"]:
+        return [self._replace(split=split) for split in self.main.splits()]
+
     def attached(self, kind: Kind) -> list[Attachment]:
         return attachments_of_kind(self.split.inputs[self.first_line].attachments, kind, self.number)
 
@@ -77,24 +74,30 @@ class StoredBlock(NamedTuple):
         return Hashes.load((self.split if attachment.kind == Kind.HASHES else self.main).root, attachment)
 
     def ids(self) -> dict[Place, RecordId]:
-        return load_ids(self.split.root, self.attached(Kind.IDS))
+        return attachments.load_ids(self.split.root, self.attached(Kind.IDS))
 
     def drops(self) -> list[DroppedRecord]:
-        return load_drops(self.split.root, self.attached(Kind.DROPS))
+        return attachments.load_drops(self.split.root, self.attached(Kind.DROPS))
 
     def chunks(self) -> Chunks | None:
         """Reads its shard, if it has one."""
         return None if self.shard is None else shard_contents(self.split, self.shard)[1]
+
+    def places(self) -> set[Place]:
+        """Those of its kept records."""
+        return set(places_in(chunks.segments)) if (chunks := self.chunks()) else set()
 
     def records(self, among: Container[Place] | None = None) -> Iterator[tuple[Place, list[Array]]]:
         """Reads its shard, and yields each kept record with its segments' tokens."""
         if chunks := self.chunks():
             yield from tokens_by_record(chunks, among)
 
+    def text_keys(self, among: Container[Place] | None = None) -> dict[Place, int]:
+        return {place: text_key_in(self.main, parts) for place, parts in self.records(among)}
+
     def kept(self, places: Collection[Place]) -> list["Located"]:
         """Returns those of these records that its shard has."""
-        chunks = self.chunks() if places else None
-        found = sorted(set(places).intersection(places_in(chunks.segments))) if chunks else []
+        found = sorted(self.places().intersection(places)) if places else []
         ids = self.ids() if found else {}
         return [Located(self, place, ids.get(place)) for place in found]
 
@@ -102,9 +105,8 @@ class StoredBlock(NamedTuple):
         """Yields its dropped records, and its kept ones that have ids. A removed one is in both lists."""
         drops = {drop.place: drop for drop in self.drops()}
         yield from (Located(self, place, its_id) for place, its_id in self.ids().items() if place not in drops)
-        yield from (
-            Located(self, drop.place, drop.id, drop) for drop in drops.values() if drop.reason != Drop.READ_AGAIN
-        )
+        dropped = (drop for drop in drops.values() if drop.reason != Drop.READ_AGAIN)
+        yield from (Located(self, drop.place, drop.id, drop) for drop in dropped)
 
 
 class Located(NamedTuple):
@@ -126,6 +128,10 @@ class Located(NamedTuple):
     @property
     def record(self) -> InputRecord:
         return InputRecord.at(self.block.split, self.block.first_line, self.place, self.id)
+
+    @property
+    def path(self) -> str:
+        return self.record.line.piece.path
 
     @property
     def source(self) -> SourceRecord:
@@ -175,16 +181,13 @@ class Lookup:
             if wanted := by_line[block.first_line]:
                 dropped = (drop for drop in block.drops() if drop.reason != Drop.READ_AGAIN)
                 yield from (Located(block, d.place, d.id, d) for d in dropped if d.place.in_file in wanted)
-                if chunks := block.chunks():
-                    yield from block.kept({each for each in places_in(chunks.segments) if each.in_file in wanted})
+                yield from block.kept({each for each in block.places() if each.in_file in wanted})
 
     def rejected(self, file: str, number: int) -> Iterator[Located]:
         """Like `by_record`, for one that is in a rejects file."""
         for split in self.snapshot.splits():
-            lines = (
-                line for name in split.manifest.rejects for line in storage.read(f"{split.root}/{name}").splitlines()
-            )
-            for reject in map(json.loads, lines):
+            files = (storage.read(f"{split.root}/{name}") for name in split.manifest.rejects)
+            for reject in (json.loads(line) for content in files for line in content.splitlines()):
                 if (reject["file"], reject.get("line", reject.get("record"))) == (file, number):
                     for first, places in self._places_named(file, number).items():
                         block = StoredBlock(self.snapshot, split, first, 0)
@@ -248,11 +251,14 @@ class Lookup:
                                 yield Located(block, drop.place, drop.id, drop)
 
     def _places_named(self, file: str, number: int) -> dict[int, set[Place]]:
-        """Returns the place that a file's record would have in each unit, by that unit's first line."""
-        lines = (line for line in self.snapshot.inputs if not line.is_replaced)
-        starts = (each.first_record for line in lines for each in line.first_sources if each.path == file)
-        latest_start = max((start for start in starts if start < number), default=None)
-        return {first: set(_records_named(own, file, number, latest_start)) for first, own in self.snapshot.units()}
+        """Returns the place that a file's record would have in each unit, by its first line. It undoes `origin`."""
+        by_start: dict[int, dict[int, set[Place]]] = defaultdict(lambda: defaultdict(set))
+        for first, lines in self.snapshot.units():
+            for piece, line in enumerate(lines):
+                for origin, (path, start) in enumerate(line.first_sources):
+                    if path == file and start < number and not line.is_replaced:
+                        by_start[start][first].add(Place(piece, (origin << ORIGIN_BITS) + number - 1 - start))
+        return by_start[max(by_start, default=0)]  # of a file that was read in ranges, only the last of them has it
 
 
 @lru_cache(maxsize=1)
@@ -293,17 +299,6 @@ def rows_of(block: StoredBlock, place: Place) -> list[InRow]:
                 if (piece, number) == place.packed:
                     found.append((offset, InRow(row, start, length)))
     return [in_row for _, in_row in sorted(found)]
-
-
-def _records_named(lines: list[InputEntry], file: str, number: int, start: int | None) -> Iterator[Place]:
-    """Yields the place that a file's record would have in a unit. It undoes `InputEntry.origin`.
-
-    Of a file that was read in ranges of bytes, only the range from line `start` can have it.
-    """
-    for piece, line in enumerate(lines):
-        for origin, source in enumerate(line.first_sources):
-            if source == (file, start) and not line.is_replaced:
-                yield Place(piece, (origin << ORIGIN_BITS) + number - 1 - source.first_record)
 
 
 def _plain(text: str) -> str:
