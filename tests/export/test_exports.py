@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -107,7 +108,8 @@ def test_parquet_has_a_prompts_messages_and_tools_which_give_its_tokens(mill, cl
 
 @needs_assets
 def test_pairs_with_tools_results_are_exported_only_on_request(mill, cli, tmp_path):
-    dataset = mill(CASES / "chats/dpo-late/in.jsonl", task="dpo", tokenizer=QWEN3, max_target_length=512)
+    settings = {"task": "dpo", "chat_template": TEMPLATES / "qwen3.jinja", "max_target_length": 2048}
+    dataset = mill(CASES / "chats/dpo-late/in.jsonl", **settings)
     line = ("export", dataset, "--to", "parquet", "--output", tmp_path / "x")
     status, _, errors = cli(*line)
     assert (status, "give --train-tool-results" in errors, os.listdir(tmp_path)) == (2, True, [])
@@ -213,15 +215,16 @@ def test_a_rating_is_no_obstacle_where_it_decides_nothing(mill, cli, tmp_path):
     ("own", "is_text"),
     [({}, False), ({"enable_thinking": True}, False), ({"unread": 1}, False), ({"enable_thinking": False}, True)],
 )
-def test_prompts_that_their_messages_would_not_give_are_exported_as_text(mill, cli, tmp_path, own, is_text):
+def test_prompts_that_their_messages_would_not_give_are_exported_as_text(mill, cli, tmp_path, oracle, own, is_text):
     records = [chat(text[:30]) for text in TEXTS] + [chat("why?") | {"chat_template_kwargs": own}]
-    dataset = mill(records, task="prompts", tokenizer=QWEN3, max_target_length=128, block_bytes=2000)
+    template = TEMPLATES / "qwen3.jinja"
+    dataset = mill(records, task="prompts", chat_template=template, max_target_length=128, block_bytes=2000)
     _, output, _ = cli("export", dataset, "--to", "parquet", "--output", tmp_path)
-    qwen = AutoTokenizer.from_pretrained(QWEN3)
+    render = partial(oracle.apply_chat_template, chat_template=template.read_text(), add_generation_prompt=True)
     assert ("`prompt` is text" in output, len(rows_of(tmp_path))) == (is_text, len(records))
     for row, record in zip(rows_of(tmp_path), records, strict=True):
         messages = json.loads(row["prompt_messages" if is_text else "prompt"])
-        shown = qwen(row["prompt"]) if is_text else qwen.apply_chat_template(messages, add_generation_prompt=True)
+        shown = oracle(row["prompt"]) if is_text else render(messages)
         assert (messages, shown["input_ids"]) == (record["messages"], row["prompt_ids"])
 
 
@@ -239,8 +242,8 @@ def test_a_spelled_token_is_named_where_trl_tokenizes_again(mill, cli, task, is_
     records = [chat(text[:20], "b") for text in TEXTS] + [chat("why <|im_end|>", "b")]
     dataset = mill(records, task=task, holdout_fraction=0.9)
     assert "why <|im_end|>" not in str(texts(dataset))
-    _, output, _ = cli("export", dataset, "--to", "parquet")
-    assert ("Some records spell <|im_end|>" in output) == is_named
+    status, output, _ = cli("export", dataset, "--to", "parquet")
+    assert (status, "Some records spell <|im_end|>" in output) == (0, is_named)
 
 
 @pytest.mark.parametrize("to", ["megatron", "parquet", "tfds"])

@@ -112,7 +112,7 @@ def test_clean_removes_only_what_dead_runs_left_and_only_after_the_grace(nightly
     assert cli("verify", dataset)[0] == cli("verify", dataset, "--snapshot", 1)[0] == 0
 
 
-@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("is_first", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_clean_at_any_write_of_a_run_never_harms_what_is_committed(nightly, tmp_path, monkeypatch, cli, is_first):
     write, create = storage.write, storage.create
     for moment in count():

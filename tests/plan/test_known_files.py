@@ -68,7 +68,8 @@ def test_a_corpus_is_read_once_after_it_moves_and_never_while_it_is_unchanged(ni
 
 
 def test_the_hash_costs_no_second_read_of_a_file_of_lines(mill, tmp_path, monkeypatch):
-    source, counts, readinto = write_jsonl(tmp_path / "a.jsonl", documents(40_000)), [], streams._LocalFile.readinto
+    source = write_jsonl(tmp_path / "a.jsonl", [{"text": text, "unread": "x" * 5000} for text in documents(2000)])
+    counts, readinto = [], streams._LocalFile.readinto
     monkeypatch.setattr(streams._LocalFile, "readinto", lambda *given: counts.append(readinto(*given)) or counts[-1])
     mill(source, block_bytes=1 << 29, max_target_length=2048, workers=1)
     assert source.stat().st_size <= sum(counts) < 1.5 * source.stat().st_size
@@ -119,7 +120,10 @@ def test_two_files_that_swap_names_are_both_known(nightly, tmp_path):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
 @pytest.mark.parametrize("how", ["renamed over", "overwritten"])
 def test_no_block_of_a_file_that_was_replaced_mid_run_is_kept(mill, tmp_path, monkeypatch, name, how):
-    docs = documents(12_000 if how == "overwritten" else 300)  # more than is buffered
+    for buffer in ("streams._BUFFER", "lines._BYTES_AT_ONCE", "compression._BYTES_AT_ONCE"):
+        monkeypatch.setattr(f"beam_jobs.sources.io.{buffer}", 4096)
+    monkeypatch.setattr("beam_jobs.sources.io.compression._STORED_AT_ONCE", 1024)
+    docs = documents(600)  # more than is buffered
     source, write = write_as(tmp_path / name, docs), Steps.write
     original = shutil.copy2(source, tmp_path / "original")
     wrong = write_as(tmp_path / f"wrong-{name}", [text.replace("mill", "mull") for text in docs])

@@ -34,7 +34,7 @@ def grown(mill, tmp_path_factory):
 
 
 def test_every_snapshot_has_its_rows_and_sources_in_few_parts(grown, cli):
-    cli("clean", grown, "--grace-hours", 0)
+    assert cli("clean", grown, "--grace-hours", 0)[0] == 0
     assert texts(grown) == [text for number in range(NIGHTS) for text in night(number)]
     assert {segment.record for segment in segments(grown)} == set(range(1, 9))
     for number in range(1, NIGHTS + 1):
@@ -44,7 +44,7 @@ def test_every_snapshot_has_its_rows_and_sources_in_few_parts(grown, cli):
         assert number > 2 or len(manifest.index_parts) == 1
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 8))])
 def test_a_state_of_changes_says_all_that_a_full_one_does(grown, web, monkeypatch, seed):
     rng = random.Random(seed)
     first = GrainPipelineBuilder(grown, snapshot=1).shuffle(seed).repeat(None).batch(2)

@@ -1,8 +1,8 @@
 """Random sequences of operations on a corpus and its dataset. After each, it must hold what a plain model does, and
 give a new run the documents that a fresh `prepare` would, less the removed ones, in the same shares.
 
-To add an operation, give `World` a method that does it and updates the model, and a weight in `OPERATIONS`.
-`TOKENMILL_MODEL_SEEDS=200` runs more sequences.
+To add an operation, give `World` a method that does it and updates the model, and a place in both lists below.
+With `-m slow`, `TOKENMILL_MODEL_SEEDS=200` runs more sequences.
 """
 
 import gzip
@@ -31,7 +31,7 @@ from shard_format.snapshot import Snapshot
 from tests.fixtures import documents, summary, write_jsonl
 from tests.snapshots.helpers import assert_valid, documents_in, files_with
 
-STEPS = 40
+SEEDS = range(int(os.environ.get("TOKENMILL_MODEL_SEEDS", 4)))
 REPEATED = documents(6, seed=0)
 OPERATIONS = {
     "new_file": 5,
@@ -52,6 +52,10 @@ OPERATIONS = {
     "repair": 1,
     "read": 2,
 }
+EACH_ONCE = [
+    *("prepare", "new_file", "kill", "append", "move", "rename", "copy", "touch", "edit", "clean", "remove", "undo"),
+    *("read", "purge", "delete", "replace", "repair"),
+]
 
 
 class Killed(Exception):
@@ -306,13 +310,16 @@ class World:
         self.files[name], self.names[content] = content, name
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TOKENMILL_MODEL_SEEDS", 4))))
+@pytest.mark.parametrize("seed", [None, *(pytest.param(seed, marks=pytest.mark.slow) for seed in SEEDS)])
 def test_the_dataset_holds_what_the_model_does(tmp_path, tokenizer, oracle, web, monkeypatch, seed):
+    """With no seed, it does each operation once."""
+    is_random, seed = seed is not None, 1 if seed is None else seed
     if seed % 2:  # tables in parts, which real datasets reach only after 32 snapshots
         monkeypatch.setattr(tables, "SNAPSHOTS_WITH_WHOLE_TABLES", 1)
         monkeypatch.setattr(tables, "_PARTS_JOINED", 2)
     world = World(tmp_path, seed, tokenizer, oracle, dedup="exact" if seed % 4 in (1, 2) else None, other=web)
-    for operation in ["new_file", *world.rng.choices(list(OPERATIONS), OPERATIONS.values(), k=STEPS), "append"]:
+    operations = world.rng.choices(list(OPERATIONS), OPERATIONS.values(), k=40) if is_random else EACH_ONCE
+    for operation in ["new_file", *operations, "append"]:
         print(operation)
         getattr(world, operation)()
         world.check()

@@ -1,7 +1,7 @@
 """Every pair of commands, with the second placed at a storage operation of the first, in a folder and in a bucket.
 
 The first is held at that operation until the second has ended, or is waiting for it. `make test` takes a few seeded
-places for each pair, and `make test-races` takes each of them.
+places for some pairs, `make test-slow` for the others, and `make test-races` each place for every pair.
 """
 
 import os
@@ -31,6 +31,7 @@ from tests.snapshots.helpers import assert_all_valid, documents_in, files_with
 SEED = int(os.environ.get("TOKENMILL_RACE_SEED", 0))
 TAKES_EACH_PLACE = "TOKENMILL_RACE_SEED" in os.environ
 COMMANDS = ("append", "replace", "remove", "undo", "purge", "clean")
+SAMPLE = {"folder": {"purge-replace", "remove-undo", "clean-append"}, "bucket": {"append-purge"}}
 SECRETS = ("Zebulon lives at the mill", "Quixote lives by the river")
 # The two commands of a pair each have their own of these.
 REMOVED = ("old stone", "the wheel")
@@ -102,7 +103,7 @@ def scenes(tmp_path_factory, tokenizer, bucket):
     return [Scene(tmp_path_factory.mktemp("scene"), tokenizer, dedup, fraction) for dedup in (None, "exact")]
 
 
-@pytest.fixture(scope="module", params=["folder", "bucket"])
+@pytest.fixture(scope="module")
 def bucket(request):
     with as_s3(RepeatingS3()) if request.param == "bucket" else nullcontext() as made:
         yield made
@@ -177,7 +178,14 @@ def check(scene, dataset, pair, outcomes, oracle):
     assert not list(dataset.glob("locks/*"))
 
 
-@pytest.mark.parametrize("pair", list(product(COMMANDS, repeat=2)), ids="-".join)
+def pairs():
+    for store, pair in product(SAMPLE, product(COMMANDS, repeat=2)):
+        name = "-".join(pair)
+        marks = () if TAKES_EACH_PLACE or name in SAMPLE[store] else pytest.mark.slow
+        yield pytest.param(store, pair, id=f"{store}-{name}", marks=marks)
+
+
+@pytest.mark.parametrize(("bucket", "pair"), list(pairs()), indirect=["bucket"], scope="module")
 def test_two_commands_at_once_give_what_they_would_in_turn_or_a_refusal(pair, scenes, bucket, oracle, tmp_path):
     scene = scenes[("replace" in pair) ^ (SEED % 2)]  # each pair runs with and without deduplication, by turns
 

@@ -107,6 +107,7 @@ def test_what_matches_nothing_is_an_error_and_a_second_removal_is_not(mill, cli,
     assert kept_ids(dataset) == list(range(30))
 
 
+@pytest.mark.slow
 def test_a_training_run_finds_a_bad_document_removes_it_and_goes_on_with_other_hosts(mill, cli, oracle, tmp_path):
     docs = documents(120)
     docs[77] = SECRET
@@ -226,11 +227,10 @@ class TestPurge:
         self.night({"secret": "Zebulon Quixote has moved.", "other": SECRET + prose(0)})
         assert not holds_secret(dataset, oracle)
 
-    def test_a_kill_at_any_write_harms_nothing_and_the_same_command_finishes(
-        self, dataset, oracle, tmp_path, monkeypatch
-    ):
+    @pytest.mark.parametrize("stride", [11, pytest.param(3, marks=pytest.mark.slow)])
+    def test_a_kill_midway_harms_nothing_and_a_rerun_finishes(self, dataset, oracle, tmp_path, monkeypatch, stride):
         flush = storage._flush
-        for last in count(0, 3):
+        for last in count(0, stride):
             copy = str(shutil.copytree(dataset, tmp_path / f"copy-{last}"))
             writes = count()
             monkeypatch.setattr(storage, "_flush", lambda local: flush(local) if next(writes) < last else 1 / 0)  # noqa: B023

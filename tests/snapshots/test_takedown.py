@@ -16,7 +16,7 @@ from shard_format import DataError, UsageError
 from shard_format.io import storage
 from shard_format.snapshot import Snapshot
 from tests.curation.helpers import kept_ids, numbered, prose
-from tests.fixtures import CASES, GPT2, chat, documents, small_tokenizer, summary, take, texts, write_jsonl
+from tests.fixtures import CASES, chat, documents, small_tokenizer, summary, take, texts, write_jsonl
 from tests.pinned import second_release as release
 from tests.snapshots.helpers import assert_all_valid, assert_valid, documents_in, files_with
 from tokenmill.views import removal as removal_view
@@ -245,6 +245,11 @@ class TestOtherVersions:
         assert_valid(dataset)
 
 
+@pytest.fixture(scope="module")
+def other_tokenizer(tmp_path_factory):
+    return small_tokenizer(tmp_path_factory.mktemp("other"), specials=("<a>", "<b>", "<c>"), added=("the",))
+
+
 class TestExcludeRemoved:
     @pytest.fixture
     def old(self, mill, tmp_path, cli):
@@ -258,16 +263,20 @@ class TestExcludeRemoved:
         "settings",
         [
             {"max_target_length": 100},
-            {"tokenizer": GPT2, "id_column": "id"},
+            {"tokenizer": "other", "id_column": "id"},
             {"columns": "title,text"},
             {"task": "sft", "columns": "title,text", "max_target_length": 900},
             {"formatter": "shout:upper", "id_column": "title"},
         ],
     )
-    def test_a_rebuilt_dataset_lacks_them_whatever_its_settings(self, old, mill, tmp_path, write_module, settings):
+    def test_a_rebuilt_dataset_lacks_them_whatever_its_settings(
+        self, old, mill, tmp_path, write_module, other_tokenizer, settings
+    ):
         write_module("shout.py", "def upper(record): return {'text': record['text'].upper()}\n")
         (tmp_path / "raw").rename(moved := tmp_path / "moved")
         settings = settings | {"output": tmp_path / "new", "append": True}
+        if "tokenizer" in settings:
+            settings["tokenizer"] = other_tokenizer
         assert summary(mill(moved, exclude_removed=old, **settings))["records_kept"] == 1
         later = [{"id": "again", "title": "On mills", "text": SECRET}]
         assert summary(mill(later, **settings))["records_kept"] == 1, "they are now its own"
@@ -290,7 +299,8 @@ class TestExcludeRemoved:
             "--exclude-removed",
             old,
         ]
-        assert "Zebulon" not in cli("preview", *flags, "--records=4")[1]
+        shown = cli("preview", *flags, "--records=4")[1]
+        assert prose(1).split()[0] in shown and "Zebulon" not in shown
         assert "dropped   3\n" in cli("prepare", *flags, "--output", tmp_path / "new", "--dry-run")[1]
 
     def test_where_nothing_can_tell_it_stops_and_the_remedies_work(self, old, mill, tmp_path):
@@ -313,13 +323,13 @@ class TestExcludeRemoved:
         assert summary(mill(tmp_path / "raw", exclude_removed=second, **last))["records_kept"] == 1
 
     @pytest.mark.parametrize("purge", [False, True])
-    def test_those_of_a_re_chunked_dataset_reach_one_from_the_files(self, mill, tmp_path, purge):
+    def test_those_of_a_re_chunked_dataset_reach_one_from_the_files(self, mill, tmp_path, other_tokenizer, purge):
         source = write_jsonl(tmp_path / "a.jsonl", [prose(1), SECRET])
         remove(short := mill(first := mill(source), max_target_length=32), records=[(str(source), 2)], purge=purge)
-        assert summary(mill(source, exclude_removed=short, tokenizer=GPT2))["records_kept"] == 1
+        assert summary(mill(source, exclude_removed=short, tokenizer=other_tokenizer))["records_kept"] == 1
         shutil.rmtree(first)
         with pytest.raises(UsageError, match="its source dataset .* is gone"):
-            mill(source, exclude_removed=short, tokenizer=GPT2)
+            mill(source, exclude_removed=short, tokenizer=other_tokenizer)
 
     def test_a_copy_of_a_record_whose_line_was_deleted_is_never_let_in(self, mill, tmp_path, write_module):
         def page(name, text):
@@ -366,11 +376,10 @@ class TestExcludeRemoved:
         with pytest.raises(UsageError, match="First --append"):
             mill(raw, output=new, where=settings["where"], **other)
 
-    def test_the_second_releases_removals_reach_another_tokenizer(self, mill, tmp_path):
-        other = small_tokenizer(tmp_path / "tokenizer", specials=("<a>", "<b>", "<c>"), added=("the",))
+    def test_the_second_releases_removals_reach_another_tokenizer(self, mill, other_tokenizer):
         with release.raw_files():
             source, old = f"{release.HOME}/inputs/plain/a.jsonl", release.GOLDEN / "datasets/plain"
-            found = texts(mill(source, tokenizer=other, exclude_removed=old))
+            found = texts(mill(source, tokenizer=other_tokenizer, exclude_removed=old))
         assert len(found) == 8 and prose(2, 56) not in found
 
 
@@ -448,8 +457,10 @@ class TestPurgeAndOthers:
         return mill(by_id(later=prose(1)), **settings)
 
     def test_a_dead_runs_shards_go_and_an_innocent_run_goes_on(self, dataset, mill, settings, oracle, monkeypatch):
+        committed = files_with(dataset, "Zebulon", oracle)
         with pytest.raises(DataError):
             mill([*by_id(copy=SECRET), *numbered(documents(20, seed=1)), {"text": 7}], **settings)
+        assert len(files_with(dataset, "Zebulon", oracle)) > len(committed)
         write, blocks = Steps.write, count()
         monkeypatch.setattr(
             Steps, "write", lambda *a: (next(blocks) == 2 and remove(dataset, ["0"], purge=True), write(*a))[1]
@@ -457,7 +468,7 @@ class TestPurgeAndOthers:
         mill(by_id(**{f"n{n}": prose(n + 2) for n in range(12)}), **settings)
         assert (summary(dataset)["records_kept"], files_with(dataset, "Zebulon", oracle)) == (33, [])
 
-    @pytest.mark.parametrize("follower", [undo, lambda root: clean(root, 9e9)])
+    @pytest.mark.parametrize("follower", [pytest.param(undo, marks=pytest.mark.slow), lambda root: clean(root, 9e9)])
     def test_a_killed_purge_has_not_begun_or_is_finished_by_the_next_command(self, dataset, oracle, tmp_path, follower):
         flush, finished = storage._flush, 0
         for last in count():

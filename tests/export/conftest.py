@@ -1,0 +1,1 @@
+from tests.snapshots.conftest import quick_jobs  # noqa: F401
