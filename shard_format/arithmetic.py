@@ -19,8 +19,7 @@ def ceil_div(dividend: _Whole, divisor: int) -> _Whole:
 
 def starts_of(lengths: Array) -> Array:
     """Returns where each run starts when the runs lie end to end: `[2, 3, 1]` gives `[0, 2, 5]`."""
-    starts: Array = np.cumsum(lengths, dtype=np.int64) - lengths
-    return starts
+    return np.cumsum(lengths, dtype=np.int64) - lengths
 
 
 def bounds_of(lengths: Array) -> Array:
@@ -30,8 +29,7 @@ def bounds_of(lengths: Array) -> Array:
 
 def places_in_runs(lengths: Array) -> Array:
     """Returns each element's place in its own run: `[2, 3, 1]` gives `[0, 1, 0, 1, 2, 0]`."""
-    places: Array = np.arange(lengths.sum()) - np.repeat(starts_of(lengths), lengths)
-    return places
+    return np.arange(lengths.sum()) - np.repeat(starts_of(lengths), lengths)
 
 
 def as_npy(array: Array) -> bytes:
@@ -41,11 +39,10 @@ def as_npy(array: Array) -> bytes:
 
 
 def from_npy(content: bytes) -> Array:
-    array: Array = np.load(io.BytesIO(content), allow_pickle=False)
-    return array
+    return np.load(io.BytesIO(content), allow_pickle=False)
 
 
-def text_lengths(texts: Sequence[str]) -> Array:
+def text_lengths(texts: Sequence[str | bytes]) -> Array:
     return np.fromiter(map(len, texts), np.int64, len(texts))
 
 

@@ -84,12 +84,8 @@ def is_users_own(stage: str) -> bool:
 def funnel_with(stages: Sequence[str]) -> tuple[str, ...]:
     """Returns all that can drop a record, in order, round these stages. A --where that is among them counts there."""
     before = [each for each in (StageName.WHERE, StageName.SPLIT, StageName.FORMATTER) if each not in stages]
-    return tuple(
-        map(
-            str,
-            dict.fromkeys([*before, *stages, StageName.SHORT, StageName.TASK, StageName.DUPLICATE, StageName.REMOVED]),
-        )
-    )
+    after = (StageName.SHORT, StageName.TASK, StageName.DUPLICATE, StageName.REMOVED)
+    return tuple(map(str, dict.fromkeys([*before, *stages, *after])))
 
 
 def from_stage_on(stage: str, funnel: Sequence[str]) -> Sequence[str]:

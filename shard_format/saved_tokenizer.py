@@ -126,8 +126,5 @@ class TiktokenModel:
         return ordinary | {token_id: text.encode() for text, token_id in self.specials.items()}
 
 
-MODELS: dict[str, type[TokenizerModel]] = {
-    HuggingFaceModel.KIND: HuggingFaceModel,
-    SentencePieceModel.KIND: SentencePieceModel,
-    TiktokenModel.KIND: TiktokenModel,
-}
+_KINDS: list[type[TokenizerModel]] = [HuggingFaceModel, SentencePieceModel, TiktokenModel]
+MODELS = {model.KIND: model for model in _KINDS}

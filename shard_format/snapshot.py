@@ -18,10 +18,12 @@ from shard_format.io.shard_readers import LocalShard, RemoteShard, RowReader, wh
 from shard_format.manifest import HOLDOUT, Manifest, Table, check_paths, load_manifest, newest_number
 from shard_format.rows.places import Place
 from shard_format.saved_tokenizer import MODELS, TokenizerModel, read_tokenizer
-from shard_format.tables.attachments import Attachment, Kind, RecordId, attachments_of_kind, load_ids
+from shard_format.tables.attachments import Kind, RecordId, attachments_of_kind, load_ids
 from shard_format.tables.inputs import InputEntry, from_table
 from shard_format.tables.shards import Shard, decode_index, index_digest, indexed_shard
 from shard_format.tally import Count
+
+_cached_ids = lru_cache(maxsize=16)(load_ids)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,10 +98,9 @@ class Snapshot:
 
     def read_index(self, part: Table) -> Array:
         """Reads one part of the index, and checks its paths."""
+        content = self.read_table(part)
         try:
-            index = decode_index(self.read_table(part))
-        except DatasetError:
-            raise
+            index = decode_index(content)
         except (ValueError, EOFError) as error:
             raise DatasetError(f"{self.root}/{part.path} is not an index of shards: {error}") from None
         check_paths((path.decode("latin-1") for path in index["path"].tolist()), f"{self.root}/{part.path}")
@@ -112,8 +113,7 @@ class Snapshot:
 
     def lines_of_unit(self, shard: int) -> list[InputEntry]:
         """Returns the lines of the inputs table for the work unit that a shard came from."""
-        first = int(self.index["first_piece"][shard])
-        stop = first
+        first = stop = int(self.index["first_piece"][shard])
         while stop < len(self.inputs) and self.inputs[stop].unit == self.inputs[first].unit:
             stop += 1
         return self.inputs[first:stop]
@@ -145,7 +145,7 @@ class Snapshot:
 
     @cached_property
     def _first_lines(self) -> list[int]:
-        return list(self.index["first_piece"].tolist())
+        return self.index["first_piece"].tolist()
 
     def shard_path(self, shard: int) -> str:
         return f"{self.root}/{self.index['path'][shard].decode()}"
@@ -154,7 +154,6 @@ class Snapshot:
         return indexed_shard(self.index[shard])
 
     def open_shard(self, shard: int) -> RowReader:
-        """Opens a shard to read single rows."""
         kind = LocalShard if storage.is_local(self.root) else RemoteShard
         return kind(self.shard_path(shard), self.shard(shard))
 
@@ -162,8 +161,7 @@ class Snapshot:
         """Returns all of a shard's records, once its checksum has been checked."""
         stored = self.shard(shard)
         with whole_shard(self.shard_path(shard), stored.bytes, stored.sha256) as reader:
-            records: list[bytes] = reader.read_all()
-        return records
+            return reader.read_all()
 
     def input_line(self, shard: int, piece: int) -> InputEntry:
         """Returns the line of the inputs table for a segment's piece."""
@@ -186,11 +184,6 @@ class Snapshot:
 
 def _blocks_of(index: Array) -> list[tuple[str, int]]:
     return [(indexed_shard(entry).stem, int(entry["rows"])) for entry in index]
-
-
-@lru_cache(maxsize=16)
-def _cached_ids(root: str, attachments: tuple[Attachment, ...]) -> Mapping[Place, RecordId]:
-    return load_ids(root, attachments)
 
 
 def table_for(name: str, content: bytes) -> Table:

@@ -73,7 +73,6 @@ class Group(StrEnum):
     MOSTLY_LOW_QUALITY = "mostly_low_quality"  # files
 
     def key(self, name: object) -> str:
-        """Returns the stored key of a count in this group."""
         return f"{self}/{name}"
 
     def holds(self, key: str) -> bool:

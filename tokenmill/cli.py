@@ -3,58 +3,37 @@
 import argparse
 import atexit
 import gc
+import io
 import os
 import sys
 import textwrap
 from collections.abc import Container, Sequence
 from contextlib import suppress
+from importlib import import_module
 from importlib.metadata import version
 
 from shard_format import TokenmillError
 from shard_format.io.native_calls import teardown_may_hang
-from tokenmill.commands import (
-    clean,
-    dropped,
-    export,
-    find,
-    inspect,
-    plan,
-    prepare,
-    preview,
-    remove,
-    report,
-    trace,
-    undo,
-    verify,
-)
-from tokenmill.terminal import printable_lines, set_up_logging, spell_out_what_cannot_be_shown
+from tokenmill.terminal import printable_lines, set_up_logging
 
 _WIDTH = 80
 # Each module declares its flags and an example, and imports nothing heavy until it runs.
-COMMANDS = {
-    "prepare": prepare,
-    "preview": preview,
-    "inspect": inspect,
-    "dropped": dropped,
-    "trace": trace,
-    "find": find,
-    "remove": remove,
-    "plan": plan,
-    "verify": verify,
-    "report": report,
-    "export": export,
-    "undo": undo,
-    "clean": clean,
-}
+_NAMES = "prepare preview inspect dropped trace find remove plan verify report export undo clean"
+COMMANDS = {name: import_module(f"tokenmill.commands.{name}") for name in _NAMES.split()}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status."""
-    spell_out_what_cannot_be_shown()
-    options = _parse(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # in an ASCII locale, `«` is printed as `\xab`
+    parser, commands = new_parsers(sys.argv[1:] if arguments is None else arguments)
+    options, rest = parser.parse_known_args(arguments)
+    if rest and "rest" not in options:  # a command that declares `rest` gets the arguments that are not its own there
+        commands[options.command].error(f"unrecognized arguments: {' '.join(rest)}")
+    options.rest = rest
     set_up_logging(verbose=getattr(options, "verbose", False))
     try:
-        status: int = COMMANDS[options.command].run(options) or 0
+        status = COMMANDS[options.command].run(options) or 0
         sys.stdout.flush()
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -91,16 +70,6 @@ def new_parsers(declared: Container[str]) -> tuple[argparse.ArgumentParser, dict
         command.description = f"{textwrap.fill(command.description or '', _WIDTH)}\n\n{example}"
         command.epilog = textwrap.fill(command.epilog or "", _WIDTH)
     return parser, commands.choices
-
-
-def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    """Parses the command line. A command that declares `rest` gets the arguments that are not its own there."""
-    parser, commands = new_parsers(sys.argv[1:] if arguments is None else arguments)
-    options, rest = parser.parse_known_args(arguments)
-    if rest and "rest" not in options:
-        commands[options.command].error(f"unrecognized arguments: {' '.join(rest)}")
-    options.rest = rest
-    return options
 
 
 def script() -> int:

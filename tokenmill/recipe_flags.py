@@ -4,6 +4,7 @@ import argparse
 import os
 import typing
 from enum import Enum
+from functools import cache
 from typing import Any
 
 from beam_jobs.recipe import Recipe
@@ -16,12 +17,10 @@ def declare_recipe(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Flags override the recipe file. Beam's own options, such as --runner, are passed on."
     parser.set_defaults(rest=[])
     parser.add_argument("--hf-token", metavar="TOKEN", help="For gated models and datasets. Default: HF_TOKEN.")
-    sections = {}
+    section = cache(parser.add_argument_group)
     for name in Recipe.model_fields:
         title = Recipe.field_info(name)["section"]
-        if title not in sections:
-            sections[title] = parser.add_argument_group(title)
-        sections[title].add_argument(flag(name), dest=name, default=argparse.SUPPRESS, **_flag_settings(name))
+        section(title).add_argument(flag(name), dest=name, default=argparse.SUPPRESS, **_flag_settings(name))
 
 
 def _flag_settings(name: str) -> dict[str, Any]:
@@ -50,18 +49,10 @@ def recipe_from(options: argparse.Namespace, **defaults: Any) -> tuple[Recipe, l
         os.environ["HF_TOKEN"] = options.hf_token
     overrides = defaults | {name: value for name, value in vars(options).items() if name in Recipe.model_fields}
     rest = list(options.rest)
-    place = _place_of_recipe_file(rest)
-    if place is None:
-        return Recipe(**overrides), rest
-    return Recipe.load(rest.pop(place), **overrides), rest
-
-
-def _place_of_recipe_file(arguments: list[str]) -> int | None:
-    """Finds the first YAML file that is not the value of one of Beam's options."""
-    expects_value = False
-    for place, argument in enumerate(arguments):
+    expects_value = False  # a YAML file may be the value of one of Beam's options
+    for place, argument in enumerate(rest):
         is_option = argument.startswith("-")
         if not is_option and not expects_value and argument.lower().endswith((".yaml", ".yml")):
-            return place
+            return Recipe.load(rest.pop(place), **overrides), rest
         expects_value = is_option and "=" not in argument
-    return None
+    return Recipe(**overrides), rest

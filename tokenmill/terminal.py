@@ -1,6 +1,5 @@
 """What reaches the terminal: users' text cannot act on it, and libraries' logs stay off it."""
 
-import io
 import logging
 import os
 import re
@@ -22,12 +21,6 @@ def printable_lines(lines: Iterable[str]) -> str:
     return "\n".join(map(printable, lines))
 
 
-def spell_out_what_cannot_be_shown() -> None:
-    """In an ASCII locale, `«` is printed as `\\xab`."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-
-
 def counted(number: int, thing: str) -> str:
     return f"{number:,} {thing}" + ("" if number == 1 else "s")
 
@@ -40,9 +33,8 @@ def set_up_logging(*, verbose: bool = False) -> None:
         logging.basicConfig(level=logging.INFO)
     else:
         logging.basicConfig(handlers=[logging.NullHandler()])
-        logging.getLogger("tokenmill").handlers = [
-            cast(logging.Handler, logging.lastResort)
-        ]  # our own notices, such as of a wait
+        # Our own notices, such as of a wait.
+        logging.getLogger("tokenmill").handlers = [cast(logging.Handler, logging.lastResort)]
         if not isinstance(sys.stderr, _WithoutThreadTracebacks):
             sys.stderr = _WithoutThreadTracebacks(sys.stderr)
     logging.captureWarnings(True)

@@ -62,14 +62,18 @@ def _footer_offset(descriptor: int, size: int) -> int:
 
 @contextmanager
 def open_extents(size: int, extents: Iterable[Extent]) -> Iterator[Any]:
-    """Opens a scratch file of that size, which holds these bytes and zeros elsewhere."""
-    with _scratch_file() as (descriptor, path):
-        os.ftruncate(descriptor, size)
-        with open(descriptor, "wb", closefd=False) as file:
-            for offset, data in extents:
-                file.seek(offset)
-                file.write(data)
-        reader = open_local(path)
+    """Opens a scratch file of that size, which holds these bytes and zeros elsewhere.
+
+    On Linux the file is in memory, so that it works even if the disks are full.
+    """
+    is_in_memory = hasattr(os, "memfd_create")
+    with open(os.memfd_create("tokenmill"), "wb") if is_in_memory else tempfile.NamedTemporaryFile() as file:
+        file.truncate(size)
+        for offset, data in extents:
+            file.seek(offset)
+            file.write(data)
+        file.flush()
+        reader = open_local(f"/proc/self/fd/{file.fileno()}" if is_in_memory else file.name)
         try:
             yield reader
         finally:
@@ -103,34 +107,13 @@ class RemoteArrayRecord:
         # All that the library looks at to open a file. The rest of the tail is padding.
         postscript = tail[-riegeli.BLOCK :][: riegeli.POSTSCRIPT_BYTES]
         self._index = [(footer_start, tail[: self._footer.length]), (size - riegeli.BLOCK, postscript)]
-
-    @property
-    def record_count(self) -> int:
-        return self._footer.record_count
-
-    @property
-    def memory_bytes(self) -> int:
-        return self._footer.length + self._footer.chunk_bounds.nbytes
+        self.record_count = self._footer.record_count
+        self.memory_bytes = self._footer.length + self._footer.chunk_bounds.nbytes
 
     @contextmanager
     def open(self, first: int, stop: int) -> Iterator[Any]:
         """Yields a reader that can give the records `first` to `stop`."""
-        start_byte, stop_byte = self._footer.bytes_of(first, stop)
-        extents = [*self._index, *fetch_extents(self._read_range, start_byte, stop_byte)]
+        extents = [*self._index, *fetch_extents(self._read_range, *self._footer.bytes_of(first, stop))]
         with open_extents(self._size, extents) as reader:
             extents.clear()
             yield reader
-
-
-@contextmanager
-def _scratch_file() -> Iterator[tuple[int, str]]:
-    """Yields a descriptor and a path. On Linux the file is in memory, so that it works even if the disks are full."""
-    if not hasattr(os, "memfd_create"):
-        with tempfile.NamedTemporaryFile() as file:
-            yield file.fileno(), file.name
-        return
-    descriptor = os.memfd_create("tokenmill")
-    try:
-        yield descriptor, f"/proc/self/fd/{descriptor}"
-    finally:
-        os.close(descriptor)

@@ -46,22 +46,18 @@ class JsonStream:
                 value, end = _DECODER.raw_decode(self._window, self._offset)
             except RecursionError:
                 raise ValueError("the record is nested too deeply") from None
-            except ValueError as error:
-                self._read_more_after(error)
+            except ValueError as error:  # perhaps only because the window ends inside the value
+                if len(self._window) - self._offset > self._limit:
+                    limit = f"{self._limit:,} bytes (--max-record-bytes)"
+                    raise ValueError(f"it is not valid JSON, or is over {limit}") from None
+                if not self._read_more():
+                    raise ValueError(f"it is not valid JSON, or is cut short: {getattr(error, 'msg', error)}") from None
                 continue
             may_go_on = end + 2 >= len(self._window)  # as the number 1 does in 1e+5
             if may_go_on and self._read_more():
                 continue
-            size = end - self._offset
-            self._offset = end
+            size, self._offset = end - self._offset, end
             return value, size
-
-    def _read_more_after(self, error: ValueError) -> None:
-        """Reads on, as a value may have failed to parse only because the window ends inside it."""
-        if len(self._window) - self._offset > self._limit:
-            raise ValueError(f"it is not valid JSON, or is over {self._limit:,} bytes (--max-record-bytes)") from None
-        if not self._read_more():
-            raise ValueError(f"it is not valid JSON, or is cut short: {getattr(error, 'msg', error)}") from None
 
     def _peek(self) -> str:
         """Skips white space, and returns the next character, or "" at the end of the file."""

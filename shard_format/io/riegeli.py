@@ -138,8 +138,7 @@ def _field(messages: bytes, tag: int) -> Array:
     """Returns every value of one field, from protobuf messages that hold only varints."""
     numbers = _varints(messages)
     tags, values = numbers[: len(numbers) // 2 * 2].reshape(-1, 2).T
-    found: Array = values[tags == tag]
-    return found
+    return values[tags == tag]
 
 
 def _varints(data: bytes) -> Array:

@@ -31,10 +31,9 @@ class LocalShard:
 
     def read(self, row: int) -> bytes:
         try:
-            record: bytes = self._reader.read([row])[0]  # a longer list goes to a thread pool, at twice the CPU time
+            return self._reader.read([row])[0]  # a longer list goes to a thread pool, at twice the CPU time
         except RuntimeError as error:
             raise DatasetError(f"Shard {self._path} is damaged or unreadable: {error}") from error
-        return record
 
 
 class RemoteShard:
@@ -49,8 +48,7 @@ class RemoteShard:
 
     def read(self, row: int) -> bytes:
         with _errors_naming_shard(self._path), self._file.open(row, row + 1) as reader, native_call():
-            record: bytes = reader.read([row])[0]
-        return record
+            return reader.read([row])[0]
 
 
 @contextmanager

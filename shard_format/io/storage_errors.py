@@ -13,6 +13,7 @@ from typing import TypeVar
 from shard_format.errors import StorageError, TokenmillError
 
 T = TypeVar("T")
+_log = logging.getLogger("tokenmill")
 
 _ANSWERS = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _LONGEST_WAIT = 600  # seconds in all. The Hugging Face hub counts requests over five minutes.
@@ -40,9 +41,7 @@ def translated(path: str, action: str, request: Callable[[], T]) -> T:
             wait = _seconds_to_wait(error) if status == 429 else None
             if wait is None or waited + wait > _LONGEST_WAIT:
                 raise StorageError(f"Cannot {action} {path}: {_explanation(path, error, status)}") from error
-        logging.getLogger("tokenmill").warning(
-            "The store of %s limits our requests. Waiting %g seconds, as it asks.", path, wait
-        )
+        _log.warning("The store of %s limits our requests. Waiting %g seconds, as it asks.", path, wait)
         time.sleep(wait)
         waited += wait
 

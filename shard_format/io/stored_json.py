@@ -15,11 +15,7 @@ import msgspec
 from shard_format.io.json_stream import JsonStream
 
 T = TypeVar("T")
-
-
-def to_plain(value: object) -> Any:
-    """Returns the value as dicts, lists and scalars."""
-    return msgspec.to_builtins(value)
+to_plain = msgspec.to_builtins  # gives a value as dicts, lists and scalars
 
 
 def from_plain(plain: object, kind: type[T]) -> T:

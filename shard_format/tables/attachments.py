@@ -3,7 +3,6 @@
 They hold no record's text, and training never loads them. The inputs table lists a unit's on its first line.
 """
 
-import hashlib
 import re
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
@@ -19,6 +18,7 @@ from shard_format.io import storage
 from shard_format.manifest import check_paths
 from shard_format.reasons import is_users_own, stage_of
 from shard_format.rows.places import Place
+from shard_format.saved_tokenizer import checksum
 
 FOLDER = "records"
 _EXCERPT_LENGTH = 200
@@ -124,7 +124,7 @@ def excerpt_of(text: str) -> str:
 def save(root: str, unit: str, block: int, kind: Kind, entries: Array | Sequence[Any]) -> Attachment:
     """Writes an attachment. Its name holds its checksum, so no other run's file can replace it."""
     packed = bytes(cramjam.zstd.compress(encoded(entries), level=1))
-    path = f"{FOLDER}/{unit}-{block:05d}-{_checksum(packed)}.{kind}.zst"
+    path = f"{FOLDER}/{unit}-{block:05d}-{checksum(packed)}.{kind}.zst"
     storage.write(f"{root}/{path}", packed)
     return Attachment(kind.value, block, path, len(packed), len(entries))
 
@@ -134,7 +134,7 @@ def load(root: str, attachment: Attachment) -> bytes:
     check_paths([attachment.path], named_in=f"The inputs table of {root}")
     path = f"{root}/{attachment.path}"
     packed = storage.read_dataset_file(path)
-    if f"-{_checksum(packed)}." not in attachment.path:
+    if f"-{checksum(packed)}." not in attachment.path:
         raise DatasetError(f"{path} is damaged: its checksum is not the one in its name.")
     return bytes(cramjam.zstd.decompress(packed))
 
@@ -170,7 +170,3 @@ def decode_drops(content: bytes) -> list[DroppedRecord]:
 def encoded(entries: Array | Sequence[Any]) -> bytes:
     """An array is stored as `.npy`, and a list as JSON Lines."""
     return as_npy(entries) if isinstance(entries, np.ndarray) else msgspec.json.Encoder().encode_lines(entries)
-
-
-def _checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]

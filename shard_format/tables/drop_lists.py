@@ -11,15 +11,8 @@ from shard_format.errors import DatasetError
 from shard_format.reasons import Drop
 from shard_format.rows.places import Place
 from shard_format.snapshot import Snapshot
-from shard_format.tables.attachments import (
-    DroppedRecord,
-    Kind,
-    Match,
-    RecordId,
-    attachments_of_kind,
-    load_drops,
-    load_ids,
-)
+from shard_format.tables import attachments
+from shard_format.tables.attachments import DroppedRecord, Kind, Match, RecordId, attachments_of_kind
 from shard_format.tables.inputs import InputEntry
 
 _FIRST_BATCH = 64  # small, so that the first lines come at once
@@ -69,7 +62,7 @@ class DropLists:
             for first, lines in split.units():
                 if any(is_wanted(stage) for line in lines for stage, _ in line.dropped):
                     for attachment in attachments_of_kind(lines[0].attachments, Kind.DROPS):
-                        for drop in load_drops(split.root, [attachment]):
+                        for drop in attachments.load_drops(split.root, [attachment]):
                             if drop.reason != Drop.READ_AGAIN:
                                 yield Listed(InputRecord.at(split, first, drop.place, drop.id), drop.without_text())
 
@@ -104,16 +97,16 @@ class DropLists:
         first = self.first_line_of(unit)
         ids: dict[Place, RecordId] = {}
         for split in self.snapshot.splits():
-            ids |= load_ids(split.root, attachments_of_kind(split.inputs[first].attachments, Kind.IDS, block))
+            own = attachments_of_kind(split.inputs[first].attachments, Kind.IDS, block)
+            ids |= attachments.load_ids(split.root, own)
         for match in matches:
             yield match, InputRecord.at(self.snapshot, first, match.place, ids.get(match.place))
 
     @cached_property
     def _first_lines(self) -> dict[str, int]:
         """Each unit's first line of the inputs table, by its key in the first pass."""
-        numbered = enumerate(self.snapshot.inputs)
         return {
             each.unit: number
-            for number, line in numbered
+            for number, line in enumerate(self.snapshot.inputs)
             for each in attachments_of_kind(line.attachments, Kind.SIGNATURES)
         }

@@ -78,7 +78,6 @@ def index_entry(shard: Shard, first_piece: int, block: int) -> tuple[object, ...
 
 
 def indexed_shard(entry: Any) -> Shard:
-    """Returns the shard that a line of the index describes."""
     sha256 = bytes(entry["sha256"]).hex()
     return Shard(entry["path"].decode(), int(entry["rows"]), int(entry["bytes"]), sha256, int(entry["mark"]))
 

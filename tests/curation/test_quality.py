@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from beam_jobs.curation.quality.english_words import EnglishWords
-from beam_jobs.curation.quality.repeats import repeated_characters
+from beam_jobs.curation.quality.measures import repeated_characters
 from beam_jobs.curation.quality.stage import RULES, Quality
 from shard_format import UsageError
 from tests.curation.helpers import drops, kept_ids, numbered, prose, verdicts

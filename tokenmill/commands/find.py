@@ -10,7 +10,6 @@ from tokenmill.terminal import printable
 
 if TYPE_CHECKING:
     from beam_jobs.snapshots.search.lookup import Located
-    from tokenmill.runs import RunSteps
 
 _LISTED = 30  # rows or steps on a line
 
@@ -30,8 +29,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--snapshot", type=int, metavar="N", help="Default: the newest.")
 
 
-def run(options: argparse.Namespace) -> int:
-    from beam_jobs.snapshots.search.lookup import Lookup
+def run(options: argparse.Namespace) -> None:
+    from beam_jobs.snapshots.search.lookup import Lookup, rows_of
     from shard_format.snapshot import Snapshot
     from tokenmill.runs import RunSteps, load_state
 
@@ -42,24 +41,16 @@ def run(options: argparse.Namespace) -> int:
     lookup = Lookup(snapshot)
     count = 0
     for record in lookup.by_ids({options.id}) if options.text is None else lookup.by_text(options.text):
-        facts = _facts(record, steps)
+        # Programs read these keys, so none may be removed.
+        facts = record.source._asdict() | {"held_out": record.is_held_out, "reason": record.reason}
+        facts["rows"] = list(dict.fromkeys(each.row for each in rows_of(record.block, record.place)))
+        if steps:
+            facts["steps"], facts["next_steps"] = steps.of(record)
         print(json.dumps(facts) if options.json else _as_text(record, facts, options.snapshot))
         count += 1
-    if count:
-        return 0
-    what = f"the id {options.id!r}" if options.text is None else "that text"
-    raise DataError(f"No record of {snapshot.root} has {what}.")
-
-
-def _facts(record: "Located", steps: "RunSteps | None") -> dict[str, Any]:
-    """Programs read these keys, so none may be removed."""
-    from beam_jobs.snapshots.search.lookup import rows_of
-
-    facts = record.source._asdict() | {"held_out": record.is_held_out, "reason": record.reason}
-    facts["rows"] = list(dict.fromkeys(each.row for each in rows_of(record.block, record.place)))
-    if steps:
-        facts["steps"], facts["next_steps"] = steps.of(record)
-    return facts
+    if not count:
+        what = f"the id {options.id!r}" if options.text is None else "that text"
+        raise DataError(f"No record of {snapshot.root} has {what}.")
 
 
 def _as_text(record: "Located", facts: dict[str, Any], snapshot: int | None) -> str:
@@ -69,10 +60,8 @@ def _as_text(record: "Located", facts: dict[str, Any], snapshot: int | None) -> 
     lines = [f"── {record_name(*source)}" + (" (held out)" if facts["held_out"] else "")]
     lines.append(f"   not in the dataset: {record.reason}" if record.reason else f"   rows: {_listed(facts['rows'])}")
     if "steps" in facts:
-        lines += [
-            f"   trained at steps: {_listed(facts['steps'])}",
-            f"   next at steps: {_listed(facts['next_steps'])}",
-        ]
+        lines.append(f"   trained at steps: {_listed(facts['steps'])}")
+        lines.append(f"   next at steps: {_listed(facts['next_steps'])}")
     if not record.reason:
         flags = ["--record", f"{source.file}:{source.record}", *(["--snapshot", str(snapshot)] if snapshot else [])]
         lines.append(f"   to remove it: {shlex.join(flags)}")

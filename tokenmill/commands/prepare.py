@@ -57,11 +57,9 @@ def run(options: argparse.Namespace) -> None:
     if stranded := outcome.stranded:
         records, files = counted(sum(stranded.values()), "record"), counted(len(stranded), "file")
         print(
-            printable(
-                f"Not read again: {records} that had been dropped as duplicates of a replaced file, in {files} that "
-                f"cannot be found, such as {min(stranded)}. Put such a file back, or give its new place to --input, "
-                "and the next append takes them in."
-            )
+            f"Not read again: {records} that had been dropped as duplicates of a replaced file, in {files} that "
+            f"cannot be found, such as {printable(min(stranded))}. Put such a file back, or give its new place to "
+            "--input, and the next append takes them in."
         )
     print(summary_text(outcome.job.root, replace(load_manifest(outcome.job.root), remarks=outcome.job.remarks)))
 

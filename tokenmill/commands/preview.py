@@ -30,8 +30,7 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"preview does not take {' '.join(rest) or '--records below 1'}.")
 
     from beam_jobs.dry_run.preview import Preview
-    from tokenmill.views.preview import print_record
-    from tokenmill.views.segments import LEGEND
+    from tokenmill.views.segments import LEGEND, print_record
     from tokenmill.views.summary import NO_DUPLICATES_YET, sample_text
 
     preview = Preview(recipe)

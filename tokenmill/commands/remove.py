@@ -22,9 +22,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dataset", metavar="DIR", help="The dataset's folder.")
     parser.add_argument("--id", action="append", default=[], help="A value of the dataset's --id-column.")
     parser.add_argument("--ids", action="append", default=[], metavar="FILE", help="A file with an id on each line.")
-    parser.add_argument(
-        "--record", action="append", default=[], metavar="FILE:N", help="As `trace` and `find` print it."
-    )
+    help_text = "As `trace` and `find` print it."
+    parser.add_argument("--record", action="append", default=[], metavar="FILE:N", help=help_text)
     parser.add_argument("--purge", action="store_true", help="Also erase them from older snapshots. It is for good.")
     help_text = "Look them up in this snapshot, to purge a file's version that was replaced. Default: the newest."
     parser.add_argument("--snapshot", type=int, metavar="N", help=help_text)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from reader.arguments import is_run_file
 from shard_format import UsageError
+from tokenmill.commands.plan import batched_run
 
 if TYPE_CHECKING:
     from reader.tracing import Segment
@@ -19,13 +20,11 @@ tokenmill trace out/pages --step 100 --batch-size 16 --seed 0
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "datasets", nargs="+", metavar="DIR", help="The run's dataset, each of its mixture's, or its run file."
-    )
+    help_text = "The run's dataset, each of its mixture's, or its run file."
+    parser.add_argument("datasets", nargs="+", metavar="DIR", help=help_text)
     parser.add_argument("--step", type=int, required=True, metavar="N", help="Counted from 0.")
-    parser.add_argument(
-        "--state", metavar="FILE", help="A reader state as JSON, or a checkpoint's folder, from that step or later."
-    )
+    help_text = "A reader state as JSON, or a checkpoint's folder, from that step or later."
+    parser.add_argument("--state", metavar="FILE", help=help_text)
     parser.add_argument("--json", action="store_true", help="Print JSON.")
     settings = parser.add_argument_group("with no state, the reader's settings")
     settings.add_argument("--batch-size", type=int, metavar="N", help="The global batch.")
@@ -39,21 +38,20 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from tokenmill.views.segments import print_segments
 
-    if options.state and _settings_given(options):
-        raise UsageError("A state holds the reader's settings: give one or the other.")
+    given = {name for name in _SETTINGS if getattr(options, name) is not None}
     if options.state:
+        if given:
+            raise UsageError("A state holds the reader's settings: give one or the other.")
         segments = _from_state(options)
     elif any(map(is_run_file, options.datasets)):
-        segments = _from_run_file(options)
+        if len(options.datasets) > 1 or given - {"batch_size"}:
+            raise UsageError("A run file holds the datasets and the reader's settings: give it alone.")
+        segments = batched_run(options.datasets[0], options.batch_size).trace(options.step)
     else:
         segments = _from_settings(options)
     if not segments:
         raise UsageError(f"The data had ended before step {options.step}.")
     print_segments(segments, as_json=options.json, in_batch=True)
-
-
-def _settings_given(options: argparse.Namespace) -> set[str]:
-    return {name for name in _SETTINGS if getattr(options, name) is not None}
 
 
 def _from_state(options: argparse.Namespace) -> "list[Segment]":
@@ -65,14 +63,6 @@ def _from_state(options: argparse.Namespace) -> "list[Segment]":
     for path in options.datasets:
         paths += [source.path for source in RunFile.load(path).sources.values()] if is_run_file(path) else [path]
     return trace_state(load_state(options.state), paths, options.step)
-
-
-def _from_run_file(options: argparse.Namespace) -> "list[Segment]":
-    from tokenmill.commands.plan import batched_run
-
-    if len(options.datasets) > 1 or _settings_given(options) - {"batch_size"}:
-        raise UsageError("A run file holds the datasets and the reader's settings: give it alone.")
-    return batched_run(options.datasets[0], options.batch_size).trace(options.step)
 
 
 def _from_settings(options: argparse.Namespace) -> "list[Segment]":

@@ -22,11 +22,8 @@ tokenmill verify out/pages --deep
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(rest=[])
     parser.epilog = "Beam's own options, such as --runner=DataflowRunner, are passed on."
-    parser.add_argument(
-        "dataset",
-        metavar="DIR|RUN.yaml",
-        help="A dataset's folder, or a run file: then also that no source trains on another's holdout.",
-    )
+    help_text = "A dataset's folder, or a run file: then also that no source trains on another's holdout."
+    parser.add_argument("dataset", metavar="DIR|RUN.yaml", help=help_text)
     parser.add_argument("--deep", action="store_true", help="Also tokenize sources again, with the reference.")
     parser.add_argument("--sample", metavar="N|all", help=f"How many shards --deep redoes. Default: {_SAMPLE}.")
     parser.add_argument("--repair", action="store_true", help="Rebuild missing or damaged shards from their sources.")
@@ -56,16 +53,10 @@ def _check_dataset(dataset: "Snapshot", options: argparse.Namespace) -> int:
     from beam_jobs.maintain.verify import verify
 
     deep = _shards_to_compare(options)
+    named = [options.formatter, *(name for each in options.stage for name in each.split(","))]
     status = 0
-    for snapshot in dataset.splits():
-        findings = verify(
-            snapshot,
-            options.rest,
-            deep=deep,
-            repair=options.repair,
-            workers=options.workers,
-            trusted=[options.formatter, *(name for each in options.stage for name in each.split(","))],
-        )
+    for split in dataset.splits():
+        findings = verify(split, options.rest, deep=deep, repair=options.repair, workers=options.workers, trusted=named)
         if findings.problems:
             may_help = not options.repair and findings.counts[Shards.DAMAGED] > 0
             advice = ["If its sources are unchanged, --repair rebuilds a damaged shard."] if may_help else []
@@ -73,7 +64,7 @@ def _check_dataset(dataset: "Snapshot", options: argparse.Namespace) -> int:
             status = 1
         else:
             checked = _what_was_checked(findings.counts, is_deep=deep > 0, repair=options.repair)
-            print(printable(f"{snapshot.root} is valid: {checked}."))
+            print(printable(f"{split.root} is valid: {checked}."))
     return status
 
 
@@ -121,9 +112,8 @@ def _what_was_checked(counts: Mapping[str, int], *, is_deep: bool, repair: bool)
     from beam_jobs.maintain.findings import Shards
     from shard_format.tally import Count
 
-    facts = [
-        f"{counted(counts[Shards.CHECKED], 'shard')}, {counts[Count.ROWS]:,} rows and {counts[Count.TOKENS]:,} tokens"
-    ]
+    shards = counted(counts[Shards.CHECKED], "shard")
+    facts = [f"{shards}, {counts[Count.ROWS]:,} rows and {counts[Count.TOKENS]:,} tokens"]
     if is_deep:
         facts.append(f"{counts[Shards.COMPARED]:,} shards equal the reference tokenizer's")
     if count := counts[Shards.OF_ANOTHER_VERSION]:

@@ -9,7 +9,7 @@ from shard_format.reasons import Drop, stage_of
 from shard_format.snapshot import Snapshot
 from shard_format.tables.attachments import DroppedRecord, RecordId, excerpt_of, valid_text
 from shard_format.tables.drop_lists import InputRecord, Listed
-from tokenmill.terminal import printable
+from tokenmill.terminal import printable_lines
 
 _HITS_SHOWN = 3
 _RECORDS_AT_ONCE = 4096
@@ -26,10 +26,8 @@ class Shown(NamedTuple):
 
 def record_name(file: str, record: int, part: int = 0, its_id: RecordId | None = None) -> str:
     """Gives `a.jsonl, record 7`, or `a.jsonl, record 7, part 1, id doc-7`."""
-    words = [file, f"record {record}"]
-    words += [f"part {part}"] if part else []
-    words += [] if its_id is None else [f"id {its_id}"]
-    return ", ".join(words)
+    name = f"{file}, record {record}" + (f", part {part}" if part else "")
+    return name if its_id is None else f"{name}, id {its_id}"
 
 
 def why(drop: DroppedRecord) -> str:
@@ -100,11 +98,10 @@ def _shared_start(first: list[str], second: list[str]) -> int:
 
 
 def print_drop(shown: Shown) -> None:
-    print(printable(f"── {record_name(*shown.listed.record.source)}: {why(shown.listed.drop)}"))
-    for line in [] if shown.text is None else shown.text.split("\n"):
-        print(printable(f"│ {line}"))
-    for line in evidence(shown):
-        print(printable(f"   {line}"))
+    lines = [f"── {record_name(*shown.listed.record.source)}: {why(shown.listed.drop)}"]
+    if shown.text is not None:
+        lines += (f"│ {line}" for line in shown.text.split("\n"))
+    print(printable_lines([*lines, *(f"   {line}" for line in evidence(shown))]))
 
 
 def as_json(shown: Shown) -> dict[str, Any]:

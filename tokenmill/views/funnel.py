@@ -59,18 +59,14 @@ def totals_by_input(snapshot: Snapshot) -> list[InputTotals]:
         totals.tokens += line.tokens
     if held_out := snapshot.held_out():
         for line in held_out.inputs:
-            by_path[line.piece.path].lost[_HELD_OUT] += (
-                line.records_kept + line.rejected + sum(dict(line.dropped).values())
-            )
+            read = line.records_kept + line.rejected + sum(count for _, count in line.dropped)
+            by_path[line.piece.path].lost[_HELD_OUT] += read
     largest_first = sorted(by_path.values(), key=lambda totals: (-totals.read, -totals.tokens))
     shown, others = largest_first[:_INPUTS_SHOWN], largest_first[_INPUTS_SHOWN:]
     if others:
-        rest = InputTotals(f"{len(others):,} other inputs")
-        for totals in others:
-            rest.lost.update(totals.lost)
-            rest.kept += totals.kept
-            rest.tokens += totals.tokens
-        shown.append(rest)
+        lost = sum((each.lost for each in others), Counter[str]())
+        kept, tokens = sum(each.kept for each in others), sum(each.tokens for each in others)
+        shown.append(InputTotals(f"{len(others):,} other inputs", lost, kept, tokens))
     return shown
 
 

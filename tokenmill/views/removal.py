@@ -20,12 +20,8 @@ _BYTES_SEARCHED_AT_ONCE = 32 << 20  # of shards, which take about half a second
 def removal_lines(done: Removal, snapshot: Snapshot) -> Iterator[str]:
     takedown = done.takedown
     yield from _first_few(f"{_name(each)}: {_fate(each, done)}" for each in takedown.named)
-    yield from _first_few(
-        f"{_name(each)}{_where(each, snapshot)}: erased, as another version" for each in takedown.versions
-    )
-    yield from _first_few(
-        f"{_name(each)}{_where(each, snapshot)}: removed, as an exact copy" for each in takedown.copies
-    )
+    yield from _first_few(f"{_name(each, snapshot)}: erased, as another version" for each in takedown.versions)
+    yield from _first_few(f"{_name(each, snapshot)}: removed, as an exact copy" for each in takedown.copies)
     yield from _first_few(f"{_name(each)}: its {each.reason}, which stays out" for each in takedown.duplicates)
     yield from _first_few(
         f"{record_name(*record.source)}: its copies could not be searched for, as {cause}. `find --text` finds them."
@@ -58,11 +54,11 @@ def near_copy_lines(done: Removal, snapshot: Snapshot) -> Iterator[str]:
         first_found.setdefault(each.record.key, each)
     nearest = sorted(first_found.values(), key=lambda each: -each.share)
     yield from _first_few(
-        f"{_name(record)}{_where(record, snapshot)}: a near copy, with about {share:.0%} of the text, which stays"
+        f"{_name(record, snapshot)}: a near copy, with about {share:.0%} of the text, which stays"
         for record, share in nearest
     )
     if nearest:
-        is_old = any(_where(record, snapshot) for record, _ in nearest)
+        is_old = not all(record.is_present_in(snapshot) for record, _ in nearest)
         yield f"To remove a near copy too, give its --id or --record{', and its --snapshot' if is_old else ''}."
 
 
@@ -80,12 +76,11 @@ def _fate(record: Located, done: Removal) -> str:
     return "removed" if done.erased or record.key in done.tokens else "is only in older snapshots"
 
 
-def _where(record: Located, newest: Snapshot) -> str:
-    return "" if record.is_present_in(newest) else f", in snapshot {record.block.main.manifest.snapshot}"
-
-
-def _name(record: Located) -> str:
-    return record_name(*record.source) + (" (held out)" if record.is_held_out else "")
+def _name(record: Located, newest: Snapshot | None = None) -> str:
+    """Given the newest snapshot, also says which older one has the record."""
+    name = record_name(*record.source) + (" (held out)" if record.is_held_out else "")
+    is_old = newest and not record.is_present_in(newest)
+    return f"{name}, in snapshot {record.block.main.manifest.snapshot}" if is_old else name
 
 
 def _first_few(lines: Iterable[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """The report. Its figures were counted during the job, so only its examples are read from shards."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from importlib.resources import files
 from itertools import islice
 from typing import Any
@@ -15,9 +15,8 @@ from shard_format.tally import Count, Group
 from tokenmill.terminal import printable_lines
 from tokenmill.views import drops as drops_view
 from tokenmill.views import funnel
-from tokenmill.views.summary import fates, figures
-from tokenmill.views.token_text import shown_runs
-from tokenmill.views.usage import usage_lines
+from tokenmill.views.segments import shown_runs
+from tokenmill.views.summary import fates, figures, usage_lines
 
 _ROWS_SHOWN = 3
 _SEGMENTS_SHOWN = 6  # of a row
@@ -34,7 +33,10 @@ def report_page(source: Source, *, with_text: bool = False) -> str:
     examples = defaultdict(list)
     for shown in drops_view.with_texts(drops, snapshot) if with_text else map(drops_view.Shown, drops):
         examples[shown.listed.drop.reason].append(shown)
-    return _template().render(
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters.update(n="{:,}".format, percent="{:.2%}".format)
+    environment.filters["shown"] = lambda text: printable_lines(text.replace("\t", "    ").split("\n"))
+    return environment.from_string(files(__package__).joinpath("report.html.jinja").read_text("utf-8")).render(
         root=snapshot.root,
         f=figures(manifest),
         fates=fates(tally, manifest.funnel),
@@ -57,24 +59,9 @@ def report_page(source: Source, *, with_text: bool = False) -> str:
     )
 
 
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters.update(
-        n="{:,}".format,
-        percent="{:.2%}".format,
-        shown=lambda text: printable_lines(text.replace("\t", "    ").split("\n")),
-    )
-    return environment.from_string(files(__package__).joinpath("report.html.jinja").read_text("utf-8"))
-
-
 def _histogram(counts: dict[str, int]) -> list[dict[str, Any]]:
     """Returns a bar for each power of two from the shortest length to the longest, with its height in per cent."""
-    by_top = {int(top): count for top, count in counts.items()}
+    by_top = Counter({int(top): count for top, count in counts.items()})
     tallest = max(by_top.values())
-    bars = []
-    top = min(by_top)
-    while top <= max(by_top):
-        count = by_top.get(top, 0)
-        bars.append({"top": top, "count": count, "height": round(100 * count / tallest, 1)})
-        top *= 2
-    return bars
+    tops = (1 << power for power in range(min(by_top).bit_length() - 1, max(by_top).bit_length()))
+    return [{"top": top, "count": by_top[top], "height": round(100 * by_top[top] / tallest, 1)} for top in tops]

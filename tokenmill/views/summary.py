@@ -1,15 +1,14 @@
-"""The figures of a dataset, as `inspect` and `prepare` print them."""
+"""The figures of a dataset or a sample, with what was read and what was not, as the commands print them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shard_format.manifest import HOLDOUT, Manifest
 from shard_format.reasons import Drop, from_stage_on, stage_of
 from shard_format.rows.layout import Layout
-from shard_format.tally import Count, Group, Tally
+from shard_format.tally import OTHERS, USAGE_GROUPS, Count, Group, Tally
 from tokenmill.terminal import counted, printable_lines
-from tokenmill.views.usage import usage_figures, usage_lines
-from tokenmill.views.warnings import warnings_for, warnings_for_records
+from tokenmill.views.warnings import some_files, warnings_for, warnings_for_records
 
 NO_DUPLICATES_YET = "Duplicates are still included: only the whole job can find them."
 _COUNTS = (
@@ -24,12 +23,32 @@ _COUNTS = (
     Count.DOCUMENTS_WITH_FIM,
     Count.DOCUMENTS_TO_REFERENCE,
 )
+_NAMES_SHOWN = 8
+# The label of each group's line, and the words before its names.
+_RECORD_LINES = {
+    Group.SHAPE: ("read as", ""),
+    Group.UNREAD_COLUMN: ("not read", "columns "),
+    Group.UNREAD_MESSAGE_KEY: ("not read", "message keys "),
+    Group.UNREAD_CALL_KEY: ("not read", "tool call keys "),
+    Group.UNUSED_VARIABLE: ("not read", "template variables "),
+    Group.AS_TEXT: ("as text", "special tokens "),
+    Group.OTHER_DATASET: ("against", "what new records must not repeat: "),
+    Group.BENCHMARK: ("searched", "for the items of "),
+    Group.SHORT_ITEM: ("too short", "to ever be found: items of "),
+}
+_FILE_LINES = {
+    Group.OTHER_SPLIT: ("passed", "over {} of another split"),
+    Group.SIDE_FILE: ("passed", "over {} beside the data"),
+    Group.BOOKKEEPING: ("passed", "over {} hidden, or another tool's"),
+    Group.SUPERSEDED: ("passed", "over {} of which the archive has a later version"),
+    Group.NO_RECORD: ("empty", "{} with no record"),
+    Group.TEXT_AMONG_DATA: ("read as", "{} of plain text, beside other formats"),
+}
 
 
 def figures(manifest: Manifest) -> dict[str, Any]:
     """Returns what `inspect --json` prints. Programs read these keys, so none may be removed."""
-    tally = manifest.counts
-    layout = manifest.layout
+    tally, usage, layout = manifest.counts, manifest.usage, manifest.layout
     return {
         "id": manifest.id,
         "snapshot": manifest.snapshot,
@@ -54,7 +73,7 @@ def figures(manifest: Manifest) -> dict[str, Any]:
         "benchmark_hits": tally.group(Group.HITS),
         "engines": tally.group(Group.ENGINE),
         "kept_columns": {column.name: "number" if column.is_number else "json" for column in layout.kept_columns},
-        "usage": usage_figures(manifest.usage),
+        "usage": {group.value: dict(ranked) for group in USAGE_GROUPS if (ranked := usage.ranked(group))},
         "rejects_files": manifest.rejects,
         "warnings": list(warnings_for(manifest)),
         "recipe": manifest.recipe,
@@ -70,16 +89,14 @@ def summary_text(root: str, manifest: Manifest) -> str:
     records += [f"{facts['records_dropped'] - held_out:,} dropped", f"{facts['records_rejected']:,} rejected"]
     lines = [("dataset", f"{root} ({facts['task']}, snapshot {facts['snapshot']})"), ("records", ", ".join(records))]
     if added := facts[Count.RECORDS_ADDED]:
-        lines.append(
-            ("formatter", f"it gave several records for some, so {added:,} more were read than the files have")
-        )
+        text = f"it gave several records for some, so {added:,} more were read than the files have"
+        lines.append(("formatter", text))
     lines += usage_lines(manifest.usage)
     if kept := facts["kept_columns"]:
         lines.append(("kept", "columns " + ", ".join(f"{name}:{kind}" for name, kind in kept.items())))
     lines += [(fate, f"{count:,}: {what}") for fate, what, count in fates(manifest.counts, manifest.funnel)]
-    lines += [
-        ("hits", f"{counted(count, 'record')} with items of {name}") for name, count in facts["benchmark_hits"].items()
-    ]
+    for name, count in facts["benchmark_hits"].items():
+        lines.append(("hits", f"{counted(count, 'record')} with items of {name}"))
     if with_fim := facts[Count.DOCUMENTS_WITH_FIM]:
         lines.append(("fim", f"{with_fim:,} documents were rearranged"))
     lines += [("rejects", f"{root}/{name}") for name in manifest.rejects]
@@ -100,11 +117,24 @@ def summary_text(root: str, manifest: Manifest) -> str:
         lines.append(("undone", f"this snapshot has the rows of snapshot {manifest.restores}"))
     if manifest.holdout:
         lost = facts["records_held_out"] - held_out
-        lines.append(
-            ("held out", f"{root}/{HOLDOUT}" + (f", where {lost:,} more were dropped or removed" if lost else ""))
-        )
+        remark = f", where {lost:,} more were dropped or removed" if lost else ""
+        lines.append(("held out", f"{root}/{HOLDOUT}{remark}"))
     lines += [("warning", text) for text in facts["warnings"]]
-    return labelled(lines)
+    return _labelled(lines)
+
+
+def usage_lines(usage: Tally) -> Iterator[tuple[str, str]]:
+    """Yields a label and a text for each group that has anything."""
+    for group, (label, kind) in _RECORD_LINES.items():
+        if ranked := usage.ranked(group):
+            named = [f"{'others' if name == OTHERS else name}: {count:,}" for name, count in ranked[:_NAMES_SHOWN]]
+            more = ["and more, in `inspect --json`"] if len(ranked) > _NAMES_SHOWN else []
+            yield label, kind + ", ".join(named + more)
+    for group, (label, kind) in _FILE_LINES.items():
+        if files := usage.group(group):
+            yield label, f"{kind.format(counted(sum(files.values()), 'file'))}: {some_files(files)}"
+    if added := usage.group(Group.ADDED_TOKEN):
+        yield "added", f"{', '.join(added)}. The model's embeddings need {counted(len(added), 'more row')}."
 
 
 def records_kept(manifest: Manifest) -> int:
@@ -124,8 +154,8 @@ def sample_text(usage: Tally, layout: Layout, funnel: Sequence[str]) -> str:
     """Returns what a look at a few records has shown of the input."""
     warnings = [("warning", text) for text in warnings_for_records(usage, layout, funnel)]
     drops = [(fate, f"{count:,}: {what}") for fate, what, count in fates(usage, funnel) if fate == Group.DROPPED]
-    return labelled([*usage_lines(usage), *drops, *warnings])
+    return _labelled([*usage_lines(usage), *drops, *warnings])
 
 
-def labelled(lines: list[tuple[str, str]]) -> str:
+def _labelled(lines: list[tuple[str, str]]) -> str:
     return printable_lines(f"{label:<9} {text}" for label, text in lines)

@@ -1,14 +1,17 @@
 """The warnings that a dataset's counts call for."""
 
+import os
+import re
 from collections.abc import Iterator, Sequence
 
 from shard_format.manifest import Manifest
 from shard_format.reasons import Drop, LeftOut, Note, StageName, from_stage_on, stage_of
 from shard_format.rows.layout import Layout
-from shard_format.tally import Count, Group, HoldoutShare, Tally
-from tokenmill.views.usage import FOR_ENGLISH, usage_warnings
+from shard_format.tally import OTHERS, Count, Group, HoldoutShare, Tally
 
 _LARGE_SHARE = 0.05
+_FILES_SHOWN = 3
+_FOR_ENGLISH = "They are made for English web pages. See `tokenmill dropped`, and --quality-thresholds."
 _WARNED_EVEN_ONCE = {
     *LeftOut,
     Drop.TOOL_CALL_LEFT_OUT,
@@ -26,6 +29,19 @@ _WHAT_HAPPENED = {
     Group.REJECTED: "records were rejected",
     Group.NOTED: "records",
 }
+# Names that are seldom metadata.
+_MATTERS_IN_A_CHAT = re.compile(
+    r"context|inputs?|passages?|documents?|system(_prompt|_message)?|instruction|prompt|history|tools|functions"
+    r"|completion|response|output|answers?|solution|ground_truth|reasoning|thinking|rationale|label|kto_tag|target"
+    r"|.*contexts?|choices|options|schema|article|story|table|query|problem|question|(.*_)?cot"
+    r"|(.*_)?(loss|mask)(_.*)?|weights?",
+    re.IGNORECASE,
+)
+_MATTERS_IN_A_MESSAGE = re.compile(
+    r"(?!.*signature).*(loss|mask|train|weight|think|thought|reason(?<!finish_reason)|calls|refusal|ignore|skip|label|learn|order).*",
+    re.IGNORECASE,
+)
+_MATTERS_BESIDE_IDS = re.compile(r"(loss|completion|assistant)_masks?|position_ids|seq_lengths", re.IGNORECASE)
 
 
 def warnings_for(manifest: Manifest) -> Iterator[str]:
@@ -33,8 +49,11 @@ def warnings_for(manifest: Manifest) -> Iterator[str]:
     tally = manifest.counts
     tokens = max(1, manifest.tokens)
     yield from warnings_for_records(manifest.usage, manifest.layout, manifest.funnel)
-    yield from _about_the_holdout(manifest)
-
+    fraction = manifest.row_setting("holdout_fraction")
+    if manifest.holdout and fraction and not tally[Count.RECORDS_FROM_A_HOLDOUT]:
+        share = HoldoutShare.of(fraction, tally, manifest.holdout.counts)
+        if share.is_far_off:  # without a key, only a dataset that keeps an earlier rule gets this far
+            yield f"{share}, as many records are alike in what decides their side. See --holdout-key."
     if repeated := tally[Count.FILES_REPEATED]:
         yield f"{repeated:,} input files are copies of others in the same run, so their records are there twice."
     cut_share = tally[Count.TOKENS_CUT] / (tally[Count.TOKENS_CUT] + tokens)
@@ -57,38 +76,20 @@ def warnings_for(manifest: Manifest) -> Iterator[str]:
 
 def warnings_for_records(usage: Tally, layout: Layout, funnel: Sequence[str]) -> Iterator[str]:
     """Yields the warnings that need no rows, and so also hold for a sample."""
-    yield from _about_records(usage, max(1, usage[Count.RECORDS_READ]))
-    yield from _about_quality(usage, funnel)
-    yield from usage_warnings(usage, holds_documents=layout.row_kind.holds_documents)
-
-
-def _about_quality(usage: Tally, funnel: Sequence[str]) -> Iterator[str]:
-    """Warns of the whole, where no single file is large enough to be named."""
-    by_stage = usage.dropped_by_stage()
-    earlier = sum(count for stage, count in by_stage.items() if stage not in from_stage_on(StageName.QUALITY, funnel))
-    judged = usage[Count.RECORDS_READ] - earlier
-    if by_stage[StageName.QUALITY] > judged / 2 and not usage.group(Group.MOSTLY_LOW_QUALITY):
-        yield f"The quality rules dropped {by_stage[StageName.QUALITY]:,} of {judged:,} records. {FOR_ENGLISH}"
-
-
-def _about_the_holdout(manifest: Manifest) -> Iterator[str]:
-    """Without a key, only a dataset that keeps an earlier rule gets this far."""
-    fraction = manifest.row_setting("holdout_fraction")
-    if manifest.holdout and fraction and not manifest.counts[Count.RECORDS_FROM_A_HOLDOUT]:
-        share = HoldoutShare.of(fraction, manifest.counts, manifest.holdout.counts)
-        if share.is_far_off:
-            yield f"{share}, as many records are alike in what decides their side. See --holdout-key."
-
-
-def _about_records(tally: Tally, records: int) -> Iterator[str]:
-    """Yields a warning for each drop, rejection or note that is common, or that matters even once."""
+    records = max(1, usage[Count.RECORDS_READ])
     for group, what_happened in _WHAT_HAPPENED.items():
-        for reason, count in tally.group(group).items():
+        for reason, count in usage.group(group).items():
             is_common = count / records > _LARGE_SHARE and not _was_asked_for(group, reason)
             if reason in (Note.BLOCK_REDONE, Note.TURN_FITS_NO_WINDOW):  # these count no records
                 yield f"{count:,} {reason}."
             elif is_common or reason in _WARNED_EVEN_ONCE:
                 yield f"{count:,} of {records:,} {what_happened}: {reason}."
+    by_stage = usage.dropped_by_stage()
+    earlier = sum(count for stage, count in by_stage.items() if stage not in from_stage_on(StageName.QUALITY, funnel))
+    judged = usage[Count.RECORDS_READ] - earlier
+    if by_stage[StageName.QUALITY] > judged / 2 and not usage.group(Group.MOSTLY_LOW_QUALITY):  # no file is named
+        yield f"The quality rules dropped {by_stage[StageName.QUALITY]:,} of {judged:,} records. {_FOR_ENGLISH}"
+    yield from _about_usage(usage, holds_documents=layout.row_kind.holds_documents)
 
 
 def _was_asked_for(group: Group, reason: str) -> bool:
@@ -98,3 +99,47 @@ def _was_asked_for(group: Group, reason: str) -> bool:
     if group is not Group.DROPPED or reason == Drop.BY_FORMATTER:
         return False
     return reason == Drop.HELD_OUT or stage_of(reason) != StageName.TASK
+
+
+def _about_usage(usage: Tally, *, holds_documents: bool) -> Iterator[str]:
+    """Yields a sentence for each thing that was read or left unread and probably changes training."""
+    matters = _MATTERS_BESIDE_IDS if holds_documents else _MATTERS_IN_A_CHAT
+    if columns := [name for name in usage.group(Group.UNREAD_COLUMN) if matters.fullmatch(name)]:
+        flags = "" if holds_documents else "--columns, --prompt-template, --keep-columns, --where or "
+        remedy = f"{flags}a --formatter"
+        yield f"These columns were not read, and may belong in the examples: {', '.join(columns)}. See {remedy}."
+    if keys := list(filter(_MATTERS_IN_A_MESSAGE.fullmatch, usage.group(Group.UNREAD_MESSAGE_KEY))):
+        remedy = "A --formatter can act on them; `weight: 0` turns an answer's loss off"
+        yield f"These message keys were not read: {', '.join(keys)}. {remedy}."
+    if variables := usage.group(Group.UNUSED_VARIABLE):
+        yield f"The chat template does not read what the records give as: {', '.join(variables)}."
+    if fields := usage.group(Group.UNFILLED_FIELD):
+        yield f"These name no column, and are in the text as they stand: {', '.join(fields)}."
+    if settings := usage.group(Group.UNUSED_SETTING):
+        yield f"These settings had no effect: {', '.join(settings)}."
+    if markers := usage.group(Group.NOT_A_TOKEN):
+        yield (
+            "The chat template's markers are not tokens, so they are spelled in pieces and a message can forge a turn. "
+            f"Use the model's own tokenizer, or --add-tokens '{','.join(markers)}'."
+        )
+    often = _LARGE_SHARE * usage[Count.RECORDS_READ]
+    if tokens := [name for name, count in usage.group(Group.AS_TEXT).items() if count > often and name != OTHERS]:
+        remedy = f"If they are meant as tokens, give --trust-tokens '{','.join(tokens)}'"
+        yield f"The data often spells special tokens, which stay text. {remedy}."
+    if files := usage.group(Group.MOSTLY_LOW_QUALITY):
+        yield f"The quality rules dropped most records of {some_files(files)}. {_FOR_ENGLISH}"
+    if configs := usage.group(Group.SEVERAL_CONFIGS):
+        yield f"All the dataset's configs were read: {', '.join(configs)}. --dataset-config chooses one."
+    if files := usage.group(Group.MIXED_SPLIT):
+        yield (
+            f"Files that are named for evaluation were read too: {some_files(files)}. "
+            "Leave them out of --input. If they belong, give --split all."
+        )
+
+
+def some_files(files: dict[str, int]) -> str:
+    """Names a few files: the first in full, and the others as briefly as it allows."""
+    first, *others = sorted(name for name in files if name != OTHERS)
+    folder = os.path.dirname(first) + "/"
+    shown = [first, *(name.removeprefix(folder) for name in others[: _FILES_SHOWN - 1])]
+    return ", ".join(shown) + (", …" if sum(files.values()) > len(shown) else "")

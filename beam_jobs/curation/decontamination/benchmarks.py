@@ -33,7 +33,6 @@ from shard_format.tally import Group, Tally
 
 _MOST_LETTERS = 32 << 20  # each worker's index takes about 50 bytes for each while it is built
 _FEWEST_HASHED = 32
-_SPLITS_TO_TRY = ("test", "validation")
 _WITH_COLUMNS = re.compile(r"(?!(?:hf|tfds):[^:]*$)(?P<path>.+):(?P<columns>(?![\d.]+$)[^:/]+)")
 _NO_COLUMNS_NAME = re.compile(r".*[?？。]|(\S+\s+){4}.*|[^\x00-\u2fff]{6}.*", re.DOTALL)
 
@@ -82,9 +81,9 @@ class _Reader:
             in_order, columns = sort_texts(texts, are_all_wanted=bool(recipe.columns))
             found += zip(hits, in_order, strict=True)
             with_text |= dict.fromkeys(columns)
-        for column in (column for column in recipe.columns if column not in with_text):
-            raise UsageError(f"{missing(f'no text in `{column}`', first_record or {}).cause}.")
-        items = [item for item in evidence_of(found) if item.can_be_found]
+        if absent := [column for column in recipe.columns if column not in with_text]:
+            raise UsageError(missing(f"no text in `{absent[0]}`", first_record or {}).cause + ".")
+        items = evidence_of(found)
         if not items:
             raise UsageError("No item has enough text of its own, so there is nothing to look for.")
         self._remarks.add(Group.BENCHMARK, f"{name} ({', '.join(column[:40] for column in with_text)})", len(items))
@@ -121,7 +120,10 @@ def _files_of(recipe: BaseRecipe, remarks: Tally) -> list[Piece]:
     path = str(recipe.input[0])
     descriptions = (f"{storage.locate(path)}/{name}" for name in ("dataset_info.json", "dataset_dict.json"))
     if catalogues.is_name(path) or any(map(storage.exists, descriptions)):
-        return _first_split(recipe, remarks)
+        for split in ("test", "validation"):
+            with suppress(UsageError):
+                return input_files(recipe.model_copy(update={"split": split}), remarks)
+        return input_files(recipe, remarks)
     files = input_files(recipe.model_copy(update={"split": ALL_SPLITS}), Tally())
     paths = {file: storage.without_scheme(file.path) for file in files}
     folder = os.path.commonpath([os.path.dirname(path) for path in paths.values()])
@@ -131,13 +133,6 @@ def _files_of(recipe: BaseRecipe, remarks: Tally) -> list[Piece]:
     for file in for_training:
         remarks.add(Group.OTHER_SPLIT, file.path)
     return [file for file in files if file not in for_training]
-
-
-def _first_split(recipe: BaseRecipe, remarks: Tally) -> list[Piece]:
-    for split in _SPLITS_TO_TRY:
-        with suppress(UsageError):
-            return input_files(recipe.model_copy(update={"split": split}), remarks)
-    return input_files(recipe, remarks)
 
 
 def _records_of(file: Piece, reading: Reading, max_nesting: int) -> Iterator[tuple[int, dict[str, Any]]]:

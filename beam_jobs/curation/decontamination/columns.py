@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from beam_jobs.curation.decontamination.evidence import QUESTION_MARKS, Texts, without_markup
 
@@ -23,16 +23,13 @@ _ADDRESS = re.compile(r"\s*(?:https?://|www\.)\S+\s*")
 _CHOICE_LABEL = re.compile(r"(?:^|\s)\(?[A-Ja-j1-9][.)）．]\s")
 _EXAMPLES = re.compile(r"\n[ \t]*+(?:>>>|(?:for )?examples?\b)", re.IGNORECASE)
 
-
-class Text(NamedTuple):
-    column: tuple[str, ...]  # a nested one has several names
-    text: str
+Text = tuple[tuple[str, ...], str]  # its column, of which a nested one has several names, and the text
 
 
 def texts_in(value: Any, column: tuple[str, ...] = ()) -> Iterator[Text]:
     """Yields each string, however it is nested. What the user says in a chat is a question."""
     if isinstance(value, str):
-        yield Text(column, value)
+        yield column, value
     elif isinstance(value, list):
         for each in value:
             yield from texts_in(each, column)
@@ -41,7 +38,7 @@ def texts_in(value: Any, column: tuple[str, ...] = ()) -> Iterator[Text]:
             column = (*column, "question" if speaker in ("user", "human") else "answer")
             value = {key: each for key, each in value.items() if key not in _SPEAKERS}
         if column and "score" in column[-1]:  # as BIG-bench has its choices
-            yield from (Text((*column, "choices"), str(key)) for key in value)
+            yield from (((*column, "choices"), str(key)) for key in value)
         for key, each in value.items():
             yield from texts_in(each, (*column, str(key)))
 
@@ -89,10 +86,10 @@ def sort_texts(items: list[list[Text]], *, are_all_wanted: bool) -> tuple[list[T
     if are_all_wanted or questions <= constant:  # `source` may be what is to be translated
         about = set()
     if questions <= constant and (others := sorted(by_column.keys() - constant) or sorted(by_column)):
-        rule = {column: _rule_to_questions(by_column[column]) for column in others}
+        likeness = {column: _likeness_to_questions(by_column[column]) for column in others}
         likely = [column for column in others if column not in cases and not _ANSWER.fullmatch(_own_name(column))]
-        with_prose = [column for column in likely if rule[column][1]]
-        questions = {max(with_prose or others, key=rule.__getitem__)}
+        with_prose = [column for column in likely if likeness[column][1]]
+        questions = {max(with_prose or others, key=likeness.__getitem__)}
     found = []
     for item in items:
         texts = Texts([], [])
@@ -121,7 +118,7 @@ def is_prose(text: str) -> bool:
     return " " in text or not text.isascii()
 
 
-def _rule_to_questions(texts: list[str]) -> tuple[bool, float]:
+def _likeness_to_questions(texts: list[str]) -> tuple[bool, float]:
     """Questions often ask, and are longer than their choices."""
     asking = sum(any(mark in text for mark in QUESTION_MARKS) for text in texts)
     lengths = (len(text) for text in texts if is_prose(text))

@@ -9,8 +9,8 @@ import json
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import islice, takewhile
+from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import msgspec
@@ -64,10 +64,6 @@ class Item(msgspec.Struct, array_like=True):
     passages: list[bytes]
     short_questions: list[ShortQuestion]
 
-    @property
-    def can_be_found(self) -> bool:
-        return bool(self.questions or self.passages or self.short_questions)
-
 
 class _Field(NamedTuple):
     """One text of an item."""
@@ -83,10 +79,11 @@ class _Field(NamedTuple):
 
 
 def evidence_of(items: list[tuple[Hit, Texts]]) -> list[Item]:
-    """Takes all the items of one benchmark."""
+    """Takes all the items of one benchmark, and returns those that can be found."""
     fields = list(_fields_of([texts for _, texts in items]))
     shared = _Shared(fields)
-    return [_item(hit, own, shared) for (hit, _), own in zip(items, fields, strict=True)]
+    found = (_item(hit, own, shared) for (hit, _), own in zip(items, fields, strict=True))
+    return [item for item in found if item.questions or item.passages or item.short_questions]
 
 
 def many_of(items: int) -> int:
@@ -95,50 +92,40 @@ def many_of(items: int) -> int:
 
 
 class _Shared:
-    """Counts in distinct items, as a benchmark may list one twice."""
+    """What many of a benchmark's items have. It counts distinct items, as a benchmark may list one twice."""
 
     def __init__(self, items: list[list[_Field]]) -> None:
         distinct = {frozenset(fields) for fields in items}
-        self._many = many_of(len(distinct))
-        self._sentences = Counter(
-            each for fields in distinct for each in {s for field in fields for s in field.sentences}
-        )
-        self._texts = Counter(each for fields in distinct for each in {field.letters for field in fields})
-        self._askers: dict[bytes, set[int]] = defaultdict(set)
+        sentences, texts = Counter[bytes](), Counter[bytes]()
+        askers: dict[bytes, set[int]] = defaultdict(set)
         for fields in distinct:
+            sentences.update({sentence for field in fields for sentence in field.sentences})
+            texts.update({field.letters for field in fields})
             asked = hash(frozenset(field.letters for field in fields if field.is_question))
             for field in fields:
-                self._askers[field.letters].add(asked)
-
-    def is_boilerplate(self, sentence: bytes) -> bool:
-        return self._sentences[sentence] >= self._many
-
-    def is_common(self, letters: bytes) -> bool:
-        return self._texts[letters] >= self._many
-
-    def has_one_question(self, letters: bytes) -> bool:
-        return len(self._askers[letters]) == 1
+                askers[field.letters].add(asked)
+        many = many_of(len(distinct))
+        self.boilerplate = {sentence for sentence, count in sentences.items() if count >= many}
+        self.common = {text for text, count in texts.items() if count >= many}
+        self.with_several_questions = {text for text, questions in askers.items() if len(questions) > 1}
 
 
 def _item(hit: Hit, fields: list[_Field], shared: _Shared) -> Item:
     item = Item(hit, [], [], [])
     for field in fields:
         lead, core, tail, is_asked = _without_boilerplate(field, shared)
-        is_its_own = field.is_prose and shared.has_one_question(field.letters) and not shared.is_common(field.letters)
+        is_shared = field.letters in shared.with_several_questions or field.letters in shared.common
+        is_its_own = field.is_prose and not is_shared
         if not field.is_question:
             if is_its_own and len(core) >= PASSAGE_LETTERS:
                 item.passages.append(core)
         elif is_its_own and len(core) >= QUESTION_LETTERS:
             item.questions.append(core)
         elif not any(_is_part_of(other, field) for other in fields):
-            others = [
-                lead,
-                tail,
-                *(other.letters for other in fields if other is not field and not _is_part_of(field, other)),
-            ]
+            others = [other.letters for other in fields if other is not field and not _is_part_of(field, other)]
             if is_its_own and len(field.letters) >= QUESTION_LETTERS:
                 item.questions.append(field.letters)
-            item.short_questions += _short_question(core, is_asked, others, shared, field.letters)
+            item.short_questions += _short_question(core, is_asked, [lead, tail, *others], shared, field.letters)
     return item
 
 
@@ -150,10 +137,8 @@ def _is_part_of(part: _Field, whole: _Field) -> bool:
 def _without_boilerplate(field: _Field, shared: _Shared) -> tuple[bytes, bytes, bytes, bool]:
     """Returns the shared sentences before a text's own, its own, those after, and whether its own ask anything."""
     sentences = field.sentences
-    start = len(list(takewhile(shared.is_boilerplate, sentences)))
-    stop = len(sentences) - len(list(takewhile(shared.is_boilerplate, reversed(sentences))))
-    if start >= stop:
-        start, stop = 0, len(sentences)
+    own = [number for number, sentence in enumerate(sentences) if sentence not in shared.boilerplate]
+    start, stop = (own[0], own[-1] + 1) if own else (0, len(sentences))
     lead, core, tail = map(b"".join, (sentences[:start], sentences[start:stop], sentences[stop:]))
     return lead, core, tail, field.are_asked[stop - 1]
 
@@ -163,29 +148,26 @@ def _short_question(
 ) -> list[ShortQuestion]:
     """Returns it if its neighbours have enough letters. A single letter is only the label of a choice."""
     neighbours = sorted({each for each in others if len(each) > 1}, key=lambda each: (-len(each), each))
-    is_shared = shared.is_common(whole) or len(core) >= QUESTION_LETTERS
+    is_shared = whole in shared.common or len(core) >= QUESTION_LETTERS
     if is_shared:  # then it counts for nothing, and neither does an answer that many have
-        neighbours = [each for each in neighbours if not shared.is_common(each)]
+        neighbours = [each for each in neighbours if each not in shared.common]
     own = 0 if is_shared else len(core)
     total = own + sum(map(len, neighbours))
     needed = min(total, _ANSWERED_LETTERS if is_asked else QUESTION_LETTERS) - own
     if own >= _ANCHOR_LETTERS:
         anchors = [core]
     else:
-        anchors = [each for each in neighbours if len(each) >= _ANCHOR_LETTERS and not shared.is_common(each)]
+        anchors = [each for each in neighbours if len(each) >= _ANCHOR_LETTERS and each not in shared.common]
     if total < _ANSWERED_LETTERS or not neighbours or not anchors:
         return []
     return [ShortQuestion(core, neighbours, max(1, needed), is_asked, anchors)]
 
 
 def _fields_of(items: list[Texts]) -> Iterator[list[_Field]]:
-    def sentences_in(text: str) -> list[str]:
-        return _AFTER_A_SENTENCE.split(_LABEL.sub("", text))
+    def sentences_of(texts: list[str], is_question: bool) -> list[tuple[bool, list[str]]]:
+        return [(is_question, _AFTER_A_SENTENCE.split(_LABEL.sub("", text))) for text in texts]
 
-    split = [
-        [(is_question, sentences_in(text)) for is_question, own in ((True, asked), (False, others)) for text in own]
-        for asked, others in items
-    ]
+    split = [sentences_of(questions, True) + sentences_of(others, False) for questions, others in items]
     letters = iter(letters_of([sentence for fields in split for _, own in fields for sentence in own]))
     for fields in split:
         found = []
@@ -198,12 +180,8 @@ def _fields_of(items: list[Texts]) -> Iterator[list[_Field]]:
         yield list(dict.fromkeys(found))
 
 
-def plain_letters(texts: Sequence[str]) -> list[bytes]:
-    """`<b>It&#39;s</b> $\\mathbf{16}$` gives `its16`."""
-    return letters_of(list(map(without_markup, texts)))
-
-
 def without_markup(text: str) -> str:
+    """Of `<b>It&#39;s</b> $\\mathbf{16}$`, only the letters `its16` are left."""
     if "<" in text:
         text = _TAG.sub(" ", text)
     if "&" in text:

@@ -13,7 +13,7 @@ import numpy as np
 
 from beam_jobs.curation.decontamination.evidence import PASSAGE_LETTERS, QUESTION_LETTERS, START_LETTERS, Item, many_of
 from beam_jobs.curation.text.characters import BASE, gram_hashes
-from shard_format.arithmetic import Array, bounds_of, places_in_runs
+from shard_format.arithmetic import Array, bounds_of, places_in_runs, text_lengths
 from shard_format.tables.attachments import Hit
 
 _STEP = 8
@@ -30,7 +30,7 @@ class PassageFinder:
                 holders[passage].append(item)
         self._passages = sorted(holders)
         self._hits = [[item.hit for item in holders[passage]] for passage in self._passages]
-        self._bounds = bounds_of(np.array(list(map(len, self._passages))))
+        self._bounds = bounds_of(text_lengths(self._passages))
         owners = np.repeat(np.arange(len(self._passages), dtype=np.int32), np.diff(self._bounds))
         grams = _all_grams(b"".join(self._passages) + bytes(_GRAM - 1))
         is_gram = self._bounds[1:][owners] - np.arange(len(owners)) >= _GRAM
@@ -58,7 +58,7 @@ class PassageFinder:
         joined = b"".join(letters)
         grams = gram_hashes(np.frombuffer(joined, "<u8", len(joined) // _STEP), _GRAM // _STEP)
         places, passages = self._index.look_up(grams)
-        bounds = bounds_of(np.array(list(map(len, letters)), np.int64))
+        bounds = bounds_of(text_lengths(letters))
         pairs = (np.searchsorted(bounds, places * _STEP, "right") - 1) * len(self._passages) + passages
         order = np.argsort(pairs, kind="stable")
         pairs, firsts = np.unique(pairs[order], return_index=True)
@@ -154,8 +154,7 @@ def _scraps(letters: bytes) -> Array:
     """Returns a hash of the scrap that starts at each letter."""
     count = max(0, len(letters) - _SCRAP + 1)
     first, last = (np.ndarray(count, "<u8", letters, offset if count else 0, 1) for offset in (0, _SCRAP - _STEP))
-    scraps: Array = first * BASE + last
-    return scraps
+    return first * BASE + last
 
 
 def _count_sharers(grams: Array, owners: Array, is_gram: Array) -> Array:
@@ -174,5 +173,4 @@ def _covered(flags: Array, length: int) -> Array:
     """Returns whether each letter is in a run of that length whose start is flagged."""
     running = np.cumsum(flags, dtype=np.int32)
     earlier = np.concatenate([np.zeros(length, np.int32), running])[: len(running)]
-    is_covered: Array = running > earlier
-    return is_covered
+    return running > earlier

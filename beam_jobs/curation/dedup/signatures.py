@@ -27,7 +27,6 @@ _KEY_PARTS_ALIKE = 0.5
 _WORDS_FOR_A_CHANGED_VALUE = 300  # in a document, such as a page's count of visitors
 _WORDS_FOR_A_TYPO = 100  # in the passage of a prompt, which may have one
 _SKETCHES_AT_ONCE = 4096
-OF_A_DOCUMENT: list[Any] = [("sketches", "u1", (1, BINS)), ("details", DETAILS, (1,)), ("subjects", "<u8", (1,))]
 
 
 @dataclass(frozen=True)
@@ -41,9 +40,8 @@ class DuplicateRule:
 
     @classmethod
     def of(cls, job: Job) -> Self:
-        return job.recipe.select(
-            cls, answers=job.layout.row_kind.answers, has_other_datasets=bool(job.recipe.dedup_against)
-        )
+        recipe = job.recipe
+        return recipe.select(cls, answers=job.layout.row_kind.answers, has_other_datasets=bool(recipe.dedup_against))
 
     @property
     def is_near(self) -> bool:
@@ -58,8 +56,13 @@ class DuplicateRule:
         fields: list[Any] = [("piece", "<u4"), ("record", "<u8"), ("hash", "<u8", 2)]
         fields += [("values", "<u8"), ("essence", "<u8")]
         fields.append(("barred", "<u8"))  # an essence that no new record may have. Only another dataset's have one.
-        if self.is_near:
-            fields += of_a_chat(self.answers) if self.answers else OF_A_DOCUMENT
+        if self.is_near and self.answers:
+            fields.append(("sketches", "u1", (2 + self.answers, BINS)))  # of the whole, and of each key part
+            fields.append(("details", DETAILS, (2,)))  # of the prompt, and of the answers
+            fields.append(("subjects", "<u8", (2,)))  # its form, and its system turn
+            fields += [("prompt", "<u8"), ("questions", "<u8"), ("letters", "i1", subjects.LETTERS)]
+        elif self.is_near:
+            fields += [("sketches", "u1", (1, BINS)), ("details", DETAILS, (1,)), ("subjects", "<u8", (1,))]
         return np.zeros(count, fields)
 
     def widened(self, stored: Array) -> Array:
@@ -79,7 +82,7 @@ class DuplicateRule:
         signatures["piece"], signatures["record"] = packed(each.place for each in documents).T
         signatures["hash"] = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, contents)), "<u8").reshape(-1, 2)
         if self.is_near:
-            fill = fill_for_chats if self.answers else fill_for_documents
+            fill = _fill_for_chats if self.answers else _fill_for_documents
             fill(signatures, [each.example.wording() for each in documents])
         if self.has_other_datasets:
             signatures["essence"] = [each.essence() for each in documents]
@@ -112,8 +115,7 @@ class DuplicateRule:
             apart += signatures["subjects"][:, 1]
             return mixed(np.column_stack([signatures["questions"], ~signatures["prompt"]]) + apart[:, None])
         both = np.column_stack([apart, apart + own["symbols"].sum(axis=1, dtype=np.uint64)])
-        keys: Array = mixed(bands[:, :2] + both) * (both != UNKNOWN)
-        return keys
+        return mixed(bands[:, :2] + both) * (both != UNKNOWN)
 
     def similarity(self, later: Array, earlier: Array) -> Array:
         """Returns the similarity of each pair of signatures, or 0 if they are not duplicates."""
@@ -143,11 +145,11 @@ class DuplicateRule:
         has_a_typo &= details.is_one_word_apart(ours[:, 0], theirs[:, 0])
         same_details = ours["sequence"][:, 0] == theirs["sequence"][:, 0]
         same_prompt = same_details & ((first["prompt"] == second["prompt"]) | has_a_typo)
-        return np.asarray(same & (same_prompt | (second["prompt"] == UNKNOWN)))
+        return same & (same_prompt | (second["prompt"] == UNKNOWN))
 
 
 def are_equal(later: Array, earlier: Array) -> Array:
-    equal: Array = _may_be_equal(later["values"], earlier["values"]) & (later["hash"][:, 0] == earlier["hash"][:, 0])
+    equal = _may_be_equal(later["values"], earlier["values"]) & (later["hash"][:, 0] == earlier["hash"][:, 0])
     return equal & _may_be_equal(later["hash"][:, 1], earlier["hash"][:, 1])
 
 
@@ -155,27 +157,14 @@ def first_copies(signatures: Array) -> Array:
     """Returns the first row that each row is an exact copy of, which may be itself."""
     hashes = np.ascontiguousarray(np.column_stack([signatures["hash"], signatures["values"]])).view("V24").ravel()
     _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
-    rows: Array = firsts[groups]
-    return rows
+    return firsts[groups]
 
 
 def _may_be_equal(first: Array, second: Array) -> Array:
-    may_be: Array = (first == second) | (first == UNKNOWN) | (second == UNKNOWN)
-    return may_be
+    return (first == second) | (first == UNKNOWN) | (second == UNKNOWN)
 
 
-def of_a_chat(answers: int) -> list[Any]:
-    return [
-        ("sketches", "u1", (2 + answers, BINS)),  # of the whole, and of each key part
-        ("details", DETAILS, (2,)),  # of the prompt, and of the answers
-        ("subjects", "<u8", (2,)),  # its form, and its system turn
-        ("prompt", "<u8"),
-        ("questions", "<u8"),
-        ("letters", "i1", subjects.LETTERS),
-    ]
-
-
-def fill_for_documents(signatures: Array, wordings: Sequence[Wording]) -> None:
+def _fill_for_documents(signatures: Array, wordings: Sequence[Wording]) -> None:
     texts = [each.text for each in wordings]
     sketches, sums = [], []
     for batch, windows in in_batches(texts):
@@ -187,7 +176,7 @@ def fill_for_documents(signatures: Array, wordings: Sequence[Wording]) -> None:
     signatures["subjects"][:, 0] = list(map(subjects.code_hash, texts))
 
 
-def fill_for_chats(signatures: Array, wordings: Sequence[Wording]) -> None:
+def _fill_for_chats(signatures: Array, wordings: Sequence[Wording]) -> None:
     for number, texts in enumerate(zip(*((each.text, *each.key_parts) for each in wordings), strict=True)):
         signatures["sketches"][:, number] = sketch(texts)
     for number, texts in enumerate(zip(*(("\n".join(each.prompt), each.answers) for each in wordings), strict=True)):

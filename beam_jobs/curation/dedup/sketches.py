@@ -13,7 +13,7 @@ import xxhash
 
 from beam_jobs.curation.text.characters import BASE, gram_hashes, mixed
 from beam_jobs.curation.text.folding import Words, in_batches
-from shard_format.arithmetic import Array, text_lengths
+from shard_format.arithmetic import Array, bounds_of, text_lengths
 
 BINS = 256
 _SHINGLE_WORDS = 5
@@ -37,7 +37,7 @@ def sketch_from(texts: list[str], windows: Sequence[tuple[Array, Array]]) -> Arr
     """Takes each window's minima. A text with too few words is like only those that differ in case and white space."""
     minima, letters = reduce(np.minimum, (own for own, _ in windows)), sum(own for _, own in windows)
     is_used = minima != _EMPTY
-    rows: Array = np.maximum(minima.astype(np.uint8), 1) * is_used
+    rows = np.maximum(minima.astype(np.uint8), 1) * is_used
     has_few_words = (is_used.sum(axis=1) < _FEWEST_BINS) | (letters < _LEAST_SHARE_OF_LETTERS * text_lengths(texts))
     rows[has_few_words] = _as_wholes([texts[number] for number in np.flatnonzero(has_few_words).tolist()])
     return rows
@@ -46,8 +46,7 @@ def sketch_from(texts: list[str], windows: Sequence[tuple[Array, Array]]) -> Arr
 def similarity(first: Array, second: Array) -> Array:
     """Returns the share of the bins in use on which two sketches agree."""
     in_use = np.count_nonzero(first | second, axis=-1)
-    share: Array = 1 - np.count_nonzero(first != second, axis=-1) / np.maximum(in_use, 1)
-    return share
+    return 1 - np.count_nonzero(first != second, axis=-1) / np.maximum(in_use, 1)
 
 
 def band_keys(sketches: Array, threshold: float) -> Array:
@@ -56,7 +55,7 @@ def band_keys(sketches: Array, threshold: float) -> Array:
     Each band shuffles the bins and cuts them into rows. A row's value is that of its last bin in use, so that a short
     text, whose bins are mostly empty, is found as surely as a long one.
     """
-    bands, rows = bands_and_rows(threshold)
+    bands, rows = _bands_and_rows(threshold)
     width = BINS // rows
     ranks = (np.arange(width, dtype=np.uint16) << 8)[:, None]
     by_bin = np.ascontiguousarray(sketches.T)
@@ -71,7 +70,7 @@ def band_keys(sketches: Array, threshold: float) -> Array:
     return keys.T
 
 
-def bands_and_rows(threshold: float) -> tuple[int, int]:
+def _bands_and_rows(threshold: float) -> tuple[int, int]:
     """More rows give fewer needless pairs, and more bands find more. A threshold of 0.8 gets 16 bands of 8 rows."""
 
     def bands_needed(rows: int) -> int:
@@ -94,7 +93,7 @@ def minima_of(words: Words) -> tuple[Array, Array]:
     cells = first_cells[: len(shingles)] + (shingles >> np.uint64(56)).view(np.int64)
     minima = np.full(count * BINS, _EMPTY, np.uint32)
     np.minimum.at(minima, cells, values)
-    letters = np.diff(np.append(0, np.cumsum(words.stops - words.starts))[words.bounds])
+    letters = np.diff(bounds_of(words.stops - words.starts)[words.bounds])
     return minima.reshape(-1, BINS), letters
 
 

@@ -48,7 +48,7 @@ def is_a_typo_apart(first: Array, second: Array) -> Array:
     more = (first - second).astype(np.int64)
     ascii_only = more[..., 1:_OTHER_SCRIPTS]
     is_close = (np.abs(ascii_only).sum(axis=-1) <= 2) & (np.abs(ascii_only.sum(axis=-1)) <= 1)
-    return np.asarray(is_close & ~more[..., _OTHER_SCRIPTS:].any(axis=-1))
+    return is_close & ~more[..., _OTHER_SCRIPTS:].any(axis=-1)
 
 
 def code_hash(text: str) -> int:

@@ -4,12 +4,12 @@
 """
 
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 
 from beam_jobs.curation.text.characters import CharacterTable, category, code_points, stretch_hashes
-from shard_format.arithmetic import Array
+from shard_format.arithmetic import Array, bounds_of
 
 # A character's kind. The marks come last.
 _SPACE, _LETTER, _DIGIT, _STICKY, _DASH, _JOINER, _DOT, _APOSTROPHE, _LOOSE = range(9)
@@ -27,7 +27,7 @@ class EnglishWords:
 
     def __init__(self, texts: Sequence[str]) -> None:
         self._codes, edges = code_points(texts)
-        self._kinds = _table().of(self._codes)
+        self._kinds = _KIND_TABLE.of(self._codes)
         is_space = self._kinds == _SPACE
         is_break = np.zeros(len(is_space), bool)  # before each character
         is_break[1:] = is_space[1:] != is_space[:-1]
@@ -50,18 +50,15 @@ class EnglishWords:
 
     @cached_property
     def have_a_letter_or_digit(self) -> Array:
-        found: Array = self.have_a_letter | self._have(self._kinds == _DIGIT)
-        return found
+        return self.have_a_letter | self._have(self._kinds == _DIGIT)
 
     def sums(self, values: Array) -> Array:
         """Returns each text's sum of a value that its words have."""
-        running = np.append(0, np.cumsum(values))
-        return np.diff(running[self.bounds])
+        return np.diff(bounds_of(values)[self.bounds])
 
     def _have(self, flags: Array) -> Array:
         running = np.cumsum(flags, dtype=np.int32)
-        found: Array = running[self._stops - 1] > running[self._starts - 1]
-        return found
+        return running[self._stops - 1] > running[self._starts - 1]
 
 
 def _break_at_marks(codes: Array, kinds: Array, is_break: Array) -> None:
@@ -97,13 +94,7 @@ def _is_in_an_address(codes: Array, kinds: Array, places: Array) -> Array:
         return np.zeros(len(places), bool)
     spaces = np.flatnonzero(kinds == _SPACE)
     stops = np.append(0, spaces[np.searchsorted(spaces, colons)])
-    is_inside: Array = places < stops[np.searchsorted(colons, places, "right")]
-    return is_inside
-
-
-@cache
-def _table() -> CharacterTable:
-    return CharacterTable(_kind, np.uint8)
+    return places < stops[np.searchsorted(colons, places, "right")]
 
 
 def _kind(code: int) -> int:
@@ -111,3 +102,6 @@ def _kind(code: int) -> int:
         return _SPACE
     by_category = {"L": _LETTER, "M": _LETTER, "N": _DIGIT, "C": _STICKY}
     return _KINDS.get(chr(code), by_category.get(category(code)[0], _LOOSE))
+
+
+_KIND_TABLE = CharacterTable(_kind, np.uint8)

@@ -7,21 +7,22 @@ from functools import cache, cached_property
 import numpy as np
 
 from beam_jobs.curation.quality.english_words import EnglishWords
-from beam_jobs.curation.quality.repeats import repeated_characters
-from shard_format.arithmetic import Array, text_lengths
+from beam_jobs.curation.text.characters import mixed
+from shard_format.arithmetic import Array, bounds_of, places_in_runs, text_lengths
 
-_STOP_WORDS = "the be to of and that have with"
 _SENTENCE_ENDS = tuple(".!?。！？؟।‼⁇⁈⁉")
 _BULLET_LINE = re.compile(r"\n[ \t]*+[-•]")
 _ELLIPSIS_AT_LINE_END = re.compile(r"(?:\.\.\.|…)[^\S\n]*$", re.MULTILINE)
 _BETWEEN_PARAGRAPHS = re.compile(r"\n\s*\n")
 _BETWEEN_LINES = re.compile(r"\n(?:\s*\n)?")  # a line of white space is blank
 _SHORT_LINE = 30
+_LONGEST_TOP_GRAM, _LONGEST_GRAM = 4, 10  # words
 
 
 class Measures:
     def __init__(self, texts: list[str]) -> None:
         self._texts = texts
+        self._lengths = text_lengths(texts)
 
     def words(self) -> Array:
         """Counts the words that are not only marks."""
@@ -53,8 +54,7 @@ class Measures:
         """Counts how many of the eight a text has."""
         words = self._words
         present = [np.searchsorted(np.flatnonzero(words.hashes == each), words.bounds) for each in _stop_word_hashes()]
-        counts: Array = (np.diff(present) > 0).sum(axis=0)
-        return counts
+        return (np.diff(present) > 0).sum(axis=0)
 
     def repeated_paragraphs(self) -> Array:
         return self._paragraph_repeats[0]
@@ -97,17 +97,12 @@ class Measures:
         return repeated_characters(self._words)
 
     @cached_property
-    def _lengths(self) -> Array:
-        return text_lengths(self._texts)
-
-    @cached_property
     def _newlines(self) -> Array:
         return self._each(lambda text: text.count("\n"))
 
     @cached_property
     def _line_counts(self) -> Array:
-        counts: Array = self._newlines + self._each(lambda text: 0 if text.endswith("\n") else 1)
-        return counts
+        return self._newlines + self._each(lambda text: 0 if text.endswith("\n") else 1)
 
     @cached_property
     def _text_lines(self) -> list[list[str]]:
@@ -140,10 +135,63 @@ def _repeats(texts_in_parts: Iterable[list[str]]) -> tuple[Array, Array]:
 
 
 def _share(part: Array, whole: Array) -> Array:
-    share: Array = part / np.maximum(whole, 1)
-    return share
+    return part / np.maximum(whole, 1)
 
 
 @cache
 def _stop_word_hashes() -> Array:
-    return EnglishWords([_STOP_WORDS]).hashes
+    return EnglishWords(["the be to of and that have with"]).hashes
+
+
+def repeated_characters(words: EnglishWords) -> dict[int, Array]:
+    """For n up to 4, each text's characters in its commonest n-gram. From 5 on, those in n-grams that came before.
+
+    An n-gram can be repeated only if its start is, so there is less and less to sort.
+    """
+    owners = np.repeat(np.arange(len(words.counts)), words.counts)
+    ends = bounds_of(words.lengths)
+    found = {}
+    place_bits = np.uint64(len(owners).bit_length())
+    room = words.bounds[1:][owners] - np.arange(len(owners))
+    places = np.arange(len(owners))
+    hashes = words.hashes + owners.astype(np.uint64)
+    for size in range(2, _LONGEST_GRAM + 1):
+        fitting = room[places] >= size
+        places = places[fitting]
+        hashes = mixed(hashes[fitting]) + words.hashes[places + size - 1]
+        both = np.sort((hashes >> place_bits << place_bits) | places.astype(np.uint64))  # faster than an argsort
+        hashes = both >> place_bits
+        places = (both - (hashes << place_bits)).astype(np.int64)
+        is_first = np.ones(len(hashes) + 1, bool)
+        is_first[1:-1] = hashes[1:] != hashes[:-1]
+        is_repeated = ~(is_first[:-1] & is_first[1:])
+        places, hashes = places[is_repeated], hashes[is_repeated]
+        # `places` are now the first words of the n-grams that their text has more than once. Equal ones lie together.
+        measure = _in_commonest if size <= _LONGEST_TOP_GRAM else _in_later_copies
+        found[size] = measure(words, owners, ends, size, places, is_first[:-1][is_repeated])
+    return found
+
+
+def _in_commonest(words: EnglishWords, owners: Array, ends: Array, n: int, repeated: Array, is_first: Array) -> Array:
+    """Of equally common n-grams, the earliest counts. So in a text with no repeat, that is its first."""
+    firsts = np.flatnonzero(is_first)
+    places = repeated[firsts]
+    counts = np.diff(firsts, append=len(repeated))
+    span = len(owners) + 1
+    ranks = 2 * span - 1 - words.bounds[:-1]  # a count and then a place, in one number
+    np.maximum.at(ranks, owners[places], (counts + 1) * span - 1 - places)
+    counts, from_the_end = np.divmod(ranks, span)
+    places = span - 1 - from_the_end
+    lengths = ends[np.minimum(places + n, len(owners))] - ends[places] + n - 1
+    return np.where(words.counts >= n, lengths * counts, 0)
+
+
+def _in_later_copies(
+    words: EnglishWords, owners: Array, ends: Array, n: int, repeated: Array, is_first: Array
+) -> Array:
+    """Covers each repeated stretch with whole n-grams, from its start."""
+    places = np.sort(repeated[~is_first])
+    stretch_starts = np.flatnonzero(np.diff(places, prepend=-n - 1) > n)
+    stretch_lengths = np.diff(stretch_starts, append=len(places))
+    counted = places[places_in_runs(stretch_lengths) % n == 0]
+    return np.bincount(owners[counted], ends[counted + n] - ends[counted], len(words.counts))

@@ -3,7 +3,8 @@
 import sys
 import unicodedata
 from collections.abc import Callable, Sequence
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -24,21 +25,24 @@ def category(code: int) -> str:
     return "So" if any(start <= code < stop for start, stop in _LATER_SYMBOLS) else "Lo"
 
 
+@dataclass
 class CharacterTable:
     """A number for each code point, which is worked out when that is first seen."""
 
-    def __init__(self, value_of: Callable[[int], int], dtype: type[np.unsignedinteger]) -> None:
-        self._value_of = value_of
-        self._unknown = np.iinfo(dtype).max
-        self._values = np.full(sys.maxunicode + 1, self._unknown, dtype)
+    value_of: Callable[[int], int]
+    dtype: type[np.unsignedinteger]
 
     def of(self, codes: Array) -> Array:
-        values: Array = self._values.take(codes, mode="clip")
-        if values.max(initial=0) < self._unknown:
+        values, unknown = self._values.take(codes, mode="clip"), np.iinfo(self.dtype).max
+        if values.max(initial=0) < unknown:
             return values
-        for code in np.unique(codes[values == self._unknown]).tolist():
-            self._values[code] = self._value_of(code)
+        for code in np.unique(codes[values == unknown]).tolist():
+            self._values[code] = self.value_of(code)
         return self.of(codes)
+
+    @cached_property
+    def _values(self) -> Array:
+        return np.full(sys.maxunicode + 1, np.iinfo(self.dtype).max, self.dtype)
 
 
 def code_points(texts: Sequence[str]) -> tuple[Array, Array]:
@@ -50,7 +54,7 @@ def code_points(texts: Sequence[str]) -> tuple[Array, Array]:
 
 def stretch_hashes(values: Array, starts: Array, stops: Array) -> Array:
     """Returns a hash of each `values[start:stop]`, from the running sums of one polynomial. No start may be 0."""
-    powers, inverse_powers = _powers(1 << len(values).bit_length())
+    powers, inverse_powers = powers_of(BASE, 1 << len(values).bit_length())
     sums = values.astype(np.uint64)
     sums *= powers[: len(values)]
     np.cumsum(sums, out=sums)
@@ -69,7 +73,7 @@ def gram_hashes(hashes: Array, size: int) -> Array:
 
 def mixed(numbers: Array) -> Array:
     """Returns 64-bit numbers in which each bit depends on all of the given ones' bits."""
-    result: Array = (numbers ^ (numbers >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
+    result = (numbers ^ (numbers >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
     result ^= result >> np.uint64(32)
     result *= np.uint64(0xD6E8FEB86659FD93)
     result ^= result >> np.uint64(32)
@@ -77,6 +81,7 @@ def mixed(numbers: Array) -> Array:
 
 
 @cache
-def _powers(count: int) -> tuple[Array, Array]:
-    base, inverse = BASE, np.uint64(pow(int(BASE), -1, 1 << 64))
-    return np.cumprod(np.full(count, base)), np.cumprod(np.full(count, inverse))
+def powers_of(base: np.unsignedinteger, count: int) -> tuple[Array, ...]:
+    """Returns the powers of a base and those of its inverse, in as many bits as it has."""
+    inverse = pow(int(base), -1, 1 << 8 * base.itemsize)
+    return tuple(np.cumprod(np.full(count, each, base.dtype), dtype=base.dtype) for each in (base, inverse))

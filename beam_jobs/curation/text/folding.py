@@ -1,9 +1,9 @@
 """Text without its case, accents and punctuation: as words for deduplication, and as letters for decontamination."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from beam_jobs.curation.text.characters import (
 )
 from shard_format.arithmetic import Array, groups
 
-WINDOW = 1 << 20  # a longer text is taken in parts, to bound the memory
+_WINDOW = 1 << 20  # a longer text is taken in parts, to bound the memory
 
 # A character's entry in the table is its folded code point, or 0 between words, and these flags.
 _IS_SYLLABLE = 1 << 21  # it says as much as three letters do
@@ -34,8 +34,7 @@ _ASCII = bytes(range(128))
 _NO_LETTERS = bytes(code for code in range(256) if not bytes([code]).isalnum())
 
 
-@dataclass(frozen=True)
-class Words:
+class Words(NamedTuple):
     """The words of some texts, end to end. Text t has the words `bounds[t]` to `bounds[t + 1]`."""
 
     hashes: Array
@@ -50,10 +49,10 @@ class Words:
 def in_batches(texts: Sequence[str]) -> Iterator[tuple[list[str], Iterable[Words]]]:
     """Yields a few texts at a time with their words, or a very long one with those of each of its windows."""
     for group in filter(None, groups(texts, CHARACTERS_AT_ONCE)):
-        if max(map(len, group)) <= WINDOW:
+        if max(map(len, group)) <= _WINDOW:
             yield group, [words_of(group)]
         else:
-            yield from (([text], (words_of([part]) for part in windows(text))) for text in group)
+            yield from (([text], (words_of([part]) for part in _windows(text))) for text in group)
 
 
 def words_of(texts: Sequence[str]) -> Words:
@@ -78,16 +77,16 @@ def letters_of(texts: Sequence[str]) -> list[bytes]:
     quickly = list(map(_ascii_letters, texts))
     found: list[bytes] = []
     for group in groups([text for text, own in zip(texts, quickly, strict=True) if own is None], CHARACTERS_AT_ONCE):
-        if max(map(len, group), default=0) <= WINDOW:
+        if max(map(len, group), default=0) <= _WINDOW:
             found += _letters(group)
         else:
-            found += (b"".join(_letters([part])[0] for part in windows(text)) for text in group)
+            found += (b"".join(_letters([part])[0] for part in _windows(text)) for text in group)
     others = iter(found)
     return [next(others) if own is None else own for own in quickly]
 
 
-def windows(text: str) -> list[str]:
-    return [text[start : start + WINDOW] for start in range(0, max(1, len(text)), WINDOW)]
+def _windows(text: str) -> list[str]:
+    return [text[start : start + _WINDOW] for start in range(0, max(1, len(text)), _WINDOW)]
 
 
 def _ascii_letters(text: str) -> bytes | None:
@@ -118,7 +117,7 @@ def _letters(texts: Sequence[str]) -> list[bytes]:
 def _folded(texts: Sequence[str]) -> tuple[Array, Array, Array]:
     """Returns each character, its entry in the table, and the edges, as `code_points` lays them out."""
     codes, edges = code_points(texts)
-    values = _table().of(codes)
+    values = _ENTRIES.of(codes)
     if values.max() < _IS_NOT_ONE:
         return codes, values, edges
     odd = np.flatnonzero(values >= _IS_NOT_ONE)
@@ -129,14 +128,9 @@ def _folded(texts: Sequence[str]) -> tuple[Array, Array, Array]:
     new_codes, new_edges = code_points(texts)
     parts, done = [], 0
     for owner in np.unique(owners).tolist():  # the other texts' entries need no second look
-        parts += [values[done : edges[owner]], _table().of(new_codes[new_edges[owner] : new_edges[owner + 1]])]
+        parts += [values[done : edges[owner]], _ENTRIES.of(new_codes[new_edges[owner] : new_edges[owner + 1]])]
         done = edges[owner + 1]
     return new_codes, np.concatenate([*parts, values[done:]]), new_edges
-
-
-@cache
-def _table() -> CharacterTable:
-    return CharacterTable(_entry, np.uint32)
 
 
 def _entry(code: int) -> int:
@@ -151,6 +145,9 @@ def _entry(code: int) -> int:
     if _is_in(code, _HANGUL):
         return code | _IS_SYLLABLE
     return code | _IS_A_WORD if _is_in(code, _THAI_LAO_BURMESE_KHMER) else code
+
+
+_ENTRIES = CharacterTable(_entry, np.uint32)
 
 
 @cache
