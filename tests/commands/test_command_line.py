@@ -26,6 +26,7 @@ def test_prepare_prints_a_summary_and_no_log_and_inspect_repeats_it(flags, tmp_p
     assert [figures[f"records_{name}"] for name in ("read", "kept", "dropped", "rejected")] == [201, 200, 1, 0]
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(flags):
     ours, theirs = pty.openpty()
     line = [sys.executable, "-m", "tokenmill", "prepare", *map(str, flags)]

@@ -16,6 +16,7 @@ def loaded_by(code):
     return set(output.splitlines()[-1].split())
 
 
+@pytest.mark.slow
 def test_reading_loads_neither_beam_nor_transformers(web):
     loaded = loaded_by(f"from reader import GrainPipelineBuilder as B; next(iter(B({web!r}).batch(2).build()))")
     assert loaded & HEAVY == {"grain", "jax"}
@@ -25,7 +26,8 @@ def test_reading_loads_neither_beam_nor_transformers(web):
     "arguments", [["--help"], ["prepare", "--help"], ["inspect", "{}"], ["inspect", "{}", "--row=0"]]
 )
 def test_help_and_inspect_load_nothing_heavy(web, arguments):
-    assert not loaded_by(f"from tokenmill.cli import main; main({[a.format(web) for a in arguments]})") & HEAVY
+    arguments = [each.format(web) for each in arguments]
+    assert not loaded_by(f"from tokenmill.cli import main; sys.exit(main({arguments}))") & HEAVY
 
 
 def test_a_removal_does_not_load_the_job(mill):
@@ -40,6 +42,7 @@ def test_beams_private_interfaces_are_in_one_module():
 
 
 @pytest.mark.parametrize(("workers", "is_loaded"), [(1, False), (2, True)])
+@pytest.mark.slow
 def test_that_module_is_loaded_only_to_fork_workers(tmp_path, tokenizer, workers, is_loaded):
     arguments = ["prepare", f"--input={write_jsonl(tmp_path / 'a.jsonl', ['a'])}", f"--output={tmp_path / 'out'}"]
     arguments += [f"--tokenizer={tokenizer}", "--max-target-length=8", f"--workers={workers}"]

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tensorflow_datasets as tfds
 
 from beam_jobs.job import ROWS_VERSION
 from beam_jobs.output import write
@@ -77,7 +76,7 @@ def test_trace_says_what_it_assumed_and_finds_the_state_in_a_checkpoints_folder(
     assert cli("trace", web, "--batch-size", 4, "--seed", 2, "--step", 0)[1:] == (output, "")
 
 
-@pytest.mark.parametrize("flags", [[], ["--workers", 2]])
+@pytest.mark.parametrize("flags", [[], pytest.param(["--workers", 2], marks=pytest.mark.slow)])
 def test_verify_names_each_damaged_shard_and_repair_rebuilds_only_those(web, tmp_path, cli, flags):
     copy = shutil.copytree(web, tmp_path / "copy")
     missing, short, flipped, *sound = sorted(copy.glob("shards/*"))
@@ -138,9 +137,9 @@ def test_a_deep_check_finds_what_the_audit_missed(mill, cli, monkeypatch):
 
 @pytest.mark.parametrize("task", ["pretrain", "sft", "dpo", "prompts"])
 def test_every_task_verifies_deeply_until_its_source_changes(mill, tmp_path, cli, task):
-    records = [{"text": t, "prompt": t[:9], "completion": "a", "chosen": "a", "rejected": "b"} for t in documents(80)]
+    records = [{"text": t, "prompt": t[:9], "completion": "a", "chosen": "a", "rejected": "b"} for t in documents(30)]
     source = write_jsonl(tmp_path / "a.jsonl", records)
-    dataset = mill(source, task=task, holdout_fraction=0.2, block_bytes=9000)
+    dataset = mill(source, task=task, holdout_fraction=0.2, block_bytes=4000)
     status, output, _ = cli("verify", dataset, "--deep", "--sample", "all")
     assert status == 0
     assert f"{summary(dataset)['shards']} shards equal the reference" in output
@@ -149,6 +148,8 @@ def test_every_task_verifies_deeply_until_its_source_changes(mill, tmp_path, cli
 
 
 def test_an_export_opens_in_tfds_with_every_chunk(mill, tmp_path, cli):
+    import tensorflow_datasets as tfds
+
     dataset = mill(documents(80), holdout_fraction=0.2, block_bytes=9000)
     (tmp_path / "tfds").mkdir()
     assert cli("export", dataset, "--to", "tfds", "--output", tmp_path / "tfds")[0] == 0

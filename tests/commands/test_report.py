@@ -11,6 +11,7 @@ HOSTILE = "</pre><img src=x onerror=\"document.title='owned'\"><script>document.
 
 
 @pytest.mark.skipif(not BROWSER, reason="needs Chromium")
+@pytest.mark.slow
 def test_a_browser_shows_the_figures_and_users_text_stays_text(mill, tmp_path, cli):
     source = write_jsonl(tmp_path / "<img src=x>.jsonl", [chat(HOSTILE, HOSTILE), chat("a"), {"messages": 7}])
     dataset = mill(source, task="sft", max_target_length=256, max_bad_records=1)

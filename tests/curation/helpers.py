@@ -1,13 +1,22 @@
 """Text to curate, and plain oracles."""
 
+import functools
 import json
 import random
 import re
+import tempfile
+from collections import defaultdict
 
+from beam_jobs.curation.dedup import buckets
+from beam_jobs.curation.dedup.choice import Chooser
+from beam_jobs.curation.dedup.sheets import ROW_BITS, all_sheets
+from beam_jobs.curation.dedup.signatures import DuplicateRule
 from beam_jobs.document import Document, Text
+from beam_jobs.settings.choices import Dedup
 from shard_format.rows.places import Place
 from shard_format.rules import Rules
 from shard_format.snapshot import Snapshot
+from shard_format.tables.attachments import Kind, save
 from shard_format.tables.drop_lists import DropLists
 from tests.fixtures import segments
 from tokenmill.views.drops import Shown, as_json
@@ -19,6 +28,7 @@ def words(rng, count):
     return ["".join(rng.choices(_SYLLABLES, k=rng.randint(2, 3))) for _ in range(count)]
 
 
+@functools.cache
 def prose(seed, count=80):
     """Sentences that pass every quality rule, and that no other seed's are like."""
     rng = random.Random(seed)
@@ -70,3 +80,25 @@ def verdicts(stage, texts):
     documents = as_documents(map(Text, texts))
     stage.load(b"", Rules(add_bos=False, add_eos=True, reads_ids=False))(documents)
     return [document.problem and document.problem.reason for document in documents]
+
+
+def near_duplicates(texts, in_a_block=100):
+    """Calls deduplication's steps with no job. Returns the kept text for each dropped one, both by their numbers."""
+
+    def shuffled(steps):
+        groups = defaultdict(list)
+        for key, value in (each for step in steps for each in step):
+            groups[key].append(value)
+        return groups
+
+    rule = DuplicateRule(Dedup.NEAR, 0.8, answers=0, has_other_datasets=False)
+    signatures = rule.sign(as_documents(map(Text, texts)))
+    parts = [signatures[start : start + in_a_block] for start in range(0, len(texts), in_a_block)]
+    with tempfile.TemporaryDirectory() as root:
+        blocks = all_sheets([], None, [save(root, "u", n, Kind.SIGNATURES, own) for n, own in enumerate(parts)], ())
+        keys = shuffled(buckets.scatter(root, block, rule, partitions=1) for block in blocks)
+        candidates = shuffled(buckets.pair_up(own, 0) for own in keys.values())
+        fetched = shuffled(buckets.fetch(root, blocks[key >> ROW_BITS], own, rule) for key, own in candidates.items())
+        pairs = [buckets.check(root, block, fetched[block.number], rule) for block in blocks]
+    dropped = map(Chooser(blocks, rule).duplicates, blocks, parts, pairs)
+    return {drop.record: drop.match.record for own in dropped for drop in own}

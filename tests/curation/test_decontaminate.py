@@ -1,5 +1,6 @@
 """Test items are found however they are set, and what many of them share is no evidence."""
 
+import functools
 import json
 import random
 import re
@@ -14,13 +15,15 @@ import pytest
 from beam_jobs import Recipe
 from beam_jobs.curation.decontamination.benchmarks import read_benchmarks
 from beam_jobs.curation.decontamination.detector import Detector
+from beam_jobs.curation.decontamination.stage import Decontamination
+from beam_jobs.document import Text
 from beam_jobs.maintain.verify import verify
 from benchmarks.near_copies import python_files
 from benchmarks.printed_items import BENCHMARKS
 from shard_format import UsageError
 from shard_format.snapshot import Snapshot
 from shard_format.tally import Tally
-from tests.curation.helpers import drops, numbered, prose, words
+from tests.curation.helpers import as_documents, drops, numbered, prose, words
 from tests.fixtures import CASES, DATA, chat, needs_data, previewed, said, summary, write_jsonl
 
 INSTRUCTION = (
@@ -29,6 +32,7 @@ INSTRUCTION = (
 QUESTION = (
     "Zoë’s well-known café sells 1,200 crêpes a day; if she doesn't open on Straße days, how many are left unsold?"
 )
+SLOW = {"ARC": pytest.mark.slow}
 DISGUISES = [
     str.upper,
     lambda text: re.sub(r"[^\w\s]", "", text),
@@ -41,15 +45,25 @@ DISGUISES = [
 
 @pytest.fixture
 def found(mill, tmp_path):
-    """Returns the items that each dropped record holds, both numbered from 0."""
+    """Returns the items that each dropped record holds, both numbered from 0. Plain texts need no job."""
 
     def run(records, items, columns="", **settings):
         benchmark = write_jsonl(tmp_path / "bench.jsonl", items) if isinstance(items, list) else items
-        settings = {"decontaminate": f"{benchmark}{columns}", "id_column": "id", "max_target_length": 4096} | settings
-        dataset = mill(numbered(records), **settings)
-        return {drop["id"]: [item["record"] - 1 for item in drop["items"]] for drop in drops(dataset)}
+        settings["decontaminate"] = f"{benchmark}{columns}"
+        if not all(isinstance(each, str) for each in records):
+            dataset = mill(numbered(records), id_column="id", max_target_length=4096, **settings)
+            return {drop["id"]: [item["record"] - 1 for item in drop["items"]] for drop in drops(dataset)}
+        stage, documents = Decontamination(**settings), as_documents(map(Text, records))
+        assets = stage.assets(Recipe(output=tmp_path / "unused", max_target_length=8), Tally())
+        stage.load(assets.content, rules=None)(documents)
+        return {n: [hit.record - 1 for hit in each.problem.hits] for n, each in enumerate(documents) if each.problem}
 
     return run
+
+
+@functools.cache
+def real_pages():
+    return pq.read_table(DATA / "text/c4_parquet/c4-train-00000-of-01637.parquet")["text"].to_pylist()
 
 
 def hidden(text, seed=0, length=400):
@@ -96,7 +110,7 @@ def test_a_question_in_several_wordings_is_still_found(mill, tmp_path, files):
     assert [len(drop["items"]) for drop in listed] == [3] * 30
 
 
-def test_short_choices_and_answers_count_only_with_their_question(found):
+def test_short_choices_are_no_evidence_by_themselves(found):
     choices = ["United States", "United Kingdom", "Canada", "Australia"]
     item = {"id": "geo-1", "q": "Which of these countries is the largest by area?", "choices": choices}
     assert found([hidden(", ".join(choices)), hidden(item["q"])], [item]) == {1: [0]}
@@ -120,7 +134,7 @@ def test_short_items_are_counted_and_drop_nothing(found, tmp_path, tokenizer):
     _, preview = previewed(
         write_jsonl(tmp_path / "a.jsonl", ["a"]), decontaminate=tmp_path / "bench.jsonl", tokenizer=tokenizer
     )
-    assert "too short to ever be found" in said(preview)
+    assert f"too short to ever be found: items of {tmp_path}/bench.jsonl: 1" in said(preview)
 
 
 def test_only_the_named_columns_count_and_each_by_itself(found):
@@ -191,7 +205,7 @@ def test_a_bad_benchmark_is_refused_before_any_work(mill, tmp_path, given, messa
 def test_real_questions_are_found_in_real_pages_and_nothing_else_is(found, name):
     lines = (DATA / name).read_text().splitlines()
     questions = [json.loads(line)["question"] if name.endswith("jsonl") else line.split("\t")[0] for line in lines]
-    pages = pq.read_table(DATA / "text/c4_parquet/c4-train-00000-of-01637.parquet")["text"].to_pylist()
+    pages = real_pages()
     planted = dict(enumerate(random.Random(0).sample(range(len(questions)), 50)))
     texts = [page + textwrap.fill(questions[planted[n]], 30) if n in planted else page for n, page in enumerate(pages)]
     assert found(texts, questions) == {number: [item] for number, item in planted.items()}
@@ -284,7 +298,7 @@ def test_the_items_that_are_counted_as_too_short_are_the_very_ones_that_planting
 
 
 @needs_data
-@pytest.mark.parametrize("name", BENCHMARKS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=SLOW.get(name, ())) for name in BENCHMARKS])
 def test_real_items_are_found_as_pages_print_them_and_clean_text_is_spared(name):
     benchmark = BENCHMARKS[name]
     recipe = Recipe(output="unused", max_target_length=8, decontaminate=DATA / benchmark.file)
@@ -294,8 +308,7 @@ def test_real_items_are_found_as_pages_print_them_and_clean_text_is_spared(name)
     for forms, share in ((benchmark.whole, 0.98), (benchmark.cut, 0.95)):
         texts = [hidden(text, length=8) for form in forms.values() for text in map(form, benchmark.items(DATA)) if text]
         assert len(detector.hits(texts)) >= share * len(texts) > 100
-    pages = pq.read_table(DATA / "text/c4_parquet/c4-train-00000-of-01637.parquet")["text"].to_pylist()
-    assert detector.hits(pages + python_files()) == {}
+    assert detector.hits(real_pages() + python_files()) == {}
 
 
 def test_an_item_that_is_counted_as_searched_for_is_found_as_it_stands(mill, tmp_path):

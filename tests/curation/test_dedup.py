@@ -32,6 +32,7 @@ from tests.curation.helpers import (
     jaccard,
     kept_ids,
     matches,
+    near_duplicates,
     numbered,
     prose,
     shingles,
@@ -62,14 +63,14 @@ def code(rng, count):
 
 
 @pytest.mark.parametrize(("make", "space"), [(words, " "), (han, ""), (japanese, ""), (code, " ")])
-def test_planted_pairs_are_found_above_the_threshold_and_never_far_below(near, make, space):
+def test_planted_pairs_are_found_above_the_threshold_and_never_far_below(make, space):
     rng = random.Random(0)
     originals = [make(rng, rng.choice([15, 110, 300])) for _ in range(300)]
     copies = [
         edited(rng, each, rng.choice([1, 1, 2, 8])) if len(each) > 15 else each + make(rng, 1) for each in originals
     ]
     texts = [space.join(each) for each in originals + copies]
-    found = matches(near(texts, block_bytes=40_000))
+    found = near_duplicates(texts)
     true = {300 + n: jaccard(shingles(texts[n]), shingles(texts[300 + n])) for n in range(300)}
     alike, unlike = [n for n in true if true[n] >= 0.9], [n for n in true if true[n] < 0.6]
     assert min(len(alike), len(unlike)) > 15
@@ -167,14 +168,13 @@ def test_no_record_goes_for_one_that_tokenizing_drops(near, oracle):
     assert (kept_ids(dataset), matches(dataset)) == ([1], {})
 
 
-def test_a_large_bucket_costs_pairs_in_step_with_its_size(near, monkeypatch):
+def test_a_large_bucket_costs_pairs_in_step_with_its_size(monkeypatch):
     compared, compare = [], buckets.duplicates_among
     monkeypatch.setattr(buckets, "duplicates_among", lambda *given: compared.append(len(given[0])) or compare(*given))
     texts = [f"{prose(0, 160)} {word}" for word in words(random.Random(0), 1500)] + [prose(1)] * 1500
-    dataset = near(texts, block_bytes=200_000)
-    assert kept_ids(dataset) == [0, 1500]
-    assert set(matches(dataset).values()) == {0, 1500}
-    assert sum(compared) < 10 * 1500
+    found = near_duplicates(texts, in_a_block=300)
+    assert set(range(3000)) - found.keys() == set(found.values()) == {0, 1500}
+    assert 1500 <= sum(compared) < 10 * 1500
 
 
 class TestNights:

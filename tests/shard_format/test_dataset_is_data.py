@@ -69,7 +69,10 @@ def test_a_count_of_rows_that_is_not_the_indexs_is_refused(copy, change):
         next(iter(GrainPipelineBuilder(copy).batch(1).build()))
 
 
-@pytest.mark.parametrize("flags", [["--deep"], ["--repair"], ["--deep", "--workers=2"], ["--deep", "--formatter=a:b"]])
+ON_TWO_WORKERS = pytest.param(["--deep", "--workers=2"], marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("flags", [["--deep"], ["--repair"], ON_TWO_WORKERS, ["--deep", "--formatter=a:b"]])
 def test_a_formatter_is_imported_only_if_the_user_names_it_too(mill, write_module, tmp_path, cli, flags):
     text = "open('imported', 'w').close()\ndef same(record): return record\n"
     write_module("marking.py", text)
