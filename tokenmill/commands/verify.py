@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from shard_format import UsageError
@@ -51,6 +50,7 @@ def run(options: argparse.Namespace) -> int:
 def _check_dataset(dataset: "Snapshot", options: argparse.Namespace) -> int:
     from beam_jobs.maintain.findings import Shards
     from beam_jobs.maintain.verify import verify
+    from shard_format.tally import Count
 
     deep = _shards_to_compare(options)
     named = [options.formatter, *(name for each in options.stage for name in each.split(","))]
@@ -62,9 +62,17 @@ def _check_dataset(dataset: "Snapshot", options: argparse.Namespace) -> int:
             advice = ["If its sources are unchanged, --repair rebuilds a damaged shard."] if may_help else []
             print(printable_lines(findings.problems + advice), file=sys.stderr)
             status = 1
-        else:
-            checked = _what_was_checked(findings.counts, is_deep=deep > 0, repair=options.repair)
-            print(printable(f"{split.root} is valid: {checked}."))
+            continue
+        counts = findings.counts
+        shards = counted(counts[Shards.CHECKED], "shard")
+        facts = [f"{shards}, {counts[Count.ROWS]:,} rows and {counts[Count.TOKENS]:,} tokens"]
+        if deep:
+            facts.append(f"{counts[Shards.COMPARED]:,} shards equal the reference tokenizer's")
+        if older := counts[Shards.OF_ANOTHER_VERSION]:
+            facts.append(f"{older:,} shards are intact, but from an older version of the algorithms, whose rows differ")
+        if options.repair:
+            facts.append(f"{counts[Shards.REPAIRED]:,} rebuilt")
+        print(printable(f"{split.root} is valid: {'; '.join(facts)}."))
     return status
 
 
@@ -106,18 +114,3 @@ def _shards_to_compare(options: argparse.Namespace) -> int:
     if not options.sample.isdecimal():
         raise UsageError(f"--sample is a number of shards or `all`, not {options.sample}.")
     return int(options.sample)
-
-
-def _what_was_checked(counts: Mapping[str, int], *, is_deep: bool, repair: bool) -> str:
-    from beam_jobs.maintain.findings import Shards
-    from shard_format.tally import Count
-
-    shards = counted(counts[Shards.CHECKED], "shard")
-    facts = [f"{shards}, {counts[Count.ROWS]:,} rows and {counts[Count.TOKENS]:,} tokens"]
-    if is_deep:
-        facts.append(f"{counts[Shards.COMPARED]:,} shards equal the reference tokenizer's")
-    if count := counts[Shards.OF_ANOTHER_VERSION]:
-        facts.append(f"{count:,} shards are intact, but from an older version of the algorithms, whose rows differ")
-    if repair:
-        facts.append(f"{counts[Shards.REPAIRED]:,} rebuilt")
-    return "; ".join(facts)
