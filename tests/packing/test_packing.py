@@ -32,6 +32,10 @@ def rows_of(chunks, bounds):
     return [chunks.segments[a:b] for a, b in pairwise(bounds)]
 
 
+def longest_first(segment):
+    return -int(segment["length"]), int(segment["record"])
+
+
 @pytest.mark.parametrize("packing", PACKERS)
 def test_every_token_is_placed_once_within_the_limits(packing):
     rng = np.random.default_rng(0)
@@ -65,7 +69,7 @@ def test_rows_are_as_full_as_the_textbook_algorithm_makes_them(packing):
 
 
 @pytest.mark.parametrize("packing", PACKERS)
-def test_rows_keep_to_every_budget_and_no_chunk_passes_a_row_that_has_room(packing):
+def test_rows_keep_to_every_budget_and_none_is_opened_while_another_has_room(packing):
     rng = np.random.default_rng(3)
     for _ in range(100):
         given, limits = random_chunks(rng, 30), np.array([30, 5, 3, 1 << 30])
@@ -75,8 +79,13 @@ def test_rows_keep_to_every_budget_and_no_chunk_passes_a_row_that_has_room(packi
         costs = [np.column_stack([r["length"], np.ones(len(r)), *(each[r["record"]] for each in extra)]) for r in rows]
         assert all((own.sum(axis=0) <= limits).all() for own in costs)
         assert sum(row["length"].sum() for row in rows) == given.segments["length"].sum()
-        if packing in (Packing.BEST_FIT, Packing.FIRST_FIT):  # each would have joined two such rows
-            assert not any((a.sum(axis=0) + b.sum(axis=0) <= limits).all() for a, b in combinations(costs, 2))
+        if packing is Packing.FIRST_FIT:
+            for earlier, later in combinations(costs, 2):
+                assert (earlier.sum(axis=0) + later > limits).any(axis=1).all()
+        if packing is Packing.BEST_FIT:  # each row was opened by its longest chunk, and the longest came first
+            opened = sorted(zip(rows, costs, strict=True), key=lambda each: min(map(longest_first, each[0])))
+            for (_, earlier), (_, later) in combinations(opened, 2):
+                assert (earlier.sum(axis=0) + later[later[:, 0].argmax()] > limits).any()
 
 
 @pytest.mark.parametrize("vocab_size", [1 << 16, (1 << 16) + 1, 1 << 31])

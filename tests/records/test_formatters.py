@@ -75,15 +75,17 @@ def test_a_named_file_that_is_absent_is_refused(nightly, settings):
         nightly(1, **settings | {"formatter_files": "absent/*"})
 
 
-@pytest.mark.parametrize("change", ["added", "deleted", "edited, and run from another folder"])
+@pytest.mark.parametrize("change", ["added", "deleted", "edited"])
 def test_a_change_among_the_files_that_an_import_reads_is_noticed(nightly, write_module, tmp_path, monkeypatch, change):
     code = "from pathlib import Path\nBANNED = [p.read_text() for p in Path(__file__).parent.glob('bans/*')]\n"
     write_module("bans/a.txt", "a")
     write_module("globbing.py", code + "def keep(record): return record\n")
     nightly(1, formatter="globbing:keep")
+    monkeypatch.chdir(tmp_path / "bans")
+    write_module("bans/a.txt", "a")
+    assert summary(nightly(2, formatter="globbing:keep"))["snapshot"] == 2  # another folder is no change
     write_module("bans/b.txt" if change == "added" else "bans/a.txt", "b")
     if change == "deleted":
         (tmp_path / "bans/a.txt").unlink()
-    monkeypatch.chdir(tmp_path / "bans")
     with pytest.raises(UsageError, match="formatter has changed"):
         nightly(formatter="globbing:keep")

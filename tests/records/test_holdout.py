@@ -11,7 +11,7 @@ import xxhash
 from beam_jobs.hashes import essence_of
 from shard_format import DataError, UsageError
 from tests.curation.helpers import prose, words
-from tests.fixtures import CASES, chat, creating_under, documents, segments, summary, texts, write_jsonl
+from tests.fixtures import CASES, CHATML, chat, creating_under, documents, segments, summary, texts, write_jsonl
 
 DOCUMENTS = documents(150)
 
@@ -127,7 +127,7 @@ def test_a_key_keeps_its_records_together_in_any_format(mill, tmp_path, task):
 
 
 def test_a_record_that_lacks_the_key_is_bad_and_a_key_needs_a_holdout(mill):
-    with pytest.raises((DataError, UsageError), match="no `site`"):
+    with pytest.raises(DataError, match="line 1: .*no `site`"):
         mill(DOCUMENTS, holdout_fraction=0.3, holdout_key="site")
     with pytest.raises(UsageError, match="--holdout-key needs --holdout-fraction"):
         mill(DOCUMENTS, holdout_key="site")
@@ -158,13 +158,18 @@ def test_rechunking_keeps_the_holdout_and_the_first_sources(mill, tmp_path, cli)
     assert cli("verify", third, "--deep", "--sample", "all")[0] == 0
 
 
-def test_both_sides_share_one_budget_of_bad_records(mill):
-    records = [{"ids": [number, 10**6 if number % 10 == 0 else 1]} for number in range(100)]
-    settings = {"columns": "ids", "holdout_fraction": 0.5, "block_bytes": 200}
+def test_both_sides_share_one_budget_of_bad_records(mill, tmp_path):
+    """A template refuses a chat only once it has a side. What is refused on reading all counts in the main one."""
+    (template := tmp_path / "picky.jinja").write_text(
+        "{% if messages[-1].content == 'Never.' %}{{ raise_exception('refused') }}{% endif %}" + CHATML
+    )
+    records = [chat(f"Double {n}.", "Never." if n % 10 == 9 else str(2 * n)) for n in range(100)]
+    settings = {"task": "sft", "chat_template": str(template), "holdout_fraction": 0.5}
     with pytest.raises(DataError, match="more bad records than --max-bad-records 9"):
         mill(records, max_bad_records=9, **settings)
     dataset = mill(records, max_bad_records=10, **settings)
-    assert summary(dataset)["records_rejected"] + summary(f"{dataset}/holdout")["records_rejected"] == 10
+    rejected = [summary(split)["records_rejected"] for split in (dataset, f"{dataset}/holdout")]
+    assert sum(rejected) == 10 and all(rejected)
 
 
 def test_copies_that_differ_only_in_ids_and_addresses_stay_together_under_a_formatter(mill, write_module):
@@ -215,7 +220,8 @@ def test_curating_a_dataset_keeps_its_holdout_and_warns_of_nothing(mill):
     source = mill([*map(prose, range(60)), *(f"Too short, {n}." for n in range(20))], holdout_fraction=0.5)
     curated = mill(source, tokenizer=None, quality="gopher", holdout_fraction=0.1)
     assert summary(curated)["warnings"] == []
-    assert {text for text in texts(f"{source}/holdout") if "short" not in text} <= set(texts(f"{curated}/holdout"))
+    held = {text for text in texts(f"{source}/holdout") if "short" not in text}
+    assert len(held) > 20 and held == set(texts(f"{curated}/holdout"))
 
 
 @pytest.mark.parametrize("is_normalised", [False, True])

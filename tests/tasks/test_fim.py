@@ -183,6 +183,7 @@ def test_no_cut_falls_inside_a_repositorys_markers(mill):
 def test_the_holdout_is_plain_and_a_rearranged_dataset_is_not_chunked_again(mill, coder):
     settings = {"tokenizer": coder, "holdout_fraction": 0.4}
     dataset = mill(CODE, fim_rate=1, **settings)
+    assert all(MARKERS[2] in segment.text for segment in segments(dataset))
     assert same(everything(f"{dataset}/holdout"), everything(f"{mill(CODE, **settings)}/holdout"))
     with pytest.raises(UsageError, match="would part its markers"):
         mill(dataset, tokenizer=None, max_target_length=32)
