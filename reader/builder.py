@@ -6,10 +6,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from reader.arguments import optional_whole, token_count, whole
-from reader.batches.assembly import has_targets
+from reader.batches.assembly import check_can_be_sampled, has_targets
 from reader.batches.cutting import check_can_be_cut
 from reader.batches.placement import HostSlice, Placement
-from reader.batches.sampling import check_sources
 from reader.mixtures import Weights, held_out_settings, mixture_settings, with_caps
 from reader.ordering.order import Order
 from reader.ordering.schedule import Schedule
@@ -194,7 +193,7 @@ class GrainPipelineBuilder:
         Args:
             with_text: Adds them as strings, and the other kept values.
         """
-        check_sources(list(self._settings.sources.values()), with_text=with_text)
+        check_can_be_sampled(list(self._settings.sources.values()), with_text=with_text)
         return self._then("for_sampling", for_sampling=True, with_text=with_text)
 
     def held_out(self) -> Self:

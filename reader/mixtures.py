@@ -50,7 +50,12 @@ def with_caps(settings: Settings, max_epochs: Mapping[Any, float], max_tokens: M
             raise UsageError(f"{path} has a cap, but is not a source of the mixture.")
         return ids[storage.locate(path)]
 
-    epochs = {id_of(path): _epochs(path, value) for path, value in max_epochs.items()}
+    epochs: dict[str, float] = {}
+    for path, value in max_epochs.items():
+        key = id_of(path)
+        if not isinstance(value, Real) or not 0 < float(value) < math.inf:
+            raise UsageError(f"max_epochs of {path} must be a finite number above 0, not {value!r}.")
+        epochs[key] = float(value)
     tokens = {id_of(path): token_count(f"max_tokens of {path}", value) for path, value in max_tokens.items()}
     return replace(settings, caps={key: Cap(epochs.get(key), tokens.get(key)) for key in epochs | tokens})
 
@@ -83,12 +88,6 @@ def _labels(sources: list[Source]) -> list[str]:
     return [source.name for source in sources]
 
 
-def _epochs(path: Any, value: Any) -> float:
-    if not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise UsageError(f"max_epochs of {path} must be a finite number above 0, not {value!r}.")
-    return float(value)
-
-
 def _weights_by_id(weights: Weights, opened: dict[Any, Source]) -> dict[str, float]:
     by_id: dict[str, float] = {}
     for path, weight in weights.items():
@@ -113,7 +112,7 @@ def _check_mixable(sources: Iterable[Source]) -> None:
 
 def _traits(source: Source) -> dict[str, object]:
     """Returns what the sources of a mixture must share. split_rows may yet make their lengths the same."""
-    layout, manifest = source.layout, source.snapshot_on_disk().manifest
+    layout, manifest = source.layout, source.manifest
     shapes = batch_shapes(layout)
     traits: dict[str, object] = {
         "tokenizers": manifest.tokenizer.digest,
@@ -129,9 +128,7 @@ def _traits(source: Source) -> dict[str, object]:
 
 
 def _warn_of_two_templates(sources: list[Source]) -> None:
-    by_template = {
-        source.snapshot_on_disk().manifest.tokenizer.checksums.get(CHAT_TEMPLATE): source for source in sources
-    }
+    by_template = {source.manifest.tokenizer.checksums.get(CHAT_TEMPLATE): source for source in sources}
     by_template.pop(None, None)
     if len(by_template) > 1:
         names = " and ".join(source.name for source in by_template.values())

@@ -2,10 +2,8 @@
 
 from dataclasses import dataclass
 
-from reader.ordering.cursor import Cursor
 from reader.ordering.schedule import Schedule, step_at, tokens_a_step
 from reader.settings import Moment, Settings
-from reader.sources import Source
 from shard_format import UsageError
 
 
@@ -57,15 +55,12 @@ def plan_run(settings: Settings, tokens: int | None) -> Plan:
     phases = [phase for phase in schedule.phases if phase.step < last]
     stages = []
     for phase, stop in zip(phases, [*(phase.step for phase in phases[1:]), last], strict=False):
-        after = phase.cursors_at(stop)
-        uses = {
-            source.name: _use_of(source, phase.cursors[key], after[key]) for key, source in settings.sources.items()
-        }
+        reached = phase.cursors_at(stop)
+        uses = {}
+        for key, source in settings.sources.items():
+            before, after = phase.cursors[key], reached[key]
+            epochs = after.epoch - before.epoch + (after.position - before.position) / source.rows
+            uses[source.name] = SourceUse(round(epochs * source.tokens), epochs)
         steps = stop - phase.step
         stages.append(PlannedStage(phase.step, steps, phase.batch_size, steps * tokens_a_step(phase, settings), uses))
     return Plan(stages, ends_early=wanted is not None and last < wanted)
-
-
-def _use_of(source: Source, before: Cursor, after: Cursor) -> SourceUse:
-    epochs = after.epoch - before.epoch + (after.position - before.position) / source.rows
-    return SourceUse(round(epochs * source.tokens), epochs)

@@ -8,9 +8,8 @@ from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from reader.arguments import token_count, whole
-from reader.batches.assembly import batch_shapes
+from reader.batches.assembly import batch_shapes, sampling_shapes
 from reader.batches.placement import Placement
-from reader.batches.sampling import sampling_shapes
 from reader.ordering.order import Order
 from reader.sources import Source
 from shard_format import UsageError

@@ -97,6 +97,10 @@ class Source:
             raise UsageError("Synthetic rows have no source to trace.")
         return self.stored
 
+    @property
+    def manifest(self) -> Manifest:
+        return self.snapshot_on_disk().manifest
+
     @cached_property
     def numbering(self) -> Numbering:
         if self.stored is None:
@@ -119,7 +123,7 @@ class Source:
     @property
     def examples(self) -> int:
         """The documents, chats or pairs that count in its weight."""
-        return sum(_examples(self.snapshot_on_disk().manifest)) - self.view.examples_gone
+        return sum(_examples(self.manifest)) - self.view.examples_gone
 
     @property
     def is_packed(self) -> bool:
@@ -132,7 +136,7 @@ class Source:
     @property
     def trains_answers_only(self) -> bool:
         """For chats."""
-        return bool(self.snapshot_on_disk().manifest.row_setting("train_on") != "everything")
+        return bool(self.manifest.row_setting("train_on") != "everything")
 
     @cached_property
     def is_remote(self) -> bool:

@@ -147,7 +147,10 @@ def _segments(source: Source, rows: Array, batch_rows: Sequence[int]) -> Iterato
     shards, offsets = (array.tolist() for array in source.locate(rows))
     row_numbers = rows.tolist()
     line_of = cache(stored.input_line)
-    for segment in segments_of_rows(source.layout, _read(source, shards, offsets)):
+    places = list(zip(shards, offsets, strict=True))
+    opened = lru_cache(maxsize=1)(source.open_shard)  # in sorted order, so each shard is opened once
+    records = {(shard, offset): opened(shard).read(offset) for shard, offset in sorted(set(places))}
+    for segment in segments_of_rows(source.layout, [records[place] for place in places]):
         number, start, tokens, trained, completion, role, place, offset, columns = segment
         file, record_number = line_of(shards[number], place.piece).origin(place.record)
         room_for_completion = max(0, source.layout.length - len(tokens))
@@ -170,14 +173,6 @@ def _segments(source: Source, rows: Array, batch_rows: Sequence[int]) -> Iterato
             _place=place,
             columns=columns,
         )
-
-
-def _read(source: Source, shards: list[int], offsets: list[int]) -> list[bytes]:
-    """Returns the record at each offset of its shard. One shard is open at a time, and each is opened once."""
-    places = list(zip(shards, offsets, strict=True))
-    opened = lru_cache(maxsize=1)(source.open_shard)
-    records = {(shard, offset): opened(shard).read(offset) for shard, offset in sorted(set(places))}
-    return [records[place] for place in places]
 
 
 def trace_state(state: Mapping[str, Any], paths: Iterable[str | os.PathLike[str]], step: int) -> list[Segment]:

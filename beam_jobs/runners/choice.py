@@ -80,17 +80,19 @@ def open_runner(beam_args: Sequence[str], asked_workers: int | None, useful_work
     parser.add_argument("--direct_num_workers", type=int)
     parser.add_argument("--direct_running_mode")  # Beam's own workers would listen on TCP ports, so ours stand in
     given, other_args = parser.parse_known_args(beam_args)
-    workers = asked_workers or given.direct_num_workers or min(_cores(), useful_workers, _addressable_workers())
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1  # as on macOS
+    addressable = _addressable_workers()
+    workers = asked_workers or given.direct_num_workers or min(cores, useful_workers, addressable)
     if given.runner.lower().removesuffix("runner") not in ("direct", "fnapi"):
         teardown_may_hang.set()  # Beam never closes its gRPC channel to a job server
         yield Runner(beam_args)
     elif workers <= 1 or given.direct_running_mode == "in_memory":
         yield InProcess([*other_args, "--direct_num_workers=1"])
-    elif workers > _addressable_workers():
+    elif workers > addressable:
         needed = _LAUNCHER_ADDRESS_BYTES + workers * _ADDRESS_BYTES_FOR_EACH_WORKER
         raise UsageError(
             f"{workers} workers need more address space than `ulimit -v` allows. Raise it to {needed >> 10}, "
-            f"or give --workers {_addressable_workers()}."
+            f"or give --workers {addressable}."
         )
     else:
         with worker_parent() as parent:
@@ -103,10 +105,3 @@ def _addressable_workers() -> int:
     if limit == resource.RLIM_INFINITY:
         return sys.maxsize
     return max(1, (limit - _LAUNCHER_ADDRESS_BYTES) // _ADDRESS_BYTES_FOR_EACH_WORKER)
-
-
-def _cores() -> int:
-    """Counts the cores that this process may use. macOS does not say, so there it is all of them."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -7,19 +7,14 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from apache_beam.options.pipeline_options import (
-    DebugOptions,
-    GoogleCloudOptions,
-    PipelineOptions,
-    SetupOptions,
-    WorkerOptions,
-)
+from apache_beam.options import pipeline_options
 from wheel.wheelfile import WheelFile
 
 from beam_jobs.job import OUR_PACKAGES, Job
 from shard_format import UsageError
 
 _MACHINE = "n2-standard-8"  # 4 GiB a core, which holds the largest block
+# Workers get only what they import: neither JAX nor transformers.
 # These could change a row, so workers get the launcher's versions.
 _PINNED = ("array-record", "duckdb", "fastokens", "gigatoken", "jinja2", "sentencepiece", "tiktoken", "tokenizers")
 _FLOATING = (
@@ -47,26 +42,22 @@ _IF_INSTALLED = {
 }
 
 
-def configure(options: PipelineOptions, job: Job | None) -> None:
+def configure(options: pipeline_options.PipelineOptions, job: Job | None) -> None:
     """Sets the options that the user, or the Flex Template's launcher, has not."""
     if job:
-        _refuse_local_paths(job)
-        cloud = options.view_as(GoogleCloudOptions)
+        for path in (job.root, *(path for path, _ in job.recipe.inputs())):
+            if path.startswith("/"):
+                raise UsageError(f"Dataflow's workers cannot reach the local path {path}. Use gs://.")
+        cloud = options.view_as(pipeline_options.GoogleCloudOptions)
         cloud.job_name = cloud.job_name or f"tokenmill-{job.run_id}"
     # Dataflow starts a Python process for each core, and by default gives each 12 threads, all with a block.
-    debug = options.view_as(DebugOptions)
+    debug = options.view_as(pipeline_options.DebugOptions)
     debug.number_of_worker_harness_threads = debug.number_of_worker_harness_threads or 1
-    workers = options.view_as(WorkerOptions)
+    workers = options.view_as(pipeline_options.WorkerOptions)
     workers.machine_type = workers.machine_type or _MACHINE
-    setup = options.view_as(SetupOptions)
+    setup = options.view_as(pipeline_options.SetupOptions)
     if not workers.sdk_container_image and not setup.setup_file:
         setup.extra_packages = [*(setup.extra_packages or []), str(worker_wheel())]
-
-
-def _refuse_local_paths(job: Job) -> None:
-    for path in (job.root, *(path for path, _ in job.recipe.inputs())):
-        if path.startswith("/"):
-            raise UsageError(f"Dataflow's workers cannot reach the local path {path}. Use gs://.")
 
 
 def worker_wheel() -> Path:
@@ -74,8 +65,12 @@ def worker_wheel() -> Path:
     folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     release = version("tokenmill")
+    requirements = [*(f"{name}=={version(name)}" for name in _PINNED), *_FLOATING]
+    for module, extra in _IF_INSTALLED.items():
+        if importlib.util.find_spec(module):
+            requirements += extra
     metadata = ["Metadata-Version: 2.1", "Name: tokenmill", f"Version: {release}"]
-    metadata += [f"Requires-Dist: {requirement}" for requirement in _requirements()]
+    metadata += [f"Requires-Dist: {requirement}" for requirement in requirements]
     code_root = Path(__file__).parents[2]
     path = folder / f"tokenmill-{release}-py3-none-any.whl"
     with WheelFile(path, "w") as wheel:
@@ -87,13 +82,3 @@ def worker_wheel() -> Path:
             f"{wheel.dist_info_path}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
         )
     return path
-
-
-def _requirements() -> list[str]:
-    """Returns only what workers import: neither JAX nor transformers."""
-    requirements = [f"{name}=={version(name)}" for name in _PINNED]
-    requirements += _FLOATING
-    for module, extra in _IF_INSTALLED.items():
-        if importlib.util.find_spec(module):
-            requirements += extra
-    return requirements

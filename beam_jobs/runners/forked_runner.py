@@ -56,11 +56,9 @@ class _RunnerInRounds(FnApiRunner):
     """Beam sends a worker its whole share of a shuffle as one message. This hands a large one out in rounds."""
 
     def _run_bundle(self, execution: Any, stage: Any, bundle: Any, *rest: Any) -> Any:
-        if len(bundle.data) != 1:
+        if [type(buffer) for buffer in bundle.data.values()] != [GroupingBuffer]:
             return super()._run_bundle(execution, stage, bundle, *rest)
         ((name, buffer),) = bundle.data.items()
-        if not isinstance(buffer, GroupingBuffer):
-            return super()._run_bundle(execution, stage, bundle, *rest)
         results = []
         for shares in _rounds(buffer, stage.num_workers):
             results.append(super()._run_bundle(execution, stage, bundle._replace(data={name: _Shares(shares)}), *rest))
@@ -163,6 +161,5 @@ class _ForkedHandler(GrpcWorkerHandler):
         while not self._is_stopped.wait(0.05):
             if self._parent.poll() is not None:
                 for key, request in list(self.control_conn._futures_by_id.items()):
-                    request.set(
-                        beam_fn_api_pb2.InstructionResponse(instruction_id=key, error="The workers have ended.")
-                    )
+                    failure = beam_fn_api_pb2.InstructionResponse(instruction_id=key, error="The workers have ended.")
+                    request.set(failure)

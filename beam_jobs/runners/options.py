@@ -23,7 +23,6 @@ def parse_options(beam_args: Sequence[str]) -> PipelineOptions:
 
 
 def runner_name(options: PipelineOptions) -> str:
-    """Returns the runner that the options name, in lower case."""
     return str(options.view_as(StandardOptions).runner or "").lower()
 
 

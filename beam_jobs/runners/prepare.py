@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 from beam_jobs.job import Job
@@ -63,7 +64,8 @@ def prepare(
     remarks = Tally()
     files = input_files(recipe, remarks)
     with open_runner(beam_args, recipe.workers, _useful_workers(recipe, files)) as runner:
-        checked = check(recipe, files, remarks, Fetcher(hf_token, meanwhile=_import_the_pipeline))
+        fetcher = Fetcher(hf_token, meanwhile=partial(importlib.import_module, "beam_jobs.transforms"))
+        checked = check(recipe, files, remarks, fetcher)
         job = checked.job
         if isinstance(runner, ForkedWorkers):  # so that they share a file that cannot be cut
             job = job.with_settings(workers=runner.workers)
@@ -81,10 +83,6 @@ def prepare(
         return replace(outcome, known_elsewhere=elsewhere, excluded=excluded, stranded=stranded)
 
 
-def _import_the_pipeline() -> None:
-    importlib.import_module("beam_jobs.transforms")
-
-
 def _run(job: Job, pipeline: Any, submit_only: bool) -> Outcome:
     from beam_jobs.runners.waiting import job_server_failure, progress_bar, wait_or_cancel
     from beam_jobs.transforms import Prepare
@@ -94,10 +92,8 @@ def _run(job: Job, pipeline: Any, submit_only: bool) -> Outcome:
         with progress_bar(job.root, job.run_id):
             result = pipeline.run()
             is_only_a_template = not getattr(result, "has_job", True)
-            if submit_only or is_only_a_template:
-                return Outcome(Status.SUBMITTED, job, result)
-            state = wait_or_cancel(result)
-        if state is None:  # a dry run
+            state = None if submit_only or is_only_a_template else wait_or_cancel(result)
+        if state is None:  # as also after a dry run
             return Outcome(Status.SUBMITTED, job, result)
         if state != "DONE":
             raise RuntimeError(f"The runner's last state was {state}.")

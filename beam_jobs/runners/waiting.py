@@ -31,14 +31,13 @@ def run_to_its_end(pipeline: Any) -> Any:
 def wait_or_cancel(result: Any) -> str | None:
     """Returns the pipeline's last state. Ctrl-C asks the runner to cancel it, as it would outlive this process."""
     try:
-        state: str | None = result.wait_until_finish()
+        return result.wait_until_finish()
     except KeyboardInterrupt:
         try:
             result.cancel()
         except Exception:
             logging.exception("The job could not be cancelled.")
         raise
-    return state
 
 
 def job_server_failure(options: PipelineOptions, runner_error: Exception) -> DataError | None:

@@ -99,6 +99,10 @@ def as_text(value: Any, name: str) -> str:
     return value
 
 
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def unwrapped(value: Any) -> Any:
     """Returns `7` for `[7]`, as tf.Example has only lists, and any other value as it is."""
     return value[0] if isinstance(value, list) and len(value) == 1 else value

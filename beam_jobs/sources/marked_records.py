@@ -5,10 +5,11 @@ from functools import lru_cache
 from typing import Any
 
 from beam_jobs.sources.columns import unwrapped
-from beam_jobs.sources.discovery.file_names import TRAIN, SplitName, split_name
+from beam_jobs.sources.discovery.file_names import TRAIN, split_name
 
 _MARKS = ("split", "data_split", "dataset_split", "partition", "subset", "set")
 _HOLDERS = ("meta", "metadata", "extra_info")  # of a nested mark
+_split_name = lru_cache(maxsize=256)(split_name)
 
 
 def is_for_training(split: str) -> bool:
@@ -44,10 +45,5 @@ def _columns_among(keys: tuple[Any, ...]) -> tuple[list[str], list[str]]:
 def _split_in(column: str, value: Any) -> str | None:
     """`test_sft` is a split. In a column that may hold a subject, only the bare word counts."""
     value = unwrapped(value)
-    found = _split_name(value) if isinstance(value, str) else None
+    found = _split_name(value.strip()) if isinstance(value, str) else None
     return found.split if found and ("split" in column.casefold() or not found.other_words) else None
-
-
-@lru_cache(maxsize=256)
-def _split_name(value: str) -> SplitName | None:
-    return split_name(value.strip())

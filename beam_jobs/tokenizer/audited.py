@@ -4,15 +4,15 @@ import os
 import unicodedata
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from functools import cache
 from importlib.metadata import version
-from typing import TypeVar
+from typing import AnyStr, TypeVar
 
 import numpy as np
 
 from beam_jobs.bad_records import BadRecord
 from beam_jobs.settings.choices import Engine
 from beam_jobs.tokenizer.engines import ENGINES
-from beam_jobs.tokenizer.excerpts import SAMPLE_LENGTH, excerpts_agree
 from beam_jobs.tokenizer.reference import Encoder, Reference, alias
 from beam_jobs.tokenizer.risky import RiskyCharacters
 from shard_format.arithmetic import Array, bounds_of, text_lengths
@@ -35,39 +35,41 @@ _PROBES = (
 )
 _FULL_WIDTH = {code: code + 0xFEE0 for code in range(0x21, 0x7F)}
 T = TypeVar("T")
+SAMPLE_LENGTH = 2048
+_TOKENS_NEAR_A_CUT = 32  # these may depend on the text beyond it
 
 
 class _FastEngine:
     def __init__(self, name: str, encode: Encoder, reference: Reference) -> None:
-        self.label = f"{name} {version(name)}"
+        self._label = f"{name} {version(name)}"
         self._name = name
         self._encode = encode
         self._reference = reference
         self._characters_encoded = 0
         self._risky = RiskyCharacters(self._agree, is_normalised=reference.is_normalised)
 
-    def encode(self, texts: Sequence[str]) -> dict[int, Array]:
-        """Returns the ids of the texts, by their numbers, but for those that are risky or that the engine fails on."""
+    def encode(self, texts: Sequence[str], tally: Tally) -> dict[int, Array]:
+        """Returns ids by the texts' numbers: none for a risky or failing text, and none at all if the audit fails."""
         if self._characters_encoded > RENEW_AFTER:
             self._encode = ENGINES[self._name](self._reference.engine_model())
             self._characters_encoded = 0
         self._characters_encoded += sum(map(len, texts))
         risky = self._risky.texts_with_any(texts)
         numbers = [number for number in range(len(texts)) if number not in risky]
-        encoded = _each_or_its_error(self._encode, [texts[number] for number in numbers])
-        return {number: ids for number, ids in zip(numbers, encoded, strict=True) if isinstance(ids, np.ndarray)}
-
-    def passes_audit(self, texts: Sequence[str], encoded: Sequence[Array]) -> bool:
-        """Returns whether the reference agrees with every sample of these ids."""
-        return all(
-            _unless_it_fails(self._sample_agrees, texts[number], encoded[number], offsets)
-            for number, offsets in _sample_places(text_lengths(texts)).items()
-        )
+        results = _each_or_its_error(self._encode, [texts[number] for number in numbers])
+        encoded = {number: ids for number, ids in zip(numbers, results, strict=True) if isinstance(ids, np.ndarray)}
+        tally.mark(Group.ENGINE, self._label)
+        numbers = list(encoded)
+        for place, offsets in _sample_places(text_lengths([texts[number] for number in numbers])).items():
+            if not _unless_it_fails(self._sample_agrees, texts[numbers[place]], encoded[numbers[place]], offsets):
+                tally.mark(Group.NOTED, Note.BLOCK_REDONE)
+                return {}
+        return encoded
 
     def _sample_agrees(self, text: str, ids: Array, offsets: list[int]) -> bool:
         if len(text) <= 2 * SAMPLE_LENGTH:
             return np.array_equal(ids, self._reference.encode([text])[0])
-        return excerpts_agree(self._reference, self._encode, text, ids, offsets)  # all of it would take too long
+        return _excerpts_agree(self._reference, self._encode, text, ids, offsets)  # all of it would take too long
 
     def _agree(self, texts: list[str]) -> list[bool]:
         ours = _each_or_its_error(self._encode, texts)
@@ -92,7 +94,7 @@ class AuditedTokenizer:
         """
         encoded: dict[int, Array | BadRecord] = {}
         if self._fast:
-            encoded.update(_audited(self._fast, texts, tally))
+            encoded.update(self._fast.encode(texts, tally))
         else:
             tally.mark(Group.ENGINE, self.reference.name)
         left = [number for number in range(len(texts)) if number not in encoded]
@@ -105,16 +107,6 @@ class AuditedTokenizer:
             else:
                 encoded[number] = result
         return [encoded[number] for number in range(len(texts))]
-
-
-def _audited(engine: _FastEngine, texts: Sequence[str], tally: Tally) -> dict[int, Array]:
-    """Returns what the engine can encode of the texts, or nothing if that fails the audit."""
-    encoded = engine.encode(texts)
-    tally.mark(Group.ENGINE, engine.label)
-    if engine.passes_audit([texts[number] for number in encoded], list(encoded.values())):
-        return encoded
-    tally.mark(Group.NOTED, Note.BLOCK_REDONE)
-    return {}
 
 
 def _each_or_its_error(encode: Encoder, texts: Sequence[str]) -> Sequence[Array | BaseException]:
@@ -164,7 +156,8 @@ def _first_agreeing_engine(reference: Reference, for_chats: bool) -> _FastEngine
         return None
     for name, load in ENGINES.items():
         encode = _unless_it_fails(load, model)
-        if encode and _same(_unless_it_fails(encode, probes), expected):
+        found = _unless_it_fails(encode, probes) if encode else None
+        if encode and found and len(found) == len(expected) and all(map(np.array_equal, found, expected)):
             return _FastEngine(name, encode, reference)
     return None
 
@@ -172,10 +165,6 @@ def _first_agreeing_engine(reference: Reference, for_chats: bool) -> _FastEngine
 def _spellings(word: str) -> set[str]:
     """Returns texts that a normaliser may turn into an added token. An engine may look for the token before that."""
     return {word, word.upper(), word.translate(_FULL_WIDTH), unicodedata.normalize("NFD", word)}
-
-
-def _same(found: list[Array] | None, expected: list[Array]) -> bool:
-    return found is not None and len(found) == len(expected) and all(map(np.array_equal, found, expected))
 
 
 def _unless_it_fails(work: Callable[..., T], *arguments: object) -> T | None:
@@ -186,3 +175,34 @@ def _unless_it_fails(work: Callable[..., T], *arguments: object) -> T | None:
         raise
     except BaseException:  # an engine that is absent or refuses the model; a Rust panic is not an Exception
         return None
+
+
+def _excerpts_agree(reference: Reference, engine: Encoder, text: str, ids: Array, offsets: list[int]) -> bool:
+    """Returns whether the `ids` of a long text hold the reference's tokens for an excerpt at each offset.
+
+    A cut can change every token of an excerpt, as in a long number whose digits go in threes. Then the engine must
+    agree on the excerpt alone, and the stored tokens must decode to its text.
+    """
+    stored = ids.astype(np.uint32, copy=False).tobytes()
+    stored_text = cache(lambda: reference.model.decode(ids.tolist()))
+    for offset in offsets:
+        start = min(offset, len(text) - SAMPLE_LENGTH)
+        excerpt = text[start : start + SAMPLE_LENGTH]
+        is_first = start == 0
+        is_last = start + SAMPLE_LENGTH == len(text)
+        (expected,) = reference.encode([excerpt])
+        margin = min(_TOKENS_NEAR_A_CUT, len(expected) // 4)
+        inner = expected[0 if is_first else margin : len(expected) if is_last else len(expected) - margin]
+        if _holds(stored, inner.tobytes(), is_first, is_last):
+            continue
+        inner_text = reference.model.decode(inner.tolist()).strip("\ufffd")
+        is_in_the_stored_text = _holds(stored_text(), inner_text, is_first, is_last)
+        if not is_in_the_stored_text or not np.array_equal(engine([excerpt])[0], expected):
+            return False
+    return True
+
+
+def _holds(whole: AnyStr, part: AnyStr, at_start: bool, at_end: bool) -> bool:
+    if at_start:
+        return whole.startswith(part)
+    return whole.endswith(part) if at_end else part in whole

@@ -108,9 +108,6 @@ class HuggingFace(Reference):
     def encode_some(self, texts: list[str]) -> Sequence[Sequence[int]]:
         return [encoding.ids for encoding in self.model.tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def engine_model(self) -> bytes:
-        return self._renamed
-
 
 def _unigram_with_exact_scores(model: dict[str, Any]) -> Any:
     """Builds the model as transformers does. The library's parser rounds scores, and so breaks ties differently."""

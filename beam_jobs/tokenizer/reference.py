@@ -53,14 +53,15 @@ class Reference(ABC):
     added_words: Sequence[str] = ()  # the added tokens that any text may spell
     findable: Sequence[str] = ()  # likewise, SentencePiece's user-defined pieces
     is_normalised = False  # whether it rewrites text by Unicode tables that are the library's, and not the model's
+    _renamed: bytes
 
     @abstractmethod
     def encode_some(self, texts: list[str]) -> Sequence[Sequence[int]]:
         """Returns the ids of a few texts, with nothing added."""
 
-    @abstractmethod
     def engine_model(self) -> bytes:
         """Returns the renamed model, as a fast engine loads it."""
+        return self._renamed
 
     def trusted(self, tokens: tuple[str, ...]) -> set[str]:
         """Returns the markers among --trust-tokens. Refuses what is no token at all."""

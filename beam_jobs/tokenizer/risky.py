@@ -66,8 +66,7 @@ class RiskyCharacters:
         if (verdicts == _UNJUDGED).any():
             self._judge(np.unique(codes[verdicts == _UNJUDGED]))
             verdicts = self._verdicts[codes]
-        risky: Array = places[verdicts == _RISKY]
-        return risky
+        return places[verdicts == _RISKY]
 
     def _judge(self, codes: Array) -> None:
         tried = []

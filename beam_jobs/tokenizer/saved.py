@@ -5,7 +5,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 from beam_jobs.settings.base_recipe import NO_TEMPLATE
 from beam_jobs.tokenizer import huggingface, sentencepiece_model, tiktoken_ranks
@@ -33,6 +33,7 @@ _REFERENCES: dict[str, Callable[[dict[str, bytes], str | None], Reference]] = {
     TiktokenModel.KIND: tiktoken_ranks.Tiktoken,
 }
 _TOKENIZER_FILE = re.compile(r"(tokenizer|vocab|merges|special_tokens|added_tokens|config|spiece).*|.*\.(model|jinja)")
+_FACTS = ("vocab_size", "bos_id", "eos_id", "pad_id", "unk_id", "adds_bos", "named_tokens")
 _RANK_LINE = re.compile(rb"[A-Za-z0-9+/=]+ \d+\r?\n")
 
 
@@ -61,7 +62,9 @@ class SavedTokenizer:
         if choice.tokenizer is None:
             raise UsageError("--tokenizer is required, as a flag or as `tokenizer` in the recipe.")
         fetched = _fetch(choice.tokenizer, choice, fetcher)
-        if choice.eos_token is not None:
+        if fetched.pad_id is None:  # masks come from positions, so any valid id will do
+            fetched = replace(fetched, pad_id=fetched.eos_id or 0)
+        if choice.eos_token is not None:  # the pad id stays as without the flag, so that the datasets mix
             fetched = _with_eos(fetched, choice.eos_token)
         files = fetched.files
         if choice.chat_template or not choice.uses_templates:
@@ -72,7 +75,6 @@ class SavedTokenizer:
 
     @classmethod
     def load(cls, root: str, info: TokenizerInfo) -> Self:
-        """Reads the copy that a dataset holds."""
         return cls(info, read_tokenizer(root, info))
 
     def save(self, root: str) -> None:
@@ -93,7 +95,7 @@ class SavedTokenizer:
         return MODELS[self.info.kind](self.files)
 
     def marker_ids(self) -> dict[str, int]:
-        return _marker_ids(self.info.kind, self.files)
+        return _marker_ids(self.model())
 
     def reference(self, *, for_chats: bool, markup: Iterable[str] = ()) -> Reference:
         """Loads the library that defines the right ids. For chats, the templates' markup and this is renamed too."""
@@ -101,35 +103,21 @@ class SavedTokenizer:
         return _REFERENCES[self.info.kind](self.files, templates)
 
 
-def _marker_ids(kind: str, files: dict[str, bytes]) -> dict[str, int]:
-    return {text: token_id for token_id, text in MODELS[kind](files).markers().items()}
+def _marker_ids(model: TokenizerModel) -> dict[str, int]:
+    return {text: token_id for token_id, text in model.markers().items()}
 
 
 def _with_eos(fetched: FetchedTokenizer, token: str) -> FetchedTokenizer:
-    ids = _marker_ids(fetched.kind, fetched.files)
+    ids = _marker_ids(MODELS[fetched.kind](fetched.files))
     if token not in ids:
         similar = "".join(f" Did you mean {text}?" for text in difflib.get_close_matches(token, ids, 1))
         raise UsageError(f"--eos-token: the tokenizer has no special token {token}.{similar} --add-tokens adds one.")
-    pad_id = _pad_id(fetched)  # as without the flag, so that the datasets mix
-    return replace(fetched, eos_id=ids[token], pad_id=pad_id, named_tokens=fetched.named_tokens | {"eos_token": token})
-
-
-def _pad_id(fetched: FetchedTokenizer) -> int:
-    """Masks come from positions, so any valid id will do."""
-    return (fetched.eos_id or 0) if fetched.pad_id is None else fetched.pad_id
+    return replace(fetched, eos_id=ids[token], named_tokens=fetched.named_tokens | {"eos_token": token})
 
 
 def _describe(fetched: FetchedTokenizer, files: dict[str, bytes]) -> TokenizerInfo:
     """Returns the manifest's entry for a tokenizer, with its folder named after all that decides a token."""
-    facts: dict[str, Any] = {
-        "vocab_size": fetched.vocab_size,
-        "bos_id": fetched.bos_id,
-        "eos_id": fetched.eos_id,
-        "pad_id": _pad_id(fetched),
-        "unk_id": fetched.unk_id,
-        "adds_bos": fetched.adds_bos,
-        "named_tokens": fetched.named_tokens,
-    }
+    facts = {name: getattr(fetched, name) for name in _FACTS}
     # transformers writes local paths and its own version into the other files, and none of them changes a row.
     model_files = (MODELS[fetched.kind].FILE, TiktokenModel.SETTINGS_FILE)
     checksums = {name: checksum(files[name]) for name in (*model_files, CHAT_TEMPLATE, TOOL_TEMPLATE) if name in files}

@@ -66,7 +66,7 @@ class SentencePiece(Reference):
                 piece.piece = alias(token_id)
         self.specials = set(self.markers)
         self._marker_ids = set(self.markers.values())
-        self._renamed: bytes = spec.SerializeToString()
+        self._renamed = spec.SerializeToString()
         self.model = SentencePieceModel({SentencePieceModel.FILE: self._renamed})
 
     def encode_some(self, texts: list[str]) -> Sequence[Sequence[int]]:
@@ -76,9 +76,4 @@ class SentencePiece(Reference):
     def _without_space_before_marker(self, text: str, ids: list[int]) -> list[int]:
         """Removes the space that the model puts before any text, if the text starts with a marker such as BOS."""
         is_second_a_marker = len(ids) > 1 and ids[0] not in self._marker_ids and ids[1] in self._marker_ids
-        if is_second_a_marker and text.startswith(alias(ids[1])):
-            return ids[1:]
-        return ids
-
-    def engine_model(self) -> bytes:
-        return self._renamed
+        return ids[1:] if is_second_a_marker and text.startswith(alias(ids[1])) else ids

@@ -19,7 +19,7 @@ class SpelledTokens:
         found = Counter(chain.from_iterable(map(self._finder.find_matches_as_strings, texts)))
         for token in found.keys() - self._trusted.keys():
             tally.add(Group.AS_TEXT, token, found[token])
-        return texts if found.keys().isdisjoint(self._trusted) else list(map(self._with_aliases, texts))
+        return texts if found.keys().isdisjoint(self._trusted) else self.with_aliases(texts)
 
     def with_aliases(self, texts: list[str]) -> list[str]:
         """As `resolve`, for parts of texts that have been counted."""

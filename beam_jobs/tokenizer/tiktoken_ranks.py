@@ -64,9 +64,6 @@ def fetch(path: str, content: bytes, encoding_name: str | None, add_tokens: tupl
             f"A tiktoken file does not say how text is split, and {path}, with {ranks} ranks, does not fit "
             f"{encoding_name or 'a known encoding'}. Give --tiktoken-encoding: {', '.join(_ENCODINGS)}."
         )
-    named_tokens = {"eos_token": encoding.eos}
-    if encoding.bos:
-        named_tokens["bos_token"] = encoding.bos
     new_tokens = tuple(text for text in add_tokens if text not in encoding.specials)
     first_new = max(encoding.specials.values()) + 1
     specials = encoding.specials | {text: token_id for token_id, text in enumerate(new_tokens, first_new)}
@@ -80,7 +77,7 @@ def fetch(path: str, content: bytes, encoding_name: str | None, add_tokens: tupl
         pad_id=encoding.specials.get("<|finetune_right_pad_id|>"),
         unk_id=None,
         adds_bos=encoding.bos is not None,
-        named_tokens=named_tokens,
+        named_tokens={"eos_token": encoding.eos} | ({"bos_token": encoding.bos} if encoding.bos else {}),
         new_tokens=new_tokens,
     )
 
@@ -126,6 +123,12 @@ class Tiktoken(Reference):
     def engine_model(self) -> bytes:
         """Returns the ranks as a tokenizer.json, as the engines refuse Llama 3's rank file."""
         vocab = _byte_level_vocab(self.model.ranks)
+        merges = [  # one for every way to cut a token into two tokens, in the order of their ranks
+            (token[:cut], token[cut:])
+            for token in sorted(vocab, key=lambda token: vocab[token])
+            for cut in range(1, len(token))
+            if token[:cut] in vocab and token[cut:] in vocab
+        ]
         flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": False, "special": True}
         split = {"type": "Split", "pattern": {"Regex": self.model.pattern}, "behavior": "Isolated", "invert": False}
         byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
@@ -136,7 +139,7 @@ class Tiktoken(Reference):
                 "normalizer": None,
                 "pre_tokenizer": {"type": "Sequence", "pretokenizers": [split, byte_level]},
                 "decoder": byte_level,
-                "model": {"type": "BPE", "ignore_merges": True, "vocab": vocab, "merges": _all_merges(vocab)},
+                "model": {"type": "BPE", "ignore_merges": True, "vocab": vocab, "merges": merges},
             }
         )
 
@@ -147,13 +150,3 @@ def _byte_level_vocab(ranks: dict[bytes, int]) -> dict[str, int]:
     unprintable = [byte for byte in range(256) if byte not in printable]
     letters = {byte: 256 + number for number, byte in enumerate(unprintable)}
     return {token.decode("latin-1").translate(letters): rank for token, rank in ranks.items()}
-
-
-def _all_merges(vocab: dict[str, int]) -> list[tuple[str, str]]:
-    """Returns a merge for every way to cut a token into two tokens, in the order of their ranks."""
-    return [
-        (token[:cut], token[cut:])
-        for token in sorted(vocab, key=lambda token: vocab[token])
-        for cut in range(1, len(token))
-        if token[:cut] in vocab and token[cut:] in vocab
-    ]

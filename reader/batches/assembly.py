@@ -14,15 +14,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from reader.sources import Source
+from shard_format import UsageError
 from shard_format.arithmetic import Array, bounds_of, places_in_runs
 from shard_format.rows.kinds import Role
 from shard_format.rows.layout import Layout
-from shard_format.rows.payloads.table import payload_keys, payloads_of
+from shard_format.rows.payloads.table import as_columns, decoded_payloads, payload_keys, payloads_of
 from shard_format.rows.segments import NO_TOKEN, TOKENS, TRAINED, Rows
+from shard_format.saved_tokenizer import TokenizerModel
+from shard_format.tally import Count
 
 _TILE = 1 << 15  # positions that are filled at a time, so that the temporaries stay in the cache
 Batch = dict[str, Array]
 KEYS = tuple(side + kind for side in ("inputs", "targets") for kind in ("", "_segmentation", "_position"))
+PROMPTS = "prompts"
 
 
 def batch_shapes(layout: Layout) -> dict[str, tuple[int, ...]]:
@@ -89,12 +94,8 @@ def _spans(rows: Rows, numbers: Array, starts: Array, length: int) -> _Spans:
     count = int(first_of_row[-1])
     padding_spans = first_of_row[1:] - 1
     segment_spans = np.arange(len(numbers)) + rows.segment_rows()  # each earlier row adds one span of padding
-    spans = _Spans(
-        lengths=np.empty(count, np.int64),
-        numbers=np.zeros(count, np.int32),
-        starts=np.full(count, length, np.int32),
-        first_of_row=first_of_row.tolist(),
-    )
+    past_the_row = np.full(count, length, np.int32)
+    spans = _Spans(np.empty(count, np.int64), np.zeros(count, np.int32), past_the_row, first_of_row.tolist())
     spans.lengths[padding_spans] = length - rows.lengths
     spans.lengths[segment_spans] = rows.segments["length"]
     spans.numbers[segment_spans] = numbers
@@ -169,3 +170,40 @@ def arrays_by_role(rows: Rows, layout: Layout, widths: dict[Role, int]) -> Batch
         if has_loss_mask:
             batch[f"{role.name}_loss_mask"] = loss_mask
     return batch | {name: rows.values[name][:, :1].copy() for name in payload_keys(layout)}
+
+
+def check_can_be_sampled(sources: list[Source], *, with_text: bool) -> None:
+    """Raises `UsageError` unless all hold prompts, one to a row, and give the same arrays."""
+    for source in sources:
+        if source.layout.row_kind.has_loss:
+            raise UsageError(f"for_sampling() is for --task prompts, and {source.name} is of {source.layout.task}.")
+        manifest = source.manifest
+        if manifest.counts[Count.SEGMENTS] + manifest.counts[Count.SEGMENTS_REMOVED] > source.stored_rows:
+            raise UsageError(f"{source.name} has several prompts in a row. To sample, prepare it with --packing none.")
+        if source.layout.prompt_length != sources[0].layout.prompt_length:
+            raise UsageError(f"{sources[0].name} and {source.name} differ in their --max-prompt-length.")
+        if with_text and set(source.layout.kept_columns) != set(sources[0].layout.kept_columns):
+            raise UsageError(f"{sources[0].name} and {source.name} differ in their kept columns.")
+
+
+def sampling_shapes(layout: Layout) -> dict[str, tuple[int, ...]]:
+    return dict.fromkeys(("prompt_ids", "prompt_mask"), (layout.prompt_length or 0,))
+
+
+def left_padded(rows: Rows, layout: Layout) -> Batch:
+    """Returns prompts to sample from, one to a row."""
+    return arrays_by_role(rows, layout, {Role("prompt", is_prompt=True): layout.prompt_length or 0})
+
+
+def as_text(rows: Rows, layout: Layout, model: TokenizerModel) -> Batch:
+    """Returns each row's prompt, and its kept values that are not numbers. An empty row has "" and None."""
+    prompts = (tokens[:length].tolist() for tokens, length in zip(rows.values[TOKENS], rows.lengths, strict=True))
+    batch = {PROMPTS: np.fromiter(map(model.decode, prompts), object)}
+    columns = as_columns(layout, decoded_payloads(layout, rows.payloads), len(rows.segments))
+    by_row = dict(zip(rows.segment_rows().tolist(), columns, strict=True))
+    for column in layout.kept_columns:
+        if not column.is_number:
+            batch[column.name] = np.fromiter(
+                (by_row.get(row, {}).get(column.name) for row in range(len(rows.lengths))), object
+            )
+    return batch

@@ -8,9 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from reader.batches.assembly import Batch, arrays_by_role, as_one_segment, assemble, has_targets, with_payloads
+from reader.batches.assembly import (
+    Batch,
+    arrays_by_role,
+    as_one_segment,
+    as_text,
+    assemble,
+    has_targets,
+    left_padded,
+    with_payloads,
+)
 from reader.batches.cutting import cut_rows
-from reader.batches.sampling import as_text, left_padded
 from reader.io.pool import ShardPool
 from reader.ordering.schedule import Schedule
 from reader.settings import Settings

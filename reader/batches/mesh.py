@@ -29,7 +29,7 @@ class OnMesh(Placement):
         return _rebuilt, (platform, self.mesh.device_ids, self.mesh.axis_names, self.mesh.axis_types, self.spec)
 
     def check(self, lead: tuple[int, ...], shapes: dict[str, tuple[int, ...]]) -> None:
-        axes = [_axis_names(entry) for entry in self.spec]
+        axes = [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in self.spec]
         named = {name for names in axes for name in names}
         if len(axes) > 2 or not named <= set(self.mesh.axis_names):
             raise UsageError(f"{self.spec} must split [rows, sequence] over the mesh's axes {self.mesh.axis_names}.")
@@ -96,13 +96,6 @@ class OnMesh(Placement):
         with jax.set_mesh(line):
             gathered = jax.jit(lambda array: array, out_shardings=NamedSharding(line, PartitionSpec()))(spread)
         return np.asarray(gathered.addressable_data(0))
-
-
-def _axis_names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
-    """Returns the mesh axes in one entry of a PartitionSpec."""
-    if entry is None:
-        return ()
-    return (entry,) if isinstance(entry, str) else tuple(entry)
 
 
 def _rebuilt(platform: str, ids: Array, names: tuple[str, ...], types: Any, spec: PartitionSpec) -> OnMesh:

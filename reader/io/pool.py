@@ -8,7 +8,7 @@ from functools import lru_cache
 from reader.io.concurrency import KeyedLocks, Threads, with_retries
 from reader.io.remote.rows import RemoteRows
 from reader.ordering.schedule import Schedule
-from reader.settings import ReadLimits, Settings
+from reader.settings import Settings
 from reader.sources import RowAddress, Source
 from shard_format import DatasetError
 from shard_format.errors import MissingFile
@@ -18,8 +18,13 @@ from shard_format.io.native_calls import native_call
 class ShardPool:
     def __init__(self, settings: Settings) -> None:
         remote = [source for source in settings.sources.values() if source.is_remote]
-        self._local = _LocalRows(settings.limits)
-        self._remote = RemoteRows(remote, settings.order, settings.limits) if remote else None
+        limits = self._limits = settings.limits
+        open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        by_default = 512 if open_files == resource.RLIM_INFINITY else min(512, open_files // 8)
+        self._open = lru_cache(maxsize=limits.max_open_shards or by_default)(Source.open_shard)
+        self._opening = KeyedLocks()
+        self._threads = Threads(limits.threads) if limits.threads else None  # they pay only on a network mount
+        self._remote = RemoteRows(remote, settings.order, limits) if remote else None
 
     def look_ahead(self, schedule: Schedule, sources: dict[str, Source], step: int) -> None:
         """Tells the pool that the steps from this one on are coming, and that no earlier one is."""
@@ -30,9 +35,9 @@ class ShardPool:
         """Returns the rows' records, in the order of the addresses."""
         try:
             if self._remote is None:
-                return self._local.read(addresses)
+                return self._read_local(addresses)
             remote = iter(self._remote.read([address for address in addresses if address[0].is_remote]))
-            local = iter(self._local.read([address for address in addresses if not address[0].is_remote]))
+            local = iter(self._read_local([address for address in addresses if not address[0].is_remote]))
             return [next(remote if source.is_remote else local) for source, _, _ in addresses]
         except MissingFile:
             for source in {source for source, _, _ in addresses}:
@@ -44,31 +49,19 @@ class ShardPool:
             raise
 
     def close(self) -> None:
-        self._local.close()
+        if self._threads:
+            self._threads.close()
+        self._open.cache_clear()
         if self._remote:
             self._remote.close()
 
-
-class _LocalRows:
-    """Opens shards on first use, and closes the one that was used longest ago."""
-
-    def __init__(self, limits: ReadLimits) -> None:
-        self._limits = limits
-        self._open = lru_cache(maxsize=limits.max_open_shards or _default_open_shards())(Source.open_shard)
-        self._opening = KeyedLocks()
-        self._threads = Threads(limits.threads) if limits.threads else None  # they pay only on a network mount
-
-    def read(self, addresses: Sequence[RowAddress]) -> list[bytes]:
+    def _read_local(self, addresses: Sequence[RowAddress]) -> list[bytes]:
+        """Opens shards on first use, and closes the one that was used longest ago."""
         if self._threads is None:
             opened = self._open
             return [opened(source, shard).read(row) for source, shard, row in addresses]
         futures = [self._threads.submit(self._read_with_retries, *address) for address in addresses]
         return [self._result(future, address) for future, address in zip(futures, addresses, strict=True)]
-
-    def close(self) -> None:
-        if self._threads:
-            self._threads.close()
-        self._open.cache_clear()
 
     def _result(self, future: Future[bytes], address: RowAddress) -> bytes:
         try:
@@ -89,9 +82,3 @@ class _LocalRows:
                 raise
         # The fault may lie in the open reader, so each later attempt opens the file anew.
         return with_retries(self._limits.attempts - 1, lambda: source.open_shard(shard).read(row))
-
-
-def _default_open_shards() -> int:
-    """Returns 512, or an eighth of the process's limit on open files if that is less."""
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return 512 if limit == resource.RLIM_INFINITY else min(512, limit // 8)

@@ -10,7 +10,7 @@ from jax.sharding import Mesh, PartitionSpec
 from reader.arguments import is_run_file
 from reader.batches.assembly import has_targets
 from reader.builder import GrainPipelineBuilder, mixture_of, shuffled_and_repeated
-from reader.io.remote.working_sets import is_large, window_for
+from reader.io.remote.rows import is_large, window_for
 from reader.iterator import BatchDataset
 from reader.maxtext.refusals import refuse_another_order, refuse_conflicts
 from reader.run_file import RunFile
@@ -114,8 +114,7 @@ class Datasets:
             builder = builder.shift()
         if has_targets(self._layout) and not getattr(self._config, "reset_attention_mask", True):
             builder = builder.merge_segments()
-        dataset: BatchDataset = builder.fill_to(loaded).to_mesh(self._mesh, PartitionSpec(names)).build()
-        return dataset
+        return builder.fill_to(loaded).to_mesh(self._mesh, PartitionSpec(names)).build()
 
     def _check(self, files: str) -> None:
         config, layout = self._config, self._layout

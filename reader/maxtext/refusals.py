@@ -75,7 +75,7 @@ def _with_the_task(config: Any, source: Source) -> Iterator[str]:
 
 
 def _with_the_recipe(config: Any, source: Source) -> Iterator[str]:
-    manifest, kind = source.snapshot_on_disk().manifest, source.layout.row_kind
+    manifest, kind = source.manifest, source.layout.row_kind
     most_segments = 1 if not source.is_packed else manifest.row_setting("max_segments_per_seq") or source.layout.length
     if most_segments > 1 and not getattr(config, "packing", True):
         yield "has several examples in a row. Set packing=true, or prepare it with --packing none."

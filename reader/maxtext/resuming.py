@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import jax
 
 from reader.maxtext.iterators import TrainingIterator
-from reader.ordering.schedule import Schedule
 from reader.ordering.state import parse_state
 from shard_format import UsageError
 from shard_format.io import storage
@@ -119,13 +118,10 @@ def _state_in_another_run(checkpoint: str, step: int) -> dict[str, Any] | None:
 
 def _go_on_from(iterator: TrainingIterator, state: dict[str, Any], checkpoint: str) -> None:
     """A new run may take another run's model to other data, or to another order. Then it has read none of that."""
-    if state and _is_the_same_order(parse_state(state)[0], parse_state(iterator.batches.get_state())[0]):
-        iterator.restore(state)
-    else:
-        message = f"{checkpoint} was trained on other data, or in another order. Reading starts at row 0."
-        warnings.warn(message, stacklevel=2)
-
-
-def _is_the_same_order(theirs: Schedule, ours: Schedule) -> bool:
-    has_the_same_seed = theirs.order.seed == ours.order.seed
-    return has_the_same_seed and not theirs.phases[-1].cursors.keys().isdisjoint(ours.phases[-1].cursors)
+    if state:
+        theirs, ours = parse_state(state)[0], parse_state(iterator.batches.get_state())[0]
+        if theirs.order.seed == ours.order.seed and theirs.phases[-1].cursors.keys() & ours.phases[-1].cursors.keys():
+            iterator.restore(state)
+            return
+    message = f"{checkpoint} was trained on other data, or in another order. Reading starts at row 0."
+    warnings.warn(message, stacklevel=2)

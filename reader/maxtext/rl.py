@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from reader.batches.sampling import PROMPTS
+from reader.batches.assembly import PROMPTS
 from reader.builder import GrainPipelineBuilder
 from reader.iterator import BatchIterator
 from reader.maxtext.datasets import DataFiles
@@ -52,7 +52,8 @@ class Prompts:
         for batch in batches:
             for row in np.flatnonzero(batch["prompt_mask"].any(axis=1)).tolist():
                 example = {column.name: _as_given(batch[column.name][row]) for column in columns}
-                example[ANSWER] = _accepted_answers(batch[ANSWER][row])
+                accepted = batch[ANSWER][row] if isinstance(batch[ANSWER][row], list) else [batch[ANSWER][row]]
+                example[ANSWER] = json.dumps([str(each) for each in accepted if each is not None])
                 yield example | {PROMPTS: batch[QUESTION if self.is_unrendered else PROMPTS][row]}
 
 
@@ -80,8 +81,7 @@ def prepare_datasets(config: Any, tokenizer: Any) -> tuple[Prompts, Prompts | No
 
 
 def _reader(builder: GrainPipelineBuilder, size: int) -> BatchIterator:
-    batches: BatchIterator = iter(builder.batch(size, drop_remainder=False).build())
-    return batches
+    return iter(builder.batch(size, drop_remainder=False).build())
 
 
 def _first_state(present: dict[str, Any], config: Any) -> dict[str, Any]:
@@ -118,11 +118,6 @@ def _checked(builder: GrainPipelineBuilder, config: Any, tokenizer: Any) -> Grai
     if tokenizer.encode(first[PROMPTS][0], add_special_tokens=False) != stored_ids:
         warnings.warn(f"The model's tokenizer gives other ids than {name} has. Is it the same one?", stacklevel=3)
     return builder
-
-
-def _accepted_answers(answer: Any) -> str:
-    answers = answer if isinstance(answer, list) else [answer]
-    return json.dumps([str(each) for each in answers if each is not None])
 
 
 def _as_given(value: Any) -> Any:

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 from reader.ordering.cursor import Cursor
 from reader.ordering.order import EpochPart
-from reader.ordering.phase import Phase
-from reader.ordering.schedule import Schedule
+from reader.ordering.schedule import Phase, Schedule
 from reader.settings import Ending
 from reader.sources import Source
 

@@ -18,18 +18,14 @@ _ONE = 1 << SHARE_BITS
 _NEVER = 1 << 62
 
 
-def interleave(shares: Sequence[int], start: int, count: int) -> Iterator[tuple[int, int, Array]]:
-    """Divides the rows `start` to `start + count` of a mixture among its sources.
+def interleave(shares: Sequence[int], start: int, slots: Array, first: int = 0) -> Iterator[tuple[int, int, Array]]:
+    """Divides a mixture's rows from `start` on, one for each slot, among its sources, which count from `first`.
 
-    Yields each source's number, how many rows it gave before `start`, and which of these rows are its own. With
-    shares of `[2, 1]`, rows 3 to 6 give `(0, 2, [0, 2])` and `(1, 1, [1])`.
+    Yields each source's number, how many rows it gave before `start`, and which of the slots are its own. With
+    shares of `[2, 1]`, rows 3 to 6 in the slots `[0, 1, 2]` give `(0, 2, [0, 2])` and `(1, 1, [1])`.
     """
-    return _halve(shares, 0, start, np.arange(count))
-
-
-def _halve(shares: Sequence[int], first_source: int, start: int, slots: Array) -> Iterator[tuple[int, int, Array]]:
     if len(shares) == 1:
-        yield first_source, start, slots
+        yield first, start, slots
         return
     half = len(shares) // 2
     # In fixed point. `start` may be huge, so its product stays a Python int, and numpy gets only the remainder.
@@ -37,8 +33,8 @@ def _halve(shares: Sequence[int], first_source: int, start: int, slots: Array) -
     left_before, remainder = divmod(start * left_share + _ONE // 2, _ONE)
     left_so_far = (remainder + np.arange(len(slots) + 1) * left_share) >> SHARE_BITS
     goes_left = left_so_far[1:] != left_so_far[:-1]
-    yield from _halve(shares[:half], first_source, left_before, slots[goes_left])
-    yield from _halve(shares[half:], first_source + half, start - left_before, slots[~goes_left])
+    yield from interleave(shares[:half], left_before, slots[goes_left], first)
+    yield from interleave(shares[half:], start - left_before, slots[~goes_left], first + half)
 
 
 def counts_before(shares: Sequence[int], start: int) -> list[int]:
@@ -65,15 +61,14 @@ class Stretch:
     def given_before(self, row: int) -> dict[str, int]:
         """Returns how many rows each source gives before this row of the mixture."""
         shares = list(self.shares.values())
-        counts = zip(
-            self.shares, counts_before(shares, self.place(row)), counts_before(shares, self.offset), strict=True
-        )
+        so_far, at_start = counts_before(shares, self.place(row)), counts_before(shares, self.offset)
+        counts = zip(self.shares, so_far, at_start, strict=True)
         return self.given | {source: self.given[source] + now - earlier for source, now, earlier in counts}
 
     def slots(self, row: int, count: int) -> Iterator[tuple[str, Array]]:
         """Yields each source, and which of these rows are its own."""
         sources = list(self.shares)
-        for number, _, slots in interleave(list(self.shares.values()), self.place(row), count):
+        for number, _, slots in interleave(list(self.shares.values()), self.place(row), np.arange(count)):
             yield sources[number], slots
 
     def place(self, row: int) -> int:

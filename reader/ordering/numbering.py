@@ -56,8 +56,7 @@ class Numbering:
 
     def stored_rows(self, numbers: Array) -> Array:
         ranges = np.searchsorted(self._bounds, numbers, side="right") - 1
-        rows: Array = self._edges[::2][ranges] + numbers - self._bounds[ranges]
-        return rows
+        return self._edges[::2][ranges] + numbers - self._bounds[ranges]
 
     def number_of(self, row: int) -> int | None:
         starts, stops = self._edges[::2], self._edges[1::2]

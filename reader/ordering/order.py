@@ -117,8 +117,7 @@ class _WindowShuffle(Order):
             low, high = window_bounds[window : window + 2].tolist()
             in_line[is_inside] = low + permute(positions[is_inside] - low, high - low, f"{self._key(part)}/{window}")
         shards = np.searchsorted(shard_bounds, in_line, side="right") - 1
-        rows: Array = first_rows[shards] + in_line - shard_bounds[shards]
-        return rows
+        return first_rows[shards] + in_line - shard_bounds[shards]
 
     def position_of(self, part: EpochPart, row: int) -> int:
         first_rows, shard_bounds, window_bounds = self._lined_up(part)

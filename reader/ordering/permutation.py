@@ -52,8 +52,7 @@ def _network(values: Array, sides: tuple[np.uint64, np.uint64], round_keys: Arra
     for row_key, column_key in round_keys.reshape(-1, 2):
         row = (row + _mix(column + row_key)) % height
         column = (column + _mix(row + column_key)) % width
-    result: Array = row * width + column
-    return result
+    return row * width + column
 
 
 def _mix(values: Array) -> Array:

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 from reader.ordering.cursor import Cursor
 from reader.ordering.order import Order
 from reader.ordering.permutation import ORDER_VERSION
-from reader.ordering.phase import Phase, Steering
-from reader.ordering.schedule import Schedule
+from reader.ordering.schedule import Phase, Schedule, Steering
 from reader.settings import Settings
 from reader.sources import Source
 from shard_format import UsageError

@@ -259,8 +259,7 @@ class Loader(DataLoader):
 
     def __iter__(self) -> Iterator[Any]:
         self.dataset._rewind_after_the_end()
-        batches: Iterator[Any] = self.dataset._counted(self._from_workers) if self.num_workers else super().__iter__()
-        return batches
+        return self.dataset._counted(self._from_workers) if self.num_workers else super().__iter__()
 
     def state_dict(self) -> dict[str, Any]:
         return cast(TorchDataset, self.dataset).state_dict()

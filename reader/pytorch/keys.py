@@ -34,7 +34,7 @@ class ToTorch(HostSlice):
     """A rank's slice of each batch. `TorchDataset` gives it its keys."""
 
     padding_free: bool
-    rank: int | None = None  # these two as they were given: see `ranks.py`
+    rank: int | None = None  # these two as they were given: see `_in_world` in `dataset.py`
     world_size: int | None = None
     is_trimmed: bool = False  # for a trainer, which needs no fixed shapes: no empty rows, and a mask where one is safe
 
@@ -122,7 +122,7 @@ def _pairs(prompt_ids: Array, prompt_mask: Array, others: Batch, layout: Layout,
 
 
 def _sizes(mask: Array) -> list[int]:
-    return list(mask.sum(axis=1, dtype=np.int32).tolist())
+    return mask.sum(axis=1, dtype=np.int32).tolist()
 
 
 def _boundaries(edges: Array, shape: tuple[int, ...]) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def test_any_stretch_of_the_interleave_continues_the_one_before_and_meets_the_sh
     rng = np.random.default_rng(0)
     for _ in range(30):
         shares, start = rng.integers(1, 1 << 30, rng.integers(1, 17)).tolist(), int(rng.integers(1 << 45))
-        first, second = (list(interleave(shares, at, 500)) for at in (start, start + 500))
+        first, second = (list(interleave(shares, at, np.arange(500))) for at in (start, start + 500))
         assert sorted(np.concatenate([slots for *_, slots in first]).tolist()) == list(range(500))
         assert [before + len(slots) for _, before, slots in first] == [before for _, before, _ in second]
         assert all(abs(len(slots) - 500 * shares[n] / sum(shares)) <= 4 for n, _, slots in first)

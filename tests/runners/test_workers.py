@@ -96,7 +96,7 @@ def test_a_job_in_a_users_program_ends_quietly(mill, caplog):
 def test_a_death_is_an_error_and_leaves_no_process(started, tmp_path, victim):
     def is_parent(process):
         with suppress(psutil.Error):
-            return "worker_main" in " ".join(process.cmdline())
+            return "worker_parent" in " ".join(process.cmdline())
 
     moments = {
         "a new parent": lambda family: any(map(is_parent, family)),

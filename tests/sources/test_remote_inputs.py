@@ -10,7 +10,7 @@ import pytest
 from array_record.python.array_record_module import ArrayRecordWriter
 
 from beam_jobs.sources.formats.tf_example import Example
-from beam_jobs.sources.io.remote_file import RemoteFile
+from beam_jobs.sources.io.streams import RemoteFile
 from shard_format import UsageError
 from shard_format.errors import StorageError
 from shard_format.io import storage

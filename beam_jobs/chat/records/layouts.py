@@ -1,6 +1,7 @@
 """The layouts in which a chat is recognised."""
 
 import re
+from dataclasses import dataclass
 from itertools import pairwise
 
 from beam_jobs.bad_records import Dropped
@@ -28,43 +29,43 @@ GROUND_TRUTHS = ("ground_truth", "reward_model.ground_truth")
 _REFERENCES = (*_COMPLETIONS, *GROUND_TRUTHS)  # of a prompt to sample from
 
 
+@dataclass
 class _Layouts:
     """Each public method reads the record in one layout, and returns None if it is in another."""
 
-    def __init__(self, record: TrackedRecord, shapes: ColumnSettings, needs_answer: bool) -> None:
-        self._record = record
-        self._shapes = shapes
-        self._needs_answer = needs_answer
+    record: TrackedRecord
+    shapes: ColumnSettings
+    needs_answer: bool
 
     def named_columns(self) -> Chat | None:
-        return self._from(*self._shapes.columns) if self._shapes.columns else None
+        return self._from(*self.shapes.columns) if self.shapes.columns else None
 
     def conversation(self) -> Chat | None:
         """OpenAI, Anthropic, ShareGPT, ms-swift, Axolotl and TRL. Its last answer may be in a column of its own."""
-        name = self._record.first(CONVERSATIONS)
+        name = self.record.first(CONVERSATIONS)
         return self._with_last_answer(self._from(name)) if name else None
 
     def gemini(self) -> Chat | None:
-        if self._shapes.has_templates or not holds_messages(self._record.peek("contents")):
+        if self.shapes.has_templates or not holds_messages(self.record.peek("contents")):
             return None
-        return messages_in(self._record, "contents")
+        return messages_in(self.record, "contents")
 
     def exchange(self) -> Chat | None:
         """Two columns that are known as a pair, or else any known prompt with any known completion."""
         for prompt, completion in _EXCHANGES:
-            if self._record.peek(prompt) is not None and self._record.peek(completion) is not None:
+            if self.record.peek(prompt) is not None and self.record.peek(completion) is not None:
                 return self._from(prompt, self._solution_or(completion))
-        asked, answer = self._record.first(PROMPTS), self._answer_column(_COMPLETIONS)
+        asked, answer = self.record.first(PROMPTS), self._answer_column(_COMPLETIONS)
         return self._from(asked, self._solution_or(answer)) if asked and answer else None
 
     def trajectory(self) -> Chat | None:
         """An agent's run, or a request to the Responses API and what it gave."""
-        record, shapes = self._record, self._shapes
+        record, shapes = self.record, self.shapes
         turns = next((name for name in _RUNS if _holds_turns(record.peek(name))), None)
         name = turns or record.first((f"{REQUEST}.input",))
         if name is None or shapes.has_templates:
             return None
-        if not self._needs_answer and record.first(PROMPTS) not in (None, name):
+        if not self.needs_answer and record.first(PROMPTS) not in (None, name):
             return None
         chat = messages_in(record, name) if turns else shapes.prompt(record, (name,))
         if record.first((_ROLLOUT,)):
@@ -73,46 +74,46 @@ class _Layouts:
 
     def calls(self) -> Chat | None:
         """xLAM, whose `answers` are calls of its `tools`."""
-        record = self._record
+        record = self.record
         prompt = record.first(PROMPTS)
-        if not self._needs_answer or not prompt or not record.first(("tools",)) or record.peek("answers") is None:
+        if not self.needs_answer or not prompt or not record.first(("tools",)) or record.peek("answers") is None:
             return None
         calls = read_calls(record.require("answers"), record)
         answer = {"role": ASSISTANT, "content": ""} | ({"tool_calls": calls} if calls else {})
-        return followed_by(self._shapes.prompt(record, (prompt,)), Chat([answer]))
+        return followed_by(self.shapes.prompt(record, (prompt,)), Chat([answer]))
 
     def empty_chat(self) -> Chat | None:
-        name = first_present(self._record.columns, CONVERSATIONS)
+        name = first_present(self.record.columns, CONVERSATIONS)
         return self._from(name) if name else None
 
     def prompt_alone(self) -> Chat | None:
-        name = None if self._needs_answer else first_present(self._record.columns, PROMPTS)
+        name = None if self.needs_answer else first_present(self.record.columns, PROMPTS)
         return self._from(name) if name else None
 
     def template(self) -> Chat | None:
-        if not self._shapes.prompt_template:
+        if not self.shapes.prompt_template:
             return None
-        return self._from("", first_present(self._record.columns, _COMPLETIONS) or "")
+        return self._from("", first_present(self.record.columns, _COMPLETIONS) or "")
 
     def _from(self, *names: str) -> Chat:
-        return self._shapes.chat(self._record, names, needs_answer=self._needs_answer)
+        return self.shapes.chat(self.record, names, needs_answer=self.needs_answer)
 
     def _with_last_answer(self, chat: Chat) -> Chat:
-        last = None if chat.is_answered or self._shapes.has_templates else self._answer_column(_LAST_TURNS)
-        return followed_by(chat, self._shapes.completion(self._record, last)) if last else chat
+        last = None if chat.is_answered or self.shapes.has_templates else self._answer_column(_LAST_TURNS)
+        return followed_by(chat, self.shapes.completion(self.record, last)) if last else chat
 
     def _answer_column(self, completions: tuple[str, ...]) -> str | None:
         """Returns the first column that holds text, a number or messages, and not a list of accepted answers."""
-        for name in completions if self._needs_answer else _REFERENCES:
-            value = self._record.peek(name)
+        for name in completions if self.needs_answer else _REFERENCES:
+            value = self.record.peek(name)
             if starts_with_a_message(value) or (type(value) in (str, int, float) and value != ""):
                 return name
         return None
 
     def _solution_or(self, name: str) -> str:
         """Sets of problems have the result in `answer`, and the way to it in `solution`, perhaps spelled otherwise."""
-        record, shapes = self._record, self._shapes
-        solution = record.peek("solution") if name == "answer" and self._needs_answer and not record.as_by_0_2 else None
+        record, shapes = self.record, self.shapes
+        solution = record.peek("solution") if name == "answer" and self.needs_answer and not record.as_by_0_2 else None
         if not isinstance(solution, str) or shapes.completion_template or shapes.reasoning_separator:
             return name
         answer = str(record.peek(name)).strip()

@@ -72,7 +72,8 @@ def _openai(record: TrackedRecord, shapes: ColumnSettings) -> Sides | None:
 def _gemini(record: TrackedRecord, shapes: ColumnSettings) -> Sides | None:
     if record.peek("contents") is None or not isinstance(record.peek("completions"), list):
         return None
-    by_score = {each.get("score"): each.get("completion") for each in record.require("completions") if _is_scored(each)}
+    objects = [each for each in record.require("completions") if isinstance(each, dict)]
+    by_score = {each["score"]: each.get("completion") for each in objects if isinstance(each.get("score"), int | float)}
     if by_score.keys() != {0, 1} or len(record.peek("completions")) != 2:
         raise BadRecord(Rejection.NOT_A_PAIR, "`completions` needs one `score` of 1 and one of 0")
     prompt = messages_in(record, "contents")
@@ -164,10 +165,6 @@ def _with_unrepeated_prompt(record: TrackedRecord, name: str, chats: Sides) -> S
 
 def _words(messages: list[Message]) -> list[tuple[Any, ...]]:
     return [(message["role"], message["content"].strip(), message.get("tool_calls")) for message in messages]
-
-
-def _is_scored(item: Any) -> bool:
-    return isinstance(item, dict) and isinstance(item.get("score"), int | float)
 
 
 def _shared_messages(first: list[Message], second: list[Message]) -> int:

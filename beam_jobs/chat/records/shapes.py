@@ -43,8 +43,12 @@ class ColumnSettings:
 
     def chat(self, record: TrackedRecord, names: tuple[str, ...], *, needs_answer: bool) -> Chat:
         """Reads the columns as --columns names them. Without `needs_answer`, a prompt alone will do."""
-        if len(names) == 1 and not self.has_templates:
-            return self._one_column(record, names[0], needs_answer)
+        if len(names) == 1 and not self.has_templates and needs_answer:  # only a list of messages can hold both
+            value = record.require(names[0])
+            if isinstance(value, str) and not value.lstrip().startswith("["):
+                remedy = "To train on whole texts, use --task pretrain"
+                raise BadRecord(Rejection.NOT_MESSAGES, f"`{names[0]}` is text", remedy)
+            return Chat(read_messages(value, names[0], record))
         completion_name = names[-1] if len(names) > 1 else ""
         chat = self.prompt(record, names[:-1] or names)
         if needs_answer or completion_name or self.completion_template:
@@ -84,15 +88,6 @@ class ColumnSettings:
         if template:
             return _one_turn(ASSISTANT, _fill(template, record, reasoning=reasoning, answer=answer))
         return Chat([{"role": ASSISTANT, "content": answer, REASONING: reasoning}])
-
-    def _one_column(self, record: TrackedRecord, name: str, needs_answer: bool) -> Chat:
-        """Reads a lone column. It can hold an answer only if it is a list of messages."""
-        if not needs_answer:
-            return self.prompt(record, (name,))
-        value = record.require(name)
-        if isinstance(value, str) and not value.lstrip().startswith("["):
-            raise BadRecord(Rejection.NOT_MESSAGES, f"`{name}` is text", "To train on whole texts, use --task pretrain")
-        return Chat(read_messages(value, name, record))
 
 
 def followed_by(prompt: Chat, completion: Chat) -> Chat:

@@ -19,7 +19,8 @@ class TrackedRecord:
 
     def __init__(self, record: Record, *, as_by_0_2: bool = False) -> None:
         self.as_by_0_2 = as_by_0_2
-        self.columns = {name: "" if _is_nan(value) else value for name, value in record.items()}  # pandas' empty cell
+        # pandas writes NaN for an empty cell.
+        self.columns = {name: "" if isinstance(cell, float) and cell != cell else cell for name, cell in record.items()}
         self.layout = ""
         self.notes: set[Note] = set()
         self._taken: dict[str, None] = {}
@@ -79,7 +80,3 @@ class TrackedRecord:
 def _that_may_be_among(keys: tuple[Any, ...], names: tuple[str, ...]) -> list[str]:
     plain = {str(key).strip().casefold() for key in keys}
     return [name for name in names if not plain.isdisjoint((name.casefold(), name.partition(".")[0].casefold()))]
-
-
-def _is_nan(value: Any) -> bool:
-    return isinstance(value, float) and value != value

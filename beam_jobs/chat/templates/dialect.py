@@ -44,13 +44,6 @@ class Dialect:
     tags_results: bool = False  # it writes <tool_response> itself
     own_tool_keys: tuple[str, ...] = ()  # those under which it shows a message's own tools
 
-    def parse_arguments(self, message: Message) -> Message:
-        """Returns the message with its calls' arguments as objects, if they must be.
-
-        This comes before markers are hidden, as JSON's escapes can spell a marker.
-        """
-        return with_parsed_arguments(message) if self.arguments is ArgumentForm.OBJECT else message
-
     def rewritten(self, message: Message, *, inlines_reasoning: bool) -> Message:
         """Returns the message itself, or what it must become for the template to show all of it, once."""
         content = message["content"]

@@ -10,7 +10,13 @@ from typing import Any
 from beam_jobs.bad_records import BadRecord
 from beam_jobs.chat.messages import ASSISTANT, LOSS_KEYS, OWN_TOOL_KEYS, REASONING, SETTING_ROLES, Chat, Message
 from beam_jobs.chat.records.tracked_record import is_empty
-from beam_jobs.chat.templates.dialect import Dialect, learn_dialect, with_inline_reasoning
+from beam_jobs.chat.templates.dialect import (
+    ArgumentForm,
+    Dialect,
+    learn_dialect,
+    with_inline_reasoning,
+    with_parsed_arguments,
+)
 from beam_jobs.chat.templates.left_out import find_left_out
 from beam_jobs.chat.templates.markers import Markers
 from beam_jobs.chat.templates.probes import DOCUMENTS, EXCHANGE, Prober
@@ -63,10 +69,7 @@ class ChatFormatter:
         self._template = cache(self._load)
         self._learned = lru_cache(maxsize=256)(self._learn)
         self._names = [name for name in (CHAT_TEMPLATE, TOOL_TEMPLATE) if saved.template(name)]
-
-    @property
-    def has_template(self) -> bool:
-        return CHAT_TEMPLATE in self._names
+        self.has_template = CHAT_TEMPLATE in self._names
 
     def check(self, first: Chat | None, remarks: Tally) -> None:
         """Refuses a template that serves no chat, and notes what it will not use or the tokenizer lacks."""
@@ -145,7 +148,9 @@ class ChatFormatter:
             if tools and any(key in each for key in dialect.own_tool_keys for each in given):
                 tools = None
         is_rewritten = given != chat.messages or bool(chat.tools and not tools)
-        messages = [self._markers.protect_message(dialect.parse_arguments(each)) for each in given]
+        if dialect.arguments is ArgumentForm.OBJECT:  # before markers are hidden, as JSON's escapes can spell one
+            given = list(map(with_parsed_arguments, given))
+        messages = [self._markers.protect_message(each) for each in given]
 
         def render(messages: list[Message]) -> Render:
             adapted = dialect.adapt_messages(messages)

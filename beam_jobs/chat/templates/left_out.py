@@ -29,7 +29,8 @@ def find_left_out(
         content = message["content"]
         if message["role"] == ASSISTANT:
             inline, _, content = content.rpartition(END_THINK)
-            if _lacks_reasoning(message, inline, own_text):
+            thoughts = (message.get(REASONING, ""), inline.rpartition(THINK)[2])
+            if any(thought.strip() not in own_text for thought in thoughts):
                 left_out[number] = LeftOut.REASONING
             if "tool_calls" in message and _lacks_a_call(message, own_text):
                 left_out[number] = LeftOut.TOOL_CALL
@@ -38,15 +39,7 @@ def find_left_out(
             own_text = whole.text_before_messages()
         if content.strip() not in own_text:
             out_of_place.add(number)
-    if out_of_place:
-        return _follow_tags(messages, out_of_place, render) | left_out
-    return left_out
-
-
-def _lacks_reasoning(message: Message, inline: str, text: str) -> bool:
-    """Returns whether the text lacks the message's reasoning, be it in its own key or inline after `<think>`."""
-    thoughts = (message.get(REASONING, ""), inline.rpartition(THINK)[2])
-    return any(thought.strip() not in text for thought in thoughts)
+    return _follow_tags(messages, out_of_place, render) | left_out if out_of_place else left_out
 
 
 def _lacks_a_call(message: Message, text: str) -> bool:

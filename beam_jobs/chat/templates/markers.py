@@ -69,8 +69,7 @@ class Markers:
         is_only_role_and_content = len(message) == 2
         if is_only_role_and_content and not pattern.search(message["content"]):  # nearly always
             return message
-        protected: Message = self.protect(message, pattern)
-        return protected
+        return self.protect(message, pattern)
 
     def protect(self, value: Any, pattern: re.Pattern[str] | None = None) -> Any:
         """Hides the special tokens, or what `pattern` matches, in every string of a JSON value."""

@@ -5,6 +5,7 @@ the whole chat gives each message's place. No text is searched for, and no prefi
 """
 
 import datetime
+import json
 import re
 from dataclasses import dataclass
 from itertools import accumulate, count, pairwise
@@ -12,11 +13,13 @@ from typing import Any
 
 import jinja2
 from jinja2 import nodes
+from jinja2.runtime import LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from beam_jobs.bad_records import BadRecord
 from beam_jobs.chat.messages import ASSISTANT, Message
-from beam_jobs.chat.templates.sandbox import Sandbox
 from shard_format import UsageError
 from shard_format.reasons import Rejection
 
@@ -25,6 +28,12 @@ _TRACER = "tokenmill_tracer"
 _OURS = {"messages", "tools", "add_generation_prompt"}  # the variables that no user can set
 _REMEDY = "Mend the record, or give another --chat-template"
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_HARMLESS = {
+    LoopContext: {"first", "last", "index", "index0", "length"},
+    str: {"strip", "lstrip", "rstrip", "split", "startswith", "endswith"},
+    dict: {"get", "items"},
+}
 
 
 def no_span(why: str) -> BadRecord:
@@ -37,7 +46,6 @@ class Render:
     runs: list[list[Span]]  # for each message, the stretches of text that were written while it was current
 
     def text_of(self, number: int) -> str:
-        """Returns all that was written for one message."""
         return "".join([self.text[start:stop] for start, stop in self.runs[number]])
 
     def text_before_messages(self) -> str:
@@ -55,7 +63,7 @@ class Template:
 
     def __init__(self, source: str, variables: dict[str, Any], today: datetime.date) -> None:
         self.source = source
-        environment = Sandbox(today)
+        environment = _Sandbox(today)
         environment.filters.update(visit=_Tracer.visit, claim=_Tracer.claim)
         without_generation_tags = _GENERATION_TAG.sub(r"\1with\2", source)  # `with` is a block that does nothing
         try:
@@ -166,3 +174,59 @@ def _report(event: str, loop: int, target: nodes.Node | None) -> nodes.Node:
     item = nodes.Name(target.name, "load") if isinstance(target, nodes.Name) else nodes.Const(None)
     call = nodes.Filter(nodes.Name(_TRACER, "load"), event, [nodes.Const(loop), item], [], None, None)
     return nodes.ExprStmt(call).set_lineno(1)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """The environment that templates run in, with the filters and globals that transformers gives."""
+
+    def __init__(self, today: datetime.date) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        self.filters.update(tojson=_to_json)
+        self.globals.update(raise_exception=_raise, strftime_now=today.strftime, documents=None)
+        self.globals.update(dict=_DictMaker(), namespace=_Namespace)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Answers the common, harmless lookups at once. The sandbox's checks cost more than the rest of a render."""
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if kind is _Namespace and not attribute.startswith("_") and hasattr(obj, attribute):
+            return getattr(obj, attribute)
+        if attribute in _HARMLESS.get(kind, ()):
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+
+class _DictMaker:
+    """Stands for `dict`. With the class itself, a template could change its input by `dict.update(message, ...)`."""
+
+    def __call__(self, /, *arguments: Any, **items: Any) -> dict[Any, Any]:
+        return dict(*arguments, **items)
+
+    def fromkeys(self, keys: Any, value: Any = None) -> dict[Any, Any]:
+        return dict.fromkeys(keys, value)
+
+
+class _Namespace(Namespace):
+    """Refuses a private name. Jinja and Python call some of those, such as `__html__`, outside the sandbox."""
+
+    def __init__(self, /, *arguments: Any, **items: Any) -> None:
+        super().__init__()
+        for name, value in dict(*arguments, **items).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace cannot have the attribute {name!r}")
+        super().__setitem__(name, value)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Replaces Jinja's own filter, which escapes HTML and sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _raise(message: str) -> None:
+    raise jinja2.TemplateError(message)

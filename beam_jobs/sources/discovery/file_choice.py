@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from beam_jobs.settings.choices import ARCHIVES, Format
-from beam_jobs.sources.discovery import file_names, source_code
-from beam_jobs.sources.discovery.file_names import HELD_OUT, TRAIN, SplitName, format_of, split_name, split_of
+from beam_jobs.sources.discovery import file_names
+from beam_jobs.sources.discovery.file_names import HELD_OUT, TRAIN, SplitName, format_of, is_program, split_of
 from shard_format import UsageError
 from shard_format.rows.kinds import Task
 from shard_format.snapshot import Snapshot
@@ -18,6 +18,21 @@ from shard_format.tally import Group, Tally
 ALL_SPLITS = "all"
 _NUMBER = re.compile(r"[-_.]?\d+")
 SPLIT_OF_0_2 = "as 0.2 chose"  # among an archive's members, to read its records again under the same numbers
+# These are documents in a project, but do not make one: a folder of web pages is no source code.
+_BESIDE_PROGRAMS = re.compile(
+    r".*\.(md|rst|adoc|tex|html?|s?css|less|sql|proto|graphql|ya?ml|toml|cfg|ini|cmake|mk|bzl|gradle|jinja2?|j2)"
+    r"|(.*/)?(makefile|dockerfile|cmakelists\.txt)",
+    re.DOTALL,
+)
+_NOT_ITS_OWN = re.compile(r"(.*/)?(node_modules|site-packages)/.*|.*\.min\.(js|css)|(.*/)?pnpm-lock\.yaml", re.DOTALL)
+_NO_CORPUS = re.compile(  # what a project has, and nobody would train on
+    r"(.*/)?((tests|testdata|fixtures|__tests__)/.*|(package(-lock)?|composer|[tj]sconfig[\w.]*)\.json)"
+    r"|.*\.(so[\d.]*|dll|exe|jar|wasm|[ot]tf|woff2?|ico|pdf|mp[34]|map)",
+    re.DOTALL,
+)
+_SMALLEST_UNKNOWN_DATA = 4096
+_FEW_SCRIPTS, _MANY_SCRIPTS = 3, 10
+_MARKUP_FOR_EACH_PROGRAM = 10  # with more, it is a manual
 
 
 def chosen_as_by_0_2(piece: Piece) -> Piece:
@@ -32,8 +47,7 @@ def is_chosen_as_by_0_2(piece: Piece) -> bool:
 
 
 def split_given_for(archive: Piece) -> str | None:
-    split: str | None = json.loads(archive.settings or "{}").get("split")
-    return split
+    return json.loads(archive.settings or "{}").get("split")
 
 
 def refuse_unclear_splits(remarks: Tally, held: Iterable[str] = ()) -> None:
@@ -65,12 +79,12 @@ class FileChoice:
 
         A folder of which the dataset at `output` holds a file stays what it was then, however it has grown.
         """
-        if self.format or not task.row_kind.holds_documents or not any(map(source_code.is_program, names)):
+        if self.format or not task.row_kind.holds_documents or not any(map(is_program, names)):
             return self
         existing = Snapshot.newest(output) if output else None
         pieces = (line.piece for line in existing.read_inputs()) if existing else ()
         held = next((piece for piece in pieces if piece.path.startswith(f"{self.folder}/")), None)
-        is_code = held.format == Format.CODE if held else source_code.is_a_project(self.folder, names, size_of)
+        is_code = held.format == Format.CODE if held else _is_a_project(self.folder, names, size_of)
         return replace(self, format=Format.CODE) if is_code else self
 
     def choose(self, names: list[str]) -> list[str]:
@@ -97,12 +111,12 @@ class FileChoice:
     def _without_side_files(self, names: list[str]) -> list[str]:
         """A README is a document only in a corpus of text, and at its top only among other markup."""
         if self.format is Format.CODE:
-            are_packed = sum(map(_is_archive, names)) > sum(map(source_code.is_program, names))
-            is_wanted = _is_archive if are_packed else source_code.is_document
+            are_packed = sum(map(_is_archive, names)) > sum(map(is_program, names))
+            is_wanted = _is_archive if are_packed else _is_document
             return self.without(names, lambda name: not is_wanted(name), Group.SIDE_FILE)
         if self.format is None:
             names = self.without(names, file_names.is_code_or_picture, Group.SIDE_FILE)
-            names = self.without(names, source_code.is_program, Group.SIDE_FILE)
+            names = self.without(names, is_program, Group.SIDE_FILE)
         metadata = {name.removesuffix(".npy") + ".csv.gz" for name in names if name.endswith(".npy")}  # as OLMo has
         names = self.without(names, metadata.__contains__, Group.SIDE_FILE)
         others = [name for name in names if not file_names.is_about_the_data(name)]
@@ -127,7 +141,7 @@ class FileChoice:
             return names
         if self.split not in (None, TRAIN, SPLIT_OF_0_2):
             return self._some(self.without(names, self._is_of_another_split, Group.OTHER_SPLIT), names)
-        named = {name: found for name in names if (found := split_name(self._telling_part(name)))}
+        named = {name: found for name in names if (found := file_names.split_name(self._telling_part(name)))}
         if self.split is None:
             return self._not_for_evaluation(names, named)
         if self.split == TRAIN:
@@ -197,8 +211,52 @@ def _surely_for_evaluation(named: dict[str, SplitName]) -> set[str]:
 
 
 def _is_code(name: str) -> bool:
-    return source_code.is_program(name) or name.endswith((".ipynb", ".sql", ".html", ".css"))
+    return is_program(name) or name.endswith((".ipynb", ".sql", ".html", ".css"))
 
 
 def _is_archive(name: str) -> bool:
     return format_of(name) in ARCHIVES
+
+
+def _is_document(name: str) -> bool:
+    """Returns whether a file of a project is one. Its data, pictures and copies of others' packages are not."""
+    return (is_program(name) or bool(_BESIDE_PROGRAMS.fullmatch(name.lower()))) and not _NOT_ITS_OWN.fullmatch(name)
+
+
+def _is_a_project(folder: str, names: list[str], size_of: Callable[[str], int]) -> bool:
+    """A project's programs outnumber and outweigh its data. Raises `UsageError` where that is not clear."""
+    names = [name for name in names if not file_names.is_bookkeeping(name) and not _NOT_ITS_OWN.fullmatch(name)]
+    programs = list(filter(is_program, names))
+    if len(programs) * _MARKUP_FOR_EACH_PROGRAM <= sum(map(file_names.is_markup, names)):
+        return False
+    stems = {name.rpartition(".")[0] for name in programs}  # `corpus.cs` beside `corpus.en` is Czech
+    data = [
+        name
+        for name in filter(_may_be_data, names)
+        if format_of(name) or name.rpartition(".")[0] in stems or size_of(name) >= _SMALLEST_UNKNOWN_DATA
+    ]
+    if not data:
+        return True
+    if len(programs) < _MANY_SCRIPTS and any(map(_is_surely_data, data)):
+        return False
+    outnumber, outweigh = len(programs) > len(data), sum(map(size_of, programs)) > sum(map(size_of, data))
+    are_few = len(programs) <= _FEW_SCRIPTS
+    is_doubtful = are_few or any(format_of(name) and split_of(name) == TRAIN for name in data)
+    if outnumber == outweigh and not (outnumber and is_doubtful):
+        return outnumber
+    if are_few and outnumber != outweigh:
+        return False
+    raise UsageError(
+        f"{folder} has source code, such as {programs[0]}, and data, such as {max(data, key=size_of)}. For the code, "
+        "give --format code. For the data, give a glob that names it, after unpacking any archive."
+    )
+
+
+def _may_be_data(name: str) -> bool:
+    is_known = _is_document(name) or file_names.is_code_or_picture(name) or file_names.is_about_the_data(name)
+    return not is_known and not _NO_CORPUS.fullmatch(name.lower())
+
+
+def _is_surely_data(name: str) -> bool:
+    """A project may have JSON and text of its own."""
+    return format_of(name) is not None and (not name.lower().endswith((".json", ".txt")) or split_of(name) is not None)

@@ -37,6 +37,11 @@ _ABOUT_THE_DATA = (
     r"|CITATION|CHANGES|CONTRIBUTING|DATASHEET|CHECKSUMS?|(MD5|SHA\d+)SUMS)(?i:\.(md|txt|rst))?"
 )
 _IN_CAPITALS, _IN_ANY_CASE = re.compile(_ABOUT_THE_DATA), re.compile(_ABOUT_THE_DATA, re.IGNORECASE)
+_PROGRAMS = re.compile(
+    r"py[ix]?|[cm]?[jt]s|[jt]sx|java|kts?|scala|groovy|clj[sc]?|[ch](pp|xx|\+\+)?|cc|hh|cuh?|cs|fsx?|vb|go|rs|zig|nim|d"
+    r"|rb|php|p[lm]|swift|mm?|dart|(ba|z)?sh|ps1|bat|lua|jl|r|hs|mli?|erl|exs?|elm|lisp|el|scm|rkt|lean|f(90|95)?|asm"
+    r"|s?v|vhdl?|sol|tf|vue|svelte"
+)
 _MARKUP = (".md", ".rst")
 _SCRIPTS_AND_NOTES = (".py", ".sh", ".ipynb", ".yaml", ".yml", ".toml", ".cff", ".bib")
 _PICTURES = (".png", ".jpg", ".jpeg", ".svg", ".gif")
@@ -75,6 +80,11 @@ def is_bookkeeping(name: str) -> bool:
 def is_about_the_data(name: str, *, among_text: bool = True) -> bool:
     """Returns whether a file is a README, a licence or the like. Among text, `notice.txt` may be a document."""
     return (_IN_CAPITALS if among_text else _IN_ANY_CASE).fullmatch(name.rpartition("/")[2]) is not None
+
+
+def is_program(name: str) -> bool:
+    stem, _, extension = name.rpartition("/")[2].lower().rpartition(".")
+    return bool(stem) and _PROGRAMS.fullmatch(extension) is not None
 
 
 def is_markup(name: str) -> bool:

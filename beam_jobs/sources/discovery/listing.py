@@ -1,26 +1,44 @@
-"""Turns a recipe's inputs into a sorted list of files."""
+"""Turns a recipe's inputs, which are paths, folders, globs or datasets' names, into a sorted list of data files."""
 
 import glob
 import json
-from dataclasses import replace
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.settings.choices import ARCHIVES, Format
 from beam_jobs.sources.discovery import catalogues
-from beam_jobs.sources.discovery.file_names import TRAIN, format_of, split_of
-from beam_jobs.sources.discovery.matching import InputFiles, is_remote_glob, matching_files
+from beam_jobs.sources.discovery.file_choice import ALL_SPLITS, FileChoice
+from beam_jobs.sources.discovery.file_names import TRAIN, format_of, is_program, split_of
 from beam_jobs.sources.formats import megatron, prepared, token_arrays
 from beam_jobs.sources.io import hub
-from beam_jobs.sources.io.versions import Stat, stat
+from beam_jobs.sources.io.versions import Stat, remote_stat, stat
 from shard_format import DataError, UsageError
 from shard_format.errors import StorageError, UnreadableError
 from shard_format.io import storage
+from shard_format.rows.kinds import Task
 from shard_format.tables.inputs import Piece
 from shard_format.tally import Group, Tally
 
 _FIRST_SNAPSHOT = "/snapshots/000001.json"
 _HEAD_BYTES = 16
+
+_Match = tuple[str, str, Stat, Format | None]  # a path, its name below the input's folder, its stat and its format
+
+
+@dataclass(frozen=True)
+class InputFiles(catalogues.Selection):
+    """Which files one input names."""
+
+    path: str
+    settings: str  # its own, which its pieces carry
+    given_split: str | None
+    output: str  # its files are never inputs
+    task: Task
 
 
 def input_files(recipe: BaseRecipe, remarks: Tally | None = None) -> list[Piece]:
@@ -90,7 +108,7 @@ def _files_of(inputs: InputFiles, remarks: Tally) -> list[Piece]:
 
 def _expand(pattern: str, inputs: InputFiles, remarks: Tally) -> list[Piece]:
     """Returns the files of one input: a tokenmill dataset, a dataset that lists its own files, or plain files."""
-    if is_remote_glob(pattern):
+    if _is_remote_glob(pattern):
         return _plain_files(pattern, inputs, remarks)
     if not catalogues.is_name(pattern) and prepared.is_dataset(storage.locate(pattern)):
         return prepared.pieces(storage.locate(pattern))
@@ -105,7 +123,7 @@ def _expand(pattern: str, inputs: InputFiles, remarks: Tally) -> list[Piece]:
 
 
 def _plain_files(pattern: str, inputs: InputFiles, remarks: Tally) -> list[Piece]:
-    matches = matching_files(_with_megatrons_suffix(storage.locate(pattern)), inputs, remarks)
+    matches = _matching_files(_with_megatrons_suffix(storage.locate(pattern)), inputs, remarks)
     files: list[Piece] = []
     archives = []  # the places of those that may hold any split
     unnamed = None  # reported last, as it may be a file of a dataset
@@ -144,20 +162,19 @@ def _piece(url: str, found: Stat, given_format: Format | None, inputs: InputFile
         url = megatron.tokens_of(url)
         found = stat(url)
     path = hub.without_revision(url)
-    address = url if url != path else None
     settings = inputs.settings
     if file_format in ARCHIVES and inputs.given_split:
         settings = json.dumps(json.loads(settings or "{}") | {"split": inputs.given_split}, sort_keys=True)
-    piece = Piece(
+    return Piece(
         path,
         file_format.value,
         found.size,
         found.version,
-        address=address,
+        address=url if url != path else None,
         changed_at=found.changed_at,
         settings=settings,
+        index_version=stat(megatron.index_of(url)).version if file_format is Format.MEGATRON else None,
     )
-    return megatron.with_index_version(piece) if file_format is Format.MEGATRON else piece
 
 
 def _is_from_llm_c(url: str, found: Stat) -> bool:
@@ -170,3 +187,81 @@ def _unknown_format(url: str) -> UsageError:
         f"The name of {url} does not tell its format. Give --format ({', '.join(Format)}), "
         "or a glob that leaves the file out."
     )
+
+
+def _is_remote_glob(pattern: str) -> bool:
+    """Returns whether a pattern is surely a glob, so that no requests are spent on asking what else it might be."""
+    return not storage.is_local(pattern) and "*" in pattern
+
+
+def _matching_files(pattern: str, inputs: InputFiles, remarks: Tally) -> Iterable[_Match]:
+    """Returns a file itself, or the data files in a folder or a glob."""
+    is_glob = _is_remote_glob(pattern)
+    if not is_glob and storage.is_file(pattern):
+        folder, _, name = pattern.rpartition("/")
+        if inputs.split not in ("train", ALL_SPLITS) and format_of(name, inputs.format) not in ARCHIVES:
+            FileChoice(folder, inputs.format, inputs.split, remarks).choose([name])  # refuses one of another split
+        its_format = format_of(name, inputs.format) or (Format.CODE if is_program(name) else None)
+        return [(pattern, name, stat(pattern), its_format)]
+    is_folder = not is_glob and not pattern.startswith("http") and storage.is_folder(pattern)
+    before_wildcards = re.split(r"[*?\[]", pattern)[0]
+    base = pattern if is_folder else before_wildcards.rpartition("/")[0]
+    if storage.is_local(pattern):
+        matches = [pattern] if is_folder else glob.glob(pattern, recursive=True)
+        return _data_among((path for match in matches for path in _walk(match)), stat, base, inputs, remarks)
+    listed = _remote_files(pattern, is_folder)
+    return _data_among(listed, lambda path: remote_stat(path, listed[path]), base, inputs, remarks)
+
+
+def _data_among(
+    paths: Iterable[str], stat_of: Callable[[str], Stat], base: str, inputs: InputFiles, remarks: Tally
+) -> Iterator[_Match]:
+    """Yields the files of the wanted split, by a dataset card if there is one and otherwise by their names."""
+    output = storage.locate(inputs.output)
+    names = [path.removeprefix(f"{base}/") for path in paths if not path.startswith(f"{output}/")]
+    choice = FileChoice(base, inputs.format, inputs.given_split, remarks)
+    choice = choice.with_code_if_a_project(names, lambda name: stat_of(f"{base}/{name}").size, inputs.task, output)
+    split = None if inputs.split == ALL_SPLITS else inputs.split
+    has_card = catalogues.CARD in names
+    by_card = None
+    if has_card:
+        by_card = catalogues.card_files(base, inputs.dataset_config, split, remarks)
+    elif storage.is_local(base) and storage.is_file(f"{base}/{catalogues.CARD}"):  # which a glob has left out
+        with suppress(UsageError):  # the glob may have chosen another split itself
+            by_card = catalogues.card_files(base, inputs.dataset_config, split, Tally())
+    if by_card and (has_card or any(map(by_card.pattern.match, names))):
+        names = choice.only_data(names)
+        names = choice.without(names, lambda name: not by_card.pattern.match(name), Group.OTHER_SPLIT)
+        if by_card.is_one_split:
+            choice = replace(choice, split=ALL_SPLITS)
+    elif inputs.dataset_config:
+        remarks.mark(Group.UNUSED_SETTING, "--dataset-config")
+    names = choice.choose(names)
+    catalogues.check_lake_tables([f"{base}/{name}" for name in names if name.endswith(".parquet")])
+    for name in names:
+        yield f"{base}/{name}", name, stat_of(f"{base}/{name}"), format_of(name, choice.format)
+
+
+def _walk(path: str) -> Iterator[str]:
+    """Yields a local file itself, or every file below a folder. A hidden folder's name stands for its files."""
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    if not os.path.isdir(path):
+        yield path
+        return
+    for folder, folders, files in os.walk(path, onerror=refuse, followlinks=True):
+        hidden = [name for name in folders if name.startswith(".")]
+        folders[:] = [name for name in folders if name not in hidden]
+        yield from (os.path.join(folder, name) for name in (*files, *hidden))
+
+
+def _remote_files(pattern: str, is_folder: bool) -> dict[str, storage.Info]:
+    """Lists a remote folder or glob. A folder that a glob matches stands for all the files below it."""
+    scheme = pattern[: len(pattern) - len(storage.without_scheme(pattern))]
+    infos = storage.find(pattern) if is_folder else storage.glob(pattern)
+    if "**" not in pattern:
+        for folder in [name for name, info in infos.items() if info["type"] == "directory"]:
+            infos |= storage.find(scheme + folder)
+    return {scheme + name: info for name, info in infos.items() if info["type"] == "file" and not name.endswith("/")}

@@ -21,6 +21,7 @@ from shard_format.tables.inputs import Piece
 from shard_format.tally import Group
 
 _IN_MEMORY = 32 << 20
+_DEEPEST = 3
 _READ_OUT_OF_ORDER = (Format.PARQUET, Format.ARROW, Format.ARRAY_RECORD, *ARCHIVES)
 
 ListEntries = Callable[[IO[bytes], Allowance], list[ArchiveEntry]]
@@ -28,7 +29,10 @@ ReadMember = Callable[[ArchiveMember, Reading], Records]
 
 
 def read(read_member: ReadMember, list_entries: ListEntries, piece: Piece, reading: Reading) -> Records:
-    allowance = piece.allowance.inside() if isinstance(piece, ArchiveMember) else Allowance.of(piece.size)
+    allowance = piece.allowance if isinstance(piece, ArchiveMember) else Allowance(piece.size)
+    depth = piece.depth if isinstance(piece, ArchiveMember) else 0
+    if depth == _DEEPEST:
+        raise past_a_limit(f"it is inside {_DEEPEST} other archives")
 
     def records_of(entry: ArchiveEntry, name: str, its_format: Format) -> Iterator[Any]:
         with _range_reader(entry, its_format) as read_range:
@@ -43,6 +47,7 @@ def read(read_member: ReadMember, list_entries: ListEntries, piece: Piece, readi
                 has_siblings=not split_of(name),
                 read_range=read_range,
                 allowance=allowance,
+                depth=depth + 1,
                 hash=ShareHash(0, 0),
                 remarks=remarks_of(piece),
             )
@@ -85,10 +90,14 @@ def _data_among(entries: list[ArchiveEntry], piece: Piece, reading: Reading) -> 
     for entry in files:
         if entry.name.removeprefix(top) in names and by_place.setdefault(entry.place, entry) is not entry:
             remarks.add(Group.BOOKKEEPING, f"{piece.path}/{entry.name}")
-    return [
-        (entry, entry.name.removeprefix(top), _format_of(entry, choice.format, reading))
-        for _, entry in sorted(by_place.items())
-    ]
+    chosen = []
+    for _, entry in sorted(by_place.items()):
+        found = format_of(entry.name, choice.format) or reading.format  # which may say that a member is an archive too
+        if found is None or found in TOKEN_FILES:
+            remedy = "Give --format, or unpack it."
+            raise DataError(f"its member {entry.name} has no format that can be read there. {remedy}")
+        chosen.append((entry, entry.name.removeprefix(top), found))
+    return chosen
 
 
 def _top_folder(names: list[str]) -> str:
@@ -100,13 +109,6 @@ def _top_folder(names: list[str]) -> str:
 def _shared_folder(names: list[str]) -> str:
     top = names[0].partition("/")[0] + "/" if names else ""
     return top if all(name.startswith(top) for name in names) else ""
-
-
-def _format_of(entry: ArchiveEntry, given: Format | None, reading: Reading) -> Format:
-    found = format_of(entry.name, given) or reading.format  # which may say that a member is an archive too
-    if found is None or found in TOKEN_FILES:
-        raise DataError(f"its member {entry.name} has no format that can be read there. Give --format, or unpack it.")
-    return found
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -88,22 +88,17 @@ def _refuse_joined(file: Any, mark: bytes, unaccounted: int) -> None:
 
 def read_arrow(piece: Piece, reading: Reading) -> Records:
     position = 0
-    with open_bytes(piece) as file, _as_damage():
-        for batch in _file_batches(file) if file.peek(1).startswith(_ARROW_MARK) else _stream_batches(file):
-            columns = _columns_to_read(batch.schema, reading)
-            unread = [name for name in batch.schema.names if name not in columns]
-            _validate(wanted := batch.select(columns))
-            for start in range(0, len(batch), _BATCH_ROWS):
-                yield from _records(wanted.slice(start, _BATCH_ROWS), position + start, unread)
-            position += len(batch)
-
-
-@contextmanager
-def _as_damage() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, OverflowError):
-        raise OSError("a batch says that it is larger than the memory") from None
+    with open_bytes(piece) as file:
+        try:
+            for batch in _file_batches(file) if file.peek(1).startswith(_ARROW_MARK) else _stream_batches(file):
+                columns = _columns_to_read(batch.schema, reading)
+                unread = [name for name in batch.schema.names if name not in columns]
+                _validate(wanted := batch.select(columns))
+                for start in range(0, len(batch), _BATCH_ROWS):
+                    yield from _records(wanted.slice(start, _BATCH_ROWS), position + start, unread)
+                position += len(batch)
+        except (MemoryError, OverflowError):
+            raise OSError("a batch says that it is larger than the memory") from None
 
 
 def _validate(batch: pa.RecordBatch) -> None:

@@ -144,15 +144,12 @@ def _header_in_file(top: list[str], delimiters: str, reading: Reading) -> _Heade
 
 def _is_below_titles(header: _HeaderRow, top: list[str], reading: Reading) -> bool:
     """Returns whether only titles stand above a line. Otherwise it is a row of data that holds a column's name."""
-    widths_above = [_filled(_first_row([line], header.delimiter, reading)) for line in top[: header.line - 1]]
+    rows_above = [_first_row([line], header.delimiter, reading) for line in top[: header.line - 1]]
+    widths_above = [sum(map(bool, cells)) for cells in rows_above]
     if not widths_above or widths_above[-1] == 0:  # it is the first line, or follows a blank one
         return True
     is_single_column = max(widths_above) == len(header.names) == 1
-    return is_single_column or max(widths_above) < _filled(header.names)
-
-
-def _filled(cells: list[str]) -> int:
-    return len([cell for cell in cells if cell])
+    return is_single_column or max(widths_above) < sum(map(bool, header.names))
 
 
 def _record(names: list[str], cells: list[str]) -> dict[str, str] | BadRecord | None:

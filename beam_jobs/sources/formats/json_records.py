@@ -22,7 +22,6 @@ _DEEPEST = 900  # where Python's parser gives up depends on its version, and a r
 
 
 def has_lines(piece: Piece, reading: Reading) -> bool:
-    """Returns whether the file has a record on each line."""
     return not reading.records_key and _has_a_value_on_each_line(piece, reading)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -43,12 +42,7 @@ def tokens_of(path: str) -> str:
     return tokens
 
 
-def with_index_version(piece: Piece) -> Piece:
-    return replace(piece, index_version=stat(index_of(piece.url)).version)
-
-
 def ranges(piece: Piece, reading: Reading, target: int) -> list[Range]:
-    """Cuts a pair into ranges of documents."""
     index = _MegatronIndex(piece)
     even = even_ranges(index.documents, piece.size, target)
     with ThreadPoolExecutor(16) as pool:

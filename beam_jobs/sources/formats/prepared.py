@@ -53,14 +53,8 @@ def pieces(root: str) -> list[Piece]:
     if cut := snapshot.manifest.counts[Count.TOKENS_CUT]:
         raise UsageError(f"{root} was truncated and lacks {cut:,} tokens. Prepare it again from its own inputs.")
     return [
-        Piece(
-            f"{split.root}/{shard.path}",
-            FORMAT,
-            shard.bytes,
-            shard.sha256,
-            split=MAIN if split is snapshot else HOLDOUT,
-        )
-        for split in snapshot.splits()
+        Piece(f"{split.root}/{shard.path}", FORMAT, shard.bytes, shard.sha256, split=name)
+        for name, split in zip((MAIN, HOLDOUT), snapshot.splits(), strict=False)
         for shard in map(indexed_shard, split.index)
     ]
 
@@ -79,10 +73,9 @@ def read(piece: Piece, reading: Reading) -> Records:
 
     Its position holds its first source's number and its own number there.
     """
-    dataset = _dataset_of(piece)
-    manifest = dataset.snapshot.manifest
-    ids = dataset.snapshot.ids(dataset.shard_numbers[piece.path])
-    essences = _essences_in(dataset.snapshot, dataset.shard_numbers[piece.path])
+    snapshot, shard = _find_shard(piece)
+    manifest = snapshot.manifest
+    ids, essences = snapshot.ids(shard), _essences_in(snapshot, shard)
     with whole_shard(piece.url, piece.size, sha256=piece.version) as reader:
         records = reader.read_all()
     documents = Unpacked.of(manifest.layout, records).documents(manifest)
@@ -106,7 +99,7 @@ def read(piece: Piece, reading: Reading) -> Records:
 
 def texts(piece: Piece, reading: Reading) -> Iterator[str]:
     """Yields each document of a shard, decoded."""
-    snapshot = _dataset_of(piece).snapshot
+    snapshot, _ = _find_shard(piece)
     for _, document in read(piece, reading):
         yield snapshot.model.decode(snapshot.manifest.tokenizer.without_edges(document[TOKENS].tolist()))
 
@@ -118,30 +111,27 @@ def _essences_in(snapshot: Snapshot, shard: int) -> dict[Place, int]:
     return Hashes.load(snapshot.root, stored[0]).essences_by_place() if stored else {}
 
 
-class _Dataset:
-    def __init__(self, root: str, snapshot: int | None = None) -> None:
-        self.snapshot = Snapshot.open(root, snapshot)
-        self.shard_numbers = {self.snapshot.shard_path(shard): shard for shard in range(len(self.snapshot.index))}
+@lru_cache(maxsize=4)
+def _open_dataset(root: str, number: int | None = None) -> tuple[Snapshot, dict[str, int]]:
+    """Returns a snapshot, and its shards' numbers by their paths."""
+    snapshot = Snapshot.open(root, number)
+    return snapshot, {snapshot.shard_path(shard): shard for shard in range(len(snapshot.index))}
 
 
-_open_dataset = lru_cache(maxsize=4)(_Dataset)
-
-
-def _dataset_of(piece: Piece) -> _Dataset:
-    """Opens the dataset that holds a shard, and keeps it open for its other shards."""
+def _find_shard(piece: Piece) -> tuple[Snapshot, int]:
+    """Returns a snapshot that holds a shard, and its number there. The snapshot stays open for its other shards."""
     for _ in range(2):
-        dataset = _open_dataset(root_of(piece))
-        if piece.path in dataset.shard_numbers:
-            return dataset
+        snapshot, shards = _open_dataset(root_of(piece))
+        if piece.path in shards:
+            return snapshot, shards[piece.path]
         _open_dataset.cache_clear()  # it has changed since it was opened
     for number in reversed(snapshot_numbers(root_of(piece))):  # a removal or an undo has come since
-        dataset = _open_dataset(root_of(piece), number)
-        if piece.path in dataset.shard_numbers:
-            return dataset
+        snapshot, shards = _open_dataset(root_of(piece), number)
+        if piece.path in shards:
+            return snapshot, shards[piece.path]
     raise DataError(f"{piece.path} is no longer a shard of its dataset, which has been purged or made anew.")
 
 
 def _sources_by_piece(piece: Piece) -> list[tuple[FirstSource, ...]]:
-    dataset = _dataset_of(piece)
-    lines = dataset.snapshot.lines_of_unit(dataset.shard_numbers[piece.path])
-    return [line.first_sources for line in lines]
+    snapshot, shard = _find_shard(piece)
+    return [line.first_sources for line in snapshot.lines_of_unit(shard)]

@@ -24,7 +24,8 @@ from beam_jobs.sources.formats import (
     token_arrays,
     wet,
 )
-from beam_jobs.sources.io import compression, lines, misnamed, tar_entries, zip_entries
+from beam_jobs.sources.io import compression, lines, misnamed
+from beam_jobs.sources.io.archive_entries import tar_entries, zip_entries
 from beam_jobs.sources.io.streams import ArchiveMember, finish_hash, hashed, open_stored
 from beam_jobs.sources.io.versions import changed_meanwhile, is_a_checksum, is_at_version
 from beam_jobs.sources.reading import Range, Reading, Records
@@ -57,7 +58,6 @@ def _read_member(member: ArchiveMember, reading: Reading) -> Records:
         yield from FORMATS[member.format].read(member, reading)
 
 
-_read_archive = partial(archives.read, _read_member)
 _TEXT = SourceFormat(text.read, text.ranges, counts_lines=lambda *_: True, count_before=lines.count_before)
 FORMATS: dict[str, SourceFormat] = {
     "json": SourceFormat(json_records.read, json_records.ranges, json_records.has_lines, lines.count_before),
@@ -70,8 +70,8 @@ FORMATS: dict[str, SourceFormat] = {
     "tfrecord": SourceFormat(tf_records.read_tfrecord),
     "array_record": SourceFormat(tf_records.read_array_record, tf_records.array_record_ranges, expansion=2),
     "wet": SourceFormat(wet.read),
-    "tar": SourceFormat(partial(_read_archive, tar_entries.list_entries)),
-    "zip": SourceFormat(partial(_read_archive, zip_entries.list_entries), expansion=_COMPRESSED_EXPANSION),
+    "tar": SourceFormat(partial(archives.read, _read_member, tar_entries)),
+    "zip": SourceFormat(partial(archives.read, _read_member, zip_entries), expansion=_COMPRESSED_EXPANSION),
     "megatron": SourceFormat(megatron.read, megatron.ranges),
     "tokens": SourceFormat(token_arrays.read, token_arrays.ranges, count_before=token_arrays.count_before),
     prepared.FORMAT: SourceFormat(prepared.read),
@@ -89,10 +89,8 @@ def read_piece(
     with errors_naming_file(piece):
         watched = hashed(piece, remarks)
         yield from FORMATS[piece.format].read(watched, reading)
-        if piece.format == prepared.FORMAT or is_a_checksum(piece.url, piece.version):
-            content = watched.hash.digest()
-        else:
-            content = finish_hash(watched)
+        is_known_by_version = piece.format == prepared.FORMAT or is_a_checksum(piece.url, piece.version)
+        content = watched.hash.digest() if is_known_by_version else finish_hash(watched)
     check_unchanged(piece)
     return content
 
@@ -104,7 +102,6 @@ def content_of(piece: Piece) -> str | None:
 
 
 def check_unchanged(piece: Piece) -> None:
-    """Raises `DataError` if the file is no longer the version that was listed."""
     is_immutable = piece.format == prepared.FORMAT or piece.address is not None
     with errors_naming_file(piece):
         if not is_immutable and not is_at_version(piece.url, piece.version):

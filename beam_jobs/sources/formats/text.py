@@ -35,18 +35,16 @@ def read(piece: Piece, reading: Reading) -> Records:
     """Yields each document as a record. It has its file's `path` too, if anything may look at that."""
     column = reading.text_column
     of_the_file = {PATH_COLUMN: piece.name} if piece.name and reading.may_use(PATH_COLUMN) else {}
-    for position, document in _documents(piece, reading):
+    if reading.text_unit is TextUnit.FILE:
+        documents = _whole_file(piece, reading)
+    else:
+        found = _without_tags(_lines(piece, reading)) if piece.stop is None else _lines(piece, reading)
+        documents = found if reading.text_unit is TextUnit.LINE else _paragraphs(found, reading.max_record_bytes)
+    for position, document in documents:
         if isinstance(document, str):
             yield position, {**of_the_file, column: document}
         else:
             yield position, of_the_file | document if isinstance(document, dict) else document
-
-
-def _documents(piece: Piece, reading: Reading) -> Records:
-    if reading.text_unit is TextUnit.FILE:
-        return _whole_file(piece, reading)
-    found = _without_tags(_lines(piece, reading)) if piece.stop is None else _lines(piece, reading)
-    return iter(found) if reading.text_unit is TextUnit.LINE else _paragraphs(found, reading.max_record_bytes)
 
 
 def _whole_file(piece: Piece, reading: Reading) -> Records:

@@ -56,12 +56,11 @@ def _read_frame(stream: IO[bytes], number: int, limit: int) -> bytes:
 
 def _masked_crc(data: bytes) -> int:
     """Returns CRC-32C, rotated and offset as TFRecord stores it."""
-    crc: int = google_crc32c.value(data)
+    crc = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def array_record_ranges(piece: Piece, reading: Reading, target: int) -> list[Range]:
-    """Cuts a file's selected records into ranges."""
     with _open_array_record(piece) as (total, _):
         first, stop = piece.selection or (0, total)
     data_bytes = 2 * piece.size * (stop - first) // max(1, total)

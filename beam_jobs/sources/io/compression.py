@@ -46,7 +46,6 @@ def full_name(path: str) -> str:
 
 
 def codec(path: str) -> Codec | None:
-    """Returns the compression that a file's name gives, or None."""
     return CODECS.get(os.path.splitext(full_name(path))[1])
 
 

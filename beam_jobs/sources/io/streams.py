@@ -2,10 +2,10 @@
 
 import io
 import os
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
-from functools import partial
 from typing import Any
 
 import xxhash
@@ -13,15 +13,17 @@ import xxhash
 from beam_jobs.sources.io import hub, misnamed
 from beam_jobs.sources.io.archive_entries import Allowance
 from beam_jobs.sources.io.compression import Decompressed, codec
-from beam_jobs.sources.io.remote_file import RemoteFile, StoredRanges
 from beam_jobs.sources.io.versions import changed_meanwhile, local_stat
 from shard_format.io import storage
-from shard_format.io.array_records import ReadRange
+from shard_format.io.array_records import Extent, ReadRange
 from shard_format.tables.inputs import Piece
 from shard_format.tally import Tally
 
 BAD_BYTES = "surrogateescape"  # each becomes a lone surrogate, which later marks its one record as bad
 _BUFFER = 1 << 20
+_FIRST_REQUEST = 1 << 20
+_LARGEST_REQUEST = 32 << 20
+_GROWTH = 8
 
 
 class ShareHash:
@@ -56,6 +58,7 @@ class ArchiveMember(HashedPiece):
 
     read_range: ReadRange = field(kw_only=True, compare=False)
     allowance: Allowance = field(kw_only=True, compare=False)  # its archive's
+    depth: int = field(kw_only=True, compare=False)  # how many archives it is inside
 
 
 def hashed(piece: Piece, remarks: Tally | None = None) -> HashedPiece:
@@ -92,10 +95,16 @@ def range_reader(piece: Piece) -> ReadRange:
     """Returns a function that fetches a range of a remote file."""
     if isinstance(piece, ArchiveMember):
         return piece.read_range
-    fetch = partial(hub.read_range, piece.url) if hub.is_at_a_commit(piece.url) else StoredRanges(piece.url, piece.size)
+    whole = b""  # a plain web server may answer with the whole file, which is then kept
 
     def read_range(start: int, stop: int) -> bytes:
-        data = fetch(start, stop)
+        nonlocal whole
+        if hub.is_at_a_commit(piece.url):
+            data = hub.read_range(piece.url, start, stop)
+        elif len(answer := whole or storage.request_range(piece.url, start, stop)) == piece.size:
+            whole, data = answer, answer[start:stop]
+        else:
+            data = storage.checked_range(piece.url, answer, start, stop)
         _show(piece, start, data)
         return data
 
@@ -145,3 +154,49 @@ def open_text(piece: Piece, encoding: str, newline: str = "\n") -> Iterator[io.T
     skipping_bom = "utf-8-sig" if encoding == "utf-8" else encoding
     with open_encoded(piece, encoding) as stream:
         yield io.TextIOWrapper(stream, skipping_bom, errors=BAD_BYTES, newline=newline)
+
+
+class RemoteFile(io.RawIOBase):
+    """Requests start small, for a look at a header or a footer, and grow for as long as reading goes forward."""
+
+    def __init__(self, size: int, read_range: ReadRange, likely_stop: int | None = None) -> None:
+        """`likely_stop` is where reading will end, give or take a line."""
+        self._size = size
+        self._read_range = read_range
+        self._likely_stop = size if likely_stop is None else likely_stop
+        self._position = 0
+        self._request_bytes = _FIRST_REQUEST
+        self._fetched: deque[Extent] = deque(maxlen=2)  # Parquet goes back and forth between columns
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._size:
+            return 0
+        start, data = self._extent_at(self._position)
+        part = memoryview(data)[self._position - start :][: len(buffer)]
+        buffer[: len(part)] = part
+        self._position += len(part)
+        return len(part)
+
+    def _extent_at(self, position: int) -> Extent:
+        for start, data in self._fetched:
+            if start <= position < start + len(data):
+                return start, data
+        gaps = [position - (start + len(data)) for start, data in self._fetched]
+        if any(0 <= gap < self._request_bytes for gap in gaps):
+            self._request_bytes = min(self._request_bytes * _GROWTH, _LARGEST_REQUEST)
+        else:
+            self._request_bytes = _FIRST_REQUEST
+        enough = max(position, self._likely_stop) + _FIRST_REQUEST
+        stop = min(position + self._request_bytes, enough, self._size)
+        self._fetched.append((position, self._read_range(position, stop)))
+        return self._fetched[-1]

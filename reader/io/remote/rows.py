@@ -4,7 +4,7 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from functools import partial
 from itertools import zip_longest
@@ -13,9 +13,8 @@ from pathlib import Path
 from cachetools import LRUCache, cached
 
 from reader.io.concurrency import Threads, with_retries
-from reader.io.remote.cache import ShardCache, default_folder
-from reader.io.remote.downloads import Downloads
-from reader.io.remote.working_sets import SlowReadWarning, as_many_as_fit, sources_to_cache
+from reader.io.remote.cache import SMALLEST_CHARGE, ShardCache, default_folder, size_text
+from reader.io.remote.downloads import Downloads, bytes_a_row
 from reader.ordering.order import Order, Window, windows_ahead
 from reader.ordering.schedule import Schedule
 from reader.settings import ReadLimits
@@ -27,14 +26,23 @@ _THREADS = 64
 _STEPS_AHEAD = 16
 _STEPS_BETWEEN_LOOKS = 4
 _FOOTER_BYTES = 128 << 20  # about 5 million rows' worth
-_SMALLEST_CHARGE = 4096
+_SMALLEST_FOOTER = 4096
 _SECONDS_WITHOUT_THE_CACHE = 30  # after it has failed
+_SHARE_OF_THE_BUDGET = 0.9  # shards differ in size
+_MOST_SHARDS_IN_A_FULL_SHUFFLE = 4096  # past this, hardly two rows of a batch share a download
+_SLOW_START_BYTES = 4 << 30
+_USUAL_WINDOW = 64
+_USUAL_WINDOW_BYTES = 8 << 30
 
 
 class RemoteRows:
     def __init__(self, sources: list[Source], order: Order, limits: ReadLimits) -> None:
         self._threads = Threads(limits.threads or _THREADS)
-        self._by_row = RowRequests(limits)
+        self._attempts = limits.attempts
+        self._is_closed = False
+        # The footers of the shards that were used last, so that most rows need no second request.
+        footers = LRUCache(_FOOTER_BYTES, getsizeof=lambda shard: max(shard.memory_bytes, _SMALLEST_FOOTER))
+        self._opened = cached(footers, condition=threading.Condition())(partial(_open_shard, timeout=limits.timeout))
         self._downloads: Downloads | None = None
         self._cached: set[str] = set()
         self._cache_failed_at: float | None = None
@@ -46,9 +54,8 @@ class RemoteRows:
         except OSError as error:
             _warn_of_failed_cache(error)
             return
-        self._cached = sources_to_cache(sources, order, cache.budget)
-        manifests = [source.snapshot_on_disk().manifest for source in sources]
-        self._downloads = Downloads(cache, limits, max(manifest.bytes // manifest.shards for manifest in manifests))
+        self._cached = _sources_to_cache(sources, order, cache.budget)
+        self._downloads = Downloads(cache, limits, max(each.manifest.bytes // each.manifest.shards for each in sources))
 
     def look_ahead(self, schedule: Schedule, sources: dict[str, Source], step: int) -> None:
         """Starts to fetch the shards that the steps from this one on will need, and releases those before it."""
@@ -67,7 +74,7 @@ class RemoteRows:
             windows = [window for rank in zip_longest(*by_source) for window in rank if window]
             if windows != self._windows:
                 self._windows = windows
-                self._downloads.want(as_many_as_fit(windows, self._downloads.cache.budget))
+                self._downloads.want(_as_many_as_fit(windows, self._downloads.cache.budget))
 
     def read(self, addresses: Sequence[RowAddress]) -> list[bytes]:
         """Returns the rows' records, in the order of the addresses."""
@@ -76,14 +83,25 @@ class RemoteRows:
         if absent and self._fetch([(source, shard) for source, shard in absent if source.id in self._cached]):
             found = [record or self._from_cache([address])[0] for address, record in zip(addresses, found, strict=True)]
         others = [address for address, record in zip(addresses, found, strict=True) if record is None]
-        requested = iter(self._threads.map(self._by_row.read, others))
+        calls = [(self._attempts, partial(self._request, *address)) for address in others]
+        requested = iter(self._threads.map(with_retries, calls))
         return [record or next(requested) for record in found]
 
     def close(self) -> None:
         self._threads.close()
-        self._by_row.close()
+        self._is_closed = True  # the requests under way end, and none is repeated
         if self._downloads:
             self._downloads.close()
+
+    def _request(self, source: Source, shard: int, row: int) -> bytes:
+        if self._is_closed:
+            raise CancelledError
+        try:
+            return self._opened(source, shard).read(row)
+        except DatasetError:  # the fault may lie in the footer that was fetched
+            with self._opened.cache_lock:
+                self._opened.cache.pop(self._opened.cache_key(source, shard), None)
+            raise
 
     def _from_cache(self, addresses: Sequence[RowAddress]) -> list[bytes | None]:
         if self._downloads is None:
@@ -125,33 +143,92 @@ def _warn_of_failed_cache(error: OSError) -> None:
     )
 
 
-class RowRequests:
-    """Keeps the footers of the shards that were used last, so that most rows need no second request."""
-
-    def __init__(self, limits: ReadLimits) -> None:
-        self._limits = limits
-        self._is_closed = False
-        footers = LRUCache(_FOOTER_BYTES, getsizeof=lambda shard: max(shard.memory_bytes, _SMALLEST_CHARGE))
-        self._opened = cached(footers, condition=threading.Condition())(partial(_open_shard, timeout=limits.timeout))
-
-    def read(self, source: Source, shard: int, row: int) -> bytes:
-        return with_retries(self._limits.attempts, lambda: self._read_once(source, shard, row))
-
-    def close(self) -> None:
-        """Lets the requests under way end, and repeats none of them."""
-        self._is_closed = True
-
-    def _read_once(self, source: Source, shard: int, row: int) -> bytes:
-        if self._is_closed:
-            raise CancelledError
-        try:
-            return self._opened(source, shard).read(row)
-        except DatasetError:  # the fault may lie in the footer that was fetched
-            with self._opened.cache_lock:
-                self._opened.cache.pop(self._opened.cache_key(source, shard), None)
-            raise
-
-
 def _open_shard(source: Source, shard: int, timeout: float) -> RemoteShard:
     snapshot = source.snapshot_on_disk()
     return RemoteShard(snapshot.shard_path(shard), snapshot.shard(shard), timeout)
+
+
+class SlowReadWarning(UserWarning):
+    """The batches will be right, but will come slowly. The message says why, and what to change."""
+
+
+def _mean_shard_bytes(source: Source) -> int:
+    """Estimates what one of a source's shards takes in the cache."""
+    manifest = source.manifest
+    return max(SMALLEST_CHARGE, bytes_a_row(manifest) * manifest.rows // manifest.shards)
+
+
+def window_for(sources: Iterable[Source], window_bytes: int = _USUAL_WINDOW_BYTES) -> int:
+    """Returns the largest window, up to 64, at which the sources' present windows together fit that many bytes."""
+    return max(1, min(_USUAL_WINDOW, window_bytes // sum(map(_mean_shard_bytes, sources))))
+
+
+def is_large(sources: list[Source]) -> bool:
+    """Returns whether a full shuffle would need more of these sources at once than two of their usual windows."""
+    return max(source.manifest.shards for source in sources) > 2 * window_for(sources)
+
+
+def _sources_to_cache(sources: list[Source], order: Order, budget: int) -> set[str]:
+    """Returns the ids of those to read in whole shards, the smallest working sets first. Warns of what will be slow."""
+    needs_all_at_once = order.shards_in_a_window() is None
+    needs = {source: _shards_in_use(source, order) * _mean_shard_bytes(source) for source in sources}
+    room = budget * _SHARE_OF_THE_BUDGET
+    cached, by_row = [], []
+    for source in sorted(sources, key=lambda source: needs[source]):
+        is_too_scattered = needs_all_at_once and _shards_in_use(source, order) > _MOST_SHARDS_IN_A_FULL_SHUFFLE
+        if needs[source] <= room and not is_too_scattered:
+            cached.append(source)
+            room -= needs[source]
+        else:
+            by_row.append(source)
+
+    cause = None
+    download = sum(source.manifest.bytes for source in cached)
+    if by_row:
+        in_use = f"{sum(_shards_in_use(source, order) for source in sources):,} shards"
+        cause = (
+            f"Reading {_names(by_row)} will be slow: each row costs a request or two. This order uses {in_use} "
+            f"({size_text(sum(needs.values()))}) at a time, and the cache's budget is {size_text(budget)}."
+        )
+    elif needs_all_at_once and download > _SLOW_START_BYTES:
+        cause = (
+            f"The first batches of {_names(cached)} will be slow: a full shuffle needs all {size_text(download)} "
+            "to be downloaded at the start."
+        )
+    if cause:
+        warnings.warn(f"{cause} {_remedy(sources, order, budget)}", SlowReadWarning, stacklevel=3)
+    return {source.id for source in cached}
+
+
+def _as_many_as_fit(windows: list[Window], budget: int) -> Iterator[tuple[Source, int]]:
+    """Yields the windows' shards in order, until they would fill the cache."""
+    room = budget * _SHARE_OF_THE_BUDGET
+    seen = set()  # the next epoch may start with the same shards
+    for window in windows:
+        shard_bytes = _mean_shard_bytes(window.source)
+        for shard in window.shards():
+            if (window.source, shard) not in seen:
+                room -= shard_bytes
+                if room < 0:
+                    return
+                seen.add((window.source, shard))
+                yield window.source, shard
+
+
+def _shards_in_use(source: Source, order: Order) -> int:
+    """Counts the shards of the present window and of the next one, which is fetched meanwhile."""
+    shards = source.manifest.shards
+    return min(shards, 2 * (order.shards_in_a_window() or shards))
+
+
+def _remedy(sources: list[Source], order: Order, budget: int) -> str:
+    more_room = "a larger cache (TOKENMILL_CACHE_DIR and TOKENMILL_CACHE_BYTES)"
+    window_bytes = budget // 4  # two windows, and as much again for the steps that span several
+    if not order.is_shuffled or window_bytes < sum(map(_mean_shard_bytes, sources)):
+        return f"Give the reader {more_room}."
+    window = window_for(sources, min(window_bytes, _USUAL_WINDOW_BYTES))
+    return f"In a new run, use shuffle(seed, window={window}). To keep this order, use a local copy or {more_room}."
+
+
+def _names(sources: list[Source]) -> str:
+    return sources[0].name if len(sources) == 1 else f"{sources[0].name} and {len(sources) - 1} more"

@@ -18,22 +18,8 @@ from transformers.trainer_utils import unwrap_peft_model
 
 from reader.pytorch.dataset import TorchDataset, World
 from reader.pytorch.keys import MODEL_KEYS
-from reader.pytorch.trainers.feeds import (
-    SOURCE,
-    EvaluationFeed,
-    Inputs,
-    TrainingFeed,
-    newest_whole_checkpoint,
-    settings_of,
-)
-from reader.pytorch.trainers.refusals import (
-    refuse_another_parallelism,
-    refuse_another_tokenizer,
-    refuse_if_it_leaks,
-    refuse_unknown_ids,
-    refuse_unusable,
-    warn_of_unused,
-)
+from reader.pytorch.trainers import feeds, refusals
+from reader.pytorch.trainers.feeds import EvaluationFeed, Inputs, TrainingFeed
 from reader.settings import Settings
 from shard_format import UsageError
 from shard_format.arithmetic import ceil_div
@@ -78,17 +64,17 @@ class Trainer(transformers.Trainer):
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
         given = inspect.signature(super().__init__).bind(*arguments, **named).arguments
-        refuse_unusable(given)
+        refusals.refuse_unusable(given)
         data = given.pop("train_dataset", None)
         super().__init__(**given, train_dataset=self._stand_in_dataset())
-        refuse_another_parallelism(self)
+        refusals.refuse_another_parallelism(self)
         self._feed: TrainingFeed | None = None
         self.train_dataset = data
         self._means = Means()  # of training, since it was last logged
         self._to_log: dict[str, float] = {}
         self._untried: list[Settings] = []  # the data on which the model has yet to be tried
         if data is not None:
-            self._check(settings_of(data, self._world))
+            self._check(feeds.settings_of(data, self._world))
             if self.args.gradient_accumulation_steps <= 1:
                 self.args.gradient_accumulation_steps = data._settings.microbatches or 1
 
@@ -104,13 +90,14 @@ class Trainer(transformers.Trainer):
             resume_from_checkpoint: A checkpoint's folder, or `True` for the newest that was written to its end.
         """
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = newest_whole_checkpoint(self.args.output_dir)
+            resume_from_checkpoint = feeds.newest_whole_checkpoint(self.args.output_dir)
         checkpoint = os.fspath(resume_from_checkpoint) if resume_from_checkpoint else None
         self._feed = TrainingFeed(self.train_dataset, self.args, self._world, checkpoint)
         if self.args.world_size > 1:
             self.reader.check_ranks()
         self._untried.append(self.reader._settings)
-        warn_of_unused(self.args, self._rows_in_a_step // (self._world[1] * self.args.gradient_accumulation_steps))
+        microbatches = self._world[1] * self.args.gradient_accumulation_steps
+        refusals.warn_of_unused(self.args, self._rows_in_a_step // microbatches)
         with patch.object(self.args, "ignore_data_skip", False):  # nothing is skipped, but the epochs count by this
             output = super().train(checkpoint, *arguments, **named)
         self._feed.warn_of_another_end()
@@ -170,7 +157,7 @@ class Trainer(transformers.Trainer):
 
     def prediction_step(self, model: Any, inputs: Inputs, prediction_loss_only: bool, ignore_keys: Any = None) -> Any:
         self._try_the_model()
-        source = inputs.pop(SOURCE)
+        source = inputs.pop(feeds.SOURCE)
         batch = self._prepare_inputs(self._for_the_model(inputs))
         with torch.no_grad(), self.compute_loss_context_manager():
             loss, measured = self._measure(self.compute_loss, model, batch)
@@ -207,7 +194,7 @@ class Trainer(transformers.Trainer):
 
     def _for_the_model(self, batch: Inputs) -> Inputs:
         """Leaves out the user's columns, unless `remove_unused_columns` is off, and what the model cannot take."""
-        refuse_unknown_ids(batch, self.model)
+        refusals.refuse_unknown_ids(batch, self.model)
         usable = self._keys_of_the_model() | {"labels", "completion_mask"}
         adapter = getattr(self.model, "active_peft_config", None)
         if self.compute_loss_func or self.label_smoother or getattr(adapter, "is_prompt_learning", False):
@@ -246,7 +233,7 @@ class Trainer(transformers.Trainer):
             was_training = self.model.training
             self.model.eval()
             try:
-                refuse_if_it_leaks(self._logits, self._untried.pop())
+                refusals.refuse_if_it_leaks(self._logits, self._untried.pop())
             finally:
                 self.model.train(was_training)
 
@@ -255,7 +242,7 @@ class Trainer(transformers.Trainer):
         if bool(layout.row_kind.roles) != self._takes_pairs:
             remedy = "Use Trainer or SFTTrainer" if self._takes_pairs else "Use DPOTrainer"
             raise UsageError(f"{name} was prepared with --task {layout.task}. {remedy}.")
-        refuse_another_tokenizer(settings.first_source, self.model, self.processing_class)
+        refusals.refuse_another_tokenizer(settings.first_source, self.model, self.processing_class)
 
     @property
     def _rows_in_a_step(self) -> int:
