@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -20,8 +21,6 @@ from shard_format.io import storage
 from shard_format.tables.inputs import Piece
 from tests.fixtures import ROOT, texts, write_jsonl
 from tests.sources.test_cloud_storage import emulator  # noqa: F401
-
-pytestmark = pytest.mark.on_beam
 
 TOFU = ROOT / ".tools/tofu"
 OFFLINE = ["--runner=DataflowRunner", "--dry_run=true", "--no_auth", "--project=my-project", "--region=us-central1"]
@@ -52,14 +51,16 @@ def test_dataflow_translates_a_small_graph_with_a_fusion_break_and_no_token(emul
         assert "beam_jobs/transforms.py" in wheel.namelist()
 
 
-def test_the_launcher_takes_the_templates_parameters(tmp_path, tokenizer):
+def test_the_launcher_takes_the_templates_parameters(tmp_path, tokenizer, monkeypatch):
     source = write_jsonl(tmp_path / "a.jsonl", [{"body": "the mill"}])
     (tmp_path / "r.yaml").write_text(f"tokenizer: {tokenizer}\nmax_target_length: 8\n")
     given = {"recipe": tmp_path / "r.yaml", "input": source, "output": tmp_path / "out", "columns": "body"}
     given |= {"append": "true", "max_target_length": "16", "holdout_fraction": ""}
     assert given.keys() <= {parameter["name"] for parameter in flex_template.metadata()["parameters"]}
     arguments = [*(f"--{name}={value}" for name, value in given.items()), "--job_name=nightly"]
-    subprocess.run([sys.executable, ROOT / "deploy/launcher.py", *arguments], check=True)
+    monkeypatch.setattr(sys, "argv", ["launcher.py", *arguments])
+    with pytest.raises(SystemExit, match="^0$"):
+        runpy.run_path(str(ROOT / "deploy/launcher.py"), run_name="__main__")
     assert flex_template.launch_template(arguments) == 0  # with nothing new
     assert texts(tmp_path / "out") == ["the mill"]
     assert flex_template.launch_template([*arguments, "--packing=tight"]) == 2
@@ -76,6 +77,7 @@ def test_the_image_has_the_beam_of_the_constraints():
     assert f"apache-beam=={beam}" in (ROOT / "constraints.txt").read_text().split()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not TOFU.exists(), reason="`make .tools/tofu` installs OpenTofu and Google's provider")
 def test_the_terraform_is_valid_and_its_request_is_one_that_google_parses(tmp_path):
     folder = shutil.copytree(ROOT / "deploy/terraform", tmp_path / "terraform", ignore=shutil.ignore_patterns(".*"))

@@ -22,8 +22,6 @@ from shard_format import DataError
 from shard_format.io import storage
 from tests.fixtures import documents, everything, same, summary, texts, write_jsonl
 
-pytestmark = pytest.mark.on_beam
-
 
 @pytest.fixture
 def settings(tmp_path, tokenizer):
@@ -36,7 +34,7 @@ def stamps(folder):
 
 
 def test_a_full_disk_at_each_write_loses_nothing(settings, tmp_path, monkeypatch):
-    settings["holdout_fraction"] = 0.3
+    settings |= {"holdout_fraction": 0.3, "engine": "reference"}
     clean, flush = prepare(Recipe(output=tmp_path / "clean", **settings)).job.root, storage._flush
     for failing in count():
         writes, recipe = count(), Recipe(output=tmp_path / str(failing), **settings)
@@ -64,6 +62,20 @@ def test_a_full_disk_at_each_write_loses_nothing(settings, tmp_path, monkeypatch
         assert finished.items() <= stamps(recipe.output).items()
         assert all(same(everything(f"{recipe.output}/{s}"), everything(f"{clean}/{s}")) for s in ("", "holdout"))
     assert failing > 20  # tokenizer files, the plan, shards, receipts, tables, snapshots and manifests
+
+
+@pytest.mark.on_beam
+def test_a_workers_full_disk_is_named_through_beams_own_error(settings, tmp_path, monkeypatch):
+    flush = storage._flush
+
+    def fill_up(local):
+        if "receipts" in str(local):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        flush(local)
+
+    monkeypatch.setattr(storage, "_flush", fill_up)
+    with pytest.raises(DataError, match="No space left"):
+        prepare(Recipe(output=tmp_path / "out", **settings))
 
 
 @pytest.mark.parametrize("victim", ["launcher", "worker"])
@@ -95,6 +107,7 @@ def test_work_items_that_run_twice_change_nothing(settings, tmp_path):
     assert (summary(twice)["snapshot"], summary(twice)["records_read"]) == (1, 60)
 
 
+@pytest.mark.slow
 def test_two_runs_at_once_make_one_whole_dataset(settings, tmp_path):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
     line = [sys.executable, "-m", "tokenmill", "prepare", *flags, f"--output={tmp_path / 'out'}"]
@@ -126,6 +139,7 @@ def test_receipts_are_reused_only_for_the_same_work(settings, tmp_path, change):
     assert same(everything(again), everything(fresh))
 
 
+@pytest.mark.on_beam
 def test_a_file_that_changes_under_the_job_stops_it(settings, tmp_path, monkeypatch):
     write = Steps.write
     monkeypatch.setattr(Steps, "write", lambda *a: settings["input"].touch() or write(*a))

@@ -10,9 +10,8 @@ import pytest
 
 from beam_jobs import PlanInputs, Prepare, Recipe, launch
 from beam_jobs.dofns.preparing import METRICS_NAMESPACE
+from tests import eager_runner
 from tests.fixtures import documents, summary, texts, write_jsonl
-
-pytestmark = pytest.mark.on_beam
 
 DOCUMENTS = documents(400)
 
@@ -26,18 +25,19 @@ def new_job(tmp_path, tokenizer):
 
 
 def run(job):
-    """Returns how many rows the workers wrote."""
+    (eager_runner.Pipeline() | Prepare(job)).pipeline.run()
+
+
+def rows_counted_by_beam(job):
+    """Runs the job on Beam, and returns how many rows the workers wrote."""
     pipeline = beam.Pipeline("FnApiRunner", argv=[])
     pipeline | Prepare(job)
     rows = beam.metrics.MetricsFilter().with_namespace(METRICS_NAMESPACE).with_name("rows")
     return sum(counter.committed for counter in pipeline.run().metrics().query(rows)["counters"])
 
 
-def pieces_of_work(job, tmp_path):
-    with beam.Pipeline("FnApiRunner", argv=[]) as pipeline:
-        count = pipeline | PlanInputs(job) | beam.combiners.Count.Globally()
-        count | beam.Map(lambda found: (tmp_path / "n").write_text(str(found)))
-    return int((tmp_path / "n").read_text())
+def pieces_of_work(job):
+    return len(list(eager_runner.Pipeline() | PlanInputs(job)))
 
 
 def shards(job):
@@ -47,7 +47,8 @@ def shards(job):
 @pytest.mark.parametrize("settings", [{}, {"holdout_fraction": 0.2, "dedup": "exact"}])
 def test_each_block_is_written_once_and_as_one_worker_would(new_job, cli, settings):
     alone, shared = new_job("alone", workers=1, **settings), new_job("shared", workers=3, **settings)
-    assert run(shared) == run(alone) == summary(alone.root)["rows"]
+    run(alone)
+    assert rows_counted_by_beam(shared) == summary(alone.root)["rows"]
     assert shards(shared) == shards(alone)
     assert len(shards(shared)) > 6
     assert cli("verify", shared.root, "--deep", "--sample", "all")[0] == 0
@@ -71,10 +72,10 @@ def test_other_workers_finish_what_was_left(new_job, seed):
     ("settings", "expected"),
     [({}, 1), ({"workers": 3}, 3), ({"workers": 99}, 8), ({"workers": 3, "formatter": "copy:copy"}, 1)],
 )
-def test_how_many_workers_share_a_file(new_job, tmp_path, settings, expected):
-    assert pieces_of_work(new_job("out", **settings | {"block_bytes": 2000}), tmp_path) == expected
+def test_how_many_workers_share_a_file(new_job, settings, expected):
+    assert pieces_of_work(new_job("out", **settings | {"block_bytes": 2000})) == expected
 
 
 def test_files_that_keep_every_worker_busy_are_not_shared(new_job, tmp_path):
     shutil.copy(tmp_path / "a.jsonl.gz", tmp_path / "b.jsonl.gz")
-    assert pieces_of_work(new_job("out", input=tmp_path / "*.gz", workers=2), tmp_path) == 2
+    assert pieces_of_work(new_job("out", input=tmp_path / "*.gz", workers=2)) == 2

@@ -1,4 +1,4 @@
-"""Pipelines that a user wires by hand. However the stages are joined, a commit takes all its records or none."""
+"""Pipelines that a user wires by hand. However the steps are joined, a commit takes all its records or none."""
 
 import shutil
 from pathlib import Path
@@ -7,33 +7,32 @@ import apache_beam as beam
 import pytest
 
 from beam_jobs import BatchRecords, CommitDataset, Pack, ReadInputs, Recipe, TokenizeAndChunk, WriteShards, launch
+from tests import eager_runner
 from tests.fixtures import documents, summary, texts, write_jsonl
 
-pytestmark = pytest.mark.on_beam
-
-DOCUMENTS = documents(200)
+DOCUMENTS = documents(100)
 
 
 @pytest.fixture
 def new_job(tmp_path, tokenizer):
     source = write_jsonl(tmp_path / "a.jsonl", DOCUMENTS)
     defaults = {"input": source, "output": tmp_path / "out", "tokenizer": tokenizer, "max_target_length": 64}
-    return lambda **settings: launch(Recipe(**defaults | {"block_bytes": 8000} | settings))
+    return lambda **settings: launch(Recipe(**defaults | {"block_bytes": 4000} | settings))
 
 
 def finish(blocks, job, label=""):
-    stages = (TokenizeAndChunk(job), Pack(job), WriteShards(job), CommitDataset(job))
-    for stage in stages:
-        blocks |= label + stage.label >> stage
+    steps = (TokenizeAndChunk(job), Pack(job), WriteShards(job), CommitDataset(job))
+    for step in steps:
+        blocks |= label + step.label >> step
     return blocks
 
 
 def run(*jobs):
-    """Runs the five stages, each with its own job."""
-    with beam.Pipeline("FnApiRunner", argv=[]) as pipeline:
-        flow = pipeline
-        for stage, job in zip((ReadInputs, TokenizeAndChunk, Pack, WriteShards, CommitDataset), jobs, strict=True):
-            flow |= stage(job)
+    """Runs the five steps, each with its own job."""
+    flow = eager_runner.Pipeline()
+    for step, job in zip((ReadInputs, TokenizeAndChunk, Pack, WriteShards, CommitDataset), jobs, strict=True):
+        flow |= step(job)
+    flow.pipeline.run()
 
 
 def die_before_the_commit(job, lost_receipts):
@@ -55,13 +54,13 @@ def test_a_resumed_run_from_two_launches_commits_every_record(new_job, cli, lost
 
 
 @pytest.mark.parametrize("lost_receipts", [0, 1])
-@pytest.mark.parametrize("stage", range(1, 5))
+@pytest.mark.parametrize("step", range(1, 5))
 @pytest.mark.parametrize("difference", ["recipe", "output"])
-def test_a_stage_of_another_job_is_refused(new_job, tmp_path, lost_receipts, stage, difference):
+def test_a_step_of_another_job_is_refused(new_job, tmp_path, lost_receipts, step, difference):
     die_before_the_commit(new_job(), lost_receipts)
     jobs = [new_job()] * 5
-    jobs[stage] = new_job(packing="none") if difference == "recipe" else new_job(output=tmp_path / "other")
-    with pytest.raises(RuntimeError, match="one job for all its stages"):
+    jobs[step] = new_job(packing="none") if difference == "recipe" else new_job(output=tmp_path / "other")
+    with pytest.raises(RuntimeError, match="one job for all its steps"):
         run(*jobs)
     assert not list(tmp_path.glob("*/snapshots"))
 
@@ -80,7 +79,7 @@ def test_a_step_of_ones_own_sees_only_real_blocks_when_all_were_finished(new_job
     for commits in (False, True):
         job = new_job(append=append)
         with beam.Pipeline("FnApiRunner", argv=[]) as pipeline:
-            blocks = pipeline | ReadInputs(job) | beam.Filter(lambda block: block.examples and block.pieces[0].path)
+            blocks = pipeline | ReadInputs(job) | beam.Filter(lambda block: block.documents and block.pieces[0].path)
             receipts = blocks | TokenizeAndChunk(job) | Pack(job) | WriteShards(job)
             if commits:
                 receipts | CommitDataset(job)
@@ -94,7 +93,7 @@ def test_ones_own_records_cannot_be_gathered_by_one_recipe_and_committed_by_anot
         finish(pipeline | beam.Create([{"text": "a", "other": "b"}]) | BatchRecords(first), second)
 
 
-def test_stages_out_of_order_are_named(new_job):
+def test_steps_out_of_order_are_named(new_job):
     job = new_job()
     with pytest.raises(RuntimeError, match="out of order"), beam.Pipeline("FnApiRunner", argv=[]) as pipeline:
         pipeline | ReadInputs(job) | TokenizeAndChunk(job) | WriteShards(job)

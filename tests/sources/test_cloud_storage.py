@@ -84,7 +84,7 @@ def test_overlapping_commits_both_land_where_create_if_absent_is_enforced(store,
     assert (sorted(texts(dataset)), summary(dataset)["snapshot"]) == (["ours", "theirs"], 2)
 
 
-def test_a_listing_that_fails_once_does_not_stop_the_runners_retry(store, tokenizer):
+def test_workers_list_no_input_and_a_read_that_fails_once_does_not_stop_the_runners_retry(store, tokenizer):
     storage.write("gs://bucket/retry/a.jsonl", b'{"text": "the mill"}')
     job = launch(
         Recipe(input="gs://bucket/retry", output="gs://bucket/retried", tokenizer=tokenizer, max_target_length=8)
@@ -94,10 +94,10 @@ def test_a_listing_that_fails_once_does_not_stop_the_runners_retry(store, tokeni
         with beam.Pipeline("FnApiRunner", argv=[]) as pipeline:
             pipeline | Prepare(job)
 
-    store.fault = lambda method, url, body: 403 if "prefix=retry/" in url else None
+    store.fault = lambda method, url, body: 403 if "a.jsonl" in url else None
     with pytest.raises(RuntimeError, match="access is denied"):
         attempt()
-    store.fault = lambda *_: None
+    store.fault = lambda method, url, body: 403 if "prefix=retry/" in url else None
     attempt()
     assert texts(job.root) == ["the mill"]
 
