@@ -136,6 +136,13 @@ class DocumentBlock(Block):
         """Returns a copy with some of the documents. The others are not counted as anything."""
         return self.copy(documents=list(filter(is_wanted, self.documents)), **changes)
 
+    def set_aside_marked(self) -> None:
+        """Takes out the documents that have a problem."""
+        for document in self.documents:
+            if document.problem:
+                self.set_aside(document, document.problem)
+        self.documents = [document for document in self.documents if document.problem is None]
+
     def without(self, verdicts: Iterable[DroppedRecord]) -> Self:
         """Returns a copy in which these documents have been dropped."""
         by_place = {verdict.place: verdict for verdict in verdicts}

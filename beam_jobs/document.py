@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
-from beam_jobs.bad_records import BadRecord, Dropped
+from beam_jobs.bad_records import BadRecord, Dropped, too_large
+from beam_jobs.columns import as_text
 from beam_jobs.hashes import UNKNOWN, essence_of
 from shard_format.rows.places import Place
 from shard_format.tables.attachments import RecordId
@@ -37,8 +38,8 @@ class Example:
     def wording(self) -> Wording:
         raise NotImplementedError
 
-    def saved(self) -> bytes:
-        """Returns what its task's `restored` takes."""
+    def saved(self) -> bytes | None:
+        """Returns what its task's `restored` takes, or None if that would not give the same."""
         return self.content()
 
     def tested_text(self) -> str:
@@ -59,7 +60,7 @@ class Example:
         """Returns a copy whose turns a stage may edit."""
         return self
 
-    def edited(self) -> "Example":
+    def edited(self, before: "Example", most_bytes: int) -> "Example":
         """Returns it as a stage has left it, or raises `BadRecord`."""
         return self
 
@@ -77,6 +78,11 @@ class Text(Example):
     def tested_text(self) -> str:
         return self.text
 
+    def edited(self, before: Example, most_bytes: int) -> "Text":
+        if len(as_text(self.text, "text")) > most_bytes:
+            raise too_large(most_bytes)
+        return self
+
 
 # record -> (example, what is measured of it, other bytes). The size limit applies to the second, which the holdout's
 # first rule hashes. With the other bytes, such as those of per-token columns, it fills the block.
@@ -87,8 +93,8 @@ class Document(msgspec.Struct, eq=False, gc=False):
     """One record, as a stage gets it. The stage may change it in place.
 
     Attributes:
-        columns: The record's columns, as the file or the formatter gave them. A stage may add its own.
-        id: The value of its `id_column`, or None.
+        columns: The record's columns, as the file or the formatter gave them. A stage may add or edit some.
+        id: The value of its `id_column`, or None. To change it, set that column.
 
     Example:
         class Tidy:

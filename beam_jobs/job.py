@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.settings.choices import Packing
-from beam_jobs.stage import Stage
+from beam_jobs.stage import Stage, users_code_of
 from shard_format.io import storage
 from shard_format.io.stored_json import digest
 from shard_format.manifest import HOLDOUT, TokenizerInfo
@@ -98,8 +98,7 @@ class Job:
 
     @property
     def users_code(self) -> list[str]:
-        """The formatter and the user's own stages."""
-        return list(filter(None, [self.recipe.formatter, *(stage.users_code for stage in self.stages)]))
+        return users_code_of(self.recipe, self.stages)
 
     @property
     def funnel(self) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """What a stage of curation declares. Each is one file in `curation/`, and one line in its `STAGES`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, ClassVar, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
@@ -46,6 +46,10 @@ class Stage(BaseModel):
         """What it imports of the user's, which is tracked as a formatter is."""
         return None
 
+    def sets(self) -> Collection[str]:
+        """Returns any columns that it may write over, though the first records may not show it."""
+        return ()
+
     def assets(self, recipe: BaseRecipe, remarks: Tally) -> Assets:
         """At launch, reads what it needs. Raises `UsageError` for settings that cannot work."""
         return Assets()
@@ -53,3 +57,8 @@ class Stage(BaseModel):
     def load(self, assets: bytes, rules: Rules) -> Curate:
         """Called once on each worker, with the content of its assets."""
         raise NotImplementedError
+
+
+def users_code_of(recipe: BaseRecipe, stages: Iterable[Stage]) -> list[str]:
+    """Returns the formatter and the user's own stages."""
+    return list(filter(None, [recipe.formatter, *(stage.users_code for stage in stages)]))

@@ -8,11 +8,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from beam_jobs.bad_records import BadRecord
 from beam_jobs.block import ChunkBlock, DocumentBlock, Origin, RowBlock, Unit
 from beam_jobs.curation.curator import Curator, load_assets
 from beam_jobs.curation.dedup.signatures import DuplicateRule
-from beam_jobs.curation.where.stage import AS_READ, columns_of, divided, screen_for
+from beam_jobs.curation.where.stage import AS_READ, columns_of, condition_of, divided, drop_if_unwanted, screen_for
 from beam_jobs.hashes import UNKNOWN, Hashes
 from beam_jobs.job import ROWS_OF_0_2, Job
 from beam_jobs.output.receipts import NewReceipt
@@ -21,7 +20,7 @@ from beam_jobs.output.write import write_block, write_scan
 from beam_jobs.packing import pack
 from beam_jobs.packing.budgets import Budgets
 from beam_jobs.records.extraction import Extraction, RawHasher, encoded_column
-from beam_jobs.records.formatter import record_formatter
+from beam_jobs.records.formatter import record_formatter, refusing_to_add
 from beam_jobs.records.gathering import Gatherer, Pieces, Stream, empty_block
 from beam_jobs.records.holdout import Holdout
 from beam_jobs.records.kept_columns import KeptColumns, values_hash
@@ -58,7 +57,7 @@ from shard_format.tables.attachments import (
     load_drops,
     load_places,
 )
-from shard_format.tables.inputs import BlockLimits, Piece
+from shard_format.tables.inputs import OWN_RECORDS, BlockLimits, Piece
 
 _GATHERING_SETTINGS = (
     *("task", "columns", "token_columns", "holdout_fraction", "holdout_key", "formatter", "formatter_args"),
@@ -96,9 +95,10 @@ class Steps:
         self._load_saved = (lambda: saved) if saved else partial(SavedTokenizer.load, job.root, job.tokenizer)
         self._decode = IdsDecoder(self._load_saved)
         self._removals = removals
+        self._condition = cache(condition_of)
         assets_of = cache(lambda: load_assets(job) if assets is None else assets)
-        text_column = None if job.rules.reads_ids else self.task.text_column
-        self.curator = Curator(job, lambda name: assets_of().get(name, b""), text_column)
+        unnoted = cache(partial(self._extraction, Usage()))
+        self.curator = Curator(job, lambda name: assets_of().get(name, b""), lambda piece: unnoted(piece.settings))
 
     @classmethod
     def for_looking(
@@ -123,6 +123,8 @@ class Steps:
             try:
                 content = load_array(self.job.root, saved)
             except DatasetError:  # a purge, or another run's commit, has deleted it
+                break
+            if saved.block != done:  # an earlier one could not be saved
                 break
             empty = empty_block(replace(self.origin, plan=plan), unit, done)
             yield (block := from_saved(content, empty, partial(self.task.restored, self.job, self._decode)))
@@ -160,26 +162,21 @@ class Steps:
             for piece in pieces
         ]
         format_record = record_formatter(recipe.formatter, recipe.formatter_args)
+        if format_record and pieces[0].format == OWN_RECORDS and not self.job.rules.where_after:
+            format_record = refusing_to_add(format_record, columns_of(recipe.where))
         screen_raw, screen_formatted = self._screens
-        return Gatherer(screen_raw, format_record, screen_formatted, extractions, usage, self.budget.enforce)
+        waits = recipe.where and self.job.rules.where_after and self.job.has_editing_stages
+        unless_unwanted = partial(drop_if_unwanted, str(recipe.where), self._condition) if waits else lambda _: None
+        return Gatherer(
+            screen_raw, format_record, screen_formatted, unless_unwanted, extractions, usage, self.budget.enforce
+        )
 
     def curate(self, block: DocumentBlock, *, only_edits: bool = False) -> DocumentBlock:
         """Runs the stages, unless they have run. `only_edits` leaves out the filters, whose drops may be known."""
         if block.is_curated or not self.job.stages:
             return block
-        block = self.curator.curated(block, self.curator.refuse_late_change, only_edits=only_edits)
-        if self.job.has_editing_stages:
-            extraction_with = cache(partial(self._extraction, Usage()))
-            for document in block.documents:
-                extraction = extraction_with(block.pieces[document.place.piece].settings)
-                extraction.take_id(document)
-                try:
-                    extraction.finish(document, block.tally)
-                except BadRecord as bad:
-                    document.problem = bad.with_traceback(None)
-                    block.set_aside(document, bad)
-            block.documents = [document for document in block.documents if document.problem is None]
-            self.budget.enforce(block)
+        block = self.curator.curated(block, only_edits=only_edits)
+        self.budget.enforce(block)
         return block
 
     def filter(self, block: DocumentBlock) -> DocumentBlock:
@@ -269,6 +266,7 @@ class Steps:
             extractor=task.extractor(job, usage, self._decode),
             holdout=recipe.select(Holdout, rule=job.rules.holdout_rule, extractor=unnoted),
             encoders=encoders | ({KEPT: kept.line} if job.layout.has_kept_values else {}),
+            text_column=None if job.rules.reads_ids else task.text_column,
             wants_only_training=is_for_training(recipe.for_input(settings).split),
             tested_columns={name.casefold() for name in columns_of(recipe.where)},
             raw_hasher=self.raw_hasher(settings) if job.edits_records else None,

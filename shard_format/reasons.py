@@ -109,6 +109,7 @@ class Rejection(StrEnum):
     FORMATTER_GAVE_NO_DICT = "the formatter did not return a dict"
 
     BAD_EDIT = "a stage left the document unusable"
+    EDITED_TWICE = "a column that the text or the turns came from was edited, and so were they"
     CONDITION_FAILED = "--where cannot be evaluated"
 
     MISSING_COLUMN = "a column is missing"

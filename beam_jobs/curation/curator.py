@@ -1,7 +1,6 @@
 """Takes a block through a job's stages, and brings the workers their assets."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from functools import cache
 
 import cramjam
@@ -9,16 +8,14 @@ import msgspec
 
 from beam_jobs.bad_records import BadRecord, Dropped
 from beam_jobs.block import DocumentBlock
-from beam_jobs.curation.where.stage import columns_of
-from beam_jobs.document import Document, Example, Text
-from beam_jobs.hashes import UNKNOWN
+from beam_jobs.curation.where.stage import Where, columns_of
 from beam_jobs.job import Job
-from beam_jobs.sources.columns import as_text, find, has, spelled
-from beam_jobs.stage import Curate, Stage
+from beam_jobs.records.editing import lend, take_back
+from beam_jobs.records.extraction import Extraction
 from shard_format import UsageError
 from shard_format.io import storage
-from shard_format.reasons import Rejection
 from shard_format.tables.attachments import excerpt_of
+from shard_format.tables.inputs import Piece
 
 
 def save_assets(job: Job, assets: dict[str, bytes]) -> None:
@@ -35,83 +32,51 @@ def load_assets(job: Job) -> dict[str, bytes]:
 class Curator:
     """Loads each stage on its first use."""
 
-    def __init__(self, job: Job, assets_of: Callable[[str], bytes], text_column: str | None) -> None:
-        """A text and its `text_column` stay one, whichever of them a stage sets."""
+    def __init__(
+        self, job: Job, assets_of: Callable[[str], bytes], extraction_for: Callable[[Piece], Extraction]
+    ) -> None:
         self._job = job
-        self._text_column = text_column
+        self._extraction_for = extraction_for
         self._loaded = cache(lambda number: job.stages[number].load(assets_of(job.stages[number].name), job.rules))
 
     def load(self) -> None:
         for number in range(len(self._job.stages)):
             self._loaded(number)
 
-    def curated(
-        self, block: DocumentBlock, on_change: Callable[[Stage, str], None], *, only_edits: bool = False
-    ) -> DocumentBlock:
-        """`on_change` is told of each column of --where that a stage changes."""
+    def curated(self, block: DocumentBlock, *, only_edits: bool) -> DocumentBlock:
+        """`only_edits` leaves out the filters, whose drops may be known. A condition may also reject, so it stays."""
+        job, names = self._job, [stage.name for stage in self._job.stages]
         block = block.copy(documents=[document.copy() for document in block.documents], is_curated=True)
-        for number, stage in enumerate(self._job.stages):
-            if not block.documents or (only_edits and not stage.edits):
-                continue
-            if stage.edits:
-                for column in self._edit(block.documents, self._loaded(number)):
-                    on_change(stage, column)
-            else:
-                self._loaded(number)(block.documents)
+        for number, stage in enumerate(job.stages):
+            if stage.edits or isinstance(stage, Where) or not only_edits:
+                for column in self.run(block, number):
+                    if job.rules.where_after.get(column) not in names[number:]:
+                        raise UsageError(
+                            f"The {stage.name} sets `{column}`, which --where has tested before it, as the first "
+                            f"records did not show that. Give its class the attribute `sets = [{column!r}]`. A dataset "
+                            "that has been made without that needs another --output."
+                        )
+        if job.has_editing_stages:
             for document in block.documents:
-                if document.problem:
-                    block.set_aside(document, _under(stage, document.problem))
-            block.documents = [document for document in block.documents if document.problem is None]
+                try:
+                    self._extraction_for(block.pieces[document.place.piece]).finish(document, block.tally)
+                except BadRecord as bad:
+                    document.problem = bad.with_traceback(None)
+            block.set_aside_marked()
         return block
 
-    def refuse_late_change(self, stage: Stage, column: str) -> None:
-        """A condition that has been tested on the old value would have dropped the wrong records."""
-        names = [each.name for each in self._job.stages]
-        if self._job.rules.where_after.get(column) not in names[names.index(stage.name) :]:
-            raise UsageError(
-                f"The {stage.name} changes `{column}`, which --where has tested before it, as the first records showed "
-                "no such change. Have it set a column of another name on every document, and test that."
-            )
-
-    def _edit(self, documents: list[Document], curate: Curate) -> set[str]:
-        """Gives the stage copies of whatever it may edit. Returns the columns of --where that it has changed."""
-        tested = columns_of(self._job.recipe.where)
+    def run(self, block: DocumentBlock, number: int) -> set[str]:
+        """Takes a block through one stage, in place. Returns the columns of --where that this has set."""
+        stage, documents, changed = self._job.stages[number], block.documents, set[str]()
+        originals = list(map(lend, documents)) if stage.edits else []
+        if documents:
+            self._loaded(number)(documents)
         for document in documents:
-            document.example, document.columns = document.example.editable(), dict(document.columns)
-            if self._text_column:
-                document.columns[self._text_column] = document.text
-        before = [(document.example, _values(document, tested)) for document in documents]
-        curate(documents)
-        changed: set[str] = set()
-        for document, (example, values) in zip(documents, before, strict=True):
-            if document.problem is None:
-                try:
-                    self._take_edits(document, example)
-                except BadRecord as bad:
-                    document.problem = BadRecord(Rejection.BAD_EDIT, bad.cause, "Fix the stage")
-                else:
-                    changed.update(name for name, _ in _values(document, tested) - values)
+            if isinstance(document.problem, Dropped):
+                reason = excerpt_of(str(document.problem.reason)).removeprefix(f"{stage.name}: ")
+                document.problem.reason = f"{stage.name}: {reason}"
+        for document, before in zip(documents, originals, strict=False):
+            extraction = self._extraction_for(block.pieces[document.place.piece])
+            changed |= take_back(document, before, extraction, columns_of(self._job.recipe.where))
+        block.set_aside_marked()
         return changed
-
-    def _take_edits(self, document: Document, before: Example) -> None:
-        if self._text_column and isinstance(before, Text):
-            text = document.columns.get(self._text_column, before.text) if document.example is before else document.text
-            document.text = document.columns[self._text_column] = text
-        if isinstance(document.example, Text):
-            as_text(document.text, "text")
-        document.example, document.known_essence = document.example.edited(), UNKNOWN
-
-
-def _values(document: Document, columns: Sequence[str]) -> set[tuple[str, bytes]]:
-    values = set()
-    for name in columns:
-        with suppress(BadRecord):  # --where reports an ambiguous name
-            if has(document.columns, name):
-                values.add((name, spelled(find(document.columns, name))))
-    return values
-
-
-def _under(stage: Stage, problem: Dropped | BadRecord) -> Dropped | BadRecord:
-    if isinstance(problem, Dropped):
-        problem.reason = f"{stage.name}: {excerpt_of(str(problem.reason)).removeprefix(f'{stage.name}: ')}"
-    return problem

@@ -2,8 +2,7 @@
 
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Annotated, Any
 
@@ -48,30 +47,34 @@ class UsersStage(Stage):
     def users_code(self) -> str:
         return self.stage[0]
 
+    def sets(self) -> Collection[str]:
+        return list(as_names(getattr(self._class(), "sets", ())))
+
     def load(self, assets: bytes, rules: Rules) -> Curate:
+        kind = self._class()
+        try:
+            return partial(self._curate, kind())
+        except Exception as error:
+            raise UsageError(f"The stage {self.users_code} cannot be made with no arguments: {error!r}.") from None
+
+    def _class(self) -> type:
         kind = import_users_code(self.users_code, "stage", "module:Class")
         if not isinstance(kind, type) or not any("__call__" in vars(base) for base in kind.__mro__):
             raise UsageError(f"--stage {self.users_code} must be a class with a method `__call__(self, documents)`.")
-        with self._explaining("could not be made"):
-            return partial(self._curate, kind())
+        return kind
 
     def _curate(self, instance: Callable[[list[Document]], Any], documents: list[Document]) -> None:
         given = list(documents)
-        with self._explaining("failed"):
+        try:
             result = instance(given)
-        if Counter(given) != Counter(documents) or not (result is None or result is given):
+        except Exception as error:
+            own, *inner = traceback.extract_tb(error.__traceback__)
+            frame = next(iter(inner), own)
+            start = f"The stage {self.users_code} failed, at line {frame.lineno} of {frame.filename}"
+            remedy = "Fix it. For a record that it cannot take, it should call document.drop(reason)."
+            raise QuotingError(f"{start}: {error!r}. {remedy}", f"{start}: {type(error).__name__}. {remedy}") from None
+        if sorted(map(id, given)) != sorted(map(id, documents)) or not (result is None or result is given):
             raise UsageError(
                 f"The stage {self.users_code} must change each document in place, and return nothing. "
                 "To leave one out, call document.drop(reason)."
             )
-
-    @contextmanager
-    def _explaining(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            where = next((frame for frame in frames if frame.filename != __file__), frames[-1])
-            start = f"The stage {self.users_code} {what}, at line {where.lineno} of {where.filename}"
-            remedy = "Fix it. For a record that it cannot take, it should call document.drop(reason)."
-            raise QuotingError(f"{start}: {error!r}. {remedy}", f"{start}: {type(error).__name__}. {remedy}") from None

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from beam_jobs.block import Reject
+from beam_jobs.columns import record_id
 from beam_jobs.plan.append.exclusion import excluded_removals
 from beam_jobs.plan.append.existing import continuing
 from beam_jobs.plan.resolve import resolve
 from beam_jobs.recipe import Recipe
 from beam_jobs.settings.choices import Engine, Packing
 from beam_jobs.snapshots.removal.removals import Removals
-from beam_jobs.sources.columns import record_id
 from beam_jobs.sources.discovery.listing import input_files
 from beam_jobs.sources.formats import prepared
 from beam_jobs.sources.formats.table import read_piece

@@ -8,13 +8,13 @@ from itertools import islice
 from typing import Any
 
 from beam_jobs.bad_records import BadRecord, Dropped
+from beam_jobs.columns import Record, has_plainly, missing
 from beam_jobs.curation.where.stage import ConditionPart, screen_for
 from beam_jobs.records.formatter import RecordFormatter
 from beam_jobs.records.gathering import EndOfPiece, Stream, as_documents
 from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.settings.choices import TOKEN_FILES
 from beam_jobs.settings.fields import flag
-from beam_jobs.sources.columns import Record, has, missing
 from beam_jobs.sources.formats import prepared
 from beam_jobs.sources.formats.table import read_piece
 from beam_jobs.sources.reading import Reading
@@ -58,12 +58,6 @@ def lacking_columns(names: Iterable[str], records: Iterable[Record]) -> dict[str
         if not lacking:
             break
     return dict.fromkeys(lacking, first) if first else {}
-
-
-def has_plainly(record: Record, name: str) -> bool:
-    with suppress(BadRecord):  # its name is ambiguous
-        return has(record, name)
-    return False
 
 
 def no_such_column(name: str, record: Record, option: str, remedy: str) -> UsageError:

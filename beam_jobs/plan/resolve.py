@@ -191,7 +191,8 @@ def _identity(
 
 def _holdout_rule(recipe: BaseRecipe, files: list[Piece]) -> int | None:
     """Returns the rule that a new dataset stores: the earliest that gives the same rows, or None for the first."""
-    if recipe.holdout_fraction and (recipe.formatter or not recipe.holdout_key):
+    edits_records = recipe.formatter or any(stage.edits for stage in stages_of(recipe))
+    if recipe.holdout_fraction and (edits_records or not recipe.holdout_key):
         return NEWEST_RULE
     sources = {prepared.root_of(file) for file in files if file.format == prepared.FORMAT and not file.split}
     return SECOND_RULE if any(load_manifest(root).holdout for root in sources) else None

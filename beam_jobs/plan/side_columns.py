@@ -4,26 +4,29 @@ A formatter or a stage may add any of them, so the first records are taken throu
 """
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice, tee
+from functools import partial
+from itertools import chain, islice, tee
 from typing import Any
 
 import numpy as np
 
-from beam_jobs.bad_records import BadRecord
+from beam_jobs.bad_records import BadRecord, QuotingError
+from beam_jobs.block import DocumentBlock
 from beam_jobs.chat.records.tracked_record import is_empty
+from beam_jobs.columns import Record, has_plainly, missing
 from beam_jobs.curation.where.stage import AS_READ, UNDECIDED, columns_of, condition_of, divided
 from beam_jobs.document import Document
 from beam_jobs.job import Job
-from beam_jobs.plan.preflight import early_records, has_plainly, lacking_columns, no_such_column, raw_records
+from beam_jobs.plan.preflight import early_records, lacking_columns, no_such_column, raw_records
 from beam_jobs.plan.users_code import watching_files
 from beam_jobs.records.kept_columns import JSON, NUMBER, TRUTH, as_number, kept_value, name_and_type
 from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.settings.choices import Engine, Format
-from beam_jobs.sources.columns import Record, missing
-from beam_jobs.stage import Stage
+from beam_jobs.stage import Stage, users_code_of
 from beam_jobs.steps import Steps
 from beam_jobs.tasks import Tasks, side_columns
 from beam_jobs.tokenizer.saved import SavedTokenizer
@@ -52,44 +55,41 @@ class SideColumns:
     def __init__(self, recipe: BaseRecipe, stages: Sequence[Stage], tasks: Tasks, files: list[Piece]) -> None:
         """Raises `UsageError` if the condition fails on the first records, or tests a column that nothing adds."""
         self._recipe, self._tasks, self._files = recipe, tasks, files
-        self._set_by: dict[str, str] = {}  # the last stage that was seen to change each tested column
         self._first: Record = {}
+        self._seen: set[str] = set()  # the side columns that any document has had
+        self._given = Counter[str]()  # the documents that each stage has had
         self._editors = [stage.name for stage in stages if stage.edits]
         self._tested = columns_of(recipe.where)
-        self._lacking = lacking_columns(self._tested, raw_records(tasks, files))
+        self._known = self._known_waits(stages) if self._editors else {}
+        self._lacking = lacking_columns((n for n in self._tested if n not in self._known), raw_records(tasks, files))
         if not recipe.formatter and not self._editors:
             self._refuse_tested(self._lacking)
-        self._edited: list[str] = []  # those that any stage may change unseen
-        if self._editors:
-            text_column = (tasks.common.text_column or "").casefold()
-            self._edited = [name for name in self._tested if name.casefold() == text_column or not files]
-        self._undecided = dict.fromkeys([*self._lacking, *self._edited], UNDECIDED)
-        self.where_as_read = divided(recipe.where, self._undecided, ()).get(AS_READ)
+        self._set_by: dict[str, str] = {}  # the last stage that was seen to set each tested column
+        self.where_as_read = divided(recipe.where, self._waits(), self._editors).get(AS_READ)
         if self.where_as_read:
             condition_of(self.where_as_read).check(list(islice(raw_records(tasks, files), _RECORDS_TESTED)))
 
     def try_on(self, job: Job, saved: SavedTokenizer, assets: dict[str, bytes]) -> None:
-        """Makes the job's stages and calls them once, which shows the files that they read."""
-        self._looked_at = tee(self._values(job, saved, assets), 1)[0]
+        """Makes the job's stages and calls each, which shows the files that they read and the columns that they set."""
+        self._batches = tee(self._tried_batches(job, saved, assets), 1)[0]
         if self._editors:
-            next(self._early(), None)
+            self._look_until(lambda: self._given[self._editors[-1]] > 0 or self._given.total() >= _VOTES)
         name = self._recipe.id_column
         for lacking, first in lacking_columns([name] if name else [], raw_records(self._tasks, self._files)).items():
-            if not any(lacking in values for _, values in self._early()):
+            if not self._look_until(partial(self._seen.__contains__, lacking)):
                 raise no_such_column(lacking, first | self._first, "--id-column", "Name one of those.")
 
     def where_after(self, existing: Snapshot | None) -> dict[str, str]:
         """Returns the columns that --where must wait for, each with the stage that sets it. A dataset keeps those."""
-        if existing:
-            known = (StageName.FORMATTER, *self._editors)
-            theirs = {name: stage for name, stage in existing.manifest.rules.where_after.items() if stage in known}
-            if existing.manifest.row_setting("where") == self._recipe.where:
-                self._refuse_tested(self._lacking.keys() - theirs.keys())
-            return theirs
-        self._refuse_tested(name for name in self._lacking if not any(name in values for _, values in self._early()))
-        from_formatter = dict.fromkeys(self._lacking, StageName.FORMATTER.value)
-        after_all = dict.fromkeys(self._edited, self._editors[-1]) if self._editors else {}
-        return from_formatter | self._set_by | after_all
+        if not existing:
+            self._look_until(lambda: self._lacking.keys() <= self._seen)
+            self._refuse_tested(sorted(self._lacking.keys() - self._seen))
+            return self._waits()
+        known = (StageName.FORMATTER, *self._editors)
+        theirs = {name: stage for name, stage in existing.manifest.rules.where_after.items() if stage in known}
+        if existing.manifest.row_setting("where") == self._recipe.where:
+            self._refuse_tested(sorted(self._lacking.keys() - theirs.keys()))
+        return self._known | theirs
 
     def kept(self, existing: Snapshot | None) -> tuple[KeptColumn, ...]:
         """Returns the task's own kept columns, and then the user's. A dataset keeps their types."""
@@ -113,7 +113,7 @@ class SideColumns:
         found = ((file_format, values.get(name)) for file_format, values in self._early())
         present = islice((each for each in found if not is_empty(each[1])), 1 if kind else _VOTES)
         votes = [_is_a_verdict(name, value) or _is_a_number(value, file_format) for file_format, value in present]
-        if votes or (kind and not self._first):
+        if votes or (kind and (not self._first or (self._editors and name in self._seen))):
             return KeptColumn(name, is_number=bool(kind) or sum(votes) > len(votes) / 2)
         if not self._first:
             raise UsageError(f"--keep-columns: with no record to look at, give {name}:{NUMBER} or {name}:{JSON}.")
@@ -130,44 +130,87 @@ class SideColumns:
             first = self._lacking[name] | self._first
             raise no_such_column(name, first, "--where", "Text goes in single quotes.")
 
-    def _early(self) -> Iterator[tuple[str, Record]]:
-        """Yields the first documents' formats and side columns. Each is made only once, when it is first asked for."""
-        return copy.copy(self._looked_at)
+    def _known_waits(self, stages: Sequence[Stage]) -> dict[str, str]:
+        """Any stage may edit the text, and with no record to look at, any column. For others it must say so."""
+        with watching_files(users_code_of(self._recipe, stages), is_importing=True):
+            declared = {name.casefold(): stage.name for stage in stages for name in stage.sets()}
+        for settings in {file.settings for file in self._files}:
+            declared[(self._tasks.with_settings(settings).text_column or "").casefold()] = self._editors[-1]
+        waits = {name: declared.get(name.casefold()) if self._files else self._editors[-1] for name in self._tested}
+        return {name: stage for name, stage in waits.items() if stage}
 
-    def _values(self, job: Job, saved: SavedTokenizer, assets: dict[str, bytes]) -> Iterator[tuple[str, Record]]:
-        """Takes the documents that the filters keep, or if they keep none of the first, any."""
-        names = side_columns(self._recipe)
+    def _waits(self) -> dict[str, str]:
+        """Returns what is known so far of the stage that each tested column must wait for."""
+        waits = {name: StageName.FORMATTER.value if name in self._seen else UNDECIDED for name in self._lacking}
+        found = sorted([*self._set_by.items(), *self._known.items()], key=lambda each: self._editors.index(each[1]))
+        return waits | dict(found)
+
+    def _look_until(self, is_found: Callable[[], bool]) -> bool:
+        return is_found() or any(is_found() for _ in copy.copy(self._batches))
+
+    def _early(self) -> Iterator[tuple[str, Record]]:
+        """Yields the first kept documents' formats and side columns. Each is made once, when it is first asked for."""
+        return chain.from_iterable(copy.copy(self._batches))
+
+    def _tried_batches(
+        self, job: Job, saved: SavedTokenizer, assets: dict[str, bytes]
+    ) -> Iterator[list[tuple[str, Record]]]:
+        """If the filters keep none of the first records, it takes a few of those that they drop."""
         last_editor = max((number for number, stage in enumerate(job.stages) if stage.edits), default=-1)
         stages = job.stages[: last_editor + 1]
-        unfiltered = dict.fromkeys(self._tested, UNDECIDED), tuple(stage for stage in stages if stage.edits)
-        for where_after, chosen in ((self._undecided, stages), unfiltered):
-            trial = replace(job, identity=job.identity | {"where_after": where_after}, stages=chosen)
-            for file, document in self._documents(Steps.for_looking(trial, Engine.REFERENCE, saved, assets)):
-                raw, columns = document.raw, document.columns
-                self._first = self._first or raw | columns
-                present = (name for name in names if has_plainly(columns, name) or has_plainly(raw, name))
-                yield file.format, {name: _value(name, document) for name in present}
-            if self._first:
-                return
 
-    def _documents(self, steps: Steps) -> Iterator[tuple[Piece, Document]]:
-        users_code, size = steps.job.users_code, _FIRST_BATCH
-        with watching_files(users_code, is_importing=True):
-            steps.curator.load()
-        for file, records in early_records(self._tasks, self._files):
-            while batch := list(islice(records, size)):
-                with watching_files(users_code, is_importing=False):
-                    if self._editors:
-                        found: Iterable[Any] = steps.curator.curated(
-                            steps.gather_some(file, batch), self._note_change
-                        ).documents
-                    else:
-                        found = list(steps.gatherer([file]).formatted([batch]))
-                yield from ((file, each) for each in found if isinstance(each, Document) and not each.problem)
-                size = min(2 * size, _VOTES)
+        def batches(waits: dict[str, str], chosen: tuple[Stage, ...]) -> Iterator[list[tuple[str, Record]]]:
+            trial = replace(job, identity=job.identity | {"where_after": waits}, stages=chosen)
+            steps, size = Steps.for_looking(trial, Engine.REFERENCE, saved, assets), _FIRST_BATCH
+            with watching_files(job.users_code, is_importing=True):
+                steps.curator.load()
+            for file, records in early_records(self._tasks, self._files):
+                while batch := list(islice(records, size)):
+                    with watching_files(job.users_code, is_importing=False):
+                        kept = self._tried(steps, file, batch)
+                    yield [(file.format, self._side_values(document)) for document in kept]
+                    size = min(2 * size, _VOTES)
 
-    def _note_change(self, stage: Stage, column: str) -> None:
-        self._set_by[column] = max(stage.name, self._set_by.get(column, stage.name), key=self._editors.index)
+        yield from batches(dict.fromkeys(self._waits(), UNDECIDED), stages)
+        if not self._first:
+            unfiltered = batches(dict.fromkeys(self._tested, UNDECIDED), tuple(each for each in stages if each.edits))
+            with suppress(QuotingError):  # a stage need not be able to take those
+                yield from islice(unfiltered, 1 if self._editors else None)
+
+    def _tried(self, steps: Steps, file: Piece, records: list[tuple[int, Any]]) -> list[Document]:
+        """Takes some records through the stages, and tests each term of --where as soon as its columns are seen."""
+        if not self._editors:
+            found = steps.gatherer([file]).formatted([records])
+            return self._noted([each for each in found if isinstance(each, Document) and not each.problem])
+        block = steps.gather_some(file, records)
+        self._test(block, StageName.FORMATTER)
+        for number, stage in enumerate(steps.job.stages):
+            given = block.documents
+            if stage.edits:
+                self._given[stage.name] += len(self._noted(given))
+            for name in steps.curator.run(block, number):
+                self._set_by[name] = max(stage.name, self._set_by.get(name, stage.name), key=self._editors.index)
+            if stage.edits:
+                self._noted(given)
+                self._test(block, stage.name)
+        return block.documents
+
+    def _test(self, block: DocumentBlock, after: str) -> None:
+        self._seen.update(name for document in block.documents for name in self._side_values(document))
+        if part := divided(self._recipe.where, self._waits(), self._editors).get(after):
+            condition_of(part).judge(block.documents)
+            block.set_aside_marked()
+
+    def _noted(self, documents: list[Document]) -> list[Document]:
+        for document in documents:
+            self._first = self._first or document.raw | document.columns
+            self._seen.update(self._side_values(document))
+        return documents
+
+    def _side_values(self, document: Document) -> Record:
+        names = side_columns(self._recipe)
+        present = (name for name in names if has_plainly(document.columns, name) or has_plainly(document.raw, name))
+        return {name: _value(name, document) for name in present}
 
 
 def _value(name: str, document: Document) -> Any:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from beam_jobs.bad_records import BadRecord, Dropped, too_large
+from beam_jobs.columns import Record, record_id, spelled
 from beam_jobs.document import Document, Extractor
 from beam_jobs.hashes import as_raw, hash_of
 from beam_jobs.records.holdout import Holdout
 from beam_jobs.records.kept_columns import kept_value
-from beam_jobs.sources.columns import Record, record_id, spelled
 from beam_jobs.sources.formats.prepared import StoredDocument
 from beam_jobs.sources.marked_records import is_for_evaluation
 from shard_format.reasons import Drop, Note, Rejection
@@ -54,6 +54,7 @@ class Extraction:
     extractor: Extractor
     holdout: Holdout
     encoders: Mapping[str, Callable[[Document, Tally], bytes]]  # of the payloads that come from the record, by name
+    text_column: str | None  # if the example is the text of one
     id_column: str | None
     max_record_bytes: int
     wants_only_training: bool  # whether a record that is marked for evaluation is dropped
@@ -100,7 +101,10 @@ class Extraction:
             tally[Count.RECORDS_FROM_A_HOLDOUT] += 1
         elif self.holdout.is_by_earlier_rule and document.lot is None:
             document.lot = self.holdout.by_earlier_rule(document.as_read_by_0_2 or document.example, measured)
-        return size if self.waits_for_stages else size + self.finish(document, tally)
+        if not self.waits_for_stages:
+            return size + self.finish(document, tally)
+        raw = b"" if document.is_added or record is document.raw else spelled(document.raw)
+        return max(size, len(spelled(record)) + len(raw))  # it holds all its columns until then
 
     def finish(self, document: Document, tally: Tally) -> int:
         """Takes all else from its final text and columns, which it then loses. Returns the bytes that this adds."""

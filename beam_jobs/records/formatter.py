@@ -3,13 +3,13 @@
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
 
 from beam_jobs.bad_records import BadRecord, Dropped
-from beam_jobs.sources.columns import describe
+from beam_jobs.columns import Record, describe, has_plainly
 from shard_format import UsageError
 from shard_format.reasons import Drop, Rejection, StageName
 from shard_format.rows.places import MOST_PARTS
@@ -36,6 +36,8 @@ def import_users_code(path: str, what: str = "formatter", form: str = "module:fu
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise UsageError(f"Cannot import the {what} {path}: {error}. Give it as {form}.") from None
+    except Exception as error:
+        raise UsageError(f"The module of the {what} {path} fails when it is imported: {error!r}.") from None
 
 
 def record_formatter(path: str | None, arguments: dict[str, Any]) -> RecordFormatter | None:
@@ -44,6 +46,24 @@ def record_formatter(path: str | None, arguments: dict[str, Any]) -> RecordForma
         return None
     formatter = partial(import_users_code(path), **arguments)
     return lambda record: list(map(_checked, _results_of(formatter, record)))
+
+
+def refusing_to_add(format_record: RecordFormatter, tested: Sequence[str]) -> RecordFormatter:
+    """For a user's own records, of which the launch sees none, and so cannot make --where wait for a column."""
+
+    def checked(record: Record) -> list[Formatted]:
+        lacking = [name for name in tested if not has_plainly(record, name)]
+        results = format_record(record)
+        for name in (
+            name for name in lacking for each in results if isinstance(each, dict) and has_plainly(each, name)
+        ):
+            raise UsageError(
+                f"The formatter adds `{name}`, but on records of your own `where` is tested before it. Drop such "
+                "records in the formatter, or add the column in a stage."
+            )
+        return results
+
+    return checked
 
 
 def _results_of(formatter: Callable[..., Any], record: dict[str, Any]) -> list[Any]:

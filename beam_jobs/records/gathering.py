@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from beam_jobs.bad_records import BadRecord, Dropped
 from beam_jobs.block import Block, DocumentBlock, Origin, Unit
+from beam_jobs.columns import describe
 from beam_jobs.document import Document
 from beam_jobs.job import MAIN
 from beam_jobs.records.extraction import Extraction
 from beam_jobs.records.formatter import RecordFormatter
 from beam_jobs.records.usage import Usage
-from beam_jobs.sources.columns import describe
 from beam_jobs.sources.formats import prepared
 from shard_format.reasons import Rejection
 from shard_format.rows.places import Place
@@ -55,6 +55,7 @@ class Gatherer:
     screen_raw: Callable[[Stream], Stream]  # by the part of --where that tests a record as it was read
     format_record: RecordFormatter | None
     screen_formatted: Callable[[Stream], Stream]
+    unless_unwanted: Callable[[Document], Dropped | None]  # by the terms of --where that wait for a stage
     extractions: list[Extraction]  # for each piece
     usage: Usage  # where the extractors note what they use
     enforce_budget: Callable[[Block], None]  # raises if a block has too many bad records
@@ -126,7 +127,7 @@ class Gatherer:
                 return
             except (Dropped, BadRecord) as error:
                 problem = error.with_traceback(None)
-        block.set_aside(document, problem)
+        block.set_aside(document, (isinstance(problem, BadRecord) and self.unless_unwanted(document)) or problem)
         self.enforce_budget(block)
 
     def _end_piece(self, block: DocumentBlock, end: EndOfPiece) -> None:

@@ -12,8 +12,8 @@ from functools import cached_property
 from typing import Any
 
 from beam_jobs.bad_records import BadRecord, Dropped
+from beam_jobs.columns import Record, find, require, spelled, strings_in, unwrapped
 from beam_jobs.document import Document, Example, Extractor
-from beam_jobs.sources.columns import Record, find, require, spelled, strings_in, unwrapped
 from shard_format.rules import FIRST_RULE, NEWEST_RULE
 
 _TWO_WORDS = re.compile(r"[^\W\d][.,:;!?]?\s+\w")

@@ -11,9 +11,9 @@ import numpy as np
 import orjson
 
 from beam_jobs.bad_records import BadRecord, too_large
+from beam_jobs.columns import Record, describe, find, has, spelled, unwrapped
 from beam_jobs.document import Document
 from beam_jobs.hashes import hash_of
-from beam_jobs.sources.columns import Record, describe, find, has, spelled, unwrapped
 from shard_format.reasons import Note, Rejection
 from shard_format.rows.layout import KeptColumn, Layout
 from shard_format.rows.payloads.kept_values import KEPT, MESSAGES

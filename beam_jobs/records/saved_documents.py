@@ -22,7 +22,7 @@ from shard_format.tally import Tally
 class _Document(msgspec.Struct, array_like=True, gc=False):
     place: tuple[int, int]
     id: RecordId | None
-    example: bytes
+    example: bytes | None
     is_held_out: bool
     lot: int | None
     known_essence: int
@@ -43,6 +43,7 @@ class _Counts(NamedTuple):
 
 
 def as_saved(block: DocumentBlock) -> Array:
+    """Returns nothing if a document cannot be saved exactly."""
     counts = _Counts(
         block.is_last,
         list(block.positions.items()),
@@ -65,6 +66,8 @@ def as_saved(block: DocumentBlock) -> Array:
         )
         for each in block.documents
     ]
+    if any(each.example is None for each in documents):
+        return np.empty(0, np.uint8)
     return np.frombuffer(msgspec.msgpack.encode((stored_json.encode(counts), documents)), np.uint8)
 
 
@@ -77,7 +80,7 @@ def from_saved(saved: Array, empty: DocumentBlock, restored: Callable[[bytes], E
         fields = msgspec.structs.asdict(each)
         fields |= {
             "place": Place.unpacked(*each.place),
-            "example": restored(each.example),
+            "example": restored(each.example or b""),
         }
         fields["as_read_by_0_2"] = each.as_read_by_0_2 and restored(each.as_read_by_0_2)
         block.documents.append(Document(columns={}, raw={}, **fields))

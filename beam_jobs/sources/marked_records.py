@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable
 from functools import lru_cache
 from typing import Any
 
-from beam_jobs.sources.columns import unwrapped
+from beam_jobs.columns import unwrapped
 from beam_jobs.sources.discovery.file_names import TRAIN, split_name
 
 _MARKS = ("split", "data_split", "dataset_split", "partition", "subset", "set")

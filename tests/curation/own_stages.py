@@ -3,6 +3,8 @@
 import re
 from collections import Counter, defaultdict
 
+import numpy as np
+
 SEEN = defaultdict(Counter)
 
 
@@ -52,7 +54,22 @@ class Runs:
 
     def __call__(self, documents):
         for document in documents:
-            exec(document.columns.get("code") or "", {"document": document, "documents": documents})
+            exec(document.columns.get("code") or "", {"d": document, "documents": documents, "np": np})
+
+
+class RunsAndSaysSo(Runs):
+    sets = ["lang"]
+
+
+class Divides:
+    def __call__(self, documents):
+        for document in documents:
+            document.columns["inverse"] = 1 / document.columns["size"]
+
+
+class NeedsAModel(Runs):
+    def __init__(self, model):
+        self.model = model
 
 
 class Filters:
@@ -73,3 +90,7 @@ def checked(record):
 def counted(record):
     SEEN["counted"][record["id"]] += 1
     return record
+
+
+def with_a_tuple(record):
+    return record | {"chat_template_kwargs": {"v": (1, {2: 3})}}

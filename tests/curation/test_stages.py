@@ -1,20 +1,35 @@
 """A user's stage gives what the same edits of the files would, and runs once for a record."""
 
+import gzip
 import json
 import random
 import re
 import shutil
 from pathlib import Path
 
+import apache_beam as beam
 import pytest
 
+from beam_jobs import Prepare, Recipe, launch
 from beam_jobs.snapshots.removal.remove import remove
 from beam_jobs.steps import Steps
 from shard_format import DataError, UsageError
 from shard_format.snapshot import Snapshot
 from tests.curation.helpers import drops, kept_ids, numbered, prose
 from tests.curation.own_stages import SEEN
-from tests.fixtures import chat, documents, everything, masked_texts, previewed, same, summary, texts, write_jsonl
+from tests.fixtures import (
+    CHATML,
+    chat,
+    documents,
+    everything,
+    masked_texts,
+    previewed,
+    same,
+    segments,
+    summary,
+    texts,
+    write_jsonl,
+)
 from tests.snapshots.helpers import assert_valid, documents_in, files_with
 from tokenmill.views.funnel import losses
 
@@ -38,6 +53,10 @@ def pages(count, seed=0):
 def tidied(records):
     edited = (record | {"text": record["text"].strip(), "size": len(record["text"].strip())} for record in records)
     return [record for record in edited if "lorem ipsum" not in record["text"]]
+
+
+def running(code, records):
+    return [({"text": each} if isinstance(each, str) else each) | {"code": code} for each in records]
 
 
 def later(name):
@@ -84,7 +103,7 @@ def test_no_code_sees_what_an_earlier_step_has_dropped(mill):
     for_tidy = [each for each in records if each["score"] and each["id"] % 7 and each["id"] in sampled]
     for_costly = [each["id"] for each in for_tidy if len(each["text"]) % 2 == 0]
     assert SEEN["Tidy"].keys() == {each["id"] for each in for_tidy}
-    assert later("Costly") == {number: 1 for number in for_costly if number >= LOOKED_AT}
+    assert SEEN["Costly"].keys() == set(for_costly) and set(later("Costly").values()) == {1}
     assert kept_ids(dataset) == [number for number in for_costly if number % 3]
     assert [loss.name for loss in losses(Snapshot.open(dataset))] == ["sample", "quality", "where"]
 
@@ -180,17 +199,55 @@ class TestWhere:
         assert texts(mill(records, stage=own("Tidy"), where="size > 3")) == ["bbbb", "ddddd"]
 
     def test_the_job_stops_if_only_later_records_show_that(self, mill):
-        records = [{"text": "a", "score": 5}] * 50 + [
-            {"text": "b", "score": 5, "code": "document.columns['score'] = 0"}
-        ]
-        with pytest.raises(UsageError, match="The stage Runs changes `score`, which --where has tested before it"):
+        records = [{"text": "a", "score": 5}] * 50 + [{"text": "b", "score": 5, "code": "d.columns['score'] = 0"}]
+        with pytest.raises(UsageError, match="The stage Runs sets `score`, which --where has tested before it"):
             mill(records, stage=own("Runs"), where="score > 3")
 
     def test_a_column_that_few_documents_get_is_found_and_one_that_none_gets_is_refused(self, mill):
-        records = [*documents(300, longest=2), {"text": "b", "code": "document.columns['is_spam'] = True"}]
+        records = [*documents(300, longest=2), {"text": "b", "code": "d.columns['is_spam'] = True"}]
         assert summary(mill(records, stage=own("Runs"), where="is_spam IS NULL"))["records_kept"] == 300
         with pytest.raises(UsageError, match="--where: .*no `spam` in the first records"):
             mill(records, stage=own("Runs"), where="spam IS NULL")
+
+    def test_it_waits_for_a_stage_that_changes_only_what_it_would_drop(self, mill):
+        def kept(stage, code):
+            records = running(code, numbered({"text": lang, "lang": lang} for lang in ("EN", "en", "fr")))
+            return texts(mill(records, stage=own(stage), where="lang = 'en'"))
+
+        assert kept("Runs", "d.columns['lang'] = d.columns['lang'].lower()") == ["EN", "en"]
+        assert kept("RunsAndSaysSo", "if d.text == 'EN': d.columns['lang'] = 'en'") == ["EN", "en"]
+
+    def test_the_launch_too_spares_a_stage_what_an_earlier_term_drops(self, mill):
+        assert texts(mill(["a", " ", "b"], stage=own("Tidy", "Divides"), where="size > 0")) == ["a", "b"]
+
+    def test_it_still_drops_a_record_with_no_text_and_still_rejects_one_that_it_keeps(self, mill):
+        settings = {"stage": own("Tidy"), "where": "text IS NOT NULL AND size > 0"}
+        assert texts(mill(["a", {"text": None}], **settings)) == ["a"]
+        with pytest.raises(DataError, match="line 2: a column is not text"):
+            mill(["a", {"text": 7}], **settings)
+
+    @pytest.mark.parametrize(
+        "kind", ["np.float32", "np.float64", "np.float16", "np.array", "(lambda x: np.array([x]))"]
+    )
+    def test_a_models_score_is_a_number_and_its_nan_is_null(self, mill, kind):
+        records = running(f"d.columns['score'] = {kind}(float(d.text))", ["0.75", "nan", "0.5"])
+        assert texts(mill(records, stage=own("Runs"), where="score >= 0.7")) == ["0.75"]
+
+    def test_each_of_a_formatters_records_has_its_own_nested_columns(self, mill):
+        records = running("d.columns['meta']['size'] = len(d.text)", numbered([{"text": "a|bbbb", "meta": {}}]))
+        assert texts(mill(records, formatter=own("halves")[0], stage=own("Runs"), where="meta.size > 3")) == ["bbbb"]
+
+    def test_on_ones_own_records_it_waits_for_a_stage_and_refuses_a_formatters_column(self, tokenizer, tmp_path):
+        def run(**settings):
+            job = launch(Recipe(output=tmp_path / "out", tokenizer=tokenizer, max_target_length=64, **settings))
+            with beam.Pipeline("FnApiRunner") as pipeline:
+                pipeline | beam.Create(numbered(["a", "bbbb", "bbbb "])) | Prepare(job)
+            return texts(job.root)
+
+        with pytest.raises(RuntimeError, match="The formatter adds `is_filled`"):
+            run(formatter=own("checked")[0], where="is_filled IS NOT TRUE")
+        assert run(stage=own("Tidy"), where="size > 3", dedup="exact") == ["bbbb"]
+        assert SEEN["Tidy"] == {0: 1, 1: 1, 2: 1}
 
     def test_a_dataset_keeps_the_stage_that_it_waits_for(self, mill):
         settings = {"stage": own("Tidy"), "where": "size > 3", "append": True}
@@ -215,17 +272,93 @@ def test_a_stage_edits_turns(mill, task):
 
 
 def test_a_stage_may_add_a_turn_but_not_set_a_chats_text(mill):
-    adding = "document.turns = [{'role': 'system', 'content': 'Be brief.'}, *document.turns]"
+    adding = "d.turns = [{'role': 'system', 'content': 'Be brief.'}, *d.turns]"
     dataset = mill([{"prompt": "a", "completion": "b", "code": adding}], task="sft", stage=own("Runs"))
     assert masked_texts(dataset) == masked_texts(mill([chat("a", "b")], task="sft", system="Be brief."))
     with pytest.raises(DataError, match="Edit a chat's `document.turns`"):
-        mill([chat("a", "b") | {"code": "document.text = 'c'"}], task="sft", stage=own("Runs"))
+        mill([chat("a", "b") | {"code": "d.text = 'c'"}], task="sft", stage=own("Runs"))
+
+
+@pytest.mark.parametrize("key", ["site", "text"])
+def test_the_holdout_goes_by_the_key_that_a_stage_leaves(mill, key):
+    records = [{"text": f"{start}{n}", "site": f"{start}{n}"} for n in range(40) for start in ("", "www.")]
+    code = "d.text = d.columns['site'] = d.text.removeprefix('www.')"
+    dataset = mill(running(code, records), stage=own("Runs"), holdout_key=key, holdout_fraction=0.4)
+    assert texts(f"{dataset}/holdout") and set(texts(dataset)).isdisjoint(texts(f"{dataset}/holdout"))
+
+
+@pytest.mark.parametrize(
+    ("record", "column", "edit"),
+    [
+        ({"Text": MARK}, "Text", "d.columns['Text'] = 'x'"),
+        ({"m": {"b": MARK}}, "m.b", "d.columns['m']['b'] = 'x'"),
+        ({"body": MARK}, "body", "d.columns['body'] = 'x'"),
+    ],
+)
+@pytest.mark.parametrize("by_its_column", [True, False])
+def test_a_text_and_its_column_stay_one(mill, tmp_path, oracle, record, column, edit, by_its_column):
+    file = write_jsonl(tmp_path / "in.jsonl", running(edit if by_its_column else "d.text = 'x'", [record]))
+    source = file if column == "Text" else {"path": file, "columns": column}
+    dataset = mill(source, stage=own("Runs", "Tidy"), where=f"length({column.upper()}) = 1", keep_columns=column)
+    assert [(each.text, each.columns) for each in segments(dataset)] == [("x</s>", {column: "x"})]
+
+
+@pytest.mark.parametrize(
+    ("code", "same_as"),
+    [
+        ("d.turns[1]['train'] = False", chat("a", {"role": "assistant", "content": "b", "train": False}, "c", "d")),
+        ("d.turns[3]['reasoning'] = 'r'", chat("a", "b", "c", {"role": "assistant", "content": "d", "reasoning": "r"})),
+        ("d.columns['messages'][0]['content'] = 'e'", chat("e", "b", "c", "d")),
+        ("d.columns['system'] = 's'", chat("a", "b", "c", "d") | {"system": "s"}),
+        ("d.columns['label'] = False", chat("a", "b", "c", "d") | {"label": False}),
+        ("d.turns[1]['weight'] = 0.5", chat("a", {"role": "assistant", "content": "b", "weight": 0.5})),
+        ("d.turns[1]['tool_calls'] = 'x'", chat("a", {"role": "assistant", "content": "b", "tool_calls": "x"})),
+    ],
+)
+def test_an_edited_chat_is_read_as_a_files_would_be(tmp_path, tokenizer, code, same_as):
+    def shown(record, **settings):
+        return previewed(write_jsonl(tmp_path / "in.jsonl", [record]), task="sft", tokenizer=tokenizer, **settings)[0][
+            0
+        ]
+
+    expected = shown(same_as)
+    assert expected.partition(". Mend")[0] in shown(chat("a", "b", "c", "d") | {"code": code}, stage=own("Runs"))
+    assert expected != shown(chat("a", "b", "c", "d"))
+
+
+def test_a_kept_answer_goes_with_the_completion_that_it_was(mill):
+    records = numbered(
+        [{"question": "q a@b", "answer": "to a@b"}, {"question": "q", "answer": "a@b", "ground_truth": "7"}]
+    )
+    dataset = mill(records, task="prompts", keep_answers=True, stage=own("Mask"))
+    assert [each.columns for each in segments(dataset)] == [
+        {"question": "q someone", "answer": "to someone"},
+        {"question": "q", "answer": "7"},
+    ]
+
+
+def test_an_id_that_a_stage_adds_reaches_the_later_ones(mill):
+    records = running("d.columns['key'] = np.int64(len(d.text))", ["the mill", "no"])
+    dataset = mill(records, stage=own("Runs", "OnlyTheMill"), id_column="key")
+    assert (kept_ids(dataset), [drop["id"] for drop in drops(dataset)]) == (["8"], ["2"])
+
+
+def test_a_blocks_size_counts_the_columns_that_it_holds_for_a_stage(mill, tmp_path):
+    source = tmp_path / "in.jsonl.gz"
+    source.write_bytes(gzip.compress(b"".join(b'{"text": "a", "html": "%s"}\n' % (b"x" * 1000) for _ in range(30))))
+    assert [summary(mill(source, stage=each, block_bytes=4000))["shards"] for each in ([], own("Tidy"))] == [1, 5]
+
+
+def test_a_chat_that_json_cannot_hold_is_the_same_under_deduplication(mill, tmp_path):
+    (template := tmp_path / "t.jinja").write_text("{{ v }}" + CHATML)
+    settings = {"task": "sft", "formatter": own("with_a_tuple")[0], "chat_template": template, "max_target_length": 99}
+    assert masked_texts(mill([chat("a", "b")], dedup="exact", **settings))[0].startswith("(1, {2: 3})")
 
 
 def test_decontamination_sees_the_edited_text_however_it_was_set(mill, tmp_path):
     item = prose(1, 24)
     benchmark = write_jsonl(tmp_path / "quiz.jsonl", [{"question": item}])
-    code = f"document.text = {item!r}"
+    code = f"d.text = {item!r}"
     dataset = mill(["a_b", {"text": "c", "code": code}], stage=own("Runs", "Unescape"), decontaminate=benchmark)
     assert texts(dataset) == ["a b"]
 
@@ -309,15 +442,26 @@ def test_a_stage_is_tracked_as_a_formatter_is(nightly, write_module, what):
     [
         (["nowhere:Tidy"], "", "Cannot import the stage nowhere:Tidy"),
         (own("halves"), "", "must be a class with a method `__call__"),
+        (own("NeedsAModel"), "", "cannot be made with no arguments: TypeError"),
+        (own("Runs"), "d.columns = None", "must stay a dict"),
+        (own("Runs"), "d.id = 'new'", "`document.id` changes only by its column"),
+        (own("Runs"), "documents[0] = {}", "must change each document in place"),
+        (own("Runs"), "d.text = 'b' * 2000", "line 51: a stage left the document unusable .*too large"),
+        (own("Runs"), "d.text, d.columns['text'] = 'b', 'c'", "line 51: .*was edited, and so were they"),
         (own("Tidy", "Tidy"), "", "more than one stage Tidy"),
         (own("Filters"), "", "must change each document in place, and return nothing"),
-        (own("Runs"), "documents.remove(document)", "must change each document in place"),
+        (own("Runs"), "documents.remove(d)", "must change each document in place"),
         (own("Runs"), f"raise KeyError('{MARK}')", f"Runs failed, at line .* of .*own_stages.py: KeyError..{MARK}"),
-        (own("Runs"), "document.text = None", "line 51: a stage left the document unusable .*`text` is null"),
-        (own("Runs"), "document.text = '\\ud800'", "line 51: a stage left the document unusable .*lone surrogate"),
+        (own("Runs"), "d.text = None", "line 51: a stage left the document unusable .*`text` is null"),
+        (own("Runs"), "d.text = '\\ud800'", "line 51: a stage left the document unusable .*lone surrogate"),
     ],
 )
 def test_a_stage_that_cannot_work_stops_the_job_with_its_cause(mill, tmp_path, oracle, stages, code, message):
     with pytest.raises((UsageError, DataError), match=message):
-        mill([*documents(50, longest=2), {"text": "a", "code": code}], stage=stages, output=tmp_path / "out")
+        mill(
+            [*documents(50, longest=2), {"text": "a", "code": code}],
+            stage=stages,
+            max_record_bytes=999,
+            output=tmp_path / "out",
+        )
     assert not (tmp_path / "out/manifest.json").exists() and not files_with(tmp_path / "out", MARK, oracle)

@@ -97,7 +97,7 @@ def test_an_odd_value_is_a_bad_record_and_costs_only_itself(mill):
     records = numbered({"text": "mill", "score": score} for score in (5, "high", 1, {"a": 1}, "7", 10**30))
     with pytest.raises(DataError, match="line 2: --where cannot be evaluated \\(where score is 'high'"):
         mill(records, where="score > 2")
-    assert kept_ids(mill(records, where="score > 2", id_column="id", max_bad_records=3))[:2] == [0, 4]
+    assert kept_ids(mill(records, where="score > 2", id_column="id", max_bad_records=2)) == [0, 4, 5]
 
 
 @pytest.mark.parametrize(

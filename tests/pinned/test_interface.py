@@ -8,19 +8,20 @@ from tests.pinned import interface
 from tests.pinned.second_release import GOLDEN
 
 RELEASED = json.loads((GOLDEN / "interface.json").read_text())
-CHANGED = [  # see docs/upgrading.md
-    *("to_torch takes rank = 0 at 1", "to_torch takes world_size = 1 at 2", "holdout_rule = None"),
-    *(f"{name} --holdout-rule takes None values, and defaults to ==SUPPRESS==" for name in ("prepare", "preview")),
+# docs/upgrading.md has each of these.
+CHANGED = {"reader:GrainPipelineBuilder": ["to_torch takes rank = 0 at 1", "to_torch takes world_size = 1 at 2"]}
+GONE_FLAGS = [
+    f"{name} --holdout-rule takes None values, and defaults to ==SUPPRESS==" for name in ("prepare", "preview")
 ]
 
 
 def lost(released, present):
-    return sorted(set(released) - {*present, *CHANGED})
+    return sorted(set(released) - set(present))
 
 
 @pytest.mark.parametrize("name", RELEASED["names"])
 def test_a_public_name_keeps_its_path_members_and_parameters(name):
-    assert lost(RELEASED["names"][name], interface.facts_about_name(name)) == []
+    assert lost(RELEASED["names"][name], interface.facts_about_name(name)) == CHANGED.get(name, [])
 
 
 def test_the_packages_still_export_their_names():
@@ -31,11 +32,11 @@ def test_the_packages_still_export_their_names():
 
 
 def test_every_recipe_key_keeps_its_default():
-    assert lost(RELEASED["recipe"], interface.recipe_keys()) == []
+    assert lost(RELEASED["recipe"], interface.recipe_keys()) == ["holdout_rule = None"]
 
 
 def test_every_command_keeps_its_flags():
-    assert lost(RELEASED["flags"], interface.flags()) == []
+    assert lost(RELEASED["flags"], interface.flags()) == GONE_FLAGS
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,11 @@ import pytest
 
 import beam_jobs
 from beam_jobs import Document, Dropped, Prepare, Recipe, launch, prepare
+from beam_jobs.document import Text
 from reader import BatchIterator, GrainPipelineBuilder, maxtext_adapter
 from reader.progress import Progress
 from reader.tracing import trace_state
+from tests.curation.helpers import as_documents
 from tests.fixtures import documents, write_jsonl
 
 METHODS = [
@@ -42,14 +44,18 @@ def folder(web, mill, tokenizer, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(
-    "documented", [each for each in (*FUNCTIONS, BatchIterator, Document) if section(each, "Example")]
-)
+@pytest.mark.parametrize("documented", [each for each in (*FUNCTIONS, BatchIterator) if section(each, "Example")])
 def test_an_example_runs(documented, folder, tokenizer, monkeypatch):
     monkeypatch.chdir(folder)
     names = {"GrainPipelineBuilder": GrainPipelineBuilder, "trace_state": trace_state, "jax": jax}
     names |= {"beam": beam, **{name: getattr(beam_jobs, name) for name in beam_jobs.__all__}}
     exec(section(documented, "Example").replace("openai-community/gpt2", str(tokenizer)), names)
+
+
+def test_the_stage_of_the_example_does_what_it_shows():
+    exec(section(Document, "Example"), names := {})
+    names["Tidy"]()(documents := as_documents([Text(" a "), Text("lorem ipsum")]))
+    assert [(each.columns["size"], each.problem is None) for each in documents] == [(1, True), (11, False)]
 
 
 def test_every_parameter_is_described():

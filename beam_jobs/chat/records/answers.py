@@ -9,7 +9,7 @@ from beam_jobs.chat.records.layouts import GROUND_TRUTHS, read_chat
 from beam_jobs.chat.records.message_reading import holds_messages
 from beam_jobs.chat.records.shapes import ColumnSettings
 from beam_jobs.chat.records.tracked_record import TrackedRecord, is_empty
-from beam_jobs.sources.columns import Record, find
+from beam_jobs.columns import Record, find
 from shard_format.rows.payloads.kept_values import ANSWER, QUESTION
 
 _ANSWERS = ("answer", "answers", "answers.text", "golden_answers")

@@ -13,7 +13,7 @@ from beam_jobs.chat.records.message_reading import messages_in, read_messages, r
 from beam_jobs.chat.records.shapes import ColumnSettings
 from beam_jobs.chat.records.tools import are_definitions, read_tools, without_foreign_nulls
 from beam_jobs.chat.records.tracked_record import TrackedRecord
-from beam_jobs.sources.columns import as_list, as_text
+from beam_jobs.columns import as_list, as_text
 from shard_format.reasons import Rejection
 
 REQUEST = "responses_create_params"  # NeMo Gym's column for a request to the Responses API

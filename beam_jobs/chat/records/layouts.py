@@ -12,7 +12,7 @@ from beam_jobs.chat.records.message_reading import holds_messages, messages_in, 
 from beam_jobs.chat.records.shapes import CONVERSATIONS, PROMPTS, ColumnSettings, followed_by
 from beam_jobs.chat.records.tools import read_calls
 from beam_jobs.chat.records.tracked_record import TrackedRecord
-from beam_jobs.sources.columns import first_present, missing
+from beam_jobs.columns import first_present, missing
 from shard_format.reasons import Drop
 
 _EXCHANGES = (("prompt", "completion"), ("prompt", "response"), ("question", "answer"), ("instruction", "output"))

@@ -20,7 +20,7 @@ from beam_jobs.chat.messages import (
 from beam_jobs.chat.records.media import MEDIA, holds_media, not_supported
 from beam_jobs.chat.records.tools import Call, read_calls
 from beam_jobs.chat.records.tracked_record import TrackedRecord, is_empty
-from beam_jobs.sources.columns import as_list, as_text, describe
+from beam_jobs.columns import as_list, as_text, describe
 from shard_format.reasons import Drop, Rejection
 from shard_format.tally import Group
 

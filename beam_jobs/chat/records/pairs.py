@@ -11,7 +11,7 @@ from beam_jobs.chat.records.context import with_context
 from beam_jobs.chat.records.message_reading import holds_messages, messages_in, read_messages
 from beam_jobs.chat.records.shapes import CONVERSATIONS, PAIR_PROMPTS, PAIR_SIDES, PROMPTS, ColumnSettings, followed_by
 from beam_jobs.chat.records.tracked_record import TrackedRecord
-from beam_jobs.sources.columns import first_present, has, missing
+from beam_jobs.columns import first_present, has, missing
 from shard_format.reasons import Rejection
 
 Sides = list[Chat]  # the chosen chat and the rejected one, each whole

@@ -8,7 +8,7 @@ from beam_jobs.bad_records import BadRecord
 from beam_jobs.chat.messages import ASSISTANT, REASONING, Chat
 from beam_jobs.chat.records.message_reading import holds_messages, read_messages
 from beam_jobs.chat.records.tracked_record import TrackedRecord
-from beam_jobs.sources.columns import as_text, has, missing
+from beam_jobs.columns import as_text, has, missing
 from shard_format.reasons import Rejection
 from shard_format.tally import Group
 

@@ -9,7 +9,7 @@ from beam_jobs.bad_records import BadRecord
 from beam_jobs.chat.json_fields import checked_json, from_cell, from_json_text, without_keys
 from beam_jobs.chat.messages import Chat, Message
 from beam_jobs.chat.records.tracked_record import TrackedRecord, is_empty
-from beam_jobs.sources.columns import as_list, describe
+from beam_jobs.columns import as_list, describe
 from shard_format.reasons import Note, Rejection
 from shard_format.tally import Group
 

@@ -4,8 +4,8 @@ from copy import copy
 from functools import lru_cache
 from typing import Any
 
+from beam_jobs.columns import Record, find, require
 from beam_jobs.records.usage import Usage
-from beam_jobs.sources.columns import Record, find, require
 from shard_format.reasons import Note
 from shard_format.tally import Group
 

@@ -18,9 +18,9 @@ import numpy as np
 import pyarrow as pa
 
 from beam_jobs.bad_records import BadRecord, Dropped, bad_encoding
+from beam_jobs.columns import find, unwrapped
 from beam_jobs.curation.where.syntax import connect, first_line, parse
 from beam_jobs.document import Document
-from beam_jobs.sources.columns import find, unwrapped
 from shard_format import UsageError
 from shard_format.reasons import Drop, Rejection
 
@@ -90,6 +90,8 @@ class Condition:
 
     def _value(self, name: str, value: Any) -> Any:
         """Returns a number as its file meant it."""
+        if isinstance(value, np.generic | np.ndarray):
+            value = value.tolist()
         if name in self._parsed.numeric_columns:
             value = _as_number(unwrapped(value), name)
         if type(value) is not float:

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from beam_jobs.bad_records import Dropped
+from beam_jobs.columns import has_plainly
 from beam_jobs.document import Document
 from beam_jobs.stage import Curate, Stage
 from shard_format.reasons import StageName
@@ -34,6 +36,8 @@ class Where(Stage):
 
     part: ConditionPart
 
+    edits = False
+
     def load(self, assets: bytes, rules: Rules) -> Curate:
         return condition_of(self.part).judge
 
@@ -58,6 +62,16 @@ def divided(where: str | None, waits_for: Mapping[str, str], stages: Sequence[st
 def screen_for(part: ConditionPart | None) -> Callable[[Iterable[Any]], Iterator[Any]]:
     """Returns a function that passes a stream on, with each document that fails the condition marked."""
     return partial(_screened, condition_of(part).judge) if part else iter
+
+
+def drop_if_unwanted(
+    where: str, condition: Callable[[ConditionPart], "Condition"], document: Document
+) -> Dropped | None:
+    """Tests an unusable record, which no stage will see, by all the terms whose columns it has."""
+    record, by_term = document.raw | document.columns, condition(ConditionPart(where)).columns_by_term
+    terms = tuple(n for n, names in enumerate(by_term) if names and all(has_plainly(record, name) for name in names))
+    (verdict,) = condition(ConditionPart(where, terms)).verdicts([record]) if terms else (None,)
+    return verdict if isinstance(verdict, Dropped) else None
 
 
 def condition_of(part: ConditionPart) -> "Condition":

@@ -9,6 +9,7 @@ from itertools import chain, takewhile
 from typing import Any
 
 from beam_jobs.bad_records import BadRecord
+from beam_jobs.columns import record_id
 from beam_jobs.curation.stages import stages_of
 from beam_jobs.job import ROWS_OF_0_2, Job, began_with_0_2
 from beam_jobs.plan.append.known_files import Alias, load_aliases
@@ -17,7 +18,6 @@ from beam_jobs.settings.choices import Engine
 from beam_jobs.snapshots.removal.removals import Removals
 from beam_jobs.snapshots.removal.takedown import Evidence
 from beam_jobs.snapshots.search import record_tokens
-from beam_jobs.sources.columns import record_id
 from beam_jobs.sources.discovery.file_choice import ALL_SPLITS, chosen_as_by_0_2
 from beam_jobs.sources.formats import prepared
 from beam_jobs.sources.formats.table import check_unchanged, content_of, read_piece

@@ -14,8 +14,8 @@ from urllib.parse import unquote
 import yaml
 from fsspec.utils import glob_translate
 
+from beam_jobs.columns import as_list
 from beam_jobs.settings.choices import Format
-from beam_jobs.sources.columns import as_list
 from shard_format import UsageError
 from shard_format.errors import StorageError
 from shard_format.io import storage

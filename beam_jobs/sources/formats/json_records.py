@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 
 from beam_jobs.bad_records import BadRecord, bad_encoding, too_large
-from beam_jobs.sources.columns import check_nesting, find, missing
+from beam_jobs.columns import check_nesting, find, missing
 from beam_jobs.sources.io import lines
 from beam_jobs.sources.io.streams import open_text
 from beam_jobs.sources.reading import Range, Reading, Records

@@ -19,12 +19,12 @@ from beam_jobs.chat.records.tracked_record import TrackedRecord
 from beam_jobs.chat.templates.encoding import ChatEncoder, Tokenized
 from beam_jobs.chat.templates.formatting import ChatFormatter, Formatted, TemplateSettings
 from beam_jobs.chat.templates.markers import Markers
+from beam_jobs.columns import Record, check_nesting
 from beam_jobs.document import Example, Extractor
 from beam_jobs.job import Job
 from beam_jobs.records.usage import Usage
 from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.settings.choices import Engine
-from beam_jobs.sources.columns import Record, check_nesting
 from beam_jobs.sources.reading import Reading
 from beam_jobs.tasks.chats.examples import ChatExample, Conversation, PairExample
 from beam_jobs.tasks.chats.parts import ChatNotes, ChatSegment, as_chunks

@@ -4,19 +4,20 @@ import copy
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from itertools import chain, repeat
+from typing import Any
 
 import orjson
 
-from beam_jobs.bad_records import BadRecord, bad_encoding
+from beam_jobs.bad_records import BadRecord, bad_encoding, too_large
 from beam_jobs.chat.messages import ASSISTANT, SETTING_ROLES, Chat, Message, said_in
 from beam_jobs.chat.opening import opening_question
+from beam_jobs.chat.records.message_reading import read_messages
 from beam_jobs.chat.records.pairs import Pair
+from beam_jobs.chat.records.tracked_record import TrackedRecord
+from beam_jobs.columns import as_text, spelled
 from beam_jobs.document import Example, Wording
-from beam_jobs.sources.columns import as_text, spelled
 from shard_format.reasons import Rejection
-
-_ROLES = (*SETTING_ROLES, "user", ASSISTANT, "tool")
 
 
 class Conversation(Example):
@@ -46,10 +47,13 @@ class Conversation(Example):
                 raise bad_encoding("a message has a bad byte or a lone surrogate") from None
             return ascii(self.value).encode()  # a number past 64 bits
 
-    def saved(self) -> bytes:
-        return json.dumps(
-            self.value, default=lambda each: vars(each) if type(each) in (Chat, Pair) else str(each)
-        ).encode()
+    def saved(self) -> bytes | None:
+        saved = json.dumps(self.value, default=lambda each: vars(each) if type(each) in (Chat, Pair) else None).encode()
+        return saved if self.restored(saved).value == self.value else None  # a template tells a tuple from a list
+
+    @classmethod
+    def restored(cls, saved: bytes) -> "Conversation":
+        raise NotImplementedError
 
     def tested_text(self) -> str:
         return opening_question(self.chats())
@@ -79,12 +83,18 @@ class Conversation(Example):
             ),
         )
 
-    def edited(self) -> Self:
-        for turn in self.turns():
-            if not isinstance(turn, dict) or turn.get("role") not in _ROLES:
-                raise BadRecord(Rejection.UNKNOWN_ROLE, f"each turn is a dict whose `role` is {' or '.join(_ROLES)}")
+    def edited(self, before: Example, most_bytes: int) -> "Conversation":
+        """A turn that has changed in more than its words is read as a file's is."""
+        for turn, old in zip(self.turns(), chain(before.turns(), repeat({})), strict=False):
+            if not isinstance(turn, dict) or turn | {"content": ""} != old | {"content": ""}:
+                read = read_messages([turn], "turns", TrackedRecord({}))
+                if len(read) != 1:
+                    raise BadRecord(Rejection.NOT_MESSAGES, "each turn must be one message")
+                turn.clear()
+                turn.update(read[0])
             as_text(turn.get("content"), "content")
-        self.measured()
+        if len(self.measured()) > most_bytes:
+            raise too_large(most_bytes)
         return self
 
 
@@ -111,9 +121,9 @@ class ChatExample(Conversation):
     def editable(self) -> "ChatExample":
         return self.with_turns(copy.deepcopy(self.value.messages))
 
-    def edited(self) -> "ChatExample":
+    def edited(self, before: Example, most_bytes: int) -> "ChatExample":
         """Only a prompt and its completion can be joined with no template."""
-        Conversation.edited(self)
+        Conversation.edited(self, before, most_bytes)
         is_plain = [turn["role"] for turn in self.turns()] in (["user"], ["user", ASSISTANT])
         return self if is_plain or not self.value.is_strings else ChatExample(replace(self.value, is_strings=False))
 

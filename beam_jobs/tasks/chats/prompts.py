@@ -14,8 +14,8 @@ from beam_jobs.chat.templates.dialect import with_parsed_arguments
 from beam_jobs.chat.templates.encoding import Tokenized
 from beam_jobs.chat.templates.formatting import ChatFormatter, Formatted
 from beam_jobs.chat.templates.probes import ANSWER_TURN
+from beam_jobs.columns import Record
 from beam_jobs.settings.base_recipe import BaseRecipe
-from beam_jobs.sources.columns import Record
 from beam_jobs.tasks.chats.base import ChatTask
 from beam_jobs.tasks.chats.examples import ChatExample
 from beam_jobs.tasks.chats.parts import ChatNotes, ChatSegment
@@ -41,6 +41,11 @@ class PromptsTask(ChatTask[Chat]):
     def own_values(self, record: Record, example: ChatExample) -> Record:
         chat = example.value
         values = question_and_answer(self.shapes, record, chat) if self.own_columns else {}
+        if values and self._job.has_editing_stages and (edited := question_and_answer(self.shapes, {}, chat)) != values:
+            with suppress(BadRecord, Dropped):  # an answer that was the completion goes with it
+                as_read = self.read_example(TrackedRecord(record))
+                if question_and_answer(self.shapes, {}, as_read)[ANSWER] == values[ANSWER]:
+                    values = edited
         return values | {MESSAGES: [list(map(_as_transformers_takes_it, _prompt_of(chat).messages)), chat.tools]}
 
     def texts(self, example: Chat, formatter: ChatFormatter, noted: ChatNotes) -> list[Formatted]:

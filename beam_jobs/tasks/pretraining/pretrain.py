@@ -9,12 +9,12 @@ import numpy as np
 
 from beam_jobs.bad_records import BadRecord, Dropped
 from beam_jobs.block import DocumentBlock
+from beam_jobs.columns import as_text, find, require
 from beam_jobs.document import Example, Extractor, Text
 from beam_jobs.job import Job
 from beam_jobs.records.usage import Usage
 from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.settings.choices import Engine
-from beam_jobs.sources.columns import as_text, find, require
 from beam_jobs.sources.reading import DEFAULT_TEXT_COLUMN, Reading
 from beam_jobs.tasks.definition import BlockTokenizer, Decode, InputSample, TaskDefinition
 from beam_jobs.tasks.pretraining import token_ids

@@ -12,9 +12,9 @@ import msgspec
 import numpy as np
 
 from beam_jobs.bad_records import BadRecord, Dropped
+from beam_jobs.columns import describe, find, require
 from beam_jobs.document import Example, Wording
 from beam_jobs.records.usage import Usage
-from beam_jobs.sources.columns import describe, find, require
 from beam_jobs.tasks.definition import Decode
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import UsageError

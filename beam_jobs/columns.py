@@ -1,6 +1,7 @@
 """Finds a column in a record, and checks what it holds."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -38,6 +39,16 @@ def find(record: Any, name: str) -> Any:
     return find(find(record, outer), inner) if dot else None
 
 
+def put(record: dict[str, Any], name: str, value: Any) -> None:
+    """Sets the column that `find` would take."""
+    outer, dot, inner = name.partition(".")
+    spellings = [name] if name in record else _spellings(tuple(record), name)
+    if not spellings and dot and isinstance(holder := find(record, outer), dict):
+        put(holder, inner, value)
+    else:
+        record[next(iter(spellings), name)] = value
+
+
 @lru_cache(maxsize=4096)
 def _spellings(keys: tuple[Any, ...], name: str) -> list[str]:
     """Returns the keys that are this name, but for letter case and the space around them."""
@@ -47,6 +58,12 @@ def _spellings(keys: tuple[Any, ...], name: str) -> list[str]:
 def has(record: dict[str, Any], name: str) -> bool:
     """Returns whether the column is there, even if it is null."""
     return find(record, name) is not None or bool(_spellings(tuple(record), name))
+
+
+def has_plainly(record: Record, name: str) -> bool:
+    with suppress(BadRecord):  # its name is ambiguous
+        return has(record, name)
+    return False
 
 
 def first_present(record: dict[str, Any], names: tuple[str, ...]) -> str | None:
