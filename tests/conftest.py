@@ -12,6 +12,7 @@ import itertools
 import shutil
 import subprocess
 import sys
+import threading
 from unittest import mock
 
 import pytest
@@ -25,8 +26,9 @@ from tests import eager_runner, fixtures, quick_beam
 from tokenmill.cli import main
 
 quick_beam.install()
+os.fsync = lambda _: None  # no test cuts the power
 ON_BEAM, InProcess.new_pipeline = InProcess.new_pipeline, eager_runner.new_pipeline
-_ENGINES = LRUCache(4)
+_ENGINES = LRUCache(8)
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +57,7 @@ def engines_are_tried_once(request):
     choose = audited._first_agreeing_engine
 
     def quick(reference, for_chats):
-        key = (hash(reference.engine_model()), for_chats)
+        key = (hash(reference.engine_model()), tuple(reference.markers.items()), for_chats, threading.get_ident())
         if key not in _ENGINES:
             _ENGINES[key] = choose(reference, for_chats)
         return _ENGINES[key]

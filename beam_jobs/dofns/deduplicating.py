@@ -9,7 +9,7 @@ from apache_beam.pvalue import AsDict, AsIter
 
 from beam_jobs.block import Block, DocumentBlock, Unit
 from beam_jobs.curation.dedup import buckets
-from beam_jobs.curation.dedup.sheets import ROW_BITS, BlockSignatures
+from beam_jobs.curation.dedup.blocks import ROW_BITS, BlockSignatures
 from beam_jobs.curation.dedup.signatures import DuplicateRule
 from beam_jobs.dofns.preparing import JobFn, Notice, notice_of, units_of
 from beam_jobs.job import Job
@@ -24,9 +24,9 @@ Keyed = tuple[int, Any]
 
 
 class Listed(NamedTuple):
-    """A sheet, with what its worker must know of the whole."""
+    """A block's signatures, with what its worker must know of the whole."""
 
-    sheet: BlockSignatures
+    block: BlockSignatures
     partitions: int
 
 
@@ -34,18 +34,18 @@ def decide(blocks: Any, job: Job, chooser: type["Choose"]) -> Any:
     """Scans the blocks, finds their duplicates, and returns the PCollection of what the chooser makes of those."""
     notices = blocks | "Scan" >> beam.ParDo(Scan(job))
     once = blocks.pipeline | beam.Impulse()
-    listed = once | "List" >> beam.ParDo(ListSheets(job), AsIter(notices)).with_output_types(Keyed)
-    sheets = AsDict(listed)
+    listed = once | "List" >> beam.ParDo(ListSignatures(job), AsIter(notices)).with_output_types(Keyed)
+    by_number = AsDict(listed)
     pairs = (
         listed
         | "Spread" >> beam.Reshuffle()
         | "Scatter" >> beam.ParDo(Scatter(job)).with_output_types(Keyed)
         | "ByKey" >> beam.GroupByKey()
-        | "PairUp" >> beam.ParDo(PairUp(job), sheets).with_output_types(Keyed)
+        | "PairUp" >> beam.ParDo(PairUp(job), signed).with_output_types(Keyed)
         | "ByEarlier" >> beam.GroupByKey()
-        | "Fetch" >> beam.ParDo(Fetch(job), sheets).with_output_types(Keyed)
+        | "Fetch" >> beam.ParDo(Fetch(job), signed).with_output_types(Keyed)
         | "ByLater" >> beam.GroupByKey()
-        | "Check" >> beam.ParDo(Check(job), sheets).with_output_types(Keyed)
+        | "Check" >> beam.ParDo(Check(job), signed).with_output_types(Keyed)
     )
     return once | "Choose" >> beam.ParDo(chooser(job), AsIter(notices), AsDict(pairs))
 
@@ -58,42 +58,42 @@ class Scan(JobFn):
         yield notice_of(block)
 
 
-class ListSheets(JobFn):
+class ListSignatures(JobFn):
     def run(self, _: object, notices: Iterable[Notice]) -> Iterator[Keyed]:
         stop_if_failed(self.job)
         first_pass = FirstPass.load(self.job, units_of(notices))
         partitions = first_pass.partitions(DuplicateRule.of(self.job))
-        for sheet in first_pass.sheets:
-            yield sheet.number, Listed(sheet, partitions)
+        for block in first_pass.blocks:
+            yield block.number, Listed(block, partitions)
 
 
 class Scatter(JobFn):
     def run(self, keyed: tuple[int, Listed]) -> Iterator[Keyed]:
-        _, (sheet, partitions) = keyed
+        _, (block, partitions) = keyed
         stop_if_failed(self.job)
-        yield from buckets.scatter(self.job.root, sheet, DuplicateRule.of(self.job), partitions)
+        yield from buckets.scatter(self.job.root, block, DuplicateRule.of(self.job), partitions)
 
 
 class PairUp(JobFn):
-    def run(self, group: tuple[int, Iterable[Array]], sheets: dict[int, Listed]) -> Iterator[Keyed]:
-        first_new_sheet = sum(1 for listed in sheets.values() if not listed.sheet.is_new)
-        yield from buckets.pair_up(group[1], first_new_sheet)
+    def run(self, group: tuple[int, Iterable[Array]], by_number: dict[int, Listed]) -> Iterator[Keyed]:
+        first_new = sum(1 for listed in by_number.values() if not listed.block.is_new)
+        yield from buckets.pair_up(group[1], first_new)
 
 
 class Fetch(JobFn):
-    def run(self, group: tuple[int, Iterable[Array]], sheets: dict[int, Listed]) -> Iterator[Keyed]:
+    def run(self, group: tuple[int, Iterable[Array]], by_number: dict[int, Listed]) -> Iterator[Keyed]:
         key, parts = group
-        yield from buckets.fetch(self.job.root, sheets[key >> ROW_BITS].sheet, parts, DuplicateRule.of(self.job))
+        yield from buckets.fetch(self.job.root, by_number[key >> ROW_BITS].block, parts, DuplicateRule.of(self.job))
 
 
 class Check(JobFn):
-    def run(self, group: tuple[int, Iterable[buckets.Fetched]], sheets: dict[int, Listed]) -> Iterator[Keyed]:
+    def run(self, group: tuple[int, Iterable[buckets.Fetched]], by_number: dict[int, Listed]) -> Iterator[Keyed]:
         number, parts = group
-        sheet = sheets[number].sheet
-        pairs = buckets.check(self.job.root, sheet, parts, DuplicateRule.of(self.job))
+        block = by_number[number].block
+        pairs = buckets.check(self.job.root, block, parts, DuplicateRule.of(self.job))
         if len(pairs):
-            unit, block = sheet.signatures.unit, sheet.signatures.block
-            yield number, attachments.save(self.job.root, unit, block, Kind.PAIRS, pairs)
+            unit, block_number = block.signatures.unit, block.signatures.block
+            yield number, attachments.save(self.job.root, unit, block_number, Kind.PAIRS, pairs)
 
 
 class Choose(JobFn):

@@ -1,6 +1,6 @@
-"""--dedup-against: other datasets' records come before a run's own, as sheets of signatures that nothing can drop.
+"""--dedup-against: other datasets' records come before a run's own, as signatures that nothing can drop.
 
-A dataset gives its stored signatures, if it has any, and a sheet of each block's essences. Those *bar* any new record
+A dataset gives its stored signatures, if it has any, and each block's essences. Those *bar* any new record
 with the text of one of its documents, or with the opening question of a chat that it holds out.
 """
 
@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from beam_jobs.curation.dedup.sheets import BlockSignatures
+from beam_jobs.curation.dedup.blocks import BlockSignatures
 from beam_jobs.curation.dedup.signatures import DuplicateRule
 from beam_jobs.hashes import UNKNOWN
 from beam_jobs.job import Job
@@ -65,7 +65,7 @@ def with_implied_dedup(recipe: BaseRecipe, others: list[Snapshot], existing: Sna
     return recipe.model_copy(update={"dedup": Dedup.NEAR if Dedup.NEAR in modes else Dedup.EXACT})
 
 
-def other_sheets(job: Job) -> Iterator["OtherSheet"]:
+def other_blocks(job: Job) -> Iterator["OtherSignatures"]:
     number = 0
     for root, (_, snapshot) in job.other_datasets.items():
         for block in Lookup(_opened(root, snapshot)).blocks():
@@ -76,12 +76,12 @@ def other_sheets(job: Job) -> Iterator["OtherSheet"]:
                 to_decode = Attachment(Kind.HASHES, block.number, "", 0, block.split.shard(block.shard).rows)
                 stored.append(next(iter(block.attached(Kind.HASHES)), to_decode))
             for attachment in stored:
-                yield OtherSheet(number, attachment, is_new=False, where=where)
+                yield OtherSignatures(number, attachment, is_new=False, where=where)
                 number += 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class OtherSheet(BlockSignatures):
+class OtherSignatures(BlockSignatures):
     """It has only the records that the dataset has kept."""
 
     where: tuple[str, int, bool, int, int]  # a snapshot, whether in its holdout, a unit's first line and a block
@@ -126,8 +126,8 @@ def _from_hashes(block: StoredBlock, rule: DuplicateRule) -> Array:
 
 
 @lru_cache(maxsize=64)
-def _ids(sheet: OtherSheet) -> dict[Place, str | int]:
-    return {place: its_id for block in sheet._block.in_each_split() for place, its_id in block.ids().items()}
+def _ids(other: OtherSignatures) -> dict[Place, str | int]:
+    return {place: its_id for block in other._block.in_each_split() for place, its_id in block.ids().items()}
 
 
 @lru_cache(maxsize=16)

@@ -7,13 +7,13 @@ import msgspec
 import numpy as np
 
 from beam_jobs.block import Unit
+from beam_jobs.curation.dedup.blocks import BlockSignatures, all_blocks
 from beam_jobs.curation.dedup.buckets import KEYS_IN_A_PARTITION, PAIR
 from beam_jobs.curation.dedup.choice import Chooser
-from beam_jobs.curation.dedup.sheets import BlockSignatures, all_sheets
 from beam_jobs.curation.dedup.signatures import DuplicateRule
 from beam_jobs.job import MAIN, Job
 from beam_jobs.output.receipts import FinishedBlocks
-from beam_jobs.plan.other_datasets import other_sheets
+from beam_jobs.plan.other_datasets import other_blocks
 from beam_jobs.plan.work import UnitsToCommit, first_pass_folders
 from shard_format import DataError
 from shard_format.arithmetic import ceil_div
@@ -28,7 +28,7 @@ class FirstPass:
     """A finished first pass."""
 
     units: list[tuple[Unit, list[Attachment]]]
-    sheets: list[BlockSignatures]
+    blocks: list[BlockSignatures]
 
     @classmethod
     def load(cls, job: Job, planned: UnitsToCommit) -> "FirstPass":
@@ -40,33 +40,33 @@ class FirstPass:
             units.append((unit, [each for receipt in receipts for each in receipt.attachments]))
         new = (each for _, found in units for each in attachments_of_kind(found, Kind.SIGNATURES))
         base = Snapshot.open(job.root, planned.base) if planned.base else None
-        return cls(units, all_sheets(other_sheets(job), base, new, job.replaced))
+        return cls(units, all_blocks(other_blocks(job), base, new, job.replaced))
 
     def partitions(self, rule: DuplicateRule) -> int:
         """How many ways to split the keys, so that a worker holds few at once. The result does not depend on it."""
-        keys = sum(sheet.signatures.entries for sheet in self.sheets) * rule.keys_for_each
+        keys = sum(block.signatures.entries for block in self.blocks) * rule.keys_for_each
         return max(1, ceil_div(keys, KEYS_IN_A_PARTITION))
 
     @property
-    def first_new_sheet(self) -> int:
-        return sum(1 for sheet in self.sheets if not sheet.is_new)
+    def first_new(self) -> int:
+        return sum(1 for block in self.blocks if not block.is_new)
 
     def second_pass(self, job: Job, pairs: Mapping[int, Attachment]) -> Iterator[tuple[str, Unit]]:
-        """Yields each unit's key, and the unit with its verdicts. `pairs` are the checked ones, by their sheets.
+        """Yields each unit's key, and the unit with its verdicts. `pairs` are the checked ones, by their blocks' numbers.
 
         The new key hashes the verdicts, so no block that was written under other ones is ever reused.
         """
         rule = DuplicateRule.of(job)
-        chooser = Chooser(self.sheets, rule)
-        new_sheets = iter(self.sheets[self.first_new_sheet :])
+        chooser = Chooser(self.blocks, rule)
+        new_blocks = iter(self.blocks[self.first_new :])
         for unit, found in self.units:
             duplicates = []
             for _ in attachments_of_kind(found, Kind.SIGNATURES):
-                sheet = next(new_sheets)
-                own_pairs = load_array(job.root, pairs[sheet.number]) if sheet.number in pairs else np.empty(0, PAIR)
-                if drops := chooser.duplicates(sheet, sheet.load(job.root, rule), own_pairs):
-                    block = sheet.signatures.block
-                    duplicates.append(attachments.save(job.root, unit.key, block, Kind.VERDICTS, drops))
+                block = next(new_blocks)
+                own_pairs = load_array(job.root, pairs[block.number]) if block.number in pairs else np.empty(0, PAIR)
+                if drops := chooser.duplicates(block, block.load(job.root, rule), own_pairs):
+                    number = block.signatures.block
+                    duplicates.append(attachments.save(job.root, unit.key, number, Kind.VERDICTS, drops))
             first_pass = (*found, *duplicates)
             key = digest([unit.key, [each.path for each in first_pass]])
             yield unit.key, msgspec.structs.replace(unit, key=key, first_pass=first_pass)

@@ -8,8 +8,8 @@ import tempfile
 from collections import defaultdict
 
 from beam_jobs.curation.dedup import buckets
+from beam_jobs.curation.dedup.blocks import ROW_BITS, all_blocks
 from beam_jobs.curation.dedup.choice import Chooser
-from beam_jobs.curation.dedup.sheets import ROW_BITS, all_sheets
 from beam_jobs.curation.dedup.signatures import DuplicateRule
 from beam_jobs.document import Document, Text
 from beam_jobs.settings.choices import Dedup
@@ -95,7 +95,7 @@ def near_duplicates(texts, in_a_block=100):
     signatures = rule.sign(as_documents(map(Text, texts)))
     parts = [signatures[start : start + in_a_block] for start in range(0, len(texts), in_a_block)]
     with tempfile.TemporaryDirectory() as root:
-        blocks = all_sheets([], None, [save(root, "u", n, Kind.SIGNATURES, own) for n, own in enumerate(parts)], ())
+        blocks = all_blocks([], None, [save(root, "u", n, Kind.SIGNATURES, own) for n, own in enumerate(parts)], ())
         keys = shuffled(buckets.scatter(root, block, rule, partitions=1) for block in blocks)
         candidates = shuffled(buckets.pair_up(own, 0) for own in keys.values())
         fetched = shuffled(buckets.fetch(root, blocks[key >> ROW_BITS], own, rule) for key, own in candidates.items())

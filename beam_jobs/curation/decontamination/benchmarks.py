@@ -12,9 +12,9 @@ import xxhash
 
 from beam_jobs.bad_records import BadRecord
 from beam_jobs.columns import check_nesting, find, missing
+from beam_jobs.curation.characters import letters_of
 from beam_jobs.curation.decontamination.columns import is_a_columns_name, is_prose, items_in, sort_texts, texts_in
 from beam_jobs.curation.decontamination.evidence import Item, Texts, evidence_of
-from beam_jobs.curation.text.characters import letters_of
 from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.settings.choices import Format, TextUnit
 from beam_jobs.settings.fields import Input

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 
 from ahocorasick_rs import BytesAhoCorasick
 
+from beam_jobs.curation.characters import letters_of
 from beam_jobs.curation.decontamination.evidence import Item, ShortQuestion, without_markup
 from beam_jobs.curation.decontamination.passages import PassageFinder
-from beam_jobs.curation.text.characters import letters_of
 from shard_format.arithmetic import groups
 from shard_format.tables.attachments import Hit
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from beam_jobs.curation.text.characters import letters_of
+from beam_jobs.curation.characters import letters_of
 from shard_format.tables.attachments import Hit
 
 QUESTION_LETTERS = 32  # about seven words. Fewer would be found by chance.

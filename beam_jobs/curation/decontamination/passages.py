@@ -11,8 +11,8 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
+from beam_jobs.curation.characters import BASE, gram_hashes
 from beam_jobs.curation.decontamination.evidence import PASSAGE_LETTERS, QUESTION_LETTERS, START_LETTERS, Item, many_of
-from beam_jobs.curation.text.characters import BASE, gram_hashes
 from shard_format.arithmetic import Array, bounds_of, places_in_runs, text_lengths
 from shard_format.tables.attachments import Hit
 

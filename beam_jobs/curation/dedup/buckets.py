@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from beam_jobs.curation.dedup.sheets import ROW_BITS, BlockSignatures, block_of, row_of
+from beam_jobs.curation.dedup.blocks import ROW_BITS, BlockSignatures, block_of, row_of
 from beam_jobs.curation.dedup.signatures import DuplicateRule, are_equal
 from beam_jobs.hashes import UNKNOWN
 from shard_format.arithmetic import Array

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from beam_jobs.curation.dedup.blocks import BlockSignatures, block_of, row_of
 from beam_jobs.curation.dedup.buckets import CANDIDATE, duplicates_among
-from beam_jobs.curation.dedup.sheets import BlockSignatures, block_of, row_of
 from beam_jobs.curation.dedup.signatures import DuplicateRule, first_copies
 from beam_jobs.hashes import UNKNOWN
 from shard_format.arithmetic import Array

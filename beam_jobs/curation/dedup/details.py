@@ -14,7 +14,7 @@ from itertools import product
 
 import numpy as np
 
-from beam_jobs.curation.text.characters import UNICODE, CharacterTable, Words, category, powers_of, words_of
+from beam_jobs.curation.characters import UNICODE, CharacterTable, Words, category, powers_of, words_of
 from shard_format.arithmetic import Array
 
 # The kinds of character. From `_POINT` on they are symbols in some places, and from `_PLUS` on in all.

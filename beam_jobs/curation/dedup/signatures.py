@@ -11,10 +11,10 @@ from typing import Any, Self
 import numpy as np
 import xxhash
 
+from beam_jobs.curation.characters import in_batches, mixed
 from beam_jobs.curation.dedup import details, subjects
 from beam_jobs.curation.dedup.details import DETAILS, added_up, details_of
 from beam_jobs.curation.dedup.sketches import BINS, band_keys, minima_of, similarity, sketch, sketch_from
-from beam_jobs.curation.text.characters import in_batches, mixed
 from beam_jobs.document import Document, Wording
 from beam_jobs.hashes import UNKNOWN, hash_of
 from beam_jobs.job import Job

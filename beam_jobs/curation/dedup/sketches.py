@@ -11,7 +11,7 @@ from functools import reduce
 import numpy as np
 import xxhash
 
-from beam_jobs.curation.text.characters import BASE, Words, gram_hashes, in_batches, mixed
+from beam_jobs.curation.characters import BASE, Words, gram_hashes, in_batches, mixed
 from shard_format.arithmetic import Array, bounds_of, text_lengths
 
 BINS = 256

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from beam_jobs.curation.text.characters import CharacterTable, category, code_points, stretch_hashes
+from beam_jobs.curation.characters import CharacterTable, category, code_points, stretch_hashes
 from shard_format.arithmetic import Array, bounds_of
 
 # A character's kind. The marks come last.

@@ -6,8 +6,8 @@ from functools import cache, cached_property
 
 import numpy as np
 
+from beam_jobs.curation.characters import mixed
 from beam_jobs.curation.quality.english_words import EnglishWords
-from beam_jobs.curation.text.characters import mixed
 from shard_format.arithmetic import Array, bounds_of, places_in_runs, text_lengths
 
 _SENTENCE_ENDS = tuple(".!?。！？؟।‼⁇⁈⁉")

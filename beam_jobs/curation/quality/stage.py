@@ -12,8 +12,8 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, FiniteFloat
 
 from beam_jobs.bad_records import Dropped
+from beam_jobs.curation.characters import CHARACTERS_AT_ONCE
 from beam_jobs.curation.quality.measures import Measures
-from beam_jobs.curation.text.characters import CHARACTERS_AT_ONCE
 from beam_jobs.document import Document
 from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.settings.fields import as_mapping, as_names, setting

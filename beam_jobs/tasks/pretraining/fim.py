@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from beam_jobs.bad_records import BadRecord
-from beam_jobs.curation.text.characters import CharacterTable
+from beam_jobs.curation.characters import CharacterTable
 from beam_jobs.hashes import FIM_SEEDS, share_by_hash
 from beam_jobs.tokenizer.reference import Reference
 from shard_format import UsageError

@@ -44,7 +44,7 @@ class BlockSignatures:
         return np.flatnonzero(are_kept)
 
 
-def all_sheets(
+def all_blocks(
     others: Iterable[BlockSignatures],
     base: Snapshot | None,
     new: Iterable[Attachment],

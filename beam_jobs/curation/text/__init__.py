@@ -1,1 +1,0 @@
-"""Text as arrays, for the stages that measure and compare it."""

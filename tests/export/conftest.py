@@ -1,1 +1,0 @@
-from tests.snapshots.conftest import quick_jobs  # noqa: F401
