@@ -52,7 +52,7 @@ class FirstPass:
         return sum(1 for block in self.blocks if not block.is_new)
 
     def second_pass(self, job: Job, pairs: Mapping[int, Attachment]) -> Iterator[tuple[str, Unit]]:
-        """Yields each unit's key, and the unit with its verdicts. `pairs` are the checked ones, by their blocks' numbers.
+        """Yields each unit's key, and the unit with its verdicts. `pairs` are the checked ones, by block.
 
         The new key hashes the verdicts, so no block that was written under other ones is ever reused.
         """

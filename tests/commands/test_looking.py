@@ -114,9 +114,8 @@ def test_verify_checks_the_rows_themselves(mill, cli, monkeypatch):
 def with_reversed_tokens(mill, monkeypatch, version=ROWS_VERSION):
     with monkeypatch.context() as patch:
         patch.setattr(write, "ROWS_VERSION", version)
-        patch.setattr(
-            audited, "_audited", lambda engine, texts, _: {n: ids[::-1] for n, ids in engine.encode(texts).items()}
-        )
+        encode = audited.AuditedTokenizer.encode
+        patch.setattr(audited.AuditedTokenizer, "encode", lambda *given: [ids[::-1] for ids in encode(*given)])
         return mill(documents(20))
 
 

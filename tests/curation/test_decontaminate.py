@@ -297,6 +297,7 @@ def test_the_items_that_are_counted_as_too_short_are_the_very_ones_that_planting
     assert 50 < summary(dataset)["usage"]["short_item"][str(benchmark)] == 600 - len(hits) < 300
 
 
+@pytest.mark.slow
 @needs_data
 @pytest.mark.parametrize("name", [pytest.param(name, marks=SLOW.get(name, ())) for name in BENCHMARKS])
 def test_real_items_are_found_as_pages_print_them_and_clean_text_is_spared(name):

@@ -91,6 +91,7 @@ def test_parquet_has_prompts_with_their_completions(mill, cli, tmp_path, oracle)
     assert [oracle.decode(row["completion_ids"]) for row in rows_of(tmp_path)] == ["the mill<|im_end|>", ""]
 
 
+@pytest.mark.slow
 @needs_assets
 def test_parquet_has_a_prompts_messages_and_tools_which_give_its_tokens(mill, cli, tmp_path):
     records = [json.loads(line) for line in (CASES / "chats/dpo-late/in.jsonl").read_text().splitlines()]

@@ -81,6 +81,7 @@ def test_a_hub_dataset_opens_by_config_split_and_revision_and_its_token_is_never
     assert not any(TOKEN.encode() in file.read_bytes() for file in tmp_path.glob("out/**/*") if file.is_file())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source", [pytest.param("hf:org/set", marks=pytest.mark.slow), "hf://datasets/org/set/data/*.jsonl"]
 )

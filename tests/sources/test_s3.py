@@ -58,6 +58,7 @@ def test_a_nightly_job_with_workers_and_then_repair_clean_and_export_work_on_s3(
     assert len(tfds.builder_from_directory(tmp_path / "tfds").as_data_source("train")) == 61
 
 
+@pytest.mark.slow
 def test_exports_and_token_files_work_on_s3(mill, cli):
     dataset = mill(documents(60), block_bytes=6000)
     for to in ("megatron", "parquet"):
@@ -81,6 +82,7 @@ def test_only_the_first_of_two_commits_creates_the_file():
     assert storage.read("s3://bucket/race") == b"first"
 
 
+@pytest.mark.slow
 def test_a_write_that_is_kept_but_answered_with_an_error_counts_once(nightly, cli):
     endpoint, failed = urlsplit(os.environ["AWS_ENDPOINT_URL"]), []
 

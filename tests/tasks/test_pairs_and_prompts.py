@@ -111,6 +111,7 @@ def test_a_pair_is_whole_or_loses_only_its_earliest_exchanges(mill, oracle, sett
     assert bool(summary(dataset)["noted"]) == (settings != {"overlong": "drop"})
 
 
+@pytest.mark.slow
 @needs_assets
 def test_a_long_question_is_whole_or_its_pair_is_dropped(mill):
     (record,) = map(json.loads, (CASES / "chats/dpo-cut/in.jsonl").read_text().splitlines())
