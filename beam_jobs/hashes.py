@@ -86,31 +86,28 @@ class Hashes:
         return np.asfortranarray(np.column_stack([self.values, self.steps, self.essences]))
 
     def essences_by_place(self) -> dict[Place, int]:
-        are_known = self.essences != UNKNOWN
-        places = unpacked(*self.steps.cumsum(axis=0)[are_known].T)
-        return dict(zip(places, self.essences[are_known].tolist(), strict=True))
+        return dict(self._by_place(self.essences, self.essences != UNKNOWN))
 
     def among(self, hashes: Collection[int]) -> list[tuple[Place, int]]:
         """Returns each of these hashes that it has, after its example's place."""
         is_found = np.isin(self.values, np.fromiter(hashes, np.uint64, len(hashes)))
-        if not is_found.any():
-            return []
-        places = unpacked(*self.steps.cumsum(axis=0)[is_found].T)
-        return list(zip(places, self.values[is_found].tolist(), strict=True))
+        return self._by_place(self.values, is_found) if is_found.any() else []
 
     def places_with(self, hashes: Collection[int]) -> set[Place]:
         return {place for place, _ in self.among(hashes)}
 
     def all_at(self, places: Collection[Place]) -> list[tuple[Place, int]]:
         """Returns every hash that it has for these places."""
-        own = self.steps.cumsum(axis=0)
-        likely = np.isin(own[:, 1], packed(places)[:, 1])
-        found, wanted = zip(unpacked(*own[likely].T), self.values[likely].tolist(), strict=True), set(places)
-        return [(place, value) for place, value in found if place in wanted]
+        likely, wanted = np.isin(self.steps[:, 1].cumsum(), packed(places)[:, 1]), set(places)
+        return [(place, value) for place, value in self._by_place(self.values, likely) if place in wanted]
 
     def at(self, places: Collection[Place]) -> dict[Place, int]:
         """Returns the examples' own hashes, for those of the places that it has."""
         return dict(self.all_at(places))
+
+    def _by_place(self, values: Array, is_wanted: Array) -> list[tuple[Place, int]]:
+        places = unpacked(*self.steps.cumsum(axis=0)[is_wanted].T)
+        return list(zip(places, values[is_wanted].tolist(), strict=True))
 
 
 def share_by_hash(content: bytes, seed: int) -> float:

@@ -1,7 +1,7 @@
 """The job's steps as plain functions, with no Beam: read, curate, tokenize, pack and write."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any, Self
@@ -9,23 +9,21 @@ from typing import Any, Self
 import numpy as np
 
 from beam_jobs.block import ChunkBlock, DocumentBlock, Origin, RowBlock, Unit
-from beam_jobs.curation.curator import Curator, load_assets
+from beam_jobs.curation.curator import Curator
 from beam_jobs.curation.dedup.signatures import DuplicateRule
-from beam_jobs.curation.where.stage import AS_READ, columns_of, condition_of, divided, drop_if_unwanted, screen_for
+from beam_jobs.curation.where.stage import columns_of, screens_of
 from beam_jobs.hashes import UNKNOWN, Hashes
 from beam_jobs.job import ROWS_OF_0_2, Job
 from beam_jobs.output.receipts import NewReceipt
 from beam_jobs.output.rejects import BadRecordBudget
 from beam_jobs.output.write import write_block, write_scan
-from beam_jobs.packing import pack
-from beam_jobs.packing.budgets import Budgets
+from beam_jobs.packing import Budgets, pack
 from beam_jobs.records.extraction import Extraction, RawHasher, encoded_column
 from beam_jobs.records.formatter import record_formatter, refusing_to_add
-from beam_jobs.records.gathering import Gatherer, Pieces, Stream, empty_block
+from beam_jobs.records.gathering import Gatherer, Pieces, UnitReader, empty_block
 from beam_jobs.records.holdout import Holdout
 from beam_jobs.records.kept_columns import KeptColumns, values_hash
 from beam_jobs.records.saved_documents import as_saved, from_saved
-from beam_jobs.records.unit_reader import UnitReader
 from beam_jobs.records.usage import Usage
 from beam_jobs.settings.choices import Engine
 from beam_jobs.snapshots.corrections.old_versions import load_moved_lots
@@ -43,20 +41,14 @@ from shard_format.arithmetic import Array
 from shard_format.io import stored_json
 from shard_format.io.stored_json import digest
 from shard_format.manifest import HOLDOUT
-from shard_format.reasons import Drop, StageName
+from shard_format.reasons import Drop
 from shard_format.rows.codec import encode_rows
 from shard_format.rows.payloads.kept_values import KEPT, QUESTION
 from shard_format.rows.payloads.table import payloads_of
 from shard_format.rows.places import Place, places_in
 from shard_format.rows.segments import Chunks
-from shard_format.tables.attachments import (
-    DroppedRecord,
-    Kind,
-    attachments_of_kind,
-    load_array,
-    load_drops,
-    load_places,
-)
+from shard_format.tables import attachments
+from shard_format.tables.attachments import DroppedRecord, Kind, attachments_of_kind
 from shard_format.tables.inputs import OWN_RECORDS, BlockLimits, Piece
 
 _GATHERING_SETTINGS = (
@@ -95,10 +87,9 @@ class Steps:
         self._load_saved = (lambda: saved) if saved else partial(SavedTokenizer.load, job.root, job.tokenizer)
         self._decode = IdsDecoder(self._load_saved)
         self._removals = removals
-        self._condition = cache(condition_of)
-        assets_of = cache(lambda: load_assets(job) if assets is None else assets)
-        unnoted = cache(partial(self._extraction, Usage()))
-        self.curator = Curator(job, lambda name: assets_of().get(name, b""), lambda piece: unnoted(piece.settings))
+        self._screens = cache(partial(screens_of, job))
+        self._moved_lots = cache(partial(load_moved_lots, job))
+        self.curator = Curator(job, assets, cache(partial(self._extraction, Usage())))
 
     @classmethod
     def for_looking(
@@ -111,17 +102,15 @@ class Steps:
         **changes: Any,
     ) -> Self:
         """Returns steps that no bad record stops, for whatever makes rows without committing them."""
-        job = replace(job, knows_old_versions=False, has_moved_lots=False).with_settings(
-            max_bad_records=sys.maxsize, engine=engine, **changes
-        )
-        return cls(job, saved, assets, removals)
+        job = replace(job, knows_old_versions=False, has_moved_lots=False)
+        return cls(job.with_settings(max_bad_records=sys.maxsize, engine=engine, **changes), saved, assets, removals)
 
     def read(self, unit: Unit, plan: str | None = None, only: set[Place] | None = None) -> Iterator[DocumentBlock]:
         """Reads a unit into blocks of documents: all its records, or `only` some."""
         done = 0
         for saved in attachments_of_kind(unit.first_pass or (), Kind.DOCUMENTS):
             try:
-                content = load_array(self.job.root, saved)
+                content = attachments.load_array(self.job.root, saved)
             except DatasetError:  # a purge, or another run's commit, has deleted it
                 break
             if saved.block != done:  # an earlier one could not be saved
@@ -132,7 +121,7 @@ class Steps:
                 return
             done += 1
         if unit.revival:
-            only = load_places(self.job.root, [unit.revival.places])
+            only = attachments.load_places(self.job.root, [unit.revival.places])
         reader = UnitReader(unit, self.reading_of, only)
         for block in self.gather(unit, reader.pieces(), plan, only):
             reader.vouch_for(block)
@@ -164,12 +153,7 @@ class Steps:
         format_record = record_formatter(recipe.formatter, recipe.formatter_args)
         if format_record and pieces[0].format == OWN_RECORDS and not self.job.rules.where_after:
             format_record = refusing_to_add(format_record, columns_of(recipe.where))
-        screen_raw, screen_formatted = self._screens
-        waits = recipe.where and self.job.rules.where_after and self.job.has_editing_stages
-        unless_unwanted = partial(drop_if_unwanted, str(recipe.where), self._condition) if waits else lambda _: None
-        return Gatherer(
-            screen_raw, format_record, screen_formatted, unless_unwanted, extractions, usage, self.budget.enforce
-        )
+        return Gatherer(*self._screens(), format_record, extractions, usage, self.budget.enforce)
 
     def curate(self, block: DocumentBlock, *, only_edits: bool = False) -> DocumentBlock:
         """Runs the stages, unless they have run. `only_edits` leaves out the filters, whose drops may be known."""
@@ -182,7 +166,8 @@ class Steps:
     def filter(self, block: DocumentBlock) -> DocumentBlock:
         """Curates a block. After a first pass, that has judged its documents, and found the duplicates too."""
         if block.first_pass is not None:
-            block = block.without(load_drops(self.job.root, attachments_of_kind(block.first_pass, Kind.VERDICTS)))
+            verdicts = attachments_of_kind(block.first_pass, Kind.VERDICTS)
+            block = block.without(attachments.load_drops(self.job.root, verdicts))
         return replace(self.curate(block, only_edits=block.first_pass is not None), is_filtered=True)
 
     def scan(self, block: DocumentBlock) -> None:
@@ -203,7 +188,7 @@ class Steps:
         """Returns a block for each of the job's splits."""
         if HOLDOUT not in self.job.splits:
             return [block]
-        return (block.with_moved(self._moved_lots) if self.job.has_moved_lots else block).by_split()
+        return (block.with_moved(self._moved_lots()) if self.job.has_moved_lots else block).by_split()
 
     def tokenize(self, block: DocumentBlock) -> ChunkBlock:
         """Turns a block's documents into segments. The given block is left as it was, as Beam requires."""
@@ -246,7 +231,7 @@ class Steps:
 
     def load(self) -> None:
         """Loads the tokenizer and the stages now, and not with the first block."""
-        _ = self._tokenizer, self._screens
+        _ = self._tokenizer, self._screens()
         self.curator.load()
 
     def raw_hasher(self, settings: str) -> RawHasher:
@@ -323,13 +308,3 @@ class Steps:
             of_0_2 = replace(job, rows_version=ROWS_OF_0_2)
             as_0_2 = Steps.for_looking(of_0_2, job.recipe.engine, self._load_saved())._tokenized
         return Past(job, self._removals or JobRemovals.load(job).known, self._tokenized, self._load_saved, as_0_2)
-
-    @cached_property
-    def _moved_lots(self) -> set[int]:
-        return load_moved_lots(self.job)
-
-    @cached_property
-    def _screens(self) -> list[Callable[[Stream], Stream]]:
-        """Those for a record as it was read, and as the formatter gave it."""
-        parts = divided(self.job.recipe.where, self.job.rules.where_after, [stage.name for stage in self.job.stages])
-        return [screen_for(parts.get(after)) for after in (AS_READ, StageName.FORMATTER)]

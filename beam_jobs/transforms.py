@@ -89,8 +89,8 @@ class GatherRecords(_Transform):
         if self.job.recipe.append or self.job.recipe.input:
             raise UsageError("A recipe for your own PCollection has neither `input` nor `append`.")
         size = self.job.recipe.block_bytes or _OWN_BLOCK_BYTES
-        batches = records | beam.BatchElements(size, size, element_size_fn=_record_size, record_metrics=False)
-        return batches | beam.ParDo(preparing.GatherBatch(self.job)).with_output_types(Block)
+        batching = beam.BatchElements(size, size, element_size_fn=lambda each: 8 + len(str(each)), record_metrics=False)
+        return records | batching | beam.ParDo(preparing.GatherBatch(self.job)).with_output_types(Block)
 
 
 class DeduplicateRecords(_Transform):
@@ -107,10 +107,6 @@ class DeduplicateRecords(_Transform):
         keyed_units = units | beam.Map(tuple).with_output_types(tuple[str, Any])
         joined = (keyed_blocks, keyed_units) | beam.CoGroupByKey()
         return joined | beam.FlatMap(deduplicating.with_verdicts).with_output_types(Block)
-
-
-def _record_size(record: Any) -> int:
-    return 8 + len(str(record))
 
 
 class _Tokenize(_Transform):

@@ -24,14 +24,11 @@ class Sample(Stage):
         return Assets(identity={"hashes": SAMPLE_BY_ESSENCE if recipe.task.row_kind.holds_documents else 1})
 
     def load(self, assets: bytes, rules: Rules) -> Curate:
-        def hashed(document: Document) -> bytes:
-            if rules.hashes == SAMPLE_BY_ESSENCE:
-                return document.essence().to_bytes(8, "little")
-            return document.example.content()
-
         def curate(documents: list[Document]) -> None:
+            by_essence = rules.hashes == SAMPLE_BY_ESSENCE
             for document in documents:
-                if share_by_hash(hashed(document), SAMPLE_SEED) >= self.sample_fraction:
+                hashed = document.essence().to_bytes(8, "little") if by_essence else document.example.content()
+                if share_by_hash(hashed, SAMPLE_SEED) >= self.sample_fraction:
                     document.drop("outside --sample-fraction")
 
         return curate

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import apache_beam as beam
 from apache_beam.pvalue import AsDict, AsIter
@@ -21,13 +21,7 @@ from shard_format.tables import attachments
 from shard_format.tables.attachments import Attachment, Kind
 
 Keyed = tuple[int, Any]
-
-
-class Listed(NamedTuple):
-    """A block's signatures, with what its worker must know of the whole."""
-
-    block: BlockSignatures
-    partitions: int
+Listed = tuple[BlockSignatures, int]  # with the number of partitions, which only the whole list tells
 
 
 def decide(blocks: Any, job: Job, chooser: type["Choose"]) -> Any:
@@ -64,7 +58,7 @@ class ListSignatures(JobFn):
         first_pass = FirstPass.load(self.job, units_of(notices))
         partitions = first_pass.partitions(DuplicateRule.of(self.job))
         for block in first_pass.blocks:
-            yield block.number, Listed(block, partitions)
+            yield block.number, (block, partitions)
 
 
 class Scatter(JobFn):
@@ -76,20 +70,21 @@ class Scatter(JobFn):
 
 class PairUp(JobFn):
     def run(self, group: tuple[int, Iterable[Array]], by_number: dict[int, Listed]) -> Iterator[Keyed]:
-        first_new = sum(1 for listed in by_number.values() if not listed.block.is_new)
+        first_new = sum(1 for block, _ in by_number.values() if not block.is_new)
         yield from buckets.pair_up(group[1], first_new)
 
 
 class Fetch(JobFn):
     def run(self, group: tuple[int, Iterable[Array]], by_number: dict[int, Listed]) -> Iterator[Keyed]:
         key, parts = group
-        yield from buckets.fetch(self.job.root, by_number[key >> ROW_BITS].block, parts, DuplicateRule.of(self.job))
+        block, _ = by_number[key >> ROW_BITS]
+        yield from buckets.fetch(self.job.root, block, parts, DuplicateRule.of(self.job))
 
 
 class Check(JobFn):
     def run(self, group: tuple[int, Iterable[buckets.Fetched]], by_number: dict[int, Listed]) -> Iterator[Keyed]:
         number, parts = group
-        block = by_number[number].block
+        block, _ = by_number[number]
         pairs = buckets.check(self.job.root, block, parts, DuplicateRule.of(self.job))
         if len(pairs):
             unit, block_number = block.signatures.unit, block.signatures.block

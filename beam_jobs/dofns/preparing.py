@@ -23,9 +23,7 @@ from shard_format.tally import Count, Group, is_usage
 METRICS_NAMESPACE = "tokenmill"
 
 Kind = TypeVar("Kind", bound=Block)
-Notice = tuple[
-    Origin, str | None
-]  # all that it takes to find a block's receipt again: its plan, or with none, its unit
+Notice = tuple[Origin, str | None]  # what finds a block's receipt again: its plan, or with none, its unit
 
 
 class _BlockCoder(beam.coders.Coder):
@@ -127,9 +125,8 @@ class TokenizeBlock(JobFn):
         documents = self.accept(block, DocumentBlock)
         if self.job.has_filters and not documents.is_filtered:
             raise UsageError("The recipe has filters, so FilterRecords must come before tokenizing.")
-        yield from list(
-            map(self.steps.tokenize, self.steps.split(documents))
-        )  # so that neither is written if one fails
+        blocks = [self.steps.tokenize(each) for each in self.steps.split(documents)]
+        yield from blocks  # only now, so that neither split is written if one fails
 
 
 class PackBlock(JobFn):

@@ -2,11 +2,11 @@
 
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from shard_format.tally import Count, Tally
 _SAMPLES = 8
 _SAMPLE_BYTES = 4 << 20
 _SAMPLE_FILES = 256
+_COUNTS = ("records", "bad_records", "dropped", "held_out", "tokens", "rows", "storage_bytes")  # grow with the input
 
 
 @dataclass(frozen=True)
@@ -45,26 +46,6 @@ class Estimate:
     usage: Tally  # the remarks on the files and flags, and the counts of the samples alone
 
 
-class _Amounts(NamedTuple):
-    """What grows in step with the input."""
-
-    records: float
-    bad_records: float
-    dropped: float
-    held_out: float
-    tokens: float
-    rows: float
-    storage_bytes: float
-    cpu_seconds: float
-
-
-class _Stratum(NamedTuple):
-    """A run of the input files, for which its first few stand."""
-
-    sample: list[Piece]
-    scale: float  # the bytes of all its files over those of the sample
-
-
 def estimate(recipe: Recipe) -> Estimate:
     """Estimates the work on the files that the output does not hold yet. Writes nothing there."""
     usage = Tally()
@@ -74,41 +55,35 @@ def estimate(recipe: Recipe) -> Estimate:
     steps.load()  # before any CPU time is measured
     sample_sizing = recipe.select(Sizing, block_bytes=_SAMPLE_BYTES)
 
-    totals = np.zeros(len(_Amounts._fields))
+    totals: dict[str, float] = defaultdict(float)
     sampled_bytes = 0
     strata = list(_strata(files))
-    for stratum in strata:
-        units = plan_units(stratum.sample, sample_sizing, steps.reading_of, checked.job.fingerprint)
+    for sample, scale in strata:
+        units = plan_units(sample, sample_sizing, steps.reading_of, checked.job.fingerprint)
         units_wanted = _SAMPLES // len(strata)
         chosen = units[:: max(1, len(units) // units_wanted)]
         for unit in chosen:
             amounts, first_block_bytes, other_bytes = _measure_first_block(steps, unit, usage)
             to_unit = 1 + other_bytes / max(1, first_block_bytes)
-            totals += np.array(amounts) * to_unit * len(units) / len(chosen) * stratum.scale
+            for name, amount in amounts.items():
+                totals[name] += amount * to_unit * len(units) / len(chosen) * scale
             sampled_bytes += first_block_bytes
 
-    total = _Amounts(*totals.tolist())
     data_bytes = total_data_bytes(files)
     return Estimate(
         job=checked.job,
         files=len(files),
         input_bytes=sum(file.size for file in files),
         sampled_bytes=sampled_bytes,
-        records=round(total.records),
-        bad_records=round(total.bad_records),
-        dropped=round(total.dropped),
-        tokens=round(total.tokens),
-        rows=round(total.rows),
         shards=ceil_div(data_bytes, recipe.select(Sizing).limits(data_bytes).block_bytes),
-        storage_bytes=round(total.storage_bytes),
-        cpu_hours=total.cpu_seconds / 3600,
-        held_out=round(total.held_out),
+        cpu_hours=totals["cpu_seconds"] / 3600,
         usage=usage.bounded(),
+        **{name: round(totals[name]) for name in _COUNTS},
     )
 
 
-def _strata(files: list[Piece]) -> Iterator[_Stratum]:
-    """Cuts the files into runs of about equal bytes, and takes a sample from the start of each."""
+def _strata(files: list[Piece]) -> Iterator[tuple[list[Piece], float]]:
+    """Cuts the files into runs of about equal bytes. Yields the first few of each, with its bytes over theirs."""
     if not files:
         return
     sizes = np.array([file.size + 1 for file in files], np.int64)
@@ -118,10 +93,10 @@ def _strata(files: list[Piece]) -> Iterator[_Stratum]:
         own_sizes = sizes[first:stop]
         fitting = int(np.searchsorted(np.cumsum(own_sizes), _SAMPLE_BYTES))
         taken = max(1, min(_SAMPLE_FILES, fitting))
-        yield _Stratum(files[first : first + taken], own_sizes.sum() / own_sizes[:taken].sum())
+        yield files[first : first + taken], float(own_sizes.sum() / own_sizes[:taken].sum())
 
 
-def _measure_first_block(steps: Steps, unit: Unit, usage: Tally) -> tuple[_Amounts, int, int]:
+def _measure_first_block(steps: Steps, unit: Unit, usage: Tally) -> tuple[dict[str, float], int, int]:
     """Prepares a unit's first block. Returns what that gave, its bytes of text, and those of the other blocks."""
     started = time.process_time()
     blocks = steps.read(unit)
@@ -131,15 +106,15 @@ def _measure_first_block(steps: Steps, unit: Unit, usage: Tally) -> tuple[_Amoun
     with tempfile.TemporaryDirectory() as folder:
         shard = Path(folder, "sample")
         rows = write_array_record(shard, steps.encode(first))
-        amounts = _Amounts(
-            records=first.tally[Count.RECORDS_READ],
-            bad_records=len(first.rejects),
-            dropped=len(first.drops),
-            held_out=first.tally.held_out,
-            tokens=int(first.chunks.segments["length"].sum()),
-            rows=rows,
-            storage_bytes=shard.stat().st_size,
-            cpu_seconds=time.process_time() - started,
-        )
+        amounts = {
+            "records": first.tally[Count.RECORDS_READ],
+            "bad_records": len(first.rejects),
+            "dropped": len(first.drops),
+            "held_out": first.tally.held_out,
+            "tokens": int(first.chunks.segments["length"].sum()),
+            "rows": rows,
+            "storage_bytes": shard.stat().st_size,
+            "cpu_seconds": time.process_time() - started,
+        }
     other_bytes = sum(block.tally[Count.CONTENT_BYTES] for block in blocks)  # only reading tells a compressed size
     return amounts, first.tally[Count.CONTENT_BYTES], other_bytes

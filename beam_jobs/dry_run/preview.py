@@ -67,13 +67,12 @@ class Preview:
         block = steps.pack(steps.tokenize(filtered))
         self.usage.update(block.tally)
         id_column = steps.job.recipe.id_column
-        ids = [
-            *block.ids.values(),
-            *(drop.id for drop in block.drops),
-            record_id(record, id_column) if id_column else None,
-        ]
+        ids = [*block.ids.values(), *(drop.id for drop in block.drops)]
+        ids.append(record_id(record, id_column) if id_column else None)
+        is_stored = file.format == prepared.FORMAT
+        origin = origin_of(position, prepared.first_sources(file)) if is_stored else (file.path, position + 1)
         return PreviewedRecord(
-            *_origin(file, position),
+            *origin,
             segments=segments_of_rows(self.layout, steps.encode(block)),
             tally=block.tally,
             rejects=block.rejects,
@@ -81,11 +80,3 @@ class Preview:
             drops=block.drops,
             id=next((each for each in ids if each is not None), None),
         )
-
-
-def _origin(file: Piece, position: int) -> tuple[str, int]:
-    return (
-        origin_of(position, prepared.first_sources(file))
-        if file.format == prepared.FORMAT
-        else (file.path, position + 1)
-    )

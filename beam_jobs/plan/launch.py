@@ -104,31 +104,23 @@ def check(recipe: Recipe, files: list[Piece], remarks: Tally, fetcher: Fetcher =
         added |= _at_their_new_paths(own | orphans.kept_out, job.replaced) | orphans.kept_out
         stranded = revivals.stranded
         if job.replaced or revivals.by_unit:  # a file may go back to an earlier version, whose unit must get a new key
-            job = replace(
-                job, is_correction=True, unit_salt=digest([job.unit_salt, len(existing.inputs), sorted(job.replaced)])
-            )
+            salt = digest([job.unit_salt, len(existing.inputs), sorted(job.replaced)])
+            job = replace(job, is_correction=True, unit_salt=salt)
     removals = JobRemovals(own | added, added - own)
     moved = moved_lots(existing) if job.may_move_lots else set()
-    job = _with_its_past(job, removals.known, moved)
+    if removals.known or moved or job.replaced:  # no block that was written without knowing of these may be reused
+        job = replace(
+            job,
+            has_removals=bool(removals.known),
+            knows_old_versions=bool(job.replaced and removals.known),
+            has_moved_lots=bool(moved or (job.replaced and job.may_move_lots)),
+            unit_salt=digest([job.unit_salt, removals.known.encode().decode(), sorted(moved)]),
+        )
     return CheckedJob(job, tokenizer, assets, pending, removals, excluded, stranded, moved)
 
 
 def _at_their_new_paths(removals: Removals, replaced: dict[tuple[str, str], str]) -> Removals:
     """A file may have moved before it was corrected."""
     paths = {old: new for (old, _), new in replaced.items()}
-    return Removals(
-        ids_in_files=frozenset((paths[path], each) for path, each in removals.ids_in_files if path in paths)
-    )
-
-
-def _with_its_past(job: Job, removals: Removals, moved: set[int]) -> Job:
-    """Returns the job with what it must know of the past. No block that was written without that is then reused."""
-    if not removals and not moved and not job.replaced:
-        return job
-    return replace(
-        job,
-        has_removals=bool(removals),
-        knows_old_versions=bool(job.replaced and removals),
-        has_moved_lots=bool(moved or (job.replaced and job.may_move_lots)),
-        unit_salt=digest([job.unit_salt, removals.encode().decode(), sorted(moved)]),
-    )
+    moved = frozenset((paths[path], each) for path, each in removals.ids_in_files if path in paths)
+    return Removals(ids_in_files=moved)

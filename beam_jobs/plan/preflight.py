@@ -1,39 +1,45 @@
-"""A look at the inputs, so that a wrong column or an unfit dataset is named before any work starts."""
+"""A look at the inputs before any work starts, to name a wrong column, an unfit dataset or an unused setting."""
 
+import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from itertools import islice
 from typing import Any
 
 from beam_jobs.bad_records import BadRecord, Dropped
-from beam_jobs.columns import Record, has_plainly, missing
-from beam_jobs.curation.where.stage import ConditionPart, screen_for
+from beam_jobs.columns import Record
+from beam_jobs.curation.where.stage import ConditionPart, Screen, screen_for
 from beam_jobs.records.formatter import RecordFormatter
-from beam_jobs.records.gathering import EndOfPiece, Stream, as_documents
+from beam_jobs.records.gathering import EndOfPiece, as_documents
 from beam_jobs.settings.base_recipe import BaseRecipe
-from beam_jobs.settings.choices import TOKEN_FILES
+from beam_jobs.settings.choices import ARCHIVES, TEXT_FORMATS, TOKEN_FILES, Format, Packing
 from beam_jobs.settings.fields import flag
 from beam_jobs.sources.formats import prepared
 from beam_jobs.sources.formats.table import read_piece
-from beam_jobs.sources.reading import Reading
+from beam_jobs.sources.reading import DEFAULT_TEXT_COLUMN, Reading
 from beam_jobs.tasks import Tasks
 from beam_jobs.tasks.definition import InputSample, TaskDefinition
 from beam_jobs.tokenizer.huggingface import Fetcher
 from beam_jobs.tokenizer.saved import SavedTokenizer, TokenizerChoice
 from shard_format import UsageError
 from shard_format.arithmetic import ceil_div
-from shard_format.manifest import load_manifest
+from shard_format.manifest import TokenizerInfo, load_manifest
 from shard_format.reasons import Rejection
+from shard_format.saved_tokenizer import CHAT_TEMPLATE, HuggingFaceModel, TiktokenModel
 from shard_format.tables.inputs import Piece
 
 _FILES = 50
 _RECORDS_OF_A_FILE = 50
 _VOTES = 5
 _RECORDS_SEARCHED = 10_000  # for a column that most records may lack
-
-_FirstRecords = Callable[[Piece, Reading], Iterator[dict[str, Any]]]
+_FORMATS_THAT_USE: dict[str, tuple[Format, ...]] = {
+    "encoding": TEXT_FORMATS,
+    "text_unit": (Format.TEXT, Format.CODE),
+    "token_dtype": (Format.TOKENS,),
+    "records_key": (Format.JSON,),
+    **dict.fromkeys(("header", "csv_quotes", "csv_backslashes"), (Format.CSV, Format.TSV)),
+}
 
 
 def early_records(tasks: Tasks, files: list[Piece]) -> Iterator[tuple[Piece, Iterator[tuple[int, Any]]]]:
@@ -43,27 +49,6 @@ def early_records(tasks: Tasks, files: list[Piece]) -> Iterator[tuple[Piece, Ite
         yield file, islice(read_piece(file, tasks.reading_of(file)), _RECORDS_SEARCHED // len(some_files))
 
 
-def raw_records(tasks: Tasks, files: list[Piece]) -> Iterator[Record]:
-    return (record for _, records in early_records(tasks, files) for _, record in records if isinstance(record, dict))
-
-
-def lacking_columns(names: Iterable[str], records: Iterable[Record]) -> dict[str, Record]:
-    """Returns those that no record has, each with the first record. With no record at all, it lacks none."""
-    lacking, first = list(names), None
-    if not lacking:
-        return {}
-    for record in records:
-        first = first or record
-        lacking = [name for name in lacking if not has_plainly(record, name)]
-        if not lacking:
-            break
-    return dict.fromkeys(lacking, first) if first else {}
-
-
-def no_such_column(name: str, record: Record, option: str, remedy: str) -> UsageError:
-    return UsageError(f"{option}: {missing(f'no `{name}` in the first records', record).cause}. {remedy}")
-
-
 def first_sample(
     tasks: Tasks, files: list[Piece], format_record: RecordFormatter | None, where: ConditionPart | None
 ) -> InputSample:
@@ -71,11 +56,10 @@ def first_sample(
     alike: dict[tuple[str, bool], list[Piece]] = defaultdict(list)
     for file in files:
         alike[file.settings, file.format in TOKEN_FILES].append(file)
-    first_records = partial(_first_records, format_record=format_record, screen=screen_for(where))
-    samples = []
+    screen, samples = screen_for(where), []
     paths: dict[bool, str] = {}  # by whether it holds ids
     for (settings, _), own in alike.items():
-        if sample := _sample_of(tasks.with_settings(settings), own, first_records):
+        if sample := _sample_of(tasks.with_settings(settings), own, format_record, screen):
             samples.append(sample)
             paths.setdefault(sample.reads_ids, own[0].path)
     if len(paths) > 1:
@@ -83,15 +67,20 @@ def first_sample(
             f"Some inputs hold token ids and others text, as {paths[True]} and {paths[False]} do. Give --input only "
             "one kind. For both, prepare them apart, and mix the datasets."
         )
-    return _commonest(samples) if samples else tasks.common.sample_without_records()
+    recipe = tasks.common.recipe
+    if recipe.token_columns and not samples:
+        column = (recipe.columns or (DEFAULT_TEXT_COLUMN,))[0]
+        raise UsageError(f"--token-columns needs input files whose column `{column}` holds token ids.")
+    return _commonest(samples) if samples else InputSample()
 
 
-def _sample_of(task: TaskDefinition, files: list[Piece], first_records: _FirstRecords) -> InputSample | None:
+def _sample_of(
+    task: TaskDefinition, files: list[Piece], format_record: RecordFormatter | None, screen: Screen
+) -> InputSample | None:
     """Raises `UsageError` if a file's first records all lack a column."""
     for file in files[:_FILES]:
-        problems = []
-        samples = []
-        for record in first_records(file, task.reading):
+        problems, samples = [], []
+        for record in _first_records(file, task.reading, format_record, screen):
             try:
                 if sample := task.sample(record):
                     samples.append(sample)
@@ -115,7 +104,7 @@ def _commonest(samples: list[InputSample]) -> InputSample:
 
 
 def _first_records(
-    file: Piece, reading: Reading, format_record: RecordFormatter | None, screen: Callable[[Stream], Stream]
+    file: Piece, reading: Reading, format_record: RecordFormatter | None, screen: Screen
 ) -> Iterator[Record]:
     """Yields a file's first records, but for the dropped ones, and the bad ones, which the job itself will report."""
     for document in screen(as_documents([islice(read_piece(file, reading), _RECORDS_OF_A_FILE)])):
@@ -165,3 +154,24 @@ def from_datasets(
         reads_ids=True, extra_columns=extra_columns, has_loss_mask=has_loss_mask, kept_columns=kept, payloads=payloads
     )
     return sample, SavedTokenizer.load(roots[0], info)
+
+
+def unused_settings(recipe: BaseRecipe, files: list[Piece], tokenizer: TokenizerInfo) -> Iterator[str]:
+    """Returns those that were given, but that these files and this tokenizer have no use for."""
+    formats = {file.format for file in files}
+    paths = [path for path, _ in recipe.inputs()]
+    is_packed = not recipe.task.row_kind.roles
+    is_always_templated = recipe.task.row_kind.stores_loss_mask and CHAT_TEMPLATE in tokenizer.checksums
+    is_used = {
+        **{name: bool(formats & {*some, *ARCHIVES}) for name, some in _FORMATS_THAT_USE.items()},
+        "dataset_revision": any(path.startswith("hf:") for path in paths),
+        "data_dir": any(path.startswith("tfds:") for path in paths),
+        "tokenizer_revision": tokenizer.kind == HuggingFaceModel.KIND,
+        "tiktoken_encoding": tokenizer.kind == TiktokenModel.KIND,
+        "packing": is_packed and not (recipe.fim_rate and recipe.packing is Packing.CONCAT),
+        "max_segments_per_seq": is_packed,
+        **dict.fromkeys(("add_bos", "add_eos"), not is_always_templated),
+    }
+    given = set(recipe.model_dump(exclude_defaults=True))
+    given.update(name for _, settings in recipe.inputs() for name in json.loads(settings or "{}"))
+    return (name for name in sorted(given) if not is_used.get(name, True))

@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 from beam_jobs.curation.stages import stages_of
 from beam_jobs.job import ALGORITHMS_VERSION, ROWS_OF_0_2, Job
 from beam_jobs.plan.other_datasets import open_others, with_implied_dedup
-from beam_jobs.plan.preflight import first_sample, from_datasets
+from beam_jobs.plan.preflight import first_sample, from_datasets, unused_settings
 from beam_jobs.plan.side_columns import SideColumns, check_kept_names
-from beam_jobs.plan.unused_settings import unused_settings
-from beam_jobs.plan.users_code import dependencies, own_module, source_digest, watching_files
-from beam_jobs.records.formatter import RecordFormatter, record_formatter
+from beam_jobs.plan.users_code import dependencies, own_module, source_digest, watched_formatter
 from beam_jobs.records.kept_columns import JSON, NUMBER
 from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.settings.choices import ARCHIVES, TOKEN_FILES
@@ -63,10 +61,9 @@ def resolve(
     choice = recipe.select(TokenizerChoice, uses_templates=TASKS[recipe.task].uses_templates)
     early_tokenizer = _for_token_files(recipe, files, choice, fetcher)
     stages = stages_of(recipe)
-    tasks = Tasks(
-        recipe, early_tokenizer.info if early_tokenizer else None, reads_all=any(stage.edits for stage in stages)
-    )
-    format_record = _watched_formatter(recipe)
+    has_editors = any(stage.edits for stage in stages)
+    tasks = Tasks(recipe, early_tokenizer.info if early_tokenizer else None, reads_all=has_editors)
+    format_record = watched_formatter(recipe)
     assets = {stage.name: stage.assets(recipe, remarks) for stage in stages}
     has_datasets = any(file.format == prepared.FORMAT for file in files)
     if has_datasets:
@@ -124,12 +121,9 @@ def _for_token_files(
 
 def _edges(recipe: BaseRecipe, info: TokenizerInfo, reads_ids: bool) -> dict[str, bool]:
     """Decides on BOS and EOS. By default text gets EOS, and BOS if its tokenizer adds one; ids get neither."""
-    add_bos = recipe.add_bos
-    if add_bos is None:
-        add_bos = recipe.bos_every_chunk or (info.adds_bos and not reads_ids)
-    add_eos = recipe.add_eos
-    if add_eos is None:
-        add_eos = not reads_ids
+    by_default = recipe.bos_every_chunk or (info.adds_bos and not reads_ids)
+    add_bos = by_default if recipe.add_bos is None else recipe.add_bos
+    add_eos = not reads_ids if recipe.add_eos is None else recipe.add_eos
     if add_bos and info.bos_id is None:
         raise UsageError(f"The tokenizer {recipe.tokenizer} has no BOS token. Give --no-add-bos.")
     if add_eos and info.eos_id is None:
@@ -205,14 +199,6 @@ def _with_side_columns(job: Job, sample: InputSample, where_after: dict[str, str
     found = {"kept_columns": kept_columns, "payloads": list(layout.payloads), "where_after": where_after}
     identity = job.identity | {key: value for key, value in found.items() if value}
     return replace(job, layout=layout, identity=identity, stages=stages_of(job.recipe, where_after))
-
-
-def _watched_formatter(recipe: BaseRecipe) -> RecordFormatter | None:
-    """Imports the formatter, and notes the files that it reads then and on each call."""
-    names = [recipe.formatter] if recipe.formatter else []
-    with watching_files(names, is_importing=True):
-        format_record = record_formatter(recipe.formatter, recipe.formatter_args)
-    return format_record and watching_files(names, is_importing=False)(format_record)
 
 
 def _with_dependencies(job: Job) -> Job:

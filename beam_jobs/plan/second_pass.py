@@ -14,7 +14,7 @@ from beam_jobs.curation.dedup.signatures import DuplicateRule
 from beam_jobs.job import MAIN, Job
 from beam_jobs.output.receipts import FinishedBlocks
 from beam_jobs.plan.other_datasets import other_blocks
-from beam_jobs.plan.work import UnitsToCommit, first_pass_folders
+from beam_jobs.plan.work import UnitsToCommit
 from shard_format import DataError
 from shard_format.arithmetic import ceil_div
 from shard_format.io.stored_json import digest
@@ -33,7 +33,7 @@ class FirstPass:
     @classmethod
     def load(cls, job: Job, planned: UnitsToCommit) -> "FirstPass":
         units = []
-        for unit, finished in FinishedBlocks(first_pass_folders(job)).of(planned):
+        for unit, finished in FinishedBlocks({MAIN: job.root}).of(planned):
             receipts = finished.whole(MAIN)
             if receipts is None:
                 raise DataError(f"The signatures of {unit.pieces[0].path} are missing. Run the same command again.")
@@ -47,10 +47,6 @@ class FirstPass:
         keys = sum(block.signatures.entries for block in self.blocks) * rule.keys_for_each
         return max(1, ceil_div(keys, KEYS_IN_A_PARTITION))
 
-    @property
-    def first_new(self) -> int:
-        return sum(1 for block in self.blocks if not block.is_new)
-
     def second_pass(self, job: Job, pairs: Mapping[int, Attachment]) -> Iterator[tuple[str, Unit]]:
         """Yields each unit's key, and the unit with its verdicts. `pairs` are the checked ones, by block.
 
@@ -58,7 +54,7 @@ class FirstPass:
         """
         rule = DuplicateRule.of(job)
         chooser = Chooser(self.blocks, rule)
-        new_blocks = iter(self.blocks[self.first_new :])
+        new_blocks = (block for block in self.blocks if block.is_new)
         for unit, found in self.units:
             duplicates = []
             for _ in attachments_of_kind(found, Kind.SIGNATURES):

@@ -5,10 +5,9 @@ A formatter or a stage may add any of them, so the first records are taken throu
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import chain, islice, tee
 from typing import Any
 
@@ -18,10 +17,10 @@ from beam_jobs.bad_records import BadRecord, QuotingError
 from beam_jobs.block import DocumentBlock
 from beam_jobs.chat.records.tracked_record import is_empty
 from beam_jobs.columns import Record, has_plainly, missing
-from beam_jobs.curation.where.stage import AS_READ, UNDECIDED, columns_of, condition_of, divided
+from beam_jobs.curation.where.stage import AS_READ, UNDECIDED, columns_of, divided
 from beam_jobs.document import Document
 from beam_jobs.job import Job
-from beam_jobs.plan.preflight import early_records, lacking_columns, no_such_column, raw_records
+from beam_jobs.plan.preflight import early_records
 from beam_jobs.plan.users_code import watching_files
 from beam_jobs.records.kept_columns import JSON, NUMBER, TRUTH, as_number, kept_value, name_and_type
 from beam_jobs.settings.base_recipe import BaseRecipe
@@ -55,41 +54,42 @@ class SideColumns:
     def __init__(self, recipe: BaseRecipe, stages: Sequence[Stage], tasks: Tasks, files: list[Piece]) -> None:
         """Raises `UsageError` if the condition fails on the first records, or tests a column that nothing adds."""
         self._recipe, self._tasks, self._files = recipe, tasks, files
-        self._first: Record = {}
+        self._first_raw: Record = {}
+        self._first: Record = {}  # the first document's columns, as the formatter and any stage left them
         self._seen: set[str] = set()  # the side columns that any document has had
-        self._given = Counter[str]()  # the documents that each stage has had
+        self._documents_given = Counter[str]()  # to each stage
         self._editors = [stage.name for stage in stages if stage.edits]
         self._tested = columns_of(recipe.where)
-        self._known = self._known_waits(stages) if self._editors else {}
-        self._lacking = lacking_columns((n for n in self._tested if n not in self._known), raw_records(tasks, files))
+        self._declared = self._declared_waits(stages) if self._editors else {}
+        self._lacking = self._never_read([name for name in self._tested if name not in self._declared])
         if not recipe.formatter and not self._editors:
             self._refuse_tested(self._lacking)
         self._set_by: dict[str, str] = {}  # the last stage that was seen to set each tested column
         self.where_as_read = divided(recipe.where, self._waits(), self._editors).get(AS_READ)
         if self.where_as_read:
-            condition_of(self.where_as_read).check(list(islice(raw_records(tasks, files), _RECORDS_TESTED)))
+            self.where_as_read.load().check(list(islice(self._raw_records(), _RECORDS_TESTED)))
 
     def try_on(self, job: Job, saved: SavedTokenizer, assets: dict[str, bytes]) -> None:
         """Makes the job's stages and calls each, which shows the files that they read and the columns that they set."""
-        self._batches = tee(self._tried_batches(job, saved, assets), 1)[0]
+        (self._batches,) = tee(self._tried_batches(job, saved, assets), 1)  # each copy of it starts at the first
         if self._editors:
-            self._look_until(lambda: self._given[self._editors[-1]] > 0 or self._given.total() >= _VOTES)
+            given = self._documents_given
+            self._look_until(lambda: given[self._editors[-1]] > 0 or given.total() >= _VOTES)
         name = self._recipe.id_column
-        for lacking, first in lacking_columns([name] if name else [], raw_records(self._tasks, self._files)).items():
-            if not self._look_until(partial(self._seen.__contains__, lacking)):
-                raise no_such_column(lacking, first | self._first, "--id-column", "Name one of those.")
+        if name and self._never_read([name]) and not self._look_until(lambda: name in self._seen):
+            raise self._no_such_column(name, "--id-column", "Name one of those.")
 
     def where_after(self, existing: Snapshot | None) -> dict[str, str]:
         """Returns the columns that --where must wait for, each with the stage that sets it. A dataset keeps those."""
         if not existing:
-            self._look_until(lambda: self._lacking.keys() <= self._seen)
-            self._refuse_tested(sorted(self._lacking.keys() - self._seen))
+            self._look_until(lambda: set(self._lacking) <= self._seen)
+            self._refuse_tested(sorted(set(self._lacking) - self._seen))
             return self._waits()
         known = (StageName.FORMATTER, *self._editors)
         theirs = {name: stage for name, stage in existing.manifest.rules.where_after.items() if stage in known}
         if existing.manifest.row_setting("where") == self._recipe.where:
-            self._refuse_tested(sorted(self._lacking.keys() - theirs.keys()))
-        return self._known | theirs
+            self._refuse_tested(sorted(set(self._lacking) - theirs.keys()))
+        return self._declared | theirs
 
     def kept(self, existing: Snapshot | None) -> tuple[KeptColumn, ...]:
         """Returns the task's own kept columns, and then the user's. A dataset keeps their types."""
@@ -100,9 +100,10 @@ class SideColumns:
         """Returns the names of those whose columns the first document has."""
         if existing:
             return existing.manifest.layout.payloads
-        from_columns = (kind for kind in PAYLOADS if kind.column)
         return tuple(
-            kind.name for kind in from_columns for _, first in islice(self._early(), 1) if kind.column in first
+            kind.name
+            for kind in PAYLOADS
+            if kind.column and any(kind.column in first for _, first in islice(self._early(), 1))
         )
 
     def _kept(self, entry: str, theirs: dict[str, KeptColumn]) -> KeptColumn:
@@ -125,12 +126,29 @@ class SideColumns:
         cause = missing(f"no value of `{name}` in the first records", self._first).cause
         raise UsageError(f"--keep-columns: {cause}. If only later records have one, give {name}:{JSON}.")
 
-    def _refuse_tested(self, names: Iterable[str]) -> None:
-        for name in names:
-            first = self._lacking[name] | self._first
-            raise no_such_column(name, first, "--where", "Text goes in single quotes.")
+    def _raw_records(self) -> Iterator[Record]:
+        for _, records in early_records(self._tasks, self._files):
+            yield from (record for _, record in records if isinstance(record, dict))
 
-    def _known_waits(self, stages: Sequence[Stage]) -> dict[str, str]:
+    def _never_read(self, names: list[str]) -> list[str]:
+        """Returns the columns that no early record has. With no record at all, none is lacking."""
+        if not names:
+            return []
+        for record in self._raw_records():
+            self._first_raw = self._first_raw or record
+            if not (names := [name for name in names if not has_plainly(record, name)]):
+                break
+        return names if self._first_raw else []
+
+    def _no_such_column(self, name: str, option: str, remedy: str) -> UsageError:
+        cause = missing(f"no `{name}` in the first records", self._first_raw | self._first).cause
+        return UsageError(f"{option}: {cause}. {remedy}")
+
+    def _refuse_tested(self, names: Sequence[str]) -> None:
+        if names:
+            raise self._no_such_column(names[0], "--where", "Text goes in single quotes.")
+
+    def _declared_waits(self, stages: Sequence[Stage]) -> dict[str, str]:
         """Any stage may edit the text, and with no record to look at, any column. For others it must say so."""
         with watching_files(users_code_of(self._recipe, stages), is_importing=True):
             declared = {name.casefold(): stage.name for stage in stages for name in stage.sets()}
@@ -142,10 +160,11 @@ class SideColumns:
     def _waits(self) -> dict[str, str]:
         """Returns what is known so far of the stage that each tested column must wait for."""
         waits = {name: StageName.FORMATTER.value if name in self._seen else UNDECIDED for name in self._lacking}
-        found = sorted([*self._set_by.items(), *self._known.items()], key=lambda each: self._editors.index(each[1]))
+        found = sorted([*self._set_by.items(), *self._declared.items()], key=lambda each: self._editors.index(each[1]))
         return waits | dict(found)
 
     def _look_until(self, is_found: Callable[[], bool]) -> bool:
+        """Tries more batches until it is found, or they run out."""
         return is_found() or any(is_found() for _ in copy.copy(self._batches))
 
     def _early(self) -> Iterator[tuple[str, Record]]:
@@ -187,7 +206,7 @@ class SideColumns:
         for number, stage in enumerate(steps.job.stages):
             given = block.documents
             if stage.edits:
-                self._given[stage.name] += len(self._noted(given))
+                self._documents_given[stage.name] += len(self._noted(given))
             for name in steps.curator.run(block, number):
                 self._set_by[name] = max(stage.name, self._set_by.get(name, stage.name), key=self._editors.index)
             if stage.edits:
@@ -198,7 +217,7 @@ class SideColumns:
     def _test(self, block: DocumentBlock, after: str) -> None:
         self._seen.update(name for document in block.documents for name in self._side_values(document))
         if part := divided(self._recipe.where, self._waits(), self._editors).get(after):
-            condition_of(part).judge(block.documents)
+            part.load().judge(block.documents)
             block.set_aside_marked()
 
     def _noted(self, documents: list[Document]) -> list[Document]:
@@ -208,15 +227,13 @@ class SideColumns:
         return documents
 
     def _side_values(self, document: Document) -> Record:
-        names = side_columns(self._recipe)
-        present = (name for name in names if has_plainly(document.columns, name) or has_plainly(document.raw, name))
-        return {name: _value(name, document) for name in present}
-
-
-def _value(name: str, document: Document) -> Any:
-    with suppress(BadRecord):
-        return kept_value(name, document.raw, document.columns)
-    return None
+        values: Record = {}
+        for name in side_columns(self._recipe):
+            if has_plainly(document.columns, name) or has_plainly(document.raw, name):
+                values[name] = None
+                with suppress(BadRecord):  # its name is ambiguous
+                    values[name] = kept_value(name, document.raw, document.columns)
+        return values
 
 
 def check_kept_names(layout: Layout) -> None:

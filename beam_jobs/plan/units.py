@@ -78,13 +78,12 @@ def _keyed_fields(piece: Piece, reading_of: ReadingOf) -> dict[str, object]:
     return fields | {name: getattr(piece, name) for name in _KEYED_IF_SET if getattr(piece, name)}
 
 
-def _shares(file: Piece, ranges: list[Range]) -> list[tuple[int, int]]:
-    """Divides a file's bytes among its ranges, to be hashed. Where it can, each gets those that it reads."""
+def _share(file: Piece, ranges: list[Range], number: int) -> tuple[int, int]:
+    """Returns the bytes of a file that one of its ranges hashes. Where it can, each gets those that it reads."""
+    own = ranges[number]
     if FORMATS[file.format].ranges_are_bytes:
-        return [(each.start, each.stop) for each in ranges]
-    count = len(ranges)
-    evenly = [(file.size * number // count, file.size * (number + 1) // count) for number in range(count)]
-    return [each.share or share for each, share in zip(ranges, evenly, strict=True)]
+        return own.start, own.stop
+    return own.share or (file.size * number // len(ranges), file.size * (number + 1) // len(ranges))
 
 
 def _sized_pieces(files: list[Piece], reading_of: ReadingOf, block_bytes: int) -> Iterator[_SizedPiece]:
@@ -94,8 +93,8 @@ def _sized_pieces(files: list[Piece], reading_of: ReadingOf, block_bytes: int) -
         with errors_naming_file(file):
             ranges = FORMATS[file.format].ranges(file, reading_of(file), block_bytes)
         return [
-            (replace(file, start=each.start, stop=each.stop, share=share), each.data_bytes)
-            for each, share in zip(ranges, _shares(file, ranges), strict=True)
+            (replace(file, start=each.start, stop=each.stop, share=_share(file, ranges, number)), each.data_bytes)
+            for number, each in enumerate(ranges)
         ]
 
     large = [file for file in files if data_bytes(file) > block_bytes * _SLACK]
@@ -112,8 +111,7 @@ def _groups(pieces: Iterable[_SizedPiece], most_bytes: float) -> Iterator[list[P
     for piece, size in pieces:
         if group and (group_bytes + size > most_bytes or len(group) == _MOST_PIECES):
             yield group
-            group = []
-            group_bytes = 0
+            group, group_bytes = [], 0
         group.append(piece)
         group_bytes += size
     if group:

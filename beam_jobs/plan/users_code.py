@@ -17,7 +17,8 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 
 from beam_jobs.job import OUR_PACKAGES
-from beam_jobs.records.formatter import import_users_code, split_name
+from beam_jobs.records.formatter import RecordFormatter, import_users_code, record_formatter, split_name
+from beam_jobs.settings.base_recipe import BaseRecipe
 from shard_format import UsageError
 from shard_format.io import storage
 from shard_format.io.stored_json import digest
@@ -78,6 +79,14 @@ def watching_files(users_code: Sequence[str], *, is_importing: bool) -> Iterator
         yield
     finally:
         _watched.reset(token)
+
+
+def watched_formatter(recipe: BaseRecipe) -> RecordFormatter | None:
+    """Imports the formatter, and notes the files that it reads then and on each call."""
+    names = [recipe.formatter] if recipe.formatter else []
+    with watching_files(names, is_importing=True):
+        format_record = record_formatter(recipe.formatter, recipe.formatter_args)
+    return format_record and watching_files(names, is_importing=False)(format_record)
 
 
 @cache

@@ -51,7 +51,7 @@ def plan_work(job: Job, reading_of: ReadingOf) -> tuple[list[Work], int]:
     units = plan_units(files, job.recipe.select(Sizing), reading_of, job.fingerprint + job.unit_salt)
     if existing and job.is_correction:  # last, so that a record which the correction still has stays there
         units += Revivals.of(Orphans.of(existing, job.replaced), StoredSources(existing)).units(job)
-    folders = first_pass_folders(job) if job.recipe.dedup else job.folders
+    folders = {MAIN: job.root} if job.recipe.dedup else job.folders  # the first pass sees both splits together
     return hand_out(job, units, existing.manifest.snapshot if existing else 0, folders)
 
 
@@ -68,19 +68,13 @@ def _compared_with_old_versions(job: Job, base: Snapshot, files: list[Piece], re
     return replace(job, unit_salt=digest([job.unit_salt, sorted(moved)]))
 
 
-def first_pass_folders(job: Job) -> dict[str, str]:
-    """The first pass of deduplication sees both splits together."""
-    return {MAIN: job.root}
-
-
 def hand_out(job: Job, units: list[Unit], base: int, folders: dict[str, str]) -> tuple[list[Work], int]:
     """Saves a plan that adds to snapshot `base`, and returns what `plan_work` does."""
     if not units:
         return [], 0
     plan, places = save_plan(job.root, job.run_id, base, units)
     sizes = [total_data_bytes(list(unit.pieces)) for unit in units]
-    left = []
-    reused = 0
+    left, reused = [], 0
     for (_, done), place, size in zip(FinishedBlocks(folders).of(units), places, sizes, strict=True):
         reused += len(done.in_every_split) * len(folders)
         if not done.is_whole:

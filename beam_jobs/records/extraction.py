@@ -18,6 +18,7 @@ from shard_format.rows.payloads.payload import Payload
 from shard_format.tally import Count, Tally
 
 _LONGEST_LABEL = 16
+_NO_COLUMNS: Record = {}
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,10 @@ class Extraction:
 
     def before_formatting(self, document: Document) -> None:
         record = document.raw
-        if self.id_column or type(record) is StoredDocument:
-            document.id = record.id if type(record) is StoredDocument else record_id(record, self.id_column or "")
+        if type(record) is StoredDocument:
+            document.id = record.id
+        elif self.id_column:
+            document.id = record_id(record, self.id_column)
         if document.problem:
             return
         if self.wants_only_training and is_for_evaluation(record, self.tested_columns, self.named_split):
@@ -114,17 +117,13 @@ class Extraction:
         size = 0
         if self.encoders:
             stored = document.raw.payloads.items() if type(document.raw) is StoredDocument else ()
-            document.payloads = tuple(
-                stored or ((name, encode(document, tally)) for name, encode in self.encoders.items())
-            )
+            encoded = ((name, encode(document, tally)) for name, encode in self.encoders.items())
+            document.payloads = tuple(stored or encoded)
             size = sum([len(part) for _, part in document.payloads])
         if self.id_column and document.id is None:
             tally.note(Note.NO_ID)
         document.columns = document.raw = _NO_COLUMNS
         return size
-
-
-_NO_COLUMNS: Record = {}
 
 
 def encoded_column(payload: Payload, document: Document, tally: Tally) -> bytes:

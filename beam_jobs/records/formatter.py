@@ -54,11 +54,10 @@ def refusing_to_add(format_record: RecordFormatter, tested: Sequence[str]) -> Re
     def checked(record: Record) -> list[Formatted]:
         lacking = [name for name in tested if not has_plainly(record, name)]
         results = format_record(record)
-        for name in (
-            name for name in lacking for each in results if isinstance(each, dict) and has_plainly(each, name)
-        ):
+        added = [name for name in lacking for each in results if isinstance(each, dict) and has_plainly(each, name)]
+        if added:
             raise UsageError(
-                f"The formatter adds `{name}`, but on records of your own `where` is tested before it. Drop such "
+                f"The formatter adds `{added[0]}`, but on records of your own `where` is tested before it. Drop such "
                 "records in the formatter, or add the column in a stage."
             )
         return results

@@ -1,4 +1,4 @@
-"""Turns a work unit's records into documents, and gathers those into blocks of bounded size."""
+"""Reads a work unit's records, turns them into documents, and gathers those into blocks of bounded size."""
 
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
@@ -13,9 +13,11 @@ from beam_jobs.records.extraction import Extraction
 from beam_jobs.records.formatter import RecordFormatter
 from beam_jobs.records.usage import Usage
 from beam_jobs.sources.formats import prepared
+from beam_jobs.sources.formats.table import check_unchanged, read_piece
+from beam_jobs.sources.reading import ReadingOf, Records
 from shard_format.reasons import Rejection
 from shard_format.rows.places import Place
-from shard_format.tally import Count, Group
+from shard_format.tally import Count, Group, Tally
 
 _BYTES_FOR_EACH_RECORD = 8  # added to each record's size, so that a block of empty records has an end too
 
@@ -44,18 +46,17 @@ def as_documents(pieces: Pieces) -> Stream:
             elif isinstance(record, BadRecord):
                 yield Document(Place(piece, position), {}, {}, record)
             else:
-                yield Document(
-                    Place(piece, position), {}, {}, BadRecord(Rejection.NOT_AN_OBJECT, f"it is {describe(record)}")
-                )
+                problem = BadRecord(Rejection.NOT_AN_OBJECT, f"it is {describe(record)}")
+                yield Document(Place(piece, position), {}, {}, problem)
         yield EndOfPiece(piece, position + 1, is_empty)
 
 
 @dataclass(frozen=True)
 class Gatherer:
     screen_raw: Callable[[Stream], Stream]  # by the part of --where that tests a record as it was read
-    format_record: RecordFormatter | None
     screen_formatted: Callable[[Stream], Stream]
     unless_unwanted: Callable[[Document], Dropped | None]  # by the terms of --where that wait for a stage
+    format_record: RecordFormatter | None
     extractions: list[Extraction]  # for each piece
     usage: Usage  # where the extractors note what they use
     enforce_budget: Callable[[Block], None]  # raises if a block has too many bad records
@@ -65,19 +66,21 @@ class Gatherer:
     ) -> Iterator[DocumentBlock]:
         """With `only`, all other records are passed over, and not counted."""
         full_size = unit.limits.block_bytes * 3 // 2  # above the size that units are planned for: most are one block
-        current = _OpenBlock(origin, unit, 0)
+        block, records, size = empty_block(origin, unit, 0), 0, 0
         for document in self.formatted(pieces):
             if isinstance(document, EndOfPiece):
-                self._end_piece(current.block, document)
+                self._end_piece(block, document)
                 continue
             if document.is_added:
-                current.block.tally[Count.RECORDS_ADDED] += 1
-            elif current.size >= full_size:
-                yield current.close(self.usage, is_last=False)
-                current = _OpenBlock(origin, unit, current.block.number + 1)
+                block.tally[Count.RECORDS_ADDED] += 1
+            elif size + records * _BYTES_FOR_EACH_RECORD >= full_size:
+                yield self._closed(block, records, size)
+                block, records, size = empty_block(origin, unit, block.number + 1), 0, 0
             if only is None or document.place in only:
-                self._add(current, document, self.extractions[document.place.piece])
-        yield current.close(self.usage, is_last=True)
+                records += 1
+                size += self._add(block, document)
+        block.is_last = True
+        yield self._closed(block, records, size)
 
     def formatted(self, pieces: Pieces) -> Stream:
         """Yields the documents as they are before their task sees them."""
@@ -114,21 +117,21 @@ class Gatherer:
                 each.problem = result
         return documents
 
-    def _add(self, current: "_OpenBlock", document: Document, extraction: Extraction) -> None:
-        block, problem = current.block, document.problem
-        current.records_read += 1
-        current.size += _BYTES_FOR_EACH_RECORD
+    def _add(self, block: DocumentBlock, document: Document) -> int:
+        """Adds a document or sets it aside, and returns the bytes that it takes."""
+        extraction, problem = self.extractions[document.place.piece], document.problem
         if self.format_record:
             extraction.take_id(document)
         if problem is None:
             try:
-                current.size += extraction.extract(document, block.tally)
+                size = extraction.extract(document, block.tally)
                 block.documents.append(document)
-                return
+                return size
             except (Dropped, BadRecord) as error:
                 problem = error.with_traceback(None)
         block.set_aside(document, (isinstance(problem, BadRecord) and self.unless_unwanted(document)) or problem)
         self.enforce_budget(block)
+        return 0
 
     def _end_piece(self, block: DocumentBlock, end: EndOfPiece) -> None:
         piece = block.pieces[end.piece]
@@ -136,22 +139,10 @@ class Gatherer:
             self.usage.tally.add(Group.NO_RECORD, piece.path)
         block.positions[end.piece] = end.positions
 
-
-class _OpenBlock:
-    """The block that is being filled."""
-
-    def __init__(self, origin: Origin, unit: Unit, number: int) -> None:
-        self.block = empty_block(origin, unit, number)
-        self.size = 0
-        self.records_read = 0
-
-    def close(self, usage: Usage, *, is_last: bool) -> DocumentBlock:
-        """Returns the block with its counts."""
-        self.block.tally.update(usage.take())
-        self.block.tally[Count.RECORDS_READ] = self.records_read
-        self.block.tally[Count.CONTENT_BYTES] = self.size - self.records_read * _BYTES_FOR_EACH_RECORD
-        self.block.is_last = is_last
-        return self.block
+    def _closed(self, block: DocumentBlock, records: int, size: int) -> DocumentBlock:
+        block.tally.update(self.usage.take())
+        block.tally[Count.RECORDS_READ], block.tally[Count.CONTENT_BYTES] = records, size
+        return block
 
 
 def empty_block(origin: Origin, unit: Unit, number: int) -> DocumentBlock:
@@ -159,3 +150,38 @@ def empty_block(origin: Origin, unit: Unit, number: int) -> DocumentBlock:
     return DocumentBlock(
         origin=origin, unit=unit.key, number=number, split=MAIN, pieces=unit.pieces, first_pass=first_pass
     )
+
+
+class UnitReader:
+    """Reads the pieces of one unit, and vouches for each block that is made of them."""
+
+    def __init__(self, unit: Unit, reading_of: ReadingOf, only: Iterable[Place] | None = None) -> None:
+        """With `only`, every other record is given as a blank line, and a piece with none of those is not opened."""
+        self._wanted = None if only is None else {place.in_file for place in only}
+        self._opened = range(len(unit.pieces)) if self._wanted is None else {place.piece for place in self._wanted}
+        self._pieces, self._reading_of = unit.pieces, reading_of
+        self._remarks = Tally()
+        self._contents: list[str | None] = []  # the hash of each piece that has been read to its end
+
+    def pieces(self) -> Iterator[Records]:
+        return map(self._records if self._wanted is None else self._wanted_records, range(len(self._pieces)))
+
+    def vouch_for(self, block: Block) -> None:
+        """Gives a block the hashes of the pieces that end in it. Raises if the file that is being read has changed.
+
+        Without that check, the block would get a receipt, which a later run would take for the listed file's.
+        """
+        block.contents = {piece: content for piece in block.positions if (content := self._contents[piece])}
+        block.tally.update(self._remarks)
+        self._remarks.clear()
+        if len(self._contents) in self._opened:
+            check_unchanged(self._pieces[len(self._contents)])
+
+    def _records(self, number: int) -> Records:
+        piece = self._pieces[number]
+        records = read_piece(piece, self._reading_of(piece), self._remarks) if number in self._opened else ()
+        self._contents.append((yield from records))
+
+    def _wanted_records(self, number: int) -> Records:
+        for position, record in self._records(number):
+            yield position, record if Place(number, position) in (self._wanted or ()) else None

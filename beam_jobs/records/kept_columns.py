@@ -28,17 +28,11 @@ TRUTH = {"true": True, "false": False}
 _WHOLE_NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]{0,17})")
 _NUMBER = re.compile(r"[+-]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?")  # 007 is a code
 
-OwnValues = Callable[[Record, Any], Record]  # what a task itself keeps of a record and its example
-
 
 def name_and_type(entry: str) -> tuple[str, str | None]:
     """Reads `NAME`, `NAME:number` or `NAME:json`."""
     name, _, kind = entry.rpartition(":")
     return (name, kind) if kind in (NUMBER, JSON) and name else (entry, None)
-
-
-def kept_names(entries: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name_and_type(entry)[0] for entry in entries)
 
 
 def kept_value(name: str, raw: Record, formatted: Record) -> Any:
@@ -67,7 +61,7 @@ def _spelled_number(text: str) -> float | None:
 @dataclass(frozen=True)
 class KeptColumns:
     layout: Layout
-    own_values: OwnValues
+    own_values: Callable[[Record, Any], Record]  # what a task itself keeps of a record and its example
     check: Callable[[Any, Record], None]  # of an example with its values
     max_record_bytes: int
 
@@ -75,13 +69,12 @@ class KeptColumns:
         """Returns its line of kept values, or raises `BadRecord`."""
         raw, formatted, example = document.raw, document.columns, document.example
         own = self.own_values(formatted, example)
-        values = [
-            own[column.name] if column.name in own else _checked(column, kept_value(column.name, raw, formatted))
+        named = {
+            column.name: own[column.name] if column.name in own else _checked(column, raw, formatted)
             for column in self.layout.kept_columns
-        ]
-        self.check(
-            example, {column.name: value for column, value in zip(self.layout.kept_columns, values, strict=True)}
-        )
+        }
+        self.check(example, named)
+        values = list(named.values())
         messages = [orjson.Fragment(_ANY_JSON.encode(own[MESSAGES]))] if self.layout.keeps_messages else []
         try:
             line = orjson.dumps(values + messages, default=_as_json, option=orjson.OPT_APPEND_NEWLINE)
@@ -104,8 +97,9 @@ def values_hash(layout: Layout, document: Document, ignored: Container[str]) -> 
     return hash_of(b"".join([spelled(named), *parts.values()]))
 
 
-def _checked(column: KeptColumn, value: Any) -> Any:
+def _checked(column: KeptColumn, raw: Record, formatted: Record) -> Any:
     """A number reaches the batch as float32, where a missing or infinite one would spoil a loss."""
+    value = kept_value(column.name, raw, formatted)
     if not column.is_number:
         return value
     number = as_number(value)

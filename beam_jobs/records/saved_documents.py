@@ -78,10 +78,7 @@ def from_saved(saved: Array, empty: DocumentBlock, restored: Callable[[bytes], E
     block.positions, block.contents, block.tally = dict(counts.positions), dict(counts.contents), Tally(counts.tally)
     for each in documents:
         fields = msgspec.structs.asdict(each)
-        fields |= {
-            "place": Place.unpacked(*each.place),
-            "example": restored(each.example or b""),
-        }
+        fields["place"], fields["example"] = Place.unpacked(*each.place), restored(each.example or b"")
         fields["as_read_by_0_2"] = each.as_read_by_0_2 and restored(each.as_read_by_0_2)
         block.documents.append(Document(columns={}, raw={}, **fields))
     return block

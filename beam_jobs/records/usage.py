@@ -23,9 +23,8 @@ class Usage:
         tally, self.tally = self.tally, Tally()
         for (layout, used, offered), count in self._records.items():
             tally.add(Group.SHAPE, f"{layout} ({', '.join(used)})", count)
-            known = {
-                name.casefold() for column in used + self._always_used for name in (column, column.partition(".")[0])
-            }
+            columns = used + self._always_used
+            known = {name.casefold() for column in columns for name in (column, column.partition(".")[0])}
             for key in offered:
                 if str(key).strip().casefold() not in known:
                     tally.add(Group.UNREAD_COLUMN, key, count)

@@ -5,12 +5,7 @@ import datetime
 from functools import partial
 from typing import Annotated
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    field_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from beam_jobs.settings.choices import (
     Dedup,
@@ -30,6 +25,7 @@ _job = partial(setting, "job", in_identity=False)
 _rows = partial(setting, "rows")
 _pretrain = partial(setting, "rows", only_for=(Documents,))
 _source = partial(setting, "input files")
+_reading = partial(_source, in_identity=False)
 _curation = partial(setting, "curation")
 _formatter = partial(setting, "your own code")
 _chat = partial(setting, "chats", only_for=(Chats, Pairs, Prompts))
@@ -84,10 +80,7 @@ class RecipeSettings(BaseModel):
     trust_tokens: Annotated[Names, _rows("Special tokens that the data may spell: A[,B...].")] = ()
     loss_mask: Annotated[
         bool | None,
-        _rows(
-            "Mask labels of -100, and tools' results in pairs. Default: on.",
-            only_for=(Documents, Pairs),
-        ),
+        _rows("Mask labels of -100, and tools' results in pairs. Default: on.", only_for=(Documents, Pairs)),
     ] = None
     holdout_fraction: Annotated[
         float, Field(ge=0, lt=1), _rows("The share of records, chosen by hash, for OUTPUT/holdout.")
@@ -112,22 +105,15 @@ class RecipeSettings(BaseModel):
     token_dtype: Annotated[TokenDtype, _source("The ids' type in a token file with no header.")] = TokenDtype.UINT32
     split: Annotated[
         str,
-        _source(
-            "The split of a dataset, or of files by their names. all also trains records that are marked as test data.",
-            in_identity=False,
+        _reading(
+            "The split of a dataset, or of files by their names. all also trains records that are marked as test data."
         ),
     ] = "train"
-    dataset_config: Annotated[str | None, _source("The config of a Hugging Face dataset.", in_identity=False)] = None
-    dataset_revision: Annotated[str | None, _source("The revision of a Hugging Face dataset.", in_identity=False)] = (
-        None
-    )
-    data_dir: Annotated[Location | None, _source("Where tfds:NAME is looked up.", in_identity=False)] = None
-    max_record_bytes: Annotated[int, Field(ge=1), _source("The limit on a record's size.", in_identity=False)] = (
-        128 << 20
-    )
-    max_nesting: Annotated[int, Field(ge=1, le=250), _source("The limit on a column's nesting.", in_identity=False)] = (
-        64
-    )
+    dataset_config: Annotated[str | None, _reading("The config of a Hugging Face dataset.")] = None
+    dataset_revision: Annotated[str | None, _reading("The revision of a Hugging Face dataset.")] = None
+    data_dir: Annotated[Location | None, _reading("Where tfds:NAME is looked up.")] = None
+    max_record_bytes: Annotated[int, Field(ge=1), _reading("The limit on a record's size.")] = 128 << 20
+    max_nesting: Annotated[int, Field(ge=1, le=250), _reading("The limit on a column's nesting.")] = 64
 
     id_column: Annotated[str | None, _curation("The column with each record's own id or URL, which is kept.")] = None
     where: Annotated[

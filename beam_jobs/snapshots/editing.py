@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from beam_jobs.packing.concat import cut, whole_documents
+from beam_jobs.packing import cut, whole_documents
 from beam_jobs.settings.choices import Packing
 from beam_jobs.snapshots.search.record_tokens import shard_contents, tokens_by_record
 from beam_jobs.snapshots.tables import with_tables

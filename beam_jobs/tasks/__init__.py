@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cache
 
 from beam_jobs.curation.where.stage import columns_of
-from beam_jobs.records.kept_columns import kept_names
+from beam_jobs.records.kept_columns import name_and_type
 from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.sources.reading import Reading
 from beam_jobs.tasks.chats import dpo, prompts, sft
@@ -24,12 +24,11 @@ TASKS: dict[Task, type[TaskDefinition]] = {
 
 
 def task_for(recipe: BaseRecipe, tokenizer: TokenizerInfo | None = None, *, reads_all: bool = False) -> TaskDefinition:
-    """Returns the recipe's task, set up with the settings that it needs. A stage may need all of a file's columns."""
+    """Returns the recipe's task. `reads_all` is for a stage, which may need all of a file's columns."""
     task = TASKS[recipe.task](recipe)
-    optional_columns = (*task.reading.optional_columns, *side_columns(recipe))
     task.reading = replace(
         task.reading,
-        optional_columns=optional_columns,
+        optional_columns=(*task.reading.optional_columns, *side_columns(recipe)),
         reads_only_wanted=task.reading.reads_only_wanted and not reads_all,
         tokenizer=tokenizer,
         trusts_quotes="csv_quotes" in recipe.model_fields_set,
@@ -40,7 +39,7 @@ def task_for(recipe: BaseRecipe, tokenizer: TokenizerInfo | None = None, *, read
 def side_columns(recipe: BaseRecipe) -> tuple[str, ...]:
     """Returns the columns that are read beside an example's own."""
     named = filter(None, (recipe.holdout_key, recipe.id_column, *(kind.column for kind in PAYLOADS)))
-    return (*named, *columns_of(recipe.where), *kept_names(recipe.keep_columns))
+    return (*named, *columns_of(recipe.where), *(name_and_type(entry)[0] for entry in recipe.keep_columns))
 
 
 class Tasks:

@@ -36,25 +36,22 @@ class InputSample:
 
 
 class TaskDefinition(ABC):
-    """A subclass takes its settings from the recipe when it is built, and hands each part only its own."""
+    """One is built for the recipe, and one for each input that has settings of its own."""
 
     uses_templates: ClassVar[bool]
     reading: Reading
     text_column: str | None = None  # if an example is the text of one column
     own_columns: tuple[KeptColumn, ...] = ()  # those that `own_values` gives
 
-    @abstractmethod
-    def __init__(self, recipe: BaseRecipe) -> None: ...
+    def __init__(self, recipe: BaseRecipe) -> None:
+        self.recipe = recipe
 
     @abstractmethod
     def sample(self, record: dict[str, Any]) -> InputSample | None:
         """At launch, returns what a record shows, or None to see another. Raises `BadRecord` if it is unusable."""
 
-    def sample_without_records(self) -> InputSample:
-        """At launch, returns what to assume if no record gave a sample."""
-        return InputSample()
-
-    def check(self, job: Job, saved: SavedTokenizer, sample: InputSample, remarks: Tally) -> None:  # noqa: B027
+    @abstractmethod
+    def check(self, job: Job, saved: SavedTokenizer, sample: InputSample, remarks: Tally) -> None:
         """At launch, raises `UsageError` if the tokenizer cannot serve these records, and notes what it lacks."""
 
     @abstractmethod

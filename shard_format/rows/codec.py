@@ -10,6 +10,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import compress, pairwise
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shard_format.arithmetic import Array, bounds_of, starts_of
 from shard_format.rows.layout import Column, Layout
@@ -20,7 +21,6 @@ from shard_format.rows.segments import SEGMENT, TOKENS, Chunks, Rows
 _HEADER = struct.Struct("<II")
 EMPTY_ROW = _HEADER.pack(0, 0)
 
-
 Parts = Mapping[str, Mapping[Place, bytes]]  # each record's, by the payload's name
 
 
@@ -28,8 +28,8 @@ def encode_rows(layout: Layout, chunks: Chunks, bounds: Array, payloads: Parts) 
     """Yields a record for each row. Row r holds the segments `bounds[r]` to `bounds[r + 1]`."""
     places = places_in(chunks.segments) if payloads_of(layout) else []
     by_segment = [[payloads[each.name][place] for place in places] for each in payloads_of(layout)]
-    columns = [(_column_bytes(chunks, column), column.width) for column in layout.columns]
-    table = _bytes(chunks.segments)
+    columns = [(_bytes(chunks.values[each.name], each.dtype), each.width) for each in layout.columns]
+    table = _bytes(chunks.segments, SEGMENT)
     windows = list(zip(chunks.starts.tolist(), (chunks.starts + chunks.segments["length"]).tolist(), strict=True))
     tokens_before_row = bounds_of(chunks.segments["length"])[bounds]
     row_lengths = np.diff(tokens_before_row).tolist()
@@ -140,9 +140,5 @@ def _padded_column(layout: Layout, column: Column, records: Sequence[bytes], sta
     return np.frombuffer(b"".join(parts), column.dtype).reshape(len(records), *row_shape)
 
 
-def _column_bytes(chunks: Chunks, column: Column) -> memoryview:
-    return _bytes(chunks.values[column.name].astype(column.dtype, copy=False))
-
-
-def _bytes(array: Array) -> memoryview:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+def _bytes(array: Array, dtype: DTypeLike) -> memoryview:
+    return np.ascontiguousarray(array, dtype).reshape(-1).view(np.uint8).data

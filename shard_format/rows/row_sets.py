@@ -42,12 +42,7 @@ def counts_below(rows: Array, numbers: Array) -> Array:
     return np.interp(numbers, rows, at_edges).round().astype(np.int64)
 
 
-def _holds(rows: Array, numbers: Array) -> Array:
-    is_inside: Array = np.searchsorted(rows, numbers, side="right") % 2 == 1
-    return is_inside
-
-
 def _combined(rows: Array, others: Array, rule: Callable[[Array, Array], Array]) -> Array:
     edges = np.sort(np.concatenate([rows, others])).astype(np.int64)
-    changes: Array = edges[np.diff(rule(_holds(rows, edges), _holds(others, edges)), prepend=False)]
-    return changes
+    in_ours, in_theirs = (np.searchsorted(each, edges, side="right") % 2 == 1 for each in (rows, others))
+    return np.compress(np.diff(rule(in_ours, in_theirs), prepend=False), edges)

@@ -5,8 +5,7 @@ from itertools import combinations, pairwise
 import numpy as np
 import pytest
 
-from beam_jobs.packing import PACKERS, pack
-from beam_jobs.packing.budgets import Budgets
+from beam_jobs.packing import PACKERS, Budgets, pack
 from beam_jobs.settings.choices import Packing
 from shard_format.rows.codec import decode_rows, encode_rows
 from shard_format.rows.layout import Column, Layout, token_column

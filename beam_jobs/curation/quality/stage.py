@@ -2,11 +2,10 @@
 
 import difflib
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
 from itertools import islice
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, FiniteFloat
@@ -32,8 +31,7 @@ class RuleSet(StrEnum):
     FINEWEB = "fineweb"
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     name: str  # it starts with min_ or max_. It is stored in each drop's reason, so never change one.
     limit: float
     measure: Callable[[Measures], Array]
@@ -93,9 +91,8 @@ class Quality(Stage):
         for name in sorted(self.quality_thresholds.keys() - set(known)):
             similar = difflib.get_close_matches(name, known, 1)
             hint = f" Did you mean `{similar[0]}`?" if similar else ""
-            raise UsageError(
-                f"--quality-thresholds: no chosen rule is called `{name}`.{hint} They are: {', '.join(known)}."
-            )
+            hint += f" They are: {', '.join(known)}."
+            raise UsageError(f"--quality-thresholds: no chosen rule is called `{name}`.{hint}")
         return Assets()
 
     def load(self, assets: bytes, rules: Rules) -> Curate:

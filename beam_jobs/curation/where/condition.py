@@ -47,8 +47,7 @@ class Condition:
         """
         self._database = connect()
         self._parsed = parse(self._database, text, terms)
-        self.columns = self._parsed.columns
-        self.columns_by_term = self._parsed.columns_by_term
+        self.columns, self.columns_by_term = self._parsed.columns, self._parsed.columns_by_term
 
     def judge(self, documents: list[Document]) -> None:
         """A column that a formatter has not passed on is tested as it was read."""
@@ -108,7 +107,8 @@ class Condition:
             columns = {f"c{number}": _as_column(values) for number, values in enumerate(zip(*rows, strict=True))}
             results = self._database.from_arrow(pa.table(columns)).query("records", self._parsed.query).fetchall()
         except _FAILURES as error:
-            fails_for_its_types = isinstance(error, duckdb.BinderException) and not _has_containers(rows[0])
+            has_containers = any(isinstance(value, list | dict) for value in rows[0])
+            fails_for_its_types = isinstance(error, duckdb.BinderException) and not has_containers
             if len(rows) == 1 or fails_for_its_types:
                 return [self._failure(row, error) for row in rows]
             half = len(rows) // 2
@@ -172,10 +172,6 @@ def _as_column(values: tuple[Any, ...]) -> Any:
         (value,) = values
         as_text = partial(json.dumps, default=str)
         return pa.array([list(map(as_text, value)) if isinstance(value, list) else as_text(value)])
-
-
-def _has_containers(row: tuple[Any, ...]) -> bool:
-    return any(isinstance(value, list | dict) for value in row)
 
 
 def _shown(value: Any) -> str:

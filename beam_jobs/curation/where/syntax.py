@@ -18,18 +18,8 @@ _SANDBOX: dict[str, Any] = {
     "threads": 1,
     "memory_limit": "2GB",
 }
-_NODES = {
-    "BETWEEN",
-    "CASE",
-    "CAST",
-    "COLUMN_REF",
-    "COMPARISON",
-    "CONJUNCTION",
-    "CONSTANT",
-    "FUNCTION",
-    "OPERATOR",
-    "TYPE",
-}
+_NODES = {"BETWEEN", "CASE", "CAST", "COLUMN_REF", "COMPARISON", "CONJUNCTION", "CONSTANT", "FUNCTION"}
+_NODES |= {"OPERATOR", "TYPE"}
 # None of these depends on the time, on chance or on the machine.
 FUNCTIONS = (
     *("length", "len", "char_length", "strlen", "lower", "upper", "trim", "ltrim", "rtrim", "left", "right", "concat"),
@@ -143,16 +133,13 @@ def _nodes_in(node: Node, depth: int = 0) -> Iterator[Node]:
         yield from _nodes_in(child, depth + 1)
 
 
-def _children(node: Node) -> list[Node]:
-    return list(_outermost_nodes(list(node.values())))
-
-
-def _outermost_nodes(values: list[Any]) -> Iterator[Node]:
-    for value in values:
+def _children(holder: Node | list[Any]) -> Iterator[Node]:
+    """Yields the outermost nodes inside it."""
+    for value in holder.values() if isinstance(holder, dict) else holder:
         if isinstance(value, dict) and "class" in value:
             yield value
         elif isinstance(value, dict | list):
-            yield from _outermost_nodes(list(value.values()) if isinstance(value, dict) else value)
+            yield from _children(value)
 
 
 def _check(node: Node) -> None:
@@ -230,7 +217,7 @@ def _possible_values(node: Node) -> Iterator[Node]:
     if node["class"] == "CASE":
         choices = [*(check["then_expr"] for check in node["case_checks"]), node["else_expr"]]
     elif node["type"] == "OPERATOR_COALESCE" or node.get("function_name") in ("greatest", "least", "nullif"):
-        choices = _children(node)
+        choices = list(_children(node))
     else:
         yield node
         return

@@ -1,11 +1,12 @@
 """What the chat tasks share: each record gives some texts, and their tokens give the record's segments."""
 
+import math
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -26,33 +27,61 @@ from beam_jobs.records.usage import Usage
 from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.settings.choices import Engine
 from beam_jobs.sources.reading import Reading
-from beam_jobs.tasks.chats.examples import ChatExample, Conversation, PairExample
-from beam_jobs.tasks.chats.parts import ChatNotes, ChatSegment, as_chunks
+from beam_jobs.tasks.chats.examples import ChatExample, Conversation, PairExample, restored
 from beam_jobs.tasks.definition import BlockTokenizer, Decode, InputSample, TaskDefinition
 from beam_jobs.tokenizer.audited import AuditedTokenizer
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import UsageError
+from shard_format.arithmetic import Array, starts_of
 from shard_format.reasons import Drop, LeftOut, Note
-from shard_format.rows.segments import Chunks
+from shard_format.rows.layout import LOSS_MASK, Layout
+from shard_format.rows.payloads.completions import Completions
+from shard_format.rows.segments import TOKENS, TRAINED, Chunks
 from shard_format.tally import Count, Group, Tally
 
 Value = TypeVar("Value", Chat, Pair)
 
 _CHARACTERS_AT_ONCE = 1 << 22
 _MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
+_NO_TOKENS = np.empty(0, np.uint32)
+_OF_AN_ANSWER = (LeftOut.REASONING, LeftOut.ASSISTANT_TEXT, LeftOut.WORDS_BESIDE_CALL)
 
 
 @dataclass(frozen=True)
-class Encoders:
-    """What a worker loads once to turn chats into tokens."""
+class ChatSegment:
+    ids: Array
+    trained: Array | None = None  # None if nothing in it is, or if the rows have no mask
+    completion: Array = field(default_factory=lambda: _NO_TOKENS)  # a prompt's reference, which is not in the row
+    offset: int = 0
 
-    markers: Markers
-    formatter: ChatFormatter
-    encoder: ChatEncoder
+
+@dataclass
+class ChatNotes:
+    """What a task has to say of one record. All but `lengths` is counted only if the record is kept."""
+
+    lengths: list[int]  # of the whole block's examples, before any cut
+    notes: set[Note | LeftOut] = field(default_factory=set)
+    unused: set[tuple[Group, str]] = field(default_factory=set)
+    tokens_cut: int = 0
+    far_turns: list[int] = field(default_factory=list)  # trained answers that are in no text, as they cannot fit
+    turns_left_out: int = 0
+    is_strict: bool = True  # 0.2 only noted what a template left out of the prompt
+
+    def checked(self, formatted: Formatted) -> Formatted:
+        """Drops a record of which the template leaves out a call, or anything that the model was shown."""
+        if formatted.left_out:
+            last_answer = max(formatted.trained or formatted.turns, default=math.inf)
+            if LeftOut.TOOL_CALL in formatted.left_out.values():  # the turn would teach an empty answer
+                raise Dropped(Drop.TOOL_CALL_LEFT_OUT)
+            of_the_prompt = (at for at, what in formatted.left_out.items() if what not in _OF_AN_ANSWER)
+            if self.is_strict and any(at < last_answer for at in of_the_prompt):
+                raise Dropped(Drop.PROMPT_LEFT_OUT)
+            self.notes.update(formatted.left_out.values())
+        self.unused |= formatted.unused
+        return formatted
 
 
-@dataclass(frozen=True)
-class _Rendered:
+class _Rendered(NamedTuple):
     number: int  # of the document in its block
     value: Any
     texts: list[Formatted]
@@ -66,68 +95,68 @@ class ChatTask(TaskDefinition, Generic[Value]):
     example_type: ClassVar[type[ChatExample | PairExample]] = ChatExample
     column_counts: ClassVar[tuple[int, ...]] = (1, 2, 3)
     column_forms: ClassVar[str] = "MESSAGES or PROMPT,[INPUT,]COMPLETION"
+    _began_with_0_2 = False  # until there is a job
 
     def __init__(self, recipe: BaseRecipe) -> None:
+        super().__init__(recipe)
         if recipe.columns and len(recipe.columns) not in self.column_counts:
             raise UsageError(f"For --task {recipe.task}, --columns is {self.column_forms}.")
         self.shapes = recipe.select(ColumnSettings)
         self.reading = recipe.select(Reading, wanted_columns=self.shapes.wanted_columns, reads_only_wanted=False)
-        self._template_settings = recipe.select(TemplateSettings)
-        self._trust_content = recipe.trust_content
-        self._trust_tokens = recipe.trust_tokens
-        self._max_nesting = recipe.max_nesting
-        self._min_tokens = recipe.min_tokens
-        self._tokenizer_name = recipe.tokenizer
 
     @abstractmethod
     def read_example(self, tracked: TrackedRecord) -> Value:
         """Returns a record's example, or raises `BadRecord` or `Dropped`."""
 
     @abstractmethod
-    def texts(self, example: Value, formatter: ChatFormatter, noted: ChatNotes) -> list[Formatted]:
+    def texts(self, example: Value, noted: ChatNotes) -> list[Formatted]:
         """Returns the texts to tokenize for an example, or raises `BadRecord` or `Dropped`."""
 
     @abstractmethod
-    def parts(self, example: Value, tokenized: list[Tokenized], noted: ChatNotes) -> list[ChatSegment]:
+    def segments(self, example: Value, tokenized: list[Tokenized], noted: ChatNotes) -> list[ChatSegment]:
         """Returns an example's segments from the tokens of its texts, or raises `BadRecord` or `Dropped`."""
 
     def restored(self, job: Job, decode: Decode, saved: bytes) -> Example:
-        return self.example_type.restored(saved)
+        return restored(saved)
 
     def sample(self, record: Record) -> InputSample:
         example, _, _ = self._extract(Usage(), record, as_by_0_2=False)
         return InputSample(example)
 
     def check(self, job: Job, saved: SavedTokenizer, sample: InputSample, remarks: Tally) -> None:
-        formatter = self._load_encoders(job, saved, Engine.REFERENCE).formatter
-        formatter.check(sample.example.chats()[0] if sample.example else None, remarks)
-        if sample.example and not sample.example.chats()[0].is_strings and not formatter.has_template:
+        self.load_tokenizer(job, saved, Engine.REFERENCE)
+        chat = sample.example.chats()[0] if sample.example else None
+        self._formatter.check(chat, remarks)
+        if chat and not chat.is_strings and not self._formatter.has_template:
             raise UsageError(
-                f"The records are chats, and there is no chat template for {self._tokenizer_name}. "
+                f"The records are chats, and there is no chat template for {self.recipe.tokenizer}. "
                 "Give --chat-template FILE, or the tokenizer of an instruct model."
             )
 
     def extractor(self, job: Job, usage: Usage, decode: Decode) -> Extractor:
-        self._job = job
+        self._job, self._began_with_0_2 = job, job.began_with_0_2
         return partial(self._extract, usage, as_by_0_2=job.remakes_0_2)
 
     def extractor_of_0_2(self) -> Extractor:
         return partial(self._extract, Usage(), as_by_0_2=True)
 
     def load_tokenizer(self, job: Job, saved: SavedTokenizer, engine: Engine) -> BlockTokenizer:
-        self._job = job
-        self._encoders = self._load_encoders(job, saved, engine)
+        self._job, recipe = job, self.recipe
+        tokenizer = AuditedTokenizer(saved.reference(for_chats=True), engine, for_chats=True)
+        self._markers = Markers(
+            tokenizer.reference, trust_content=recipe.trust_content, trust_tokens=recipe.trust_tokens
+        )
+        settings = recipe.select(TemplateSettings, rewrites=not job.remakes_0_2)
+        self._formatter = ChatFormatter(saved, self._markers, settings)
+        self._encoder = ChatEncoder(tokenizer, self._markers, saved.info, job.bos_id, job.eos_id)
         return self._tokenize
 
-    def tokenized_alone(self, example: Value) -> list[Tokenized]:
-        """For `parts`, returns the tokens of a shorter form of its example. Nothing is counted."""
-        return self.tokenized_now(self.texts(example, self._encoders.formatter, ChatNotes([])))
-
     def tokenized_now(self, texts: list[Formatted]) -> list[Tokenized]:
-        return _all_located(self._encoders.encoder.encode(texts, Tally()))
+        """Returns the tokens of texts that are only being tried. Nothing is counted."""
+        return _all_located(self._encoder.encode(texts, Tally()))
 
     def _extract(self, usage: Usage, record: Record, *, as_by_0_2: bool) -> tuple[Conversation, bytes, int]:
-        check_nesting(record, self._max_nesting)
+        check_nesting(record, self.recipe.max_nesting)
         for name, value in record.items():
             if str(name).lower() in _MEDIA_COLUMNS and holds_media(value):
                 raise not_supported(f"the record has `{name}`")
@@ -137,49 +166,35 @@ class ChatTask(TaskDefinition, Generic[Value]):
         variables = example.chats()[0].variables
         return example, example.measured(), len(str(variables)) if variables else 0
 
-    def _load_encoders(self, job: Job, saved: SavedTokenizer, engine: Engine) -> Encoders:
-        tokenizer = AuditedTokenizer(saved.reference(for_chats=True), engine, for_chats=True)
-        markers = Markers(tokenizer.reference, trust_content=self._trust_content, trust_tokens=self._trust_tokens)
-        return Encoders(
-            markers,
-            ChatFormatter(saved, markers, replace(self._template_settings, rewrites=not job.remakes_0_2)),
-            ChatEncoder(tokenizer, markers, saved.info, job.bos_id, job.eos_id),
-        )
-
     def _tokenize(self, block: DocumentBlock) -> Chunks:
         """Renders, encodes and masks a block's examples, a few million characters at a time."""
-        encoders, layout = self._encoders, self._job.layout
+        layout, fewest = self._job.layout, self.recipe.min_tokens
         kept: list[tuple[int, ChatSegment]] = []
         lengths: list[int] = []
         notes: Counter[Note | LeftOut] = Counter()
-        for group in self._rendered_groups(block, encoders.formatter, lengths):
-            results = iter(encoders.encoder.encode([text for each in group for text in each.texts], block.tally))
+        for group in self._rendered_groups(block, lengths):
+            results = iter(self._encoder.encode([text for each in group for text in each.texts], block.tally))
             for rendered in group:
                 try:
                     tokenized = _all_located([next(results) for _ in rendered.texts])
-                    parts = self.parts(rendered.value, tokenized, rendered.noted)
-                    if (
-                        self._min_tokens
-                        and sum(len(part.ids) + len(part.completion) for part in parts) < self._min_tokens
-                    ):
+                    segments = self.segments(rendered.value, tokenized, rendered.noted)
+                    if fewest and sum(len(each.ids) + len(each.completion) for each in segments) < fewest:
                         raise Dropped(Drop.TOO_FEW_TOKENS)
                 except (BadRecord, Dropped) as problem:
                     block.set_aside(block.documents[rendered.number], problem)
                     continue
-                kept += [(rendered.number, part) for part in parts]
+                kept += [(rendered.number, segment) for segment in segments]
                 notes.update(rendered.noted.notes)
-                _count_unused(rendered, encoders.markers, block.tally)
+                _count_unused(rendered, self._markers, block.tally)
                 block.tally[Count.TOKENS_CUT] += rendered.noted.tokens_cut
                 if rendered.noted.turns_left_out:
                     notes[Note.TURN_FITS_NO_WINDOW] += rendered.noted.turns_left_out
         for note, count in sorted(notes.items()):
             block.tally.note(note, count)
         block.note_lengths(np.array(lengths, np.int64), layout.length)
-        return as_chunks(block, kept, layout)
+        return _as_chunks(block, kept, layout)
 
-    def _rendered_groups(
-        self, block: DocumentBlock, formatter: ChatFormatter, lengths: list[int]
-    ) -> Iterator[list[_Rendered]]:
+    def _rendered_groups(self, block: DocumentBlock, lengths: list[int]) -> Iterator[list[_Rendered]]:
         """Yields the examples' texts in groups of bounded size, and sets aside the examples that give none."""
         group: list[_Rendered] = []
         characters = 0
@@ -187,17 +202,15 @@ class ChatTask(TaskDefinition, Generic[Value]):
             value = cast(Conversation, document.example).value
             noted = ChatNotes(lengths, is_strict=not self._job.remakes_0_2)
             try:
-                texts = self.texts(value, formatter, noted)
+                texts = self.texts(value, noted)
             except (BadRecord, Dropped) as problem:
                 block.set_aside(document, problem)
             else:
                 group.append(_Rendered(number, value, texts, noted))
                 characters += sum(len(text.text) for text in texts)
-            is_last = number == len(block.documents) - 1
-            if is_last or characters >= _CHARACTERS_AT_ONCE:
+            if document is block.documents[-1] or characters >= _CHARACTERS_AT_ONCE:
                 yield group
-                group = []
-                characters = 0
+                group, characters = [], 0
 
 
 def _count_unused(rendered: _Rendered, markers: Markers, tally: Tally) -> None:
@@ -211,9 +224,24 @@ def _count_unused(rendered: _Rendered, markers: Markers, tally: Tally) -> None:
 
 def _all_located(results: list[Tokenized | BadRecord]) -> list[Tokenized]:
     """Returns the results, or raises the first that is an error."""
-    located = []
     for result in results:
         if isinstance(result, BadRecord):
             raise result
-        located.append(result)
-    return located
+    return cast(list[Tokenized], results)
+
+
+def _as_chunks(block: DocumentBlock, kept: list[tuple[int, ChatSegment]], layout: Layout) -> Chunks:
+    """Lays the segments end to end. `kept` holds each with the number of its document."""
+    segments = [each for _, each in kept]
+    sizes = np.array([len(each.ids) for each in segments], np.int64)
+    table = block.segments(np.array([number for number, _ in kept], np.int64), sizes)
+    if (completions := Completions(layout)).is_stored:
+        table["completion"] = [len(each.completion) for each in segments]
+        by_place = {block.documents[number].place: completions.part_of(each.completion) for number, each in kept}
+        block.payloads = block.payloads | {completions.name: by_place}
+    table["offset"] = [each.offset for each in segments]
+    values = {TOKENS: np.concatenate([_NO_TOKENS, *(each.ids for each in segments)])}
+    if layout.has_loss_mask:
+        masks = (np.zeros(len(each.ids), np.uint8) if each.trained is None else each.trained for each in segments)
+        values[TRAINED] = np.concatenate([np.empty(0, LOSS_MASK.dtype), *masks])
+    return Chunks(values, starts_of(sizes), table)

@@ -49,11 +49,7 @@ class Conversation(Example):
 
     def saved(self) -> bytes | None:
         saved = json.dumps(self.value, default=lambda each: vars(each) if type(each) in (Chat, Pair) else None).encode()
-        return saved if self.restored(saved).value == self.value else None  # a template tells a tuple from a list
-
-    @classmethod
-    def restored(cls, saved: bytes) -> "Conversation":
-        raise NotImplementedError
+        return saved if restored(saved).value == self.value else None  # a template tells a tuple from a list
 
     def tested_text(self) -> str:
         return opening_question(self.chats())
@@ -71,16 +67,14 @@ class Conversation(Example):
         text = said_in(spoken)
         setting = said_in(turn for turn in turns if turn["role"] in SETTING_ROLES)
         subject = setting if len(setting) > len(text) else ""  # as where the system turn holds a document to work on
-        chat = self.chats()[0]
+        chat, speakers = self.chats()[0], [(turn["role"], turn.get("weight", 1)) for turn in spoken]
         return Wording(
             text,
             (subject, *map(said_in, self.answers())),
             setting,
             prompt=tuple(turn["content"] for turn in spoken if turn["role"] != ASSISTANT),
             answers=said_in(turn for turn in spoken if turn["role"] == ASSISTANT),
-            form=spelled(
-                [[(turn["role"], turn.get("weight", 1)) for turn in spoken], chat.tools or None, chat.variables]
-            ),
+            form=spelled([speakers, chat.tools or None, chat.variables]),
         )
 
     def edited(self, before: Example, most_bytes: int) -> "Conversation":
@@ -101,10 +95,6 @@ class Conversation(Example):
 @dataclass(slots=True)
 class ChatExample(Conversation):
     value: Chat
-
-    @classmethod
-    def restored(cls, saved: bytes) -> "ChatExample":
-        return cls(Chat(**json.loads(saved)))
 
     def chats(self) -> list[Chat]:
         return [self.value]
@@ -132,11 +122,6 @@ class ChatExample(Conversation):
 class PairExample(Conversation):
     value: Pair
 
-    @classmethod
-    def restored(cls, saved: bytes) -> "PairExample":
-        fields = json.loads(saved)
-        return cls(Pair(Chat(**fields["chosen"]), Chat(**fields["rejected"]), fields["shared"]))
-
     def chats(self) -> list[Chat]:
         return [self.value.chosen, self.value.rejected]
 
@@ -149,12 +134,17 @@ class PairExample(Conversation):
 
     def editable(self) -> "PairExample":
         """Both sides get the very same turns for their prompt, so that an edit reaches both."""
-        pair = self.value
-        chosen, rejected = (copy.deepcopy(chat.messages) for chat in self.chats())
-        rejected[: pair.shared] = chosen[: pair.shared]
-        return PairExample(
-            Pair(replace(pair.chosen, messages=chosen), replace(pair.rejected, messages=rejected), pair.shared)
-        )
+        shared = self.value.shared
+        chosen, rejected = (replace(chat, messages=copy.deepcopy(chat.messages)) for chat in self.chats())
+        rejected.messages[:shared] = chosen.messages[:shared]
+        return PairExample(Pair(chosen, rejected, shared))
+
+
+def restored(saved: bytes) -> Conversation:
+    fields = json.loads(saved)
+    if "chosen" in fields:
+        return PairExample(Pair(Chat(**fields["chosen"]), Chat(**fields["rejected"]), fields["shared"]))
+    return ChatExample(Chat(**fields))
 
 
 def _hashed_fields(value: Any) -> Any:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from beam_jobs.chat.messages import Chat
 from beam_jobs.chat.templates.formatting import ChatFormatter, Formatted
-from beam_jobs.tasks.chats.parts import ChatNotes
+from beam_jobs.tasks.chats.base import ChatNotes
 from shard_format.reasons import LeftOut, Note
 
 _FEW = 4  # answers, whose texts cost less than finding those that are far

@@ -16,9 +16,8 @@ from beam_jobs.chat.templates.formatting import ChatFormatter, Formatted
 from beam_jobs.chat.templates.probes import ANSWER_TURN
 from beam_jobs.columns import Record
 from beam_jobs.settings.base_recipe import BaseRecipe
-from beam_jobs.tasks.chats.base import ChatTask
+from beam_jobs.tasks.chats.base import ChatNotes, ChatSegment, ChatTask
 from beam_jobs.tasks.chats.examples import ChatExample
-from beam_jobs.tasks.chats.parts import ChatNotes, ChatSegment
 from shard_format.reasons import Drop, Note
 from shard_format.rows.layout import KeptColumn
 from shard_format.rows.payloads.kept_values import ANSWER, MESSAGES, QUESTION
@@ -29,7 +28,6 @@ _KEYS_OF_A_MESSAGE = ("role", "content", REASONING, "tool_calls", "tool_call_id"
 class PromptsTask(ChatTask[Chat]):
     def __init__(self, recipe: BaseRecipe) -> None:
         super().__init__(recipe)
-        self._prompt_length = recipe.prompt_length or 0
         if recipe.keep_answers:
             self.own_columns = (KeptColumn(QUESTION, is_number=False), KeptColumn(ANSWER, is_number=False))
 
@@ -48,26 +46,26 @@ class PromptsTask(ChatTask[Chat]):
                     values = edited
         return values | {MESSAGES: [list(map(_as_transformers_takes_it, _prompt_of(chat).messages)), chat.tools]}
 
-    def texts(self, example: Chat, formatter: ChatFormatter, noted: ChatNotes) -> list[Formatted]:
+    def texts(self, example: Chat, noted: ChatNotes) -> list[Formatted]:
         """Returns the prompt alone, and then the whole chat if it ends in an answer."""
         prompt = _prompt_of(example)
         is_unasked = noted.is_strict and len(prompt.messages) in answers_to_nothing([*prompt.messages, ANSWER_TURN])
         if is_unasked or not any(message["content"] for message in prompt.messages):
             raise Dropped(Drop.EMPTY_PROMPT)
-        texts = [noted.checked(formatter.format(prompt, for_generation=True))]
-        if self._job.layout.keeps_messages and _needs_its_record(prompt, texts[0], formatter):
+        texts = [noted.checked(self._formatter.format(prompt, for_generation=True))]
+        if self._job.layout.keeps_messages and _needs_its_record(prompt, texts[0], self._formatter):
             noted.notes.add(Note.NEEDS_ITS_RECORD)
         if example.is_answered:
-            texts.append(noted.checked(formatter.format(example)))
+            texts.append(noted.checked(self._formatter.format(example)))
         return texts
 
-    def parts(self, example: Chat, tokenized: list[Tokenized], noted: ChatNotes) -> list[ChatSegment]:
+    def segments(self, example: Chat, tokenized: list[Tokenized], noted: ChatNotes) -> list[ChatSegment]:
         """Returns the prompt as one segment, with the answer's tokens as its completion."""
         prompt = tokenized[0].ids
         noted.lengths.append(len(prompt))
         if len(prompt) == 0:
             raise Dropped(Drop.EMPTY_PROMPT)
-        if len(prompt) > self._prompt_length:
+        if len(prompt) > (self._job.layout.prompt_length or 0):
             raise Dropped(Drop.PROMPT_TOO_LONG)
         completion = []
         if example.is_answered:

@@ -1,6 +1,5 @@
 """Supervised fine-tuning: a chat is one segment, with loss on what the assistant says."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,38 +10,22 @@ from beam_jobs.chat.messages import ASSISTANT, Chat, answers_to_nothing, says_so
 from beam_jobs.chat.records.layouts import read_chat
 from beam_jobs.chat.records.tracked_record import TrackedRecord
 from beam_jobs.chat.templates.encoding import Tokenized
-from beam_jobs.chat.templates.formatting import ChatFormatter, Formatted
-from beam_jobs.document import Extractor
-from beam_jobs.job import Job
-from beam_jobs.records.usage import Usage
-from beam_jobs.settings.base_recipe import BaseRecipe
+from beam_jobs.chat.templates.formatting import Formatted
 from beam_jobs.settings.choices import Overlong, TrainOn
-from beam_jobs.tasks.chats.base import ChatTask
+from beam_jobs.tasks.chats.base import ChatNotes, ChatSegment, ChatTask
 from beam_jobs.tasks.chats.examples import ChatExample
 from beam_jobs.tasks.chats.expansion import alone, expanded
-from beam_jobs.tasks.chats.parts import ChatNotes, ChatSegment
 from beam_jobs.tasks.chats.verdicts import Verdicts
 from beam_jobs.tasks.chats.windows import Windows
-from beam_jobs.tasks.definition import Decode
 from shard_format.arithmetic import Array
 from shard_format.reasons import Drop, Note, Rejection
 from shard_format.rows.payloads.kept_values import verdict_column
 
 
-@dataclass(frozen=True)
-class _Masking:
-    max_target_length: int
-    train_on: TrainOn
-    expand_turns: bool
-    overlong: Overlong
-
-
 class Sft(ChatTask[Chat]):
-    def __init__(self, recipe: BaseRecipe) -> None:
-        super().__init__(recipe)
-        self._settings = recipe.select(_Masking)
-        self._verdicts = Verdicts(recipe)
-        self._began_with_0_2 = False
+    @cached_property
+    def _verdicts(self) -> Verdicts:
+        return Verdicts(self.recipe)
 
     def read_example(self, record: TrackedRecord) -> Chat:
         chat = read_chat(record, self.shapes, needs_answer=True)
@@ -50,64 +33,59 @@ class Sft(ChatTask[Chat]):
             self._verdicts.follow(record, may_stop=not self._began_with_0_2)
         return chat
 
-    def extractor(self, job: Job, usage: Usage, decode: Decode) -> Extractor:
-        self._began_with_0_2 = job.began_with_0_2
-        return super().extractor(job, usage, decode)
-
     def check_kept(self, example: ChatExample, values: dict[str, Any]) -> None:
         name = verdict_column(self._job.layout)
         if name and values[name] not in (0, 1) and self._has_earlier_answers(example.value):
             remedy = f"For KTO, make it 0 or 1. To train every answer, rename it in a formatter, or keep {name}:json"
             raise BadRecord(Rejection.NOT_A_VERDICT, f"`{name}` is {values[name]}", remedy)
 
-    def texts(self, example: Chat, formatter: ChatFormatter, noted: ChatNotes) -> list[Formatted]:
+    def texts(self, example: Chat, noted: ChatNotes) -> list[Formatted]:
         """Returns the whole chat, and before it each shorter one that some answer needs to be trained whole."""
         answers = self._usable_turns(example, noted)
         if self._has_earlier_answers(example):
             noted.notes.add(Note.ONLY_JUDGED_ANSWER)
-        if self._settings.expand_turns:
-            texts = [text for number in answers for text in alone(example, number, formatter, noted)]
+        if self.recipe.expand_turns:
+            texts = [text for number in answers for text in alone(example, number, self._formatter, noted)]
         else:
-            texts = expanded(example, answers, formatter, noted, self._far_answers)
+            texts = expanded(example, answers, self._formatter, noted, self._far_answers)
         if not texts:
             raise Dropped(Drop.REASONING_LEFT_OUT)
         return texts
 
-    def parts(self, example: Chat, tokenized: list[Tokenized], noted: ChatNotes) -> list[ChatSegment]:
+    def segments(self, example: Chat, tokenized: list[Tokenized], noted: ChatNotes) -> list[ChatSegment]:
         """Returns a segment for each text that fits, and any windows. The record is dropped only if there is none."""
-        settings, last = self._settings, tokenized[-1]
-        if self._is_judged and settings.overlong is Overlong.WHOLE_TURNS and len(self._trained_turns(example)) > 1:
+        recipe, last = self.recipe, tokenized[-1]
+        if self._is_judged and recipe.overlong is Overlong.WHOLE_TURNS and len(self._trained_turns(example)) > 1:
             _, end = last.turns[max(last.trained or last.turns)][-1]
-            if end > settings.max_target_length:  # the verdict is not on a part of the answer
+            if end > recipe.max_target_length:  # the verdict is not on a part of the answer
                 raise Dropped(Drop.CHAT_TOO_LONG)
-        parts = []
-        drops = []
+        segments, drops = [], []
         for text in tokenized:
             try:
-                parts.append(self._part(text, noted, is_whole_chat=text is last))
+                segments.append(self._segment(text, noted, is_whole_chat=text is last))
             except Dropped as dropped:
                 drops.append(dropped)
-        if settings.overlong is Overlong.WINDOWS:
-            parts += self._windows(example, tokenized, noted)
+        if recipe.overlong is Overlong.WINDOWS:
+            segments += self._windows(example, tokenized, noted)
         elif drops or noted.far_turns:
             noted.notes.add(Note.TURNS_TOO_LONG)
-        if not parts:
+        if not segments:
             raise drops[-1]
-        return parts
+        return segments
 
     def _far_answers(self, text: Formatted) -> set[int]:
-        length = self._settings.max_target_length
+        length = self.recipe.max_target_length
         turns = self.tokenized_now([text])[0].turns if len(text.text) > length else {}
         return {at for at, spans in turns.items() if spans[0][0] >= length}
 
     def _windows(self, chat: Chat, tokenized: list[Tokenized], noted: ChatNotes) -> list[ChatSegment]:
         """Returns the segments for the turns that end past the first row."""
-        length = self._settings.max_target_length
+        length = self.recipe.max_target_length
         late = [at for text in tokenized for at in text.trained if text.turns[at][-1][1] > length] + noted.far_turns
         if not late:
             return []
         noted.notes.add(Note.IN_WINDOWS)
-        windows = Windows(chat, length, self._encoders.formatter, self.tokenized_now, noted).of(sorted(late))
+        windows = Windows(chat, length, self._formatter, self.tokenized_now, noted).of(sorted(late))
         return [ChatSegment(text.ids, self._mask(text, is_whole_chat=False)) for text in windows]
 
     def _usable_turns(self, chat: Chat, noted: ChatNotes) -> list[int]:
@@ -115,7 +93,7 @@ class Sft(ChatTask[Chat]):
         answers = self._trained_turns(chat)
         unasked = answers_to_nothing(chat.messages) if noted.is_strict else set()
         usable = [at for at in answers if says_something(chat.messages[at]) and at not in unasked]
-        is_other_text_trained = self._settings.train_on is TrainOn.EVERYTHING and not unasked
+        is_other_text_trained = self.recipe.train_on is TrainOn.EVERYTHING and not unasked
         if not usable and not (is_other_text_trained and any(map(says_something, chat.messages))):
             raise Dropped(Drop.EMPTY_PROMPT if unasked.intersection(answers) else Drop.NO_ANSWER)
         if len(usable) < len(answers):
@@ -125,7 +103,7 @@ class Sft(ChatTask[Chat]):
     def _trained_turns(self, chat: Chat) -> list[int]:
         """Returns the numbers of the assistant's messages that get a loss."""
         answers = [number for number, message in enumerate(chat.messages) if message["role"] == ASSISTANT]
-        if self._settings.train_on is TrainOn.LAST:
+        if self.recipe.train_on is TrainOn.LAST:
             answers = answers[-1:]
         elif self._is_judged and answers:  # on all that follows the last question, tool calls too
             asked = [number for number in range(answers[-1]) if chat.messages[number]["role"] == "user"]
@@ -135,26 +113,28 @@ class Sft(ChatTask[Chat]):
     @cached_property
     def _is_judged(self) -> bool:
         """Whether each chat keeps a verdict on its last answer."""
-        has_answers = self._settings.train_on is not TrainOn.EVERYTHING
+        has_answers = self.recipe.train_on is not TrainOn.EVERYTHING
         return has_answers and verdict_column(self._job.layout) is not None and not self._job.remakes_0_2
 
     def _has_earlier_answers(self, chat: Chat) -> bool:
         """Returns whether a verdict takes the loss off some."""
-        if not self._is_judged or self._settings.train_on is TrainOn.LAST:
+        if not self._is_judged or self.recipe.train_on is TrainOn.LAST:
             return False
         earlier = chat.messages[: min(self._trained_turns(chat), default=0)]
         return any(turn["role"] == ASSISTANT and turn.get("weight", 1) for turn in earlier)
 
-    def _part(self, text: Tokenized, noted: ChatNotes, *, is_whole_chat: bool) -> ChatSegment:
-        size = len(text.ids)
+    def _segment(self, text: Tokenized, noted: ChatNotes, *, is_whole_chat: bool) -> ChatSegment:
+        size, length = len(text.ids), self.recipe.max_target_length
         if text.is_glued:
             noted.notes.add(Note.GLUED)
         noted.lengths.append(size)
         mask = self._mask(text, is_whole_chat=is_whole_chat)
-        kept = size if size <= self._settings.max_target_length else self._cut_place(text)
+        kept = size if size <= length else self._cut_place(text)
         if not mask[1:kept].any():  # a segment's first token is never a target
-            raise Dropped(self._why_nothing_is_trained(mask))
-        if kept < size and self._settings.overlong is not Overlong.WINDOWS:
+            if size <= length:
+                raise Dropped(Drop.NO_ANSWER)
+            raise Dropped(Drop.NO_TURN_FITS if mask[1:length].any() else Drop.PROMPT_FILLS_ROW)
+        if kept < size and self.recipe.overlong is not Overlong.WINDOWS:
             noted.notes.add(Note.CHAT_CUT)
             noted.tokens_cut += size - kept
         elif kept == size and text.unterminated:
@@ -163,7 +143,7 @@ class Sft(ChatTask[Chat]):
 
     def _mask(self, text: Tokenized, *, is_whole_chat: bool) -> Array:
         """Returns 1 for each trained token. An answer with a weight of 0 gets no loss even when everything does."""
-        outside_answers = 1 if self._settings.train_on is TrainOn.EVERYTHING and is_whole_chat else 0
+        outside_answers = 1 if self.recipe.train_on is TrainOn.EVERYTHING and is_whole_chat else 0
         mask = np.full(len(text.ids), outside_answers, np.uint8)
         for number, spans in text.turns.items():
             for start, stop in spans:
@@ -172,14 +152,9 @@ class Sft(ChatTask[Chat]):
 
     def _cut_place(self, text: Tokenized) -> int:
         """Returns how many tokens to keep of a chat that is longer than a row."""
-        if self._settings.overlong is Overlong.DROP:
+        if self.recipe.overlong is Overlong.DROP:
             raise Dropped(Drop.CHAT_TOO_LONG)
-        if self._settings.overlong is Overlong.TRUNCATE:
-            return self._settings.max_target_length
+        if self.recipe.overlong is Overlong.TRUNCATE:
+            return self.recipe.max_target_length
         turn_ends = [spans[-1][1] for number, spans in text.turns.items() if number in text.trained]
-        return max((end for end in turn_ends if end <= self._settings.max_target_length), default=0)
-
-    def _why_nothing_is_trained(self, mask: Array) -> Drop:
-        if len(mask) <= self._settings.max_target_length:
-            return Drop.NO_ANSWER
-        return Drop.NO_TURN_FITS if mask[1 : self._settings.max_target_length].any() else Drop.PROMPT_FILLS_ROW
+        return max((end for end in turn_ends if end <= self.recipe.max_target_length), default=0)

@@ -55,10 +55,9 @@ class Verdicts:
     def _verdict_in(self, record: TrackedRecord, name: str) -> bool | None:
         """CSV has a verdict as text. 0 may be a choice in `correct`, and a class in `label`, but in KTO's layout."""
         value = record.peek(name)
-        is_for_kto = (
-            record.peek("prompt") is not None and record.peek("completion") is not None and not record.as_by_0_2
-        )
-        is_a_verdict = is_for_kto and name not in self._kept if name == "label" else name != "correct"
+        has_ktos_layout = record.peek("prompt") is not None and record.peek("completion") is not None
+        is_ktos_label = has_ktos_layout and not record.as_by_0_2 and name not in self._kept
+        is_a_verdict = is_ktos_label if name == "label" else name != "correct"
         if is_a_verdict and (number := as_number(value)) in (0, 1):
             return bool(number)
         return TRUTH.get(str(value).strip().lower())

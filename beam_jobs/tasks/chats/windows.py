@@ -1,15 +1,15 @@
 """`--overlong windows`: each late answer of a long chat, after the system turn, the task and the latest history."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from beam_jobs.bad_records import BadRecord
 from beam_jobs.chat.messages import ASSISTANT, SETTING_ROLES, Chat, Message
 from beam_jobs.chat.templates.encoding import Tokenized
 from beam_jobs.chat.templates.formatting import ChatFormatter, Formatted
+from beam_jobs.tasks.chats.base import ChatNotes
 from beam_jobs.tasks.chats.expansion import is_stripped, training
-from beam_jobs.tasks.chats.parts import ChatNotes
 from shard_format.reasons import Note, Rejection
 
 _Numbered = list[tuple[int, Message]]
@@ -25,22 +25,17 @@ class _Window(NamedTuple):
         return self.tokens.turns[len(self.numbers) - 1][-1][1]
 
 
+@dataclass
 class Windows:
-    def __init__(
-        self,
-        chat: Chat,
-        length: int,
-        formatter: ChatFormatter,
-        tokenize: Callable[[list[Formatted]], list[Tokenized]],
-        noted: ChatNotes,
-    ) -> None:
-        self._chat = chat
-        self._length = length
-        self._formatter = formatter
-        self._tokenize = tokenize
-        self._findings = noted
-        self._roles = [message["role"] for message in chat.messages]
-        self._task = _task_of(chat.messages)
+    chat: Chat
+    length: int
+    formatter: ChatFormatter
+    tokenize: Callable[[list[Formatted]], list[Tokenized]]
+    noted: ChatNotes
+
+    def __post_init__(self) -> None:
+        self._roles = [message["role"] for message in self.chat.messages]
+        self._task = _task_of(self.chat.messages)
         self._start = 0  # of the last window's history, where the search for the next one's begins
 
     def of(self, answers: list[int]) -> list[Tokenized]:
@@ -49,24 +44,22 @@ class Windows:
         for answer in answers:
             window = self._longest(answer)
             if window is None:
-                self._findings.turns_left_out += 1
+                self.noted.turns_left_out += 1
             elif is_stripped(window.text, len(window.numbers) - 1):
-                self._findings.notes.add(Note.TURN_WITHOUT_REASONING)
+                self.noted.notes.add(Note.TURN_WITHOUT_REASONING)
             else:
                 trained = found.pop()[1] if found and _goes_on_from(window, found[-1][0]) else []
                 found.append((window, [*trained, len(window.numbers) - 1]))
         return [
             replace(
-                each.tokens,
-                ids=each.tokens.ids[: each.length],
-                trained=training(each.text, own, self._findings).trained,
+                each.tokens, ids=each.tokens.ids[: each.length], trained=training(each.text, own, self.noted).trained
             )
             for each, own in found
         ]
 
     def _longest(self, answer: int) -> _Window | None:
         """History starts at an answer, so that no result lacks its call. The least is what the answer replies to."""
-        messages = self._chat.messages
+        messages = self.chat.messages
         task = min(self._task, default=0)
         steps = [at for at in range(task + 1, answer) if self._roles[at] == ASSISTANT]
         starts = [0, *([task] if task < answer else []), *(at for at in steps if "tool_calls" not in messages[at - 1])]
@@ -85,18 +78,18 @@ class Windows:
     def _fitting(self, start: int, answer: int) -> _Window | None:
         question = max((at for at in range(answer) if self._roles[at] == "user"), default=0)
         earlier = (at for at in range(start) if at in self._task or at == question or self._roles[at] in SETTING_ROLES)
-        kept = [(at, self._chat.messages[at]) for at in (*earlier, *range(start, answer + 1))]
+        kept = [(at, self.chat.messages[at]) for at in (*earlier, *range(start, answer + 1))]
         try:
             text = self._format(kept)
         except BadRecord as bad:
             if bad.reason is not Rejection.TEMPLATE_REFUSES:
                 raise
             text = self._format(kept := _with_questions_joined(kept))
-        window = _Window([at for at, _ in kept], text, self._tokenize([text])[0])
-        return window if window.length <= self._length else None
+        window = _Window([at for at, _ in kept], text, self.tokenize([text])[0])
+        return window if window.length <= self.length else None
 
     def _format(self, kept: _Numbered) -> Formatted:
-        return self._formatter.format(replace(self._chat, messages=[message for _, message in kept]))
+        return self.formatter.format(replace(self.chat, messages=[message for _, message in kept]))
 
 
 def _task_of(messages: list[Message]) -> set[int]:

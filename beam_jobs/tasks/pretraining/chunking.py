@@ -6,19 +6,11 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from beam_jobs.block import DocumentBlock
+from beam_jobs.job import Job
 from shard_format.arithmetic import Array, ceil_div, places_in_runs, starts_of
 from shard_format.rows.layout import LOSS_MASK, Column
 from shard_format.rows.segments import NO_TOKEN, TOKENS, TRAINED, Chunks
 from shard_format.tally import Count
-
-
-@dataclass(frozen=True)
-class Edges:
-    """The tokens that go around a document. None adds nothing."""
-
-    bos_id: int | None
-    eos_id: int | None
-    may_be_present: bool  # ids may have them already; text cannot spell them
 
 
 @dataclass(frozen=True)
@@ -35,18 +27,19 @@ class Joined:
         return np.flatnonzero(np.diff(self.owners, prepend=-1))
 
 
-def join_documents(values: dict[str, list[Array]], columns: tuple[Column, ...], edges: Edges) -> Joined:
+def join_documents(values: dict[str, list[Array]], columns: tuple[Column, ...], job: Job) -> Joined:
     """Joins the examples that have tokens. In a user's column, an added BOS or EOS has the value 0."""
     lengths = np.fromiter(map(len, values[TOKENS]), np.int64, len(values[TOKENS]))
     examples = np.flatnonzero(lengths)
     kept = {name: [arrays[example] for example in examples.tolist()] for name, arrays in values.items()}
-    needs_bos = _lacking(kept[TOKENS], edges.bos_id, 0, edges.may_be_present)
-    needs_eos = _lacking(kept[TOKENS], edges.eos_id, -1, edges.may_be_present)
+    may_be_present = job.rules.reads_ids or bool(job.recipe.trust_tokens)  # other text cannot spell BOS or EOS
+    needs_bos = _lacking(kept[TOKENS], job.bos_id, 0, may_be_present)
+    needs_eos = _lacking(kept[TOKENS], job.eos_id, -1, may_be_present)
 
     joined = {}
     for column in columns:
-        bos = _edge_value(column, edges.bos_id)
-        eos = _edge_value(column, edges.eos_id)
+        at_edges = {TOKENS: (job.bos_id, job.eos_id), TRAINED: (1, 1)}.get(column.name, (0, 0))
+        bos, eos = (np.full((1, *column.shape), value or 0, column.dtype) for value in at_edges)
         parts = [np.empty((0, *column.shape), column.dtype)]
         for document, adds_bos, adds_eos in zip(kept[column.name], needs_bos, needs_eos, strict=True):
             if adds_bos:
@@ -60,54 +53,39 @@ def join_documents(values: dict[str, list[Array]], columns: tuple[Column, ...], 
 
 
 def join_pieces(
-    tokens: list[Array], piece_lengths: dict[int, list[int]], columns: tuple[Column, ...], edges: Edges
+    tokens: list[Array], piece_lengths: dict[int, list[int]], columns: tuple[Column, ...], job: Job
 ) -> Joined:
     """Gives each piece its own BOS and EOS, as the EOS is what ends its middle."""
     in_pieces = [[own] for own in tokens]
     for number, lengths in piece_lengths.items():
         in_pieces[number] = [tokens[number][start:stop] for start, stop in pairwise([0, *accumulate(lengths)])]
-    pieces = join_documents({TOKENS: [piece for own in in_pieces for piece in own]}, columns, edges)
+    pieces = join_documents({TOKENS: [piece for own in in_pieces for piece in own]}, columns, job)
     owners = np.repeat(np.arange(len(tokens)), list(map(len, in_pieces)))
     return replace(pieces, owners=owners[pieces.owners])
 
 
 def _lacking(documents: list[Array], token_id: int | None, place: int, may_be_present: bool) -> list[bool]:
     """Returns, for each document, whether the token must be added at that place."""
-    if token_id is None:
-        return [False] * len(documents)
-    if not may_be_present:
-        return [True] * len(documents)
+    if token_id is None or not may_be_present:
+        return [token_id is not None] * len(documents)
     return [document[place] != token_id for document in documents]
 
 
-def _edge_value(column: Column, token_id: int | None) -> Array:
-    """Returns what a column holds for one added token."""
-    value = {TOKENS: token_id or 0, TRAINED: 1}.get(column.name, 0)
-    return np.full((1, *column.shape), value, column.dtype)
+def cut_into_chunks(documents: Joined, block: DocumentBlock, job: Job) -> Chunks:
+    """With a row of 4, cuts `a b c d e f` into `a b c d` (whose next token is e) and `e f`.
 
-
-@dataclass(frozen=True)
-class Chunking:
-    max_target_length: int
-    use_truncation: bool
-    bos_every_chunk: bool
-
-    def cut(self, documents: Joined, block: DocumentBlock, bos_id: int | None) -> Chunks:
-        """With a row of 4, cuts `a b c d e f` into `a b c d` (whose next token is e) and `e f`.
-
-        With BOS in every chunk the second is `B e f`, and with truncation there is none.
-        """
-        if self.bos_every_chunk:
-            documents.values[TRAINED] = np.ones(len(documents.values[TOKENS]), LOSS_MASK.dtype)
-        if self.use_truncation:
-            return _truncate(documents, block, self.max_target_length)
-        if self.bos_every_chunk:
-            chunks = _chunk(documents, block, self.max_target_length, self.max_target_length - 1)
-            chunks = _start_with_bos(chunks, bos_id or 0)
-        else:
-            chunks = _chunk(documents, block, self.max_target_length, self.max_target_length)
-        _count_offsets_through_pieces(chunks, documents)
-        return chunks
+    With BOS in every chunk the second is `B e f`, and with truncation there is none.
+    """
+    length, repeats_bos = job.recipe.max_target_length, job.recipe.bos_every_chunk
+    if repeats_bos:
+        documents.values[TRAINED] = np.ones(len(documents.values[TOKENS]), LOSS_MASK.dtype)
+    if job.recipe.use_truncation:
+        return _truncate(documents, block, length)
+    chunks = _chunk(documents, block, length, length - 1 if repeats_bos else length)
+    if repeats_bos:
+        chunks = _start_with_bos(chunks, job.bos_id or 0)
+    _count_offsets_through_pieces(chunks, documents)
+    return chunks
 
 
 def without_masked_next_tokens(chunks: Chunks) -> Chunks:

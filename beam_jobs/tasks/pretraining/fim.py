@@ -6,6 +6,7 @@ A document that is longer than a row is first divided into *pieces* that each fi
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import TypeGuard
 
 import numpy as np
 
@@ -119,22 +120,18 @@ class Rearranger:
             texts += [f"{self._lead}{part}" for part in (text[:start], text[start:stop], text[stop:])]
         skipped = len(self._lead_ids)
         encoded = encode(texts)
+
+        def is_usable(ids: Array | BadRecord) -> TypeGuard[Array]:
+            return not isinstance(ids, BadRecord) and ids[:skipped].tolist() == self._lead_ids
+
         threes = (encoded[start : start + 3] for start in range(0, len(encoded), 3))
-        usable = (
-            [
-                ids[skipped:]
-                for ids in own
-                if not isinstance(ids, BadRecord) and ids[:skipped].tolist() == self._lead_ids
-            ]
-            for own in threes
-        )
+        usable = ([ids[skipped:] for ids in own if is_usable(ids)] for own in threes)
         return [parts if len(parts) == 3 else None for parts in usable]
 
     def _divided(self, text: str, ids: Array, *, in_two: bool) -> list[_Piece]:
         """Estimates where each row's worth of its tokens ends. A piece that still does not fit is then halved."""
-        step = max(
-            1, len(ids) // 2 + 1 if in_two else self._room - self._room // 100 - _TOKENS_FOR_CUTS, self._room // 2
-        )
+        wanted = len(ids) // 2 + 1 if in_two else self._room - self._room // 100 - _TOKENS_FOR_CUTS
+        step = max(1, wanted, self._room // 2)
         ends = np.cumsum(self._half_characters.of(ids), dtype=np.int64)
         places = (ends[step - 1 : -1 : step] * (len(text) / max(1, ends[-1]))).astype(np.int64).tolist()
         places = [place + (text[place : place + 1] == " ") for place in places]  # some decoders hide a first space

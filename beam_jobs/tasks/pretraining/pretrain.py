@@ -18,8 +18,8 @@ from beam_jobs.settings.choices import Engine
 from beam_jobs.sources.reading import DEFAULT_TEXT_COLUMN, Reading
 from beam_jobs.tasks.definition import BlockTokenizer, Decode, InputSample, TaskDefinition
 from beam_jobs.tasks.pretraining import token_ids
-from beam_jobs.tasks.pretraining.chunking import Chunking, Edges, join_documents, join_pieces
-from beam_jobs.tasks.pretraining.texts import TextEncoder, TextSettings
+from beam_jobs.tasks.pretraining.chunking import cut_into_chunks, join_documents, join_pieces
+from beam_jobs.tasks.pretraining.texts import TextEncoder, check_text_settings
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import UsageError
 from shard_format.arithmetic import Array
@@ -36,15 +36,11 @@ class Pretrain(TaskDefinition):
     uses_templates = False
 
     def __init__(self, recipe: BaseRecipe) -> None:
+        super().__init__(recipe)
         self._columns = recipe.columns or (DEFAULT_TEXT_COLUMN,)
         self._column, *self._more_columns = self._columns
         self.text_column = None if self._more_columns else self._column
-        self._token_columns = recipe.token_columns
-        self._text = recipe.select(TextSettings)
-        self._min_tokens = recipe.min_tokens
-        self._ignores_labels = recipe.loss_mask is False
-        self._chunking = recipe.select(Chunking)
-        wanted = (self._column, *self._more_columns, *token_ids.column_names(recipe.token_columns))
+        wanted = (*self._columns, *(entry.partition(":")[0] for entry in recipe.token_columns))
         if recipe.holdout_key:
             wanted += (recipe.holdout_key,)
         self.reading = recipe.select(
@@ -55,34 +51,27 @@ class Pretrain(TaskDefinition):
         if token_ids.holds_ids(find(record, self._column), self._column):
             if self._more_columns:
                 raise UsageError(f"`{self._column}` holds token ids. Name the others with --token-columns.")
-            extra_columns = token_ids.extra_columns(self._token_columns, record, self._column)
+            extra_columns = token_ids.extra_columns(self.recipe.token_columns, record, self._column)
             return InputSample(reads_ids=True, extra_columns=extra_columns)
         text, _, _ = self._extract_text(Usage(), record)
-        return None if self._token_columns else InputSample(text)
-
-    def sample_without_records(self) -> InputSample:
-        if self._token_columns:
-            raise UsageError(f"--token-columns needs input files whose column `{self._column}` holds token ids.")
-        return InputSample()
+        return None if self.recipe.token_columns else InputSample(text)
 
     def check(self, job: Job, saved: SavedTokenizer, sample: InputSample, remarks: Tally) -> None:
-        if job.rules.reads_ids and self._text.fim_rate:
-            raise UsageError("--fim-rate cuts text between its characters, and these inputs are token ids.")
-        self._text.check(saved, job)
+        check_text_settings(job, saved)
 
     def extractor(self, job: Job, usage: Usage, decode: Decode) -> Extractor:
         if job.rules.reads_ids:
-            has_mask = self._has_own_mask(job)
-            may_ignore_labels = self._ignores_labels or job.remakes_0_2
-            return token_ids.IdsExtractor(self._column, job.layout, has_mask, may_ignore_labels, usage, decode)
+            may_ignore_labels = self.recipe.loss_mask is False or job.remakes_0_2
+            return token_ids.IdsExtractor(
+                self._column, job.layout, _has_own_mask(job), may_ignore_labels, usage, decode
+            )
         return partial(self._extract_text, usage)
 
     def load_tokenizer(self, job: Job, saved: SavedTokenizer, engine: Engine) -> BlockTokenizer:
         columns = (job.layout.columns[0], *job.layout.extra_columns)
-        if self._has_own_mask(job):
+        if _has_own_mask(job):
             columns += (LOSS_MASK,)
-        edges = Edges(job.bos_id, job.eos_id, may_be_present=job.rules.reads_ids or bool(self._text.trust_tokens))
-        encoder = None if job.rules.reads_ids else TextEncoder(self._text, saved, engine, job)
+        encoder = None if job.rules.reads_ids else TextEncoder(job, saved, engine)
 
         def tokenize(block: DocumentBlock) -> Chunks:
             given = [] if encoder else [cast(token_ids.TokenIds, each.example).values for each in block.documents]
@@ -90,11 +79,11 @@ class Pretrain(TaskDefinition):
             tokens, piece_lengths = encoder.encode(block) if encoder else (values[TOKENS], {})
             values[TOKENS] = self._kept_tokens(block, tokens)
             if piece_lengths:
-                documents = join_pieces(values[TOKENS], piece_lengths, columns, edges)
+                documents = join_pieces(values[TOKENS], piece_lengths, columns, job)
             else:
-                documents = join_documents(values, columns, edges)
+                documents = join_documents(values, columns, job)
             block.note_lengths(np.add.reduceat(documents.lengths, documents.firsts), job.layout.length)
-            return self._chunking.cut(documents, block, job.bos_id)
+            return cut_into_chunks(documents, block, job)
 
         return tokenize
 
@@ -103,11 +92,11 @@ class Pretrain(TaskDefinition):
 
     def is_surely_kept(self, example: Example) -> bool:
         """A tokenizer may make nothing of white space or of control characters, but not of a letter."""
-        return isinstance(example, Text) and self._min_tokens <= 1 and bool(_LETTER_OR_DIGIT.search(example.text))
+        return isinstance(example, Text) and self.recipe.min_tokens <= 1 and bool(_LETTER_OR_DIGIT.search(example.text))
 
     def _kept_tokens(self, block: DocumentBlock, results: Sequence[Array | BadRecord]) -> list[Array]:
         """Returns each document's tokens. One that is rejected or dropped here has none."""
-        fewest = max(1, self._min_tokens)
+        fewest = max(1, self.recipe.min_tokens)
         kept = []
         for document, result in zip(block.documents, results, strict=True):
             if isinstance(result, BadRecord):
@@ -119,10 +108,6 @@ class Pretrain(TaskDefinition):
             kept.append(result)
         return kept
 
-    def _has_own_mask(self, job: Job) -> bool:
-        """Returns whether the loss mask comes with the records. With BOS in every chunk, chunking makes it."""
-        return job.layout.has_loss_mask and not self._chunking.bos_every_chunk
-
     def _extract_text(self, usage: Usage, record: dict[str, Any]) -> tuple[Text, str, int]:
         """Takes the text column, or several with a blank line between them."""
         text = record.get(self._column)
@@ -133,3 +118,8 @@ class Pretrain(TaskDefinition):
             text = "\n\n".join(each for each in texts if each)
         usage.note_record("text", self._columns, tuple(record))
         return Text(text), text, 0
+
+
+def _has_own_mask(job: Job) -> bool:
+    """Returns whether the loss mask comes with the records. With BOS in every chunk, chunking makes it."""
+    return job.layout.has_loss_mask and not job.recipe.bos_every_chunk

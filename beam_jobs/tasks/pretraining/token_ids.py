@@ -32,11 +32,6 @@ _PRINTED_IDS = re.compile(r"\[\s*-?\d[\d\s,-]*(\.\.\.[\d\s,-]*)?\]")  # numpy le
 _BETWEEN_NUMBERS = re.compile(r"(?<=\d)\s+(?=[-\d])")
 
 
-def column_names(token_columns: tuple[str, ...]) -> list[str]:
-    """Returns the names in entries of the form NAME or NAME:DTYPE."""
-    return [entry.partition(":")[0] for entry in token_columns]
-
-
 def holds_ids(value: Any, name: str) -> bool:
     """Returns whether a column's value is token ids, perhaps printed in a cell of a CSV file, and not text."""
     if isinstance(value, str):
@@ -54,8 +49,7 @@ def extra_columns(token_columns: tuple[str, ...], record: dict[str, Any], ids_co
         if name in (TOKENS, TRAINED) or name.partition("_")[0] in _BATCH_KEYS:
             raise UsageError(f"The token column `{name}` would clash with a key of the batch. Rename it.")
         values = _numbers(require(record, name), name)
-        if not dtype:
-            dtype = "float32" if values.dtype.kind == "f" else "int32"
+        dtype = dtype or ("float32" if values.dtype.kind == "f" else "int32")
         if dtype not in _DTYPES:
             raise UsageError(f"--token-columns {entry}: the type must be one of {', '.join(_DTYPES)}.")
         length = len(_numbers(require(record, ids_column), ids_column))
@@ -103,81 +97,77 @@ class IdsDecoder:
         return saved.info, saved.model()
 
 
+@dataclass
 class IdsExtractor:
     """Leaves out the padding that `attention_mask` marks."""
 
-    def __init__(
-        self, name: str, layout: Layout, has_loss_mask: bool, may_ignore_labels: bool, usage: Usage, decode: Decode
-    ) -> None:
-        self._decode = decode
-        self._name = name
-        self._layout = layout
-        self._has_loss_mask = has_loss_mask
-        self._may_ignore_labels = may_ignore_labels
-        self._usage = usage
-        self._extras = layout.extra_columns
+    name: str
+    layout: Layout
+    has_loss_mask: bool
+    may_ignore_labels: bool
+    usage: Usage
+    decode: Decode
+
+    @cached_property
+    def _extras(self) -> tuple[Column, ...]:
+        return self.layout.extra_columns
 
     def __call__(self, record: dict[str, Any]) -> tuple[TokenIds, bytes, int]:
-        name = TOKENS if isinstance(find(record, TOKENS), np.ndarray) else self._name  # a dataset's own
-        ids = _token_ids(require(record, name), self._name, self._layout.vocab_size)
-        ids = ids.astype(self._layout.columns[0].dtype)
+        name = TOKENS if isinstance(find(record, TOKENS), np.ndarray) else self.name  # a dataset's own
+        ids = _token_ids(require(record, name), self.name, self.layout.vocab_size)
+        ids = ids.astype(self.layout.columns[0].dtype)
         beside = {column.name: _per_token_values(record, column, len(ids)) for column in self._extras}
         used = [name, *beside]
         is_real = np.ones(len(ids), bool)
         if _ATTENTION_MASK not in beside and find(record, _ATTENTION_MASK) is not None:
             is_real = _attended(record, len(ids))
             used.append(_ATTENTION_MASK)
-        if self._has_loss_mask:
+        if self.has_loss_mask:
             beside[TRAINED] = self._loss_mask(record, ids, is_real, used)
         elif self._masks_tokens(record, ids, is_real):
-            if not self._may_ignore_labels:
+            if not self.may_ignore_labels:
                 remedy = "Prepare a new dataset, which has one unless it has --bos-every-chunk, or give --no-loss-mask"
                 raise BadRecord(Rejection.LABELS_NEED_LOSS_MASK, remedy=remedy)
-            self._usage.tally.note(Note.LABELS_IGNORED)
-        self._usage.note_record("token ids", tuple(used), tuple(record))
+            self.usage.tally.note(Note.LABELS_IGNORED)
+        self.usage.note_record("token ids", tuple(used), tuple(record))
         example = {TOKENS: ids, **beside}
         if not is_real.all():
             example = {column: values[is_real] for column, values in example.items()}
-        if self._has_loss_mask and not example[TRAINED].any():
+        if self.has_loss_mask and not example[TRAINED].any():
             raise Dropped(Drop.NO_ANSWER)
-        return TokenIds(example, self._decode), ids.tobytes(), sum(values.nbytes for values in beside.values())
+        return TokenIds(example, self.decode), ids.tobytes(), sum(values.nbytes for values in beside.values())
 
     def _masks_tokens(self, record: dict[str, Any], ids: Array, is_real: Array) -> bool:
         if isinstance(stored := find(record, TRAINED), np.ndarray):  # from a dataset
             return not stored[1:].all()
-        labels = _labels(record) if _has_labels(record, self._extras) else ids
-        return labels.shape == ids.shape and NO_LOSS in labels[is_real]
+        labels = self._labels(record)
+        return labels is not None and labels.shape == ids.shape and NO_LOSS in labels[is_real]
 
     def _loss_mask(self, record: dict[str, Any], ids: Array, is_real: Array, used: list[str]) -> Array:
         if isinstance(stored := find(record, TRAINED), np.ndarray):  # from a dataset
             used.append(TRAINED)
             return stored
-        if not _has_labels(record, self._extras):
+        if (labels := self._labels(record)) is None:
             return np.ones(len(ids), LOSS_MASK.dtype)
         used.append(_LABELS)
-        labels = _labels(record)
         if labels.shape != ids.shape or ((labels != ids) & (labels != NO_LOSS) & is_real).any():
             remedy = "Store the labels unshifted, or give --no-loss-mask to train every token"
             raise BadRecord(Rejection.BAD_LABELS, f"each label must be its own token's id, or {NO_LOSS}", remedy)
-        mask: Array = (labels != NO_LOSS).astype(LOSS_MASK.dtype)
-        return mask
+        return np.asarray(labels != NO_LOSS, LOSS_MASK.dtype)
 
-
-def _has_labels(record: dict[str, Any], carried: tuple[Column, ...]) -> bool:
-    """Returns whether a record has a label for each token, which the user has not asked to have carried along."""
-    return all(column.name != _LABELS for column in carried) and holds_ids(find(record, _LABELS), _LABELS)
-
-
-def _labels(record: dict[str, Any]) -> Array:
-    return _numbers(find(record, _LABELS), _LABELS)
+    def _labels(self, record: dict[str, Any]) -> Array | None:
+        """Returns a record's label for each token, unless the user has asked to have those carried along."""
+        if any(column.name == _LABELS for column in self._extras):
+            return None
+        labels = find(record, _LABELS)
+        return _numbers(labels, _LABELS) if holds_ids(labels, _LABELS) else None
 
 
 def _attended(record: dict[str, Any], length: int) -> Array:
     mask = _numbers(find(record, _ATTENTION_MASK), _ATTENTION_MASK)
     if mask.shape != (length,) or not np.isin(mask, (0, 1)).all():
         raise BadRecord(Rejection.BAD_LABELS, f"`{_ATTENTION_MASK}` must have a 0 or a 1 for each token")
-    is_real: Array = mask == 1
-    return is_real
+    return mask.astype(bool)
 
 
 def _token_ids(value: Any, name: str, vocab_size: int) -> Array:
