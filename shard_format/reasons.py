@@ -109,7 +109,10 @@ class Rejection(StrEnum):
     FORMATTER_GAVE_NO_DICT = "the formatter did not return a dict"
 
     BAD_EDIT = "a stage left the document unusable"
-    EDITED_TWICE = "a column that the text or the turns came from was edited, and so were they"
+    EDITED_TWICE = (
+        "a column that the text or the turns came from was edited, and so were they, by this stage or an earlier one"
+    )
+    ADDS_A_READ_COLUMN = "it adds a column that the task would read. Choose another name, or edit the turns"
     CONDITION_FAILED = "--where cannot be evaluated"
 
     MISSING_COLUMN = "a column is missing"

@@ -6,20 +6,21 @@ A stage that edits is lent copies. It may set the text or the turns, or edit the
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import cramjam
 import msgspec
 
 from beam_jobs.bad_records import BadRecord, Dropped
 from beam_jobs.block import DocumentBlock
-from beam_jobs.columns import Record, find, has, put, spelled
+from beam_jobs.columns import Record, find, has, has_plainly, put, spelled
 from beam_jobs.curation.where.stage import Where, columns_of
 from beam_jobs.document import Document, Example, Text
 from beam_jobs.hashes import UNKNOWN
 from beam_jobs.job import Job
 from beam_jobs.records.extraction import Extraction
 from beam_jobs.stage import Curate
+from beam_jobs.tasks import side_columns
 from shard_format import UsageError
 from shard_format.io import storage
 from shard_format.reasons import Rejection
@@ -87,9 +88,17 @@ class Curator:
             if isinstance(document.problem, Dropped):
                 reason = excerpt_of(str(document.problem.reason)).removeprefix(f"{stage.name}: ")
                 document.problem.reason = f"{stage.name}: {reason}"
+        tested, side = columns_of(self.job.recipe.where), side_columns(self.job.recipe)
         for document, before in zip(documents, originals, strict=False):
             extraction = self.extraction_for(block.pieces[document.place.piece].settings)
-            changed |= _take_back(document, before, extraction, columns_of(self.job.recipe.where))
+            try:
+                changed |= _take_columns(document, before, extraction, tested, side)
+                if document.problem is None:
+                    _take_example(document, before, extraction)
+            except BadRecord as bad:
+                document.problem = BadRecord(Rejection.BAD_EDIT, bad.cause, f"Fix the {stage.name}")
+            except Dropped as dropped:
+                document.problem = dropped.with_traceback(None)
         block.set_aside_marked()
         return changed
 
@@ -104,6 +113,17 @@ class _Columns(dict[str, Any]):
         self.written.add(str(name).casefold())
         super().__setitem__(name, value)
 
+    def update(self, *others: Any, **named: Any) -> None:
+        for name, value in dict(*others, **named).items():
+            self[name] = value
+
+    def __ior__(self, other: Any) -> Self:  # type: ignore[override,misc]
+        self.update(other)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
 
 def _lend(document: Document) -> Document:
     """Gives a document its own copy of all that a stage may edit. Returns it as it was."""
@@ -113,30 +133,29 @@ def _lend(document: Document) -> Document:
     return before
 
 
-def _take_back(document: Document, before: Document, extraction: Extraction, tested: Sequence[str]) -> set[str]:
-    """Checks what a stage has done, and returns which of the `tested` columns it has set."""
+def _take_columns(
+    document: Document, before: Document, extraction: Extraction, tested: Sequence[str], side: Sequence[str]
+) -> set[str]:
+    """Returns which of the `tested` ones the stage has set. Those that it has deleted are null from here on."""
     columns, written = document.columns, getattr(document.columns, "written", ())
     if not isinstance(columns, dict) or document.id is not before.id:
         raise UsageError("A stage's `document.columns` must stay a dict, and `document.id` changes only by its column.")
     document.columns = dict(columns)
+    for name in side:
+        if has_plainly(before.columns, name) and find(columns, name) is None:
+            document.columns |= {} if has(columns, name) else {name: None}  # or the raw record's would be taken
+            document.id = None if name == extraction.id_column else document.id
     extraction.take_id(document)
-    try:
-        changed = {name for name in tested if name.casefold() in written or _differ(name, columns, before.columns)}
-        if document.problem is None:
-            _take_example(document, before, extraction)
-    except BadRecord as bad:
-        document.problem = BadRecord(Rejection.BAD_EDIT, bad.cause, "Fix the stage")
-        return set()
-    except Dropped as dropped:
-        document.problem = dropped.with_traceback(None)
-    return changed
+    return {name for name in tested if name.casefold() in written or _is_replaced(name, columns, before.columns)}
 
 
 def _take_example(document: Document, before: Document, extraction: Extraction) -> None:
     example = document.example.edited(before.example, extraction.max_record_bytes)
-    if _has_changed(document.columns, before.columns) and (new := _read(document.columns, extraction)):
-        old = new if new.content() == example.content() else _read(before.columns, extraction) or new
+    if _has_changed(document.columns, before.columns):
+        new = _read(document.columns, before.columns, extraction)
+        old = new if new.content() == example.content() else extraction.extractor(before.columns)[0]
         if new.content() != old.content():
+            _refuse_added(document.columns, before.columns, extraction, new.content())
             if example.content() != old.content():
                 raise BadRecord(Rejection.EDITED_TWICE)
             example = new.edited(new, extraction.max_record_bytes)
@@ -145,18 +164,27 @@ def _take_example(document: Document, before: Document, extraction: Extraction) 
         put(document.columns, extraction.text_column, example.text)
 
 
-def _read(columns: Record, extraction: Extraction) -> Example | None:
-    """Returns the example that these columns give, or None if a stage has deleted what it takes."""
+def _read(columns: Record, before: Record, extraction: Extraction) -> Example:
     try:
         return extraction.extractor(columns)[0]
-    except BadRecord as bad:
-        if bad.reason is not Rejection.MISSING_COLUMN:
-            raise
-    return None
+    except (BadRecord, Dropped):
+        _refuse_added(columns, before, extraction, None)
+        raise
 
 
-def _differ(name: str, first: Record, second: Record) -> bool:
-    return has(first, name) and (not has(second, name) or spelled(find(first, name)) != spelled(find(second, name)))
+def _refuse_added(columns: Record, before: Record, extraction: Extraction, content: bytes | None) -> None:
+    """Raises if the example's content is due to a new column. A judge's `reasoning` may not be meant for training."""
+    without = None
+    with suppress(BadRecord, Dropped):
+        without = extraction.extractor({name: columns[name] for name in columns if name in before})[0].content()
+    if without != content:
+        raise BadRecord(Rejection.ADDS_A_READ_COLUMN, ", ".join(f"`{name}`" for name in columns if name not in before))
+
+
+def _is_replaced(name: str, columns: Record, before: Record) -> bool:
+    """A plain value that is equal, but another object, has been set too."""
+    new, old = find(columns, name), find(before, name)
+    return new is not old and (not isinstance(new, dict | list) or spelled(new) != spelled(old))
 
 
 def _has_changed(first: Record, second: Record) -> bool:

@@ -217,6 +217,20 @@ class TestWhere:
         assert kept("Runs", "d.columns['lang'] = d.columns['lang'].lower()") == ["EN", "en"]
         assert kept("RunsAndSaysSo", "if d.text == 'EN': d.columns['lang'] = 'en'") == ["EN", "en"]
 
+    @pytest.mark.parametrize(
+        ("where", "code"),
+        [
+            ("is_good", "d.columns.update(is_good=True)"),
+            ("is_good", "d.columns |= {'is_good': True}"),
+            ("lang = 'en'", "d.columns = {**d.columns, 'lang': 'en'}"),
+            ("m.lang = 'en'", "d.columns['m']['lang'] = 'en'"),
+            ("m.lang = 'en'", "d.columns['m'] = {'lang': 'en'}"),
+        ],
+    )
+    def test_it_waits_however_a_stage_sets_the_column(self, mill, where, code):
+        records = [{"text": lang, "lang": lang, "m": {"lang": lang}, "is_good": lang == "en"} for lang in ("en", "xx")]
+        assert texts(mill(running(code, records), stage=own("Runs"), where=where)) == ["en", "xx"]
+
     def test_the_launch_too_spares_a_stage_what_an_earlier_term_drops(self, mill):
         assert texts(mill(["a", " ", "b"], stage=own("Tidy", "Divides"), where="size > 0")) == ["a", "b"]
 
@@ -322,8 +336,37 @@ def test_an_edited_chat_is_read_as_a_files_would_be(tmp_path, tokenizer, code, s
         ]
 
     expected = shown(same_as)
-    assert expected.partition(". Mend")[0] in shown(chat("a", "b", "c", "d") | {"code": code}, stage=own("Runs"))
-    assert expected != shown(chat("a", "b", "c", "d"))
+    record = chat("a", "b", "c", "d") | {"system": None, "label": True, "code": code}
+    assert expected.partition(". Mend")[0] in shown(record, stage=own("Runs"))
+    assert expected != shown(record)
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("d.columns['reasoning'] = 'It is fine.'", "adds a column that the task would read.*`reasoning`"),
+        ("d.columns['correct'] = False", "adds a column that the task would read.*`correct`"),
+        ("d.columns['tools'] = 2", "adds a column that the task would read.*`tools`"),
+        ("d.columns['question'] = 'masked'; del d.columns['answer']", "left the document unusable.*Fix the stage Runs"),
+        ("d.columns['answer'] = None", "left the document unusable.*Fix the stage Runs"),
+    ],
+)
+def test_a_column_that_would_change_a_chat_by_mistake_stops_the_job(mill, code, message):
+    with pytest.raises(DataError, match=message):
+        mill([{"question": "q", "answer": "a", "code": code}], task="sft", stage=own("Runs"))
+
+
+@pytest.mark.parametrize("code", ["del d.columns['m']", "del d.columns['m']['to']", "d.columns['m']['to'] = None"])
+def test_a_column_that_a_stage_deletes_is_not_stored(mill, oracle, code):
+    records = [{"text": "a", "m": {"to": MARK}, "code": code}, {"text": "b", "m": {"to": "all"}}]
+    dataset = mill(records, stage=own("Runs"), keep_columns="m.to", id_column="m.to")
+    assert [each.columns for each in segments(dataset)] == [{"m.to": None}, {"m.to": "all"}]
+    assert not files_with(dataset, MARK, oracle)
+
+
+def test_a_stage_may_send_a_document_to_another_process(mill):
+    code = "import pickle; d.columns = pickle.loads(pickle.dumps(d)).columns | {'text': 'b'}"
+    assert texts(mill(running(code, ["a"]), stage=own("Runs"))) == ["b"]
 
 
 def test_a_kept_answer_goes_with_the_completion_that_it_was(mill):
