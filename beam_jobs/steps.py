@@ -253,6 +253,7 @@ class Steps:
             encoders=encoders | ({KEPT: kept.line} if job.layout.has_kept_values else {}),
             text_column=None if job.rules.reads_ids else task.text_column,
             wants_only_training=is_for_training(recipe.for_input(settings).split),
+            side_columns=side_columns(recipe),
             tested_columns={name.casefold() for name in columns_of(recipe.where)},
             raw_hasher=self.raw_hasher(settings) if job.edits_records else None,
             extractor_of_0_2=of_0_2,

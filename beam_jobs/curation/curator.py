@@ -20,7 +20,6 @@ from beam_jobs.hashes import UNKNOWN
 from beam_jobs.job import Job
 from beam_jobs.records.extraction import Extraction
 from beam_jobs.stage import Curate
-from beam_jobs.tasks import side_columns
 from shard_format import UsageError
 from shard_format.io import storage
 from shard_format.reasons import Rejection
@@ -88,11 +87,10 @@ class Curator:
             if isinstance(document.problem, Dropped):
                 reason = excerpt_of(str(document.problem.reason)).removeprefix(f"{stage.name}: ")
                 document.problem.reason = f"{stage.name}: {reason}"
-        tested, side = columns_of(self.job.recipe.where), side_columns(self.job.recipe)
         for document, before in zip(documents, originals, strict=False):
             extraction = self.extraction_for(block.pieces[document.place.piece].settings)
             try:
-                changed |= _take_columns(document, before, extraction, tested, side)
+                changed |= _take_columns(document, before, extraction, columns_of(self.job.recipe.where))
                 if document.problem is None:
                     _take_example(document, before, extraction)
             except BadRecord as bad:
@@ -133,15 +131,13 @@ def _lend(document: Document) -> Document:
     return before
 
 
-def _take_columns(
-    document: Document, before: Document, extraction: Extraction, tested: Sequence[str], side: Sequence[str]
-) -> set[str]:
+def _take_columns(document: Document, before: Document, extraction: Extraction, tested: Sequence[str]) -> set[str]:
     """Returns which of the `tested` ones the stage has set. Those that it has deleted are null from here on."""
     columns, written = document.columns, getattr(document.columns, "written", ())
     if not isinstance(columns, dict) or document.id is not before.id:
         raise UsageError("A stage's `document.columns` must stay a dict, and `document.id` changes only by its column.")
     document.columns = dict(columns)
-    for name in side:
+    for name in extraction.side_columns:
         if has_plainly(before.columns, name) and find(columns, name) is None:
             document.columns |= {} if has(columns, name) else {name: None}  # or the raw record's would be taken
             document.id = None if name == extraction.id_column else document.id

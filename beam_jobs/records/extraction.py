@@ -59,6 +59,7 @@ class Extraction:
     id_column: str | None
     max_record_bytes: int
     wants_only_training: bool  # whether a record that is marked for evaluation is dropped
+    side_columns: Collection[str]  # all that are read beside the example
     tested_columns: Container[str]  # by --where, in lower case
     raw_hasher: RawHasher | None  # if a formatter or a stage may change the record
     extractor_of_0_2: Extractor | None  # a dataset of 0.2 knows a chat's side, and whether it was removed, by that
