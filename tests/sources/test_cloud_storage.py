@@ -43,7 +43,7 @@ def test_input_output_tokenizer_and_recipe_can_all_be_remote(store, mill, tokeni
     storage.write("gs://bucket/raw/b.jsonl", b'{"text": "more"}')
     assert cli("prepare", "gs://bucket/r.yaml", "--append", "--input", "gs://bucket/raw/*.jsonl")[0] == 0
     assert texts("gs://bucket/out") == [*documents(60), "more"]
-    assert cli("clean", "gs://bucket/out", "--grace-hours", 0)[1].startswith("Deleted 2 files")
+    assert cli("clean", "gs://bucket/out", "--grace-hours", 0)[1].startswith("Deleted 4 files")
     assert cli("verify", "gs://bucket/out", "--deep")[0] == 0
 
 

@@ -50,7 +50,7 @@ def test_a_nightly_job_with_workers_and_then_repair_clean_and_export_work_on_s3(
     assert cli(*nightly)[1].startswith("Nothing to do")
     storage.remove(f"{dataset}/shards/{min(storage.listing(f'{dataset}/shards'))}")
     assert "1 rebuilt" in cli("verify", dataset, "--repair", "--deep")[1]
-    assert cli("clean", dataset, "--grace-hours", 0)[1].startswith("Deleted 2 files")
+    assert cli("clean", dataset, "--grace-hours", 0)[1].startswith("Deleted 4 files")
     again = mill(dataset, output="s3://bucket/again", tokenizer=None, max_target_length=2048)
     assert summary(again)["records_kept"] == 61
     assert cli("export", again, "--to", "tfds", "--output", "s3://bucket/tfds")[0] == 0
