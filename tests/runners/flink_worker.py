@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -14,10 +15,15 @@ def stall_once(record):
     return record
 
 
-def stall_in_each_pass(record):
+def stall_in_pass_1(record):
     _stall_after("curated/records/*.signatures.zst", "stalled-in-pass-1")
-    _stall_after("curated/shards/*.array_record", "stalled-in-pass-2")
     return record
+
+
+def stall_in_pass_2(event, arguments):
+    """An audit hook, as that pass runs no formatter: it opens the documents that the first one saved."""
+    if event == "open" and str(arguments[0]).endswith(".documents.zst"):
+        _stall_after("curated/shards/*.array_record", "stalled-in-pass-2")
 
 
 def _stall_after(pattern, mark):
@@ -44,6 +50,7 @@ def main():
     request = beam_provision_api_pb2.GetProvisionInfoRequest()
     info = service.GetProvisionInfo(request, metadata=[("worker_id", given.id)]).info
     os.environ["IS_FLINK_WORKER"] = "1"
+    sys.addaudithook(stall_in_pass_2)
     SdkHarness(info.control_endpoint.url, worker_id=given.id).run()
 
 

@@ -198,7 +198,7 @@ def test_a_standalone_cluster_that_loses_a_worker_writes_the_same_shards(
         # Every kind of curation, with a worker lost in each of its two passes.
         raw = write_jsonl(tmp_path / "raw.jsonl", numbered(prose(n % 170) + " Yes." * (n % 3) for n in range(400)))
         curation = [
-            "--formatter=flink_worker:stall_in_each_pass",
+            "--formatter=flink_worker:stall_in_pass_1",
             "--dedup=near",
             "--id-column=id",
             "--where=id % 9 > 0",
