@@ -328,6 +328,7 @@ def trajectory(rng):
 
 
 @pytest.mark.parametrize("template", ["qwen3", "qwen2_5"])
+@pytest.mark.slow
 def test_windows_train_each_turn_that_can_fit_once_with_as_much_history_as_fits(look, render, qwen, template):
     rng, length, left_out = random.Random(template), 300, 0
     chats = [trajectory(rng) for _ in range(25)]

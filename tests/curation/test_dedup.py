@@ -258,6 +258,7 @@ class TestNights:
         assert [victim.name in problem for problem in verify(Snapshot.open(dataset)).problems] == [True]
 
 
+@pytest.mark.slow
 def test_the_rows_do_not_depend_on_the_workers_or_the_partitions(near, monkeypatch, tmp_path):
     source = write_jsonl(tmp_path / "a.jsonl", numbered([prose(n % 40) + " Yes." * (n % 3) for n in range(120)]))
     expected = near(source, block_bytes=9000)

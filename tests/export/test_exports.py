@@ -216,6 +216,7 @@ def test_a_rating_is_no_obstacle_where_it_decides_nothing(mill, cli, tmp_path):
     ("own", "is_text"),
     [({}, False), ({"enable_thinking": True}, False), ({"unread": 1}, False), ({"enable_thinking": False}, True)],
 )
+@pytest.mark.slow
 def test_prompts_that_their_messages_would_not_give_are_exported_as_text(mill, cli, tmp_path, oracle, own, is_text):
     records = [chat(text[:30]) for text in TEXTS] + [chat("why?") | {"chat_template_kwargs": own}]
     template = TEMPLATES / "qwen3.jinja"
@@ -248,6 +249,7 @@ def test_a_spelled_token_is_named_where_trl_tokenizes_again(mill, cli, task, is_
 
 
 @pytest.mark.parametrize("to", ["megatron", "parquet", "tfds"])
+@pytest.mark.slow
 def test_a_failed_export_leaves_nothing(mill, cli, tmp_path, to):
     dataset = mill(TEXTS, block_bytes=3000)
     shard = Path(Snapshot.open(dataset).shard_path(3))

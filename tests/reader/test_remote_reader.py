@@ -360,6 +360,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", [*FAULTS, "503", "cut off"])
+@pytest.mark.slow
 def test_a_passing_fault_changes_no_batch(bucket, remote, many, fault):
     answer = {"503": lambda content: failure(503), "cut off": cut_off}.get(fault) or FAULTS[fault][0]
     bucket.fault = lambda name: answer(bucket.objects[name]) if SHARD in name and name not in bucket.reads() else None

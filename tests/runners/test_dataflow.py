@@ -27,6 +27,7 @@ OFFLINE = ["--runner=DataflowRunner", "--dry_run=true", "--no_auth", "--project=
 OFFLINE += ["--temp_location=gs://bucket/temp", "--sdk_location=container", "--experiments=skip_gcs_bucket_checks"]
 
 
+@pytest.mark.slow
 def test_dataflow_translates_a_small_graph_with_a_fusion_break_and_no_token(emulator, tokenizer, monkeypatch):  # noqa: F811
     files = [Piece(f"gs://bucket/raw/{n:06d}.jsonl.gz", "json", 10**8, "1") for n in range(100_000)]
     monkeypatch.setattr(listing, "list_inputs", lambda *_: files)

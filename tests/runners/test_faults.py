@@ -33,6 +33,7 @@ def stamps(folder):
     return {file: file.stat().st_mtime_ns for file in Path(folder).glob("receipts/*.json")}
 
 
+@pytest.mark.slow
 def test_a_full_disk_at_each_write_loses_nothing(settings, tmp_path, monkeypatch):
     settings |= {"holdout_fraction": 0.3, "engine": "reference"}
     clean, flush = prepare(Recipe(output=tmp_path / "clean", **settings)).job.root, storage._flush

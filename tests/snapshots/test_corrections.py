@@ -137,6 +137,7 @@ def test_files_that_are_copies_of_each_other_lose_nothing(night, tmp_path, chang
 
 @pytest.mark.parametrize("rule", [None, 1])
 @pytest.mark.parametrize("id_column", [None, "id"])
+@pytest.mark.slow
 def test_a_correction_of_spacing_moves_no_document_across_the_holdout(night, oracle, rule, id_column):
     pages = documents(300, longest=20)
     settings = {"holdout_fraction": 0.1, "id_column": id_column, "block_bytes": 9000}
@@ -189,6 +190,7 @@ class TestEqualTextsStayTogether:
 
     @pytest.mark.parametrize("when", ["before", "with it", "later", "after another correction"])
     @pytest.mark.parametrize(("rule", "spelling"), [(None, str), (None, str.upper), (2, str)])
+    @pytest.mark.slow
     def test_a_copy_of_a_corrected_record(self, night, oracle, when, rule, spelling):
         settings, mirror = self.settings, {"b": named("b", map(spelling, self.pages))}
         with creating_under(rule):
@@ -264,6 +266,7 @@ class TestReading:
         assert planned == pytest.approx(np.count_nonzero(ids == 0), rel=0.02)
 
     @pytest.mark.parametrize("window", [None, 2])
+    @pytest.mark.slow
     def test_a_run_under_way_keeps_its_order_and_gets_each_new_row_once(self, night, window, cli, tmp_path):
         settings = {"block_bytes": 3000, "id_column": "id"}
         night(settings, a=named("a", documents(40)), b=named("b", documents(40, seed=1)))

@@ -269,6 +269,7 @@ class TestExcludeRemoved:
             {"formatter": "shout:upper", "id_column": "title"},
         ],
     )
+    @pytest.mark.slow
     def test_a_rebuilt_dataset_lacks_them_whatever_its_settings(
         self, old, mill, tmp_path, write_module, other_tokenizer, settings
     ):
@@ -315,6 +316,7 @@ class TestExcludeRemoved:
 
     @pytest.mark.parametrize("middle", [{"where": "id = 'other'"}, {"formatter": "shout:upper"}, "re-chunked"])
     @pytest.mark.parametrize("last", [{}, {"formatter": "shout:titled"}, {"columns": "title,text"}])
+    @pytest.mark.slow
     def test_they_pass_through_a_second_dataset(self, old, mill, tmp_path, write_module, middle, last):
         code = "def upper(r): return {'text': r['text'].upper()}\ndef titled(r): return {'text': '# ' + r['text']}\n"
         write_module("shout.py", code)
@@ -469,6 +471,7 @@ class TestPurgeAndOthers:
         assert (summary(dataset)["records_kept"], files_with(dataset, "Zebulon", oracle)) == (33, [])
 
     @pytest.mark.parametrize("follower", [pytest.param(undo, marks=pytest.mark.slow), lambda root: clean(root, 9e9)])
+    @pytest.mark.slow
     def test_a_killed_purge_has_not_begun_or_is_finished_by_the_next_command(self, dataset, oracle, tmp_path, follower):
         flush, finished = storage._flush, 0
         for last in count():

@@ -142,6 +142,7 @@ def by_the_systems_tools(inner, outer, path):
 
 @needs_tools
 @pytest.mark.parametrize(("inner", "outer"), KINDS)
+@pytest.mark.slow
 def test_a_file_that_is_joined_padded_cut_or_damaged_gives_all_its_records_or_an_error(
     tmp_path, monkeypatch, inner, outer
 ):

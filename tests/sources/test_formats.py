@@ -180,6 +180,7 @@ def test_any_cut_into_byte_ranges_gives_each_line_once_with_its_number(tmp_path)
         ]
 
 
+@pytest.mark.slow
 def test_a_mutated_json_array_is_read_as_pythons_parser_reads_it_or_refused(tmp_path, monkeypatch):
     rng, outcomes = random.Random(0), set()
     for _ in range(1500):

@@ -116,6 +116,7 @@ def test_a_whole_shard_costs_one_request(bucket, web, mill, cli, tmp_path, work)
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt", "a.jsonl.gz"])
 @pytest.mark.parametrize("pattern", ["raw", "raw/*", "raw/{}"])
+@pytest.mark.slow
 def test_an_object_that_the_store_would_decompress_is_refused_and_the_remedy_works(bucket, mill, name, pattern):
     content = gzip.compress(b'{"text": "the mill"}')
     bucket.objects[f"raw/{name}"] = content

@@ -172,6 +172,7 @@ def test_other_kinds_of_tokenizer_give_the_text_that_they_would_without_infillin
 
 
 @needs_assets
+@pytest.mark.slow
 def test_no_cut_falls_inside_a_repositorys_markers(mill):
     oracle = transformers.AutoTokenizer.from_pretrained(TOKENIZERS / "qwen3-tokenizer")
     source, trusted = CASES / "curation/repo-fim/in.jsonl", ["<|repo_name|>", "<|file_sep|>"]
