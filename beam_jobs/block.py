@@ -12,11 +12,12 @@ import msgspec
 import numpy as np
 
 from beam_jobs.bad_records import BadRecord, Dropped
+from beam_jobs.corpus.survey import Surveyed, numbers_in
 from beam_jobs.document import Document
 from beam_jobs.hashes import Hashes
 from shard_format.arithmetic import Array
 from shard_format.manifest import HOLDOUT
-from shard_format.reasons import Drop, cause_without_text
+from shard_format.reasons import Drop, cause_without_text, stage_of
 from shard_format.rows.places import Place, packed
 from shard_format.rows.segments import NO_TOKEN, SEGMENT, Chunks
 from shard_format.tables.attachments import Attachment, DroppedRecord, RecordId, valid_text
@@ -90,6 +91,7 @@ class Block:
     drops: list[DroppedRecord] = field(default_factory=list)
     first_pass: tuple[Attachment, ...] | None = None  # its share of its unit's
     moved: set[int] = field(default_factory=set)  # its lots that are on the other side: see `old_versions.py`
+    surveyed: dict[Place, Surveyed] = field(default_factory=dict)  # only in a corpus
     # These are of the documents that reached the tokenizer.
     hashes: Hashes | None = None
     ids: dict[Place, RecordId] = field(default_factory=dict)
@@ -97,7 +99,12 @@ class Block:
 
     def copy(self, **changes: Any) -> Self:
         """Returns a block that a step may count in. Beam requires that the given one is left as it was."""
-        return replace(self, tally=self.tally.copy(), rejects=list(self.rejects), drops=list(self.drops), **changes)
+        own: dict[str, Any] = {
+            "rejects": list(self.rejects),
+            "drops": list(self.drops),
+            "surveyed": dict(self.surveyed),
+        }
+        return replace(self, tally=self.tally.copy(), **own | changes)
 
     def set_aside(self, document: Document, problem: Dropped | BadRecord) -> None:
         """Lists and counts a document that gives no segment."""
@@ -105,11 +112,20 @@ class Block:
         if isinstance(problem, BadRecord):
             self.tally.reject(problem.reason)
             self.rejects.append(Reject(place.piece, place.record, problem.cause, problem.remedy))
+            self._survey_lost(document, Group.REJECTED)
         else:
             detail = valid_text(problem.detail)
-            self._drop(DroppedRecord(*place.packed, str(problem.reason), document.id, detail, hits=problem.hits))
+            dropped = DroppedRecord(*place.packed, str(problem.reason), document.id, detail, hits=problem.hits)
+            self._drop(document, dropped)
 
-    def _drop(self, dropped: DroppedRecord) -> None:
+    def _survey_lost(self, document: Document, stage: str) -> None:
+        if document.text_bytes is not None:
+            self.tally.add(Group.TEXT_LOST, stage, document.text_bytes)
+            numbers = numbers_in(document.columns) | document.measures
+            self.surveyed.setdefault(document.place, Surveyed(False, document.text_bytes, numbers))
+
+    def _drop(self, document: Document, dropped: DroppedRecord) -> None:
+        self._survey_lost(document, stage_of(dropped.reason))
         self.tally.drop(dropped.reason)
         for benchmark in {hit.benchmark for hit in dropped.hits}:
             self.tally.add(Group.HITS, benchmark)
@@ -128,6 +144,7 @@ class DocumentBlock(Block):
     documents: list[Document] = field(default_factory=list)
     is_curated: bool = False  # the stages have run
     is_filtered: bool = False  # and any duplicates have gone
+    counted: Tally = field(default_factory=Tally)  # the stages' own part of its tally
 
     def places(self) -> list[Place]:
         return [document.place for document in self.documents]
@@ -143,13 +160,18 @@ class DocumentBlock(Block):
                 self.set_aside(document, document.problem)
         self.documents = [document for document in self.documents if document.problem is None]
 
+    def survey_kept(self) -> None:
+        for each in self.documents:
+            if each.text_bytes is not None:
+                self.surveyed[each.place] = Surveyed(True, each.text_bytes, each.measures)
+
     def without(self, verdicts: Iterable[DroppedRecord]) -> Self:
         """Returns a copy in which these documents have been dropped."""
         by_place = {verdict.place: verdict for verdict in verdicts}
         block = self.copy(documents=[])
         for document in self.documents:
             if verdict := by_place.get(document.place):
-                block._drop(msgspec.structs.replace(verdict, id=document.id))
+                block._drop(document, msgspec.structs.replace(verdict, id=document.id))
             else:
                 block.documents.append(document)
         return block

@@ -1,6 +1,7 @@
 """Finds a column in a record, and checks what it holds."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -12,7 +13,10 @@ from shard_format.reasons import Rejection
 from shard_format.tables.attachments import RecordId, valid_text
 
 Record = dict[str, Any]
+ADDRESS_COLUMNS = ("url", "meta.url", "metadata.url")
 
+_WHOLE_NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]{0,17})")
+_NUMBER = re.compile(r"[+-]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?")
 _TYPE_NAMES = {
     dict: "an object",
     list: "a list",
@@ -47,6 +51,19 @@ def put(record: dict[str, Any], name: str, value: Any) -> None:
         put(holder, inner, value)
     else:
         record[next(iter(spellings), name)] = value
+
+
+def without(record: Record, names: Iterable[str]) -> Record:
+    """Returns a copy that lacks the columns that `find` would take."""
+    record = dict(record)
+    for name in names:
+        outer, dot, inner = name.partition(".")
+        spellings = [name] if name in record else _spellings(tuple(record), name)
+        if spellings:
+            del record[spellings[0]]
+        elif dot and isinstance(holder := find(record, outer), dict):
+            put(record, outer, without(holder, [inner]))
+    return record
 
 
 @lru_cache(maxsize=4096)
@@ -116,6 +133,14 @@ def as_text(value: Any, name: str) -> str:
     return value
 
 
+def spelled_number(value: Any) -> int | float | None:
+    """Returns the number that a text spells. `007` is a code."""
+    text = value.strip().lower() if isinstance(value, str) else ""
+    if _WHOLE_NUMBER.fullmatch(text):
+        return int(text)
+    return float(text) if _NUMBER.fullmatch(text) else None
+
+
 def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
@@ -131,6 +156,19 @@ def spelled(value: Any) -> bytes:
         return orjson.dumps(value, default=str, option=orjson.OPT_SORT_KEYS | orjson.OPT_SERIALIZE_NUMPY)
     except TypeError:  # a lone surrogate, or a number past 64 bits
         return ascii(value).encode()
+
+
+def address_of(record: Record) -> str | None:
+    """Returns a record's web address."""
+    for name in _possible_addresses(tuple(record)):
+        if has_plainly(record, name) and isinstance(value := unwrapped(find(record, name)), str):
+            return value
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _possible_addresses(keys: tuple[Any, ...]) -> list[str]:
+    return [name for name in ADDRESS_COLUMNS if _spellings(keys, name) or _spellings(keys, name.partition(".")[0])]
 
 
 def record_id(record: Any, name: str) -> RecordId | None:

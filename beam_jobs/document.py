@@ -13,6 +13,7 @@ from shard_format.rows.places import Place
 from shard_format.tables.attachments import RecordId
 
 Turn = dict[str, Any]
+LANGUAGE, LANGUAGE_SCORE = "language", "language_score"  # the measures that a corpus passes on to later jobs
 
 
 class Wording(NamedTuple):
@@ -55,6 +56,10 @@ class Example:
 
     def with_turns(self, turns: Sequence[Turn]) -> "Example":
         raise TypeError("only a chat's turns can be replaced. Edit `document.text`, or a pair's turns in place")
+
+    def with_each_part(self, change: Callable[[Any], Any]) -> "Example":
+        """Returns a chat or a pair with its turns, tools and variables changed, or itself if they are the same."""
+        return self
 
     def editable(self) -> "Example":
         """Returns a copy whose turns a stage may edit."""
@@ -119,6 +124,9 @@ class Document(msgspec.Struct, eq=False, gc=False):
     other_hashes: tuple[int, ...] = ()  # by which a removal can find it too, as from before the formatter
     as_read_by_0_2: Example | None = None  # if that was another example
     payloads: tuple[tuple[str, bytes], ...] = ()  # each one's name, and the document's part of it
+    measures: dict[str, Any] = {}  # what the stages have found out about it. Copies share it: see `measure`.
+    address: str | None = None  # its web address, only for --block-urls, which may see no columns
+    text_bytes: int | None = None  # only for a corpus's report: as it was read, until the last stage has kept it
 
     @property
     def text(self) -> str:
@@ -152,6 +160,9 @@ class Document(msgspec.Struct, eq=False, gc=False):
             reason: What the summary and `tokenmill dropped` show. It is stored, so put none of the text in it.
         """
         self.problem = Dropped(reason)
+
+    def measure(self, found: dict[str, Any]) -> None:
+        self.measures = self.measures | found
 
     def essence(self) -> int:
         """Returns the hash of what a model would be tested on: see `hashes.py`."""

@@ -57,6 +57,7 @@ class Job:
     has_moved_lots: bool = False  # whether they must load those: see `snapshots/corrections/old_versions.py`
     # Those of --dedup-against by their folders, each with its id and its snapshot at launch.
     other_datasets: dict[str, tuple[str, int]] = field(default_factory=dict)
+    may_read_pages: bool = False  # whether any of its files is of web pages, or is an archive
     began_with_0_2: bool = False  # whether the dataset's first rows are from 0.2 or before
     rows_version: int = ROWS_VERSION  # an earlier one, to make a stored shard again
 
@@ -112,6 +113,8 @@ class Job:
     @property
     def packing(self) -> Packing:
         """`concat` cuts anywhere, and would part the markers of infilling."""
+        if self.layout.is_a_corpus:
+            return Packing.NONE
         is_unfit = self.recipe.packing is Packing.CONCAT and self.recipe.fim_rate and not self.remakes_0_2
         return Packing.BEST_FIT if is_unfit else self.recipe.packing
 

@@ -41,9 +41,10 @@ class Recipe(_WithStages):
     def _conflicts(self) -> Iterator[str]:
         yield from super()._conflicts()
         given = self.model_dump(exclude_defaults=True)
-        for switch, *others in (kind.model_fields for kind in STAGES):
-            if switch not in given:
-                yield from (f"{flag(name)} needs {flag(switch)}." for name in others if name in given)
+        for kind in STAGES:
+            names = list(kind.model_fields)
+            if given.keys().isdisjoint(names[: kind.switches]):
+                yield from (f"{flag(name)} needs {flag(names[0])}." for name in names if name in given)
         if not self.formatter and not self.stage:
             tracking = ("formatter_files", "accept_formatter")
             yield from (f"{flag(name)} needs --formatter or --stage." for name in tracking if name in given)

@@ -1,23 +1,29 @@
 """What a stage of curation declares. Each is one file in `curation/`, and one line in its `STAGES`."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PrivateAttr
 
 from beam_jobs.document import Document
 from beam_jobs.settings.base_recipe import BaseRecipe
 from shard_format.rules import Rules
 from shard_format.tally import Tally
 
-Curate = Callable[[list[Document]], None]  # changes a block's documents in place
+# Changes a block's documents in place. It may return counts. They join the block's once, also with deduplication.
+Curate = Callable[[list[Document]], Tally | None]
 
 
 class Assets(NamedTuple):
     """What the launch has read for a stage."""
 
-    content: bytes = b""  # for the workers, which may not reach the user's files
+    content: bytes = b""  # for the workers, which may not reach the user's files. Each reads it in: see `LargeFile`.
     identity: dict[str, Any] = {}  # what decides the rows beside the settings, such as a hash of that content
+
+
+class Limits(NamedTuple):
+    lowest: float | None = None
+    highest: float | None = None
 
 
 class Stage(BaseModel):
@@ -27,14 +33,33 @@ class Stage(BaseModel):
 
     # False for a filter that only reads the text and drops. Its list of drops then stands for it in a repair, and in
     # the second pass of deduplication.
-    edits: ClassVar[bool] = True
+    changes_documents: ClassVar[bool] = True
+    # False if it only ever gives a document another text, example or dict of columns. It then needs no copies of them.
+    edits_in_place: ClassVar[bool] = True
+    # What it can find out about a document, each with its type. It tells `Document.measure` at least the wanted ones.
+    measures: ClassVar[Mapping[str, type]] = {}
+    switches: ClassVar[int] = 1  # how many of its first settings each turn it on
+    _wanted: tuple[str, ...] = PrivateAttr(())
 
     @classmethod
-    def of(cls, recipe: BaseRecipe) -> list["Stage"]:
-        """Returns it with the recipe's settings, if that turns it on."""
-        values = {name: getattr(recipe, name) for name in cls.model_fields}
-        switch, field = next(iter(cls.model_fields.items()))
-        return [] if values[switch] == field.default else [cls.model_construct(**values)]
+    def of(cls, recipe: BaseRecipe, wanted: Collection[str] = ()) -> list["Stage"]:
+        """Returns it with the recipe's settings, if any is given or if one of its measures is wanted."""
+        stage = cls.model_construct(**{name: getattr(recipe, name) for name in cls.model_fields})
+        stage._wanted = tuple(name for name in cls.measures if name in wanted)
+        return [stage] if stage.wanted or stage.model_dump(exclude_defaults=True) else []
+
+    @property
+    def wanted(self) -> tuple[str, ...]:
+        """Its measures that become columns, for a corpus or for a setting that names them."""
+        return self._wanted
+
+    @property
+    def edits(self) -> bool:
+        return self.changes_documents or bool(self.wanted)
+
+    def limits(self, language: str) -> Mapping[str, Limits]:
+        """Returns the values of each measure that it keeps in a language, for the report."""
+        return {}
 
     @property
     def name(self) -> str:
@@ -48,7 +73,7 @@ class Stage(BaseModel):
 
     def sets(self) -> Collection[str]:
         """Returns any columns that it may write over, though the first records may not show it."""
-        return ()
+        return self.wanted
 
     def assets(self, recipe: BaseRecipe, remarks: Tally) -> Assets:
         """At launch, reads what it needs. Raises `UsageError` for settings that cannot work."""

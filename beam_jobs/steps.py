@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from beam_jobs.block import ChunkBlock, DocumentBlock, Origin, RowBlock, Unit
+from beam_jobs.corpus import survey
 from beam_jobs.curation.curator import Curator
 from beam_jobs.curation.dedup.signatures import DuplicateRule
 from beam_jobs.curation.where.stage import columns_of, screens_of
@@ -30,7 +31,9 @@ from beam_jobs.snapshots.corrections.old_versions import load_moved_lots
 from beam_jobs.snapshots.removal.keeping_out import Past
 from beam_jobs.snapshots.removal.removals import JobRemovals, Removals
 from beam_jobs.sources.discovery.file_names import split_of
+from beam_jobs.sources.formats.table import is_costly_to_read
 from beam_jobs.sources.marked_records import is_for_training
+from beam_jobs.sources.reading import DEFAULT_TEXT_COLUMN
 from beam_jobs.tasks import Tasks, side_columns
 from beam_jobs.tasks.definition import BlockTokenizer
 from beam_jobs.tasks.pretraining.chunking import without_masked_next_tokens
@@ -160,6 +163,7 @@ class Steps:
         if block.is_curated or not self.job.stages:
             return block
         block = self.curator.curated(block, only_edits=only_edits)
+        block.survey_kept()
         self.budget.enforce(block)
         return block
 
@@ -176,13 +180,16 @@ class Steps:
         passed, removed = self._kept_by_tokenizing(curated)
         found: dict[Kind, Any] = {
             Kind.VERDICTS: [drop.without_text() for drop in curated.drops[len(block.drops) :]],
+            Kind.COUNTS: sorted(curated.counted.stored().items()),
             Kind.SIGNATURES: self._signatures(passed) if passed.documents else (),
+            Kind.SURVEY: survey.as_table(curated.surveyed, self.job.rules),
         }
-        if self.job.edits_records and block.origin.plan:  # a user's own records are not read again
+        is_costly = self.job.edits_records or any(map(is_costly_to_read, block.pieces))
+        if is_costly and block.origin.plan:  # a user's own records are not read again
             curated = curated.without(removed)
             found[Kind.DOCUMENTS] = as_saved(curated)
         for saved in attachments_of_kind(write_scan(block, self.job.root, found), Kind.DOCUMENTS):
-            self._past.watch.check(f"{self.job.root}/{saved.path}", lambda: self._hashes(curated))
+            self._past.watch.check([f"{self.job.root}/{saved.path}"], lambda: self._hashes(curated))
 
     def split(self, block: DocumentBlock) -> Sequence[DocumentBlock]:
         """Returns a block for each of the job's splits."""
@@ -224,9 +231,9 @@ class Steps:
     def write(self, block: RowBlock) -> NewReceipt:
         """Writes a block's shard, and then its receipt."""
         job, folder = self.job, self.job.folder(block.split)
-        receipt = write_block(block, self.encode(block), folder, job.layout, job.tokenizer)
-        if receipt.shard:
-            self._past.watch.check(f"{folder}/{receipt.shard.path}", lambda: block.hashes, block.chunks)
+        receipt = write_block(block, self.encode(block), job)
+        if paths := [f"{folder}/{shard.path}" for shard in receipt.shards]:
+            self._past.watch.check(paths, lambda: block.hashes, block.chunks)
         return receipt
 
     def load(self) -> None:
@@ -250,7 +257,7 @@ class Steps:
             Extraction,
             extractor=task.extractor(job, usage, self._decode),
             holdout=recipe.select(Holdout, rule=job.rules.holdout_rule, extractor=unnoted),
-            encoders=encoders | ({KEPT: kept.line} if job.layout.has_kept_values else {}),
+            encoders={**encoders, **task.encoders(job)} | ({KEPT: kept.line} if job.layout.has_kept_values else {}),
             text_column=None if job.rules.reads_ids else task.text_column,
             wants_only_training=is_for_training(recipe.for_input(settings).split),
             side_columns=side_columns(recipe),
@@ -258,6 +265,8 @@ class Steps:
             raw_hasher=self.raw_hasher(settings) if job.edits_records else None,
             extractor_of_0_2=of_0_2,
             waits_for_stages=job.has_editing_stages,
+            surveyed_columns=(task.recipe.columns or [DEFAULT_TEXT_COLUMN]) if job.layout.is_a_corpus else (),
+            keeps_language=not recipe.formatter,
         )
 
     def _hashes(self, block: DocumentBlock) -> Hashes:
@@ -274,7 +283,7 @@ class Steps:
     def _signatures(self, block: DocumentBlock) -> Array:
         rule, layout = DuplicateRule.of(self.job), self.job.layout
         signatures = rule.sign(block.documents)
-        if layout.kept_columns or layout.payloads:
+        if layout.kept_columns or (layout.payloads and not layout.is_a_corpus):
             ignored = [column.name for column in self.task.own_columns if column.name == QUESTION]
             signatures["values"] = [values_hash(layout, each, ignored) for each in block.documents]
         return signatures

@@ -129,8 +129,14 @@ class FormatAndTokenize(_Tokenize):
     """Each chat, preference pair or prompt becomes tokens and a loss mask."""
 
 
+class EncodeText(_Tokenize):
+    """For a corpus, in the place of tokenizing: each document stays whole, as UTF-8."""
+
+
 def tokenizer_for(job: Job) -> type[_Tokenize]:
     """Returns the tokenizing transform that fits a job."""
+    if job.layout.is_a_corpus:
+        return EncodeText
     if not job.layout.row_kind.holds_documents:
         return FormatAndTokenize
     return TokenizeAndTrim if job.recipe.use_truncation else TokenizeAndChunk

@@ -49,17 +49,18 @@ def commands_page() -> Iterator[str]:
             yield _flag_table(actions)
         if parsers[name].epilog:
             yield " ".join(parsers[name].epilog.split())
-    yield from _settings(parsers["prepare"])
+    yield from _settings(parsers["prepare"], parsers["curate"])
 
 
-def _settings(prepare: argparse.ArgumentParser) -> Iterator[str]:
+def _settings(*parsers: argparse.ArgumentParser) -> Iterator[str]:
     yield "## Settings"
     yield (
-        "Each is a flag of `prepare` and `preview`, and with underscores a key of a [recipe](../recipes.md) and an "
-        "argument of `Recipe`. A switch is turned off as in `--no-add-eos`."
+        "Each is a flag of `prepare`, `preview` and `curate`, and with underscores a key of a [recipe](../recipes.md) "
+        "and an argument of `Recipe`. A switch is turned off as in `--no-add-eos`. `curate` has the task `corpus`."
     )
     sections: dict[str, list[argparse.Action]] = {}
-    for action in prepare._actions:
+    shown = {action.dest: action for each in parsers for action in each._actions if action.help != argparse.SUPPRESS}
+    for action in shown.values():
         if action.dest in Recipe.model_fields:
             sections.setdefault(Recipe.field_info(action.dest)["section"], []).append(action)
     for title, actions in sections.items():
@@ -77,6 +78,8 @@ def _help_with_tasks(action: argparse.Action) -> str:
     tasks = Recipe.field_info(action.dest)["tasks"]
     if tasks == list(Task):
         return _help(action)
+    if set(Task) - set(tasks) == {Task.CORPUS}:
+        return f"{_help(action)} Not for a corpus."
     return f"{_help(action)} Only for {', '.join(tasks)}."
 
 

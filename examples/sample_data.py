@@ -5,6 +5,10 @@ import json
 import random
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
+
+import sample_pages
+from sample_crawl import write_warc
 
 Record = dict[str, object]
 
@@ -88,15 +92,19 @@ def forum() -> list[Record]:
     return posts
 
 
-def write(name: str, records: Iterable[Record]) -> None:
-    lines = [json.dumps(record, ensure_ascii=False) + "\n" for record in records]
+def write(name: str, records: Iterable[Any]) -> None:
+    """Takes JSON objects, or for a WARC file, pairs of an address and a page."""
+    records = list(records)
     path = Path("data", name)
     if path.exists():
         print(f"{path} is there already, and was left as it is.")
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(lines), encoding="utf-8")
-    print(f"{path}: {len(lines):,} records")
+    if ".warc" in name:
+        write_warc(path, records)
+    else:
+        path.write_text("".join(json.dumps(each, ensure_ascii=False) + "\n" for each in records), encoding="utf-8")
+    print(f"{path}: {len(records):,} records")
 
 
 def main() -> None:
@@ -105,6 +113,7 @@ def main() -> None:
     write("web/a.jsonl", pages("web.example", 2000, 2, 60))
     write("code/a.jsonl", programs(1000))
     write("crawl/a.jsonl", crawl(quiz[0][0]))
+    write("pages.warc.gz", sample_pages.pages(quiz[0][0]))
     write("forum.jsonl", forum())
     write("chats.jsonl", chats(200))
     write("pairs.jsonl", pairs(50))

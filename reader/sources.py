@@ -42,6 +42,7 @@ class Source:
         stored = Snapshot.open(path, snapshot)
         manifest = stored.manifest
         payloads_of(manifest.layout)  # refuses a task or a payload that this release does not know
+        stored.refuse_if_a_corpus()
         if not manifest.rows:
             raise DatasetError(f"{stored.root} has no rows.")
         return cls(

@@ -215,6 +215,6 @@ def _why_absent(root: str, snapshot: int | None) -> str:
     if storage.exists(root):
         return (
             f"{root} has no {MANIFEST}: it is unfinished, or is not a tokenmill dataset. "
-            "To finish it, run the same `tokenmill prepare` command again."
+            "To finish it, run the same `tokenmill prepare` or `curate` command again."
         )
     return f"There is no dataset at {root}: the path does not exist."

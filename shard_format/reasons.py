@@ -15,6 +15,15 @@ class Drop(StrEnum):
     BY_FORMATTER = "the formatter returned None"
     EMPTY_DOCUMENT = "the document is empty"
 
+    PAGE_NOT_HTML = "page: it is not HTML"
+    PAGE_IS_AN_ERROR = "page: the server gave an error, a redirect or no content"
+    PAGE_CUT_SHORT = "page: the crawler stored only a part of it"
+    PAGE_DAMAGED = "page: the response cannot be decoded"
+    PAGE_TOO_LARGE = "page: it is too large"
+    PAGE_TOO_DEEP = "page: it is nested too deeply"
+    PAGE_TOO_COMPLEX = "page: it has too many elements, attributes or table cells"
+    PAGE_WITHOUT_TEXT = "page: it has no main text"
+
     OTHER_SPLIT = "split: it is marked as test or validation data, which a new dataset with --split all would train"
     CONDITION = "where: the condition is not true"
     TOO_FEW_TOKENS = "short: under --min-tokens"
@@ -52,6 +61,7 @@ class Drop(StrEnum):
 class StageName(StrEnum):
     """The stages that other code knows by name. A drop's reason starts with its stage's name, whichever that is."""
 
+    PAGE = "page"
     WHERE = "where"
     SPLIT = "split"
     FORMATTER = "formatter"
@@ -85,7 +95,7 @@ def funnel_with(stages: Sequence[str]) -> tuple[str, ...]:
     """Returns all that can drop a record, in order, round these stages. A --where that is among them counts there."""
     before = [each for each in (StageName.WHERE, StageName.SPLIT, StageName.FORMATTER) if each not in stages]
     after = (StageName.SHORT, StageName.TASK, StageName.DUPLICATE, StageName.REMOVED)
-    return tuple(map(str, dict.fromkeys([*before, *stages, *after])))
+    return tuple(map(str, dict.fromkeys([StageName.PAGE, *before, *stages, *after])))
 
 
 def from_stage_on(stage: str, funnel: Sequence[str]) -> Sequence[str]:
@@ -212,6 +222,8 @@ class Note(StrEnum):
     RESULT_TRAINED = "a tool's result in an answer is trained"
     LABELS_IGNORED = "tokens whose label is -100 are trained, for lack of a loss mask; prepare anew with --loss-mask"
     NULLS_LEFT_OUT = "null keys, as Arrow adds, were left out of a tool's schema or arguments"
+    EMAIL_MASKED = "an e-mail address was masked"
+    IP_MASKED = "an IP address was masked"
     BLOCK_REDONE = "blocks that the reference redid, as the fast engine disagreed"
 
 

@@ -15,8 +15,9 @@ NEWEST_RULE = 3  # the example's essence; a formatter's edit of a --holdout-key 
 
 WHOLE_PAIRS = 2  # before, a prompt had half the row by default, and strings got the chat template only on request
 SAMPLE_BY_ESSENCE = 2  # before, a document's bytes or tokens decided
+QUALITY_BY_LANGUAGE = 2  # before, every document was judged as English
 
-KEPT_RULES = ("holdout_rule", "loss_mask", "pair_rule", "keeps_messages", "hashes")
+KEPT_RULES = ("holdout_rule", "loss_mask", "pair_rule", "keeps_messages", "hashes", "quality_rule", "corpus_columns")
 
 
 class Rules(msgspec.Struct, frozen=True):
@@ -28,6 +29,9 @@ class Rules(msgspec.Struct, frozen=True):
     pair_rule: int = 1
     hashes: int = 1  # the version of those that sample, deduplicate and cut for infilling
     where_after: dict[str, str] = {}  # the columns that --where waits for, each with the stage that sets it
+    measured: tuple[str, ...] = ()  # the stages' measures that become columns
+    quality_rule: int = 1
+    corpus_columns: tuple[tuple[str, Any], ...] = ()  # each one's name and type: see `beam_jobs/corpus/columns.py`
 
     @classmethod
     def of(cls, identity: dict[str, Any]) -> "Rules":

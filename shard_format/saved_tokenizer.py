@@ -126,5 +126,21 @@ class TiktokenModel:
         return ordinary | {token_id: text.encode() for text, token_id in self.specials.items()}
 
 
-_KINDS: list[type[TokenizerModel]] = [HuggingFaceModel, SentencePieceModel, TiktokenModel]
+class Utf8Model:
+    """That of a corpus, which has no file."""
+
+    KIND: ClassVar[str] = "utf-8"
+    FILE: ClassVar[str] = ""
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        pass
+
+    def decode(self, ids: list[int]) -> str:
+        return bytes(ids).decode(errors="replace")
+
+    def markers(self) -> dict[int, str]:
+        return {}
+
+
+_KINDS: list[type[TokenizerModel]] = [HuggingFaceModel, SentencePieceModel, TiktokenModel, Utf8Model]
 MODELS = {model.KIND: model for model in _KINDS}

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from shard_format.arithmetic import Array, from_npy
-from shard_format.errors import DatasetError
+from shard_format.errors import DatasetError, UsageError
 from shard_format.io import storage
 from shard_format.io.shard_readers import LocalShard, RemoteShard, RowReader, whole_shard
 from shard_format.manifest import HOLDOUT, Manifest, Table, check_paths, load_manifest, newest_number
@@ -47,6 +47,13 @@ class Snapshot:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles no table and no tokenizer: they are read again on first use."""
         return Snapshot, (self.root, self.manifest)
+
+    def refuse_if_a_corpus(self) -> None:
+        if self.manifest.layout.is_a_corpus:
+            raise UsageError(
+                f"{self.root} is a corpus, which has text and no tokens. Its files are in {self.root}/data. For rows "
+                f"to train on, run `tokenmill prepare --input {self.root}`."
+            )
 
     @property
     def main_root(self) -> str:

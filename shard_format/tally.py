@@ -32,6 +32,8 @@ class Count(StrEnum):
     EXAMPLES_OVER_LENGTH = "examples_over_length"
     EXAMPLES_WITHOUT_EOS = "examples_without_eos"
     EXAMPLES_WITH_TWO_BOS = "examples_with_two_bos"
+    TEXT_EDITED_OUT = "text_edited_out"  # in a corpus, the bytes that the stages took from documents that they kept
+    TEXT_EDITED_IN = "text_edited_in"
     FILES_REPEATED = "files_repeated"  # those with the bytes of another file of the same run
     DOCUMENTS_WITH_FIM = "documents_with_fim"
     DOCUMENTS_TO_REFERENCE = "documents_to_reference"  # those that a fast engine was not trusted with
@@ -46,6 +48,9 @@ class Group(StrEnum):
     HITS = "hits"  # contaminated records, by the benchmark
     ENGINE = "engine"  # blocks, by the tokenizer library and its version
     LENGTHS = "lengths"  # examples, by the smallest power of two that holds their tokens
+    TEXT_LOST = "text_lost"  # in a corpus, the bytes of the records that were dropped or rejected, by the stage
+    PARTITION = "partition"  # a corpus's documents, by their folder
+    PARTITION_FILES = "partition_files"  # likewise. No removal lowers these, so every folder stays named.
 
     # The rest say what was offered and what was used. Their names come from the data, so `bounded` limits them.
     SHAPE = "shape"  # records, by their layout and the columns that were read
@@ -55,6 +60,8 @@ class Group(StrEnum):
     UNFILLED_FIELD = "unfilled_field"  # records, by the words in a prompt's template that name no column
     UNUSED_VARIABLE = "unused_variable"  # records, by what they gave that the chat template never reads
     AS_TEXT = "as_text"  # the times that a special token was spelled and stayed text
+    RENAMED_COLUMN = "renamed_column"  # records, by a column of their own whose name a corpus has another use for
+    OTHER_COLUMN = "other_column"  # records, by a column that did not fit the corpus's own
     NO_RECORD = "no_record"  # files
     OTHER_SPLIT = "other_split"  # files that were passed over
     SIDE_FILE = "side_file"  # files that were passed over
@@ -71,6 +78,7 @@ class Group(StrEnum):
     SHORT_ITEM = "short_item"  # items that are too short to look for, by the benchmark
     OTHER_DATASET = "other_dataset"  # records, by the dataset of --dedup-against
     MOSTLY_LOW_QUALITY = "mostly_low_quality"  # files
+    RULES_LEFT_OUT = "rules_left_out"  # records, by their language and the quality rules that are off in it
 
     def key(self, name: object) -> str:
         return f"{self}/{name}"

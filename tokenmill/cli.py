@@ -18,7 +18,7 @@ from tokenmill.terminal import printable_lines, set_up_logging
 
 _WIDTH = 80
 # Each module declares its flags and an example, and imports nothing heavy until it runs.
-_NAMES = "prepare preview inspect dropped trace find remove plan verify report export undo clean"
+_NAMES = "curate prepare preview inspect dropped trace find remove plan verify report export undo clean"
 COMMANDS = {name: import_module(f"tokenmill.commands.{name}") for name in _NAMES.split()}
 
 

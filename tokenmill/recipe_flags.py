@@ -9,18 +9,23 @@ from typing import Any
 
 from beam_jobs.recipe import Recipe
 from beam_jobs.settings.fields import flag
+from shard_format.rows.kinds import Task
 
 
-def declare_recipe(parser: argparse.ArgumentParser) -> None:
-    """Adds the recipe's flags to a command, in their sections."""
-    parser.usage = "%(prog)s [RECIPE.yaml] --input PATTERN --output DIR --tokenizer NAME --max-target-length N [...]"
+def declare_recipe(parser: argparse.ArgumentParser, *, for_a_corpus: bool = False) -> None:
+    """Adds the recipe's flags to a command, in their sections. Those of the other command are refused by the recipe."""
+    for_rows = "" if for_a_corpus else " --tokenizer NAME --max-target-length N"
+    parser.usage = f"%(prog)s [RECIPE.yaml] --input PATTERN --output DIR{for_rows} [...]"
     parser.epilog = "Flags override the recipe file. Beam's own options, such as --runner, are passed on."
     parser.set_defaults(rest=[])
     parser.add_argument("--hf-token", metavar="TOKEN", help="For gated models and datasets. Default: HF_TOKEN.")
     section = cache(parser.add_argument_group)
     for name in Recipe.model_fields:
-        title = Recipe.field_info(name)["section"]
-        section(title).add_argument(flag(name), dest=name, default=argparse.SUPPRESS, **_flag_settings(name))
+        info, settings = Recipe.field_info(name), _flag_settings(name)
+        is_own = Task.CORPUS in info["tasks"] and name != "task" if for_a_corpus else info["tasks"] != [Task.CORPUS]
+        group = section(info["section"]) if is_own else parser
+        settings["help"] = settings["help"] if is_own else argparse.SUPPRESS
+        group.add_argument(flag(name), dest=name, default=argparse.SUPPRESS, **settings)
 
 
 def _flag_settings(name: str) -> dict[str, Any]:

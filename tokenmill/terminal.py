@@ -21,6 +21,12 @@ def printable_lines(lines: Iterable[str]) -> str:
     return "\n".join(map(printable, lines))
 
 
+def in_bytes(size: float) -> str:
+    """Gives `950 B`, `1.2 MB` or `31.0 TB`."""
+    power = min(4, (len(str(int(abs(size)))) - 1) // 3)
+    return f"{size / 1000**power:,.1f} {' kMGT'[power]}B" if power else f"{size:.0f} B"
+
+
 def counted(number: int, thing: str) -> str:
     return f"{number:,} {thing}" + ("" if number == 1 else "s")
 

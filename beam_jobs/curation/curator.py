@@ -8,7 +8,8 @@ import msgspec
 
 from beam_jobs.bad_records import BadRecord, Dropped
 from beam_jobs.block import DocumentBlock
-from beam_jobs.curation.edits import lend, take_columns, take_example
+from beam_jobs.curation.edits import columns_set, lend, show_measures, take_columns, take_example
+from beam_jobs.curation.large_files import LargeFile
 from beam_jobs.curation.where.stage import Where, columns_of
 from beam_jobs.job import Job
 from beam_jobs.records.extraction import Extraction
@@ -16,13 +17,17 @@ from beam_jobs.stage import Curate
 from shard_format import UsageError
 from shard_format.io import storage
 from shard_format.reasons import Rejection
-from shard_format.tables.attachments import excerpt_of
+from shard_format.tables.attachments import Kind, attachments_of_kind, excerpt_of, load_counts
+from shard_format.tally import Tally
 
 
-def save_assets(job: Job, assets: dict[str, bytes]) -> None:
-    """Takes them by their stages' names."""
+def save_assets(job: Job, assets: dict[str, bytes], *, for_other_machines: bool) -> None:
+    """Takes them by their stages' names. They come before any large file, as they keep `clean` away from that."""
     if job.stages:
         storage.write(job.run_file("assets"), bytes(cramjam.zstd.compress(msgspec.msgpack.encode(assets), level=1)))
+    if for_other_machines:
+        for content in filter(LargeFile.is_named_by, assets.values()):
+            LargeFile.decode(content).ship()
 
 
 @dataclass
@@ -50,7 +55,9 @@ class Curator:
     def curated(self, block: DocumentBlock, *, only_edits: bool) -> DocumentBlock:
         """`only_edits` leaves out the filters, whose drops may be known. A condition may also reject, so it stays."""
         job, names = self.job, [stage.name for stage in self.job.stages]
-        block = block.copy(documents=[document.copy() for document in block.documents], is_curated=True)
+        block = block.copy(
+            documents=[document.copy() for document in block.documents], is_curated=True, counted=Tally()
+        )
         for number, stage in enumerate(job.stages):
             if only_edits and not stage.edits and not isinstance(stage, Where):
                 continue
@@ -61,6 +68,9 @@ class Curator:
                         f"did not show that. Give its class the attribute `sets = [{column!r}]`. A dataset that has "
                         "been made without that needs another --output."
                     )
+        if only_edits:
+            block.counted = Tally(load_counts(job.root, attachments_of_kind(block.first_pass or (), Kind.COUNTS)))
+        block.tally.update(block.counted)
         if job.has_editing_stages:
             for document in block.documents:
                 try:
@@ -73,19 +83,28 @@ class Curator:
     def run(self, block: DocumentBlock, number: int) -> set[str]:
         """Takes a block through one stage, in place. Returns the columns of --where that this has set."""
         stage, documents, changed = self.job.stages[number], block.documents, set[str]()
-        originals = list(map(lend, documents)) if stage.edits else []
+        in_place = stage.changes_documents and stage.edits_in_place
+        originals = [lend(document, to_edit_in_place=in_place) for document in documents] if stage.edits else []
         if documents:
-            self._loaded(number)(documents)
+            block.counted.update(self._loaded(number)(documents))
+        wanted = stage.wanted
+        for document in documents if wanted else ():
+            show_measures(document, wanted)
         for document in documents:
             if isinstance(document.problem, Dropped):
                 reason = excerpt_of(str(document.problem.reason)).removeprefix(f"{stage.name}: ")
                 document.problem.reason = f"{stage.name}: {reason}"
+        tested = [name for name in columns_of(self.job.recipe.where) if in_place or name.casefold() in wanted]
         for document, before in zip(documents, originals, strict=False):
+            if not (tested or in_place) and document.example is before.example:
+                continue
             extraction = self.extraction_for(block.pieces[document.place.piece].settings)
             try:
-                changed |= take_columns(document, before, extraction, columns_of(self.job.recipe.where))
-                if document.problem is None:
-                    take_example(document, before, extraction)
+                changed |= columns_set(document, before, tested)
+                if in_place:
+                    take_columns(document, before, extraction)
+                if document.problem is None and (in_place or document.example is not before.example):
+                    take_example(document, before, extraction, was_edited_in_place=in_place)
             except BadRecord as bad:
                 document.problem = BadRecord(Rejection.BAD_EDIT, bad.cause, f"Fix the {stage.name}")
             except Dropped as dropped:

@@ -5,6 +5,7 @@ It may set the text or the turns, or edit the columns that they were read from.
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, Self
 
 from beam_jobs.bad_records import BadRecord, Dropped
@@ -38,17 +39,38 @@ class _Columns(dict[str, Any]):
         return dict, (dict(self),)
 
 
-def lend(document: Document) -> Document:
-    """Gives a document its own copy of all that a stage may edit. Returns it as it was."""
+def lend(document: Document, *, to_edit_in_place: bool) -> Document:
+    """Returns it as it was. To be edited in place, it gets its own copy of all that a stage can reach."""
     before = document.copy()
-    document.example, document.columns = document.example.editable(), _Columns(_copied(document.columns))
-    document.columns.written = set()
+    if to_edit_in_place:
+        document.example, document.columns = document.example.editable(), _Columns(_copied(document.columns))
+        document.columns.written = set()
     return before
 
 
-def take_columns(document: Document, before: Document, extraction: Extraction, tested: Sequence[str]) -> set[str]:
-    """Returns which of the `tested` ones the stage has set. Those that it has deleted are null from here on."""
+def show_measures(document: Document, names: tuple[str, ...]) -> None:
+    """Makes columns of them. A record's own column of that name stands, as a setting that names it means that one."""
+    if type(document.columns) is not _Columns:
+        document.columns = dict(document.columns)
+    lacking = _lacking(tuple(document.columns), names)
+    dict.update(document.columns, zip(lacking, map(document.measures.get, lacking), strict=True))
+
+
+@lru_cache(maxsize=4096)
+def _lacking(keys: tuple[Any, ...], names: tuple[str, ...]) -> list[str]:
+    own = {str(key).strip().casefold() for key in keys}
+    return [name for name in names if name not in own]
+
+
+def columns_set(document: Document, before: Document, tested: Sequence[str]) -> set[str]:
+    """Returns which of the `tested` columns the stage has set."""
     columns, written = document.columns, getattr(document.columns, "written", ())
+    return {name for name in tested if name.casefold() in written or _is_replaced(name, columns, before.columns)}
+
+
+def take_columns(document: Document, before: Document, extraction: Extraction) -> None:
+    """Those that the stage has deleted are null from here on."""
+    columns = document.columns
     if not isinstance(columns, dict) or document.id is not before.id:
         raise UsageError("A stage's `document.columns` must stay a dict, and `document.id` changes only by its column.")
     document.columns = dict(columns)
@@ -57,12 +79,14 @@ def take_columns(document: Document, before: Document, extraction: Extraction, t
             document.columns |= {} if has(columns, name) else {name: None}  # or the raw record's would be taken
             document.id = None if name == extraction.id_column else document.id
     extraction.take_id(document)
-    return {name for name in tested if name.casefold() in written or _is_replaced(name, columns, before.columns)}
 
 
-def take_example(document: Document, before: Document, extraction: Extraction) -> None:
+def take_example(document: Document, before: Document, extraction: Extraction, *, was_edited_in_place: bool) -> None:
+    """Only an edit in place may have changed the example through its columns."""
     example = document.example.edited(before.example, extraction.max_record_bytes)
-    if _has_changed(document.columns, before.columns):
+    if not was_edited_in_place:
+        document.columns = _copied(document.columns)
+    elif _has_changed(document.columns, before.columns):
         new = _read(document.columns, before.columns, extraction)
         old = new if new.content() == example.content() else extraction.extractor(before.columns)[0]
         if new.content() != old.content():

@@ -18,7 +18,7 @@ class Sample(Stage):
         float, Field(gt=0, le=1), setting("curation", "The share of the records to keep, chosen by hash.")
     ] = 1.0
 
-    edits = False
+    changes_documents = False
 
     def assets(self, recipe: BaseRecipe, remarks: Tally) -> Assets:
         return Assets(identity={"hashes": SAMPLE_BY_ESSENCE if recipe.task.row_kind.holds_documents else 1})

@@ -31,7 +31,7 @@ class UsersStage(Stage):
     ] = ()
 
     @classmethod
-    def of(cls, recipe: BaseRecipe) -> list[Stage]:
+    def of(cls, recipe: BaseRecipe, wanted: Collection[str] = ()) -> list[Stage]:
         """Returns one for each entry."""
         stages: list[Stage] = [cls(stage=(path,)) for path in getattr(recipe, "stage", ())]
         for name, count in Counter(stage.name for stage in stages).items():

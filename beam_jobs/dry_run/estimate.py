@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 
 from beam_jobs.block import Unit
 from beam_jobs.job import Job
+from beam_jobs.output.shard_files import write_rows
 from beam_jobs.plan.launch import check
 from beam_jobs.plan.units import Sizing, plan_units, total_data_bytes
 from beam_jobs.recipe import Recipe
@@ -19,7 +19,6 @@ from beam_jobs.sources.discovery.listing import input_files
 from beam_jobs.steps import Steps
 from shard_format.arithmetic import ceil_div
 from shard_format.tables.inputs import Piece
-from shard_format.tables.shards import write_array_record
 from shard_format.tally import Count, Tally
 
 _SAMPLES = 8
@@ -104,16 +103,15 @@ def _measure_first_block(steps: Steps, unit: Unit, usage: Tally) -> tuple[dict[s
     first = steps.pack(steps.tokenize(main))
     usage.update(first.tally)
     with tempfile.TemporaryDirectory() as folder:
-        shard = Path(folder, "sample")
-        rows = write_array_record(shard, steps.encode(first))
+        shard = write_rows(folder, "sample", steps.encode(first), steps.job.rules)
         amounts = {
             "records": first.tally[Count.RECORDS_READ],
             "bad_records": len(first.rejects),
             "dropped": len(first.drops),
             "held_out": first.tally.held_out,
             "tokens": int(first.chunks.segments["length"].sum()),
-            "rows": rows,
-            "storage_bytes": shard.stat().st_size,
+            "rows": shard.rows,
+            "storage_bytes": shard.bytes,
             "cpu_seconds": time.process_time() - started,
         }
     other_bytes = sum(block.tally[Count.CONTENT_BYTES] for block in blocks)  # only reading tells a compressed size

@@ -31,6 +31,7 @@ def export(
     trains_tool_results: bool = False,
 ) -> tuple[Target, Counts]:
     """Writes the export, whole or not at all. Returns its target, and the examples in each of its parts."""
+    snapshot.refuse_if_a_corpus()
     kind = TARGETS[to]
     if not kind.is_a_folder:  # it is the prefix of a pair of files, and a folder gets one inside it
         is_a_folder = output.endswith("/") or storage.is_folder(storage.locate(output))

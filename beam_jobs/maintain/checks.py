@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from beam_jobs.corpus.data_folder import data_files
 from beam_jobs.maintain.findings import CodeNotNamed, Shards
+from beam_jobs.output.shard_files import as_read_back, rows_in
 from beam_jobs.settings.choices import Engine
+from beam_jobs.snapshots.access import changing
 from shard_format import TokenmillError
 from shard_format.errors import StorageError
 from shard_format.io import storage
-from shard_format.io.array_records import open_extents
+from shard_format.manifest import Operation, load_manifest
 from shard_format.rows.codec import decode_rows
 from shard_format.rows.layout import Layout
 from shard_format.rows.payloads.table import as_columns, decoded_payloads
@@ -44,11 +47,13 @@ class ShardChecker:
             if problem and self.repair:
                 self._rebuilder.repair(shard)
                 counts[Shards.REPAIRED] += 1
+                self._show(shard)
                 content, problem = self._read(shard)
+            problem = problem or self._copy_problem(shard, content, counts)
             problem = problem or self._content_problem(shard, content, counts)
         except (StorageError, CodeNotNamed):  # these say nothing about the shard
             raise
-        except (TokenmillError, RuntimeError) as error:
+        except (TokenmillError, RuntimeError, ValueError) as error:
             problem = f"cannot be checked or rebuilt: {str(error).rstrip('.')}"
         counts[Shards.CHECKED] += 1
         if not problem:
@@ -75,10 +80,33 @@ class ShardChecker:
             return content, "has the wrong checksum"
         return content, None
 
+    def _copy_problem(self, shard: int, content: bytes, counts: Tally) -> str | None:
+        """Compares a corpus's shard with its file in `data/`."""
+        path = self._data_files[shard] if self._data_files else None
+        if path is None or (storage.exists(path) and storage.read(path) == content):
+            return None
+        counts[Shards.DAMAGED] += 1
+        if not self.repair:
+            return f"should also be at {path}, which is missing or differs"
+        self._show(shard)
+        counts[Shards.REPAIRED] += 1
+        return None
+
+    def _show(self, shard: int) -> None:
+        if self._data_files:
+            with changing(self.snapshot.root, Operation.REPAIR):
+                if load_manifest(self.snapshot.root) == self.snapshot.manifest:
+                    storage.copy(self.snapshot.shard_path(shard), self._data_files[shard])
+
+    @cached_property
+    def _data_files(self) -> list[str]:
+        manifest = self.snapshot.manifest
+        is_shown = manifest.layout.is_a_corpus and load_manifest(self.snapshot.root) == manifest
+        return list(data_files(self.snapshot)) if is_shown else []
+
     def _content_problem(self, shard: int, content: bytes, counts: Tally) -> str | None:
         expected_rows = self.snapshot.shard(shard).rows
-        with open_extents(len(content), [(0, content)]) as reader:
-            records = reader.read_all()
+        records = rows_in(content, self.snapshot.manifest.layout)
         if len(records) != expected_rows:
             return f"has {len(records):,} rows, not {expected_rows:,}"
         problem = self._row_problem(records, counts)
@@ -89,7 +117,7 @@ class ShardChecker:
     def _row_problem(self, records: list[bytes], counts: Tally) -> str | None:
         """Decodes and counts the rows, a few at a time, and names the first that breaks a rule."""
         manifest = self.snapshot.manifest
-        rows_at_once = max(1, _TOKENS_AT_ONCE // manifest.layout.capacity)
+        rows_at_once = max(1, _TOKENS_AT_ONCE // (manifest.layout.capacity or max(map(len, records))))
         segments = []
         for start in range(0, len(records), rows_at_once):
             try:
@@ -110,7 +138,8 @@ class ShardChecker:
         return None
 
     def _difference_from_sources(self, shard: int, records: list[bytes], counts: Tally) -> str | None:
-        rebuilt = self._rebuilder.records(shard)
+        manifest = self.snapshot.manifest
+        rebuilt = as_read_back(self._rebuilder.records(shard), manifest.layout, manifest.rules)
         if rebuilt != records and self._rebuilder.other_version(shard):
             counts[Shards.OF_ANOTHER_VERSION] += 1
             return None

@@ -13,6 +13,7 @@ from shard_format.snapshot import Snapshot
 from shard_format.tables.drop_lists import DropLists
 
 _RUN = 6  # tokens
+_RUN_OF_BYTES = 24  # in a corpus
 _FEWEST_RUNS = 4
 _FEWEST_TO_SHARE = 5
 _LEAST_SHARE = 0.6
@@ -80,9 +81,10 @@ def _found_runs(chunks: Chunks, runs: Array, may_be_there: Array) -> tuple[list[
 
 def _runs(tokens: Array) -> Array:
     """Returns a hash of each run of tokens."""
-    count = max(0, len(tokens) - _RUN + 1)
+    length = _RUN_OF_BYTES if tokens.itemsize == 1 else _RUN
+    count = max(0, len(tokens) - length + 1)
     hashes = np.zeros(count, np.uint64)
-    for start in range(_RUN):
+    for start in range(length):
         hashes += tokens[start : start + count]
         hashes *= _MULTIPLIER
     return hashes

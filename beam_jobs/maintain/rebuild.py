@@ -10,8 +10,9 @@ from itertools import islice, takewhile
 import numpy as np
 
 from beam_jobs.block import DocumentBlock, Unit
-from beam_jobs.job import ROWS_VERSION
+from beam_jobs.job import ROWS_VERSION, Job
 from beam_jobs.maintain.findings import CodeNotNamed
+from beam_jobs.output.shard_files import divided, write_rows
 from beam_jobs.plan.append.stored_sources import StoredSources, job_of
 from beam_jobs.settings.choices import Engine
 from beam_jobs.snapshots.access import changing
@@ -21,18 +22,19 @@ from beam_jobs.snapshots.removal.removals import Removals
 from beam_jobs.snapshots.search.lookup import StoredBlock
 from beam_jobs.sources.discovery.file_choice import ALL_SPLITS
 from beam_jobs.sources.discovery.file_names import TRAIN
+from beam_jobs.stage import Assets
 from beam_jobs.steps import Steps
-from shard_format import DataError, DatasetError
+from shard_format import DataError, DatasetError, UsageError
 from shard_format.arithmetic import Array
 from shard_format.io import stored_json
 from shard_format.manifest import Operation
 from shard_format.reasons import Drop, StageName, stage_of
 from shard_format.rows.codec import EMPTY_ROW, without_segments
 from shard_format.rows.places import places_in
+from shard_format.rules import KEPT_RULES
 from shard_format.snapshot import Snapshot
 from shard_format.tables.attachments import Kind, load_array, load_places
 from shard_format.tables.inputs import BlockLimits
-from shard_format.tables.shards import write_shard
 from shard_format.tally import Tally
 
 _MADE_AGAIN = (StageName.SHORT, StageName.TASK)  # for any other stage, its stored drops are used
@@ -51,7 +53,7 @@ class Rebuilder:
                 f"{arguments}. If you trust it, name it with --{what}."
             )
         self._snapshot = snapshot
-        assets = {stage.name: stage.assets(job.recipe, Tally()).content for stage in job.stages if stage.edits}
+        assets = {stage.name: _as_it_was(stage.assets(job.recipe, Tally()), job) for stage in job.stages if stage.edits}
         self._steps_of_version = cache(
             lambda version: Steps.for_looking(replace(job, rows_version=version), engine, assets=assets)
         )
@@ -80,7 +82,7 @@ class Rebuilder:
             only = load_places(stored.main.root, _in_main(stored._replace(number=0)).attached(Kind.REVIVED))
         for block in self._reading(steps, stored).read(unit, only=only):
             if block.number == stored.number:
-                return self._rows_of(steps, block, stored)
+                return self._rows_of(steps, block, stored, shard)
         raise DataError(f"{unit.pieces[0].path} now ends before this shard's records")
 
     def repair(self, shard: int) -> None:
@@ -91,7 +93,7 @@ class Rebuilder:
                 raise DataError("a purge has rewritten its snapshot meanwhile. Run the same command again")
             if wanted.path in Removals.of(Snapshot.newest(self._snapshot.main_root)).lost_shards:
                 raise DataError("it may have held a record that has since been purged")
-            written = write_shard(root, wanted.stem, rows, only_as=wanted)
+            written = write_rows(root, wanted.stem, rows, self._snapshot.manifest.rules, only_as=wanted)
         if written != wanted:
             if version := self.other_version(shard):
                 raise DataError(f"it is from {version} version of the algorithms, and only that release can rebuild it")
@@ -106,7 +108,7 @@ class Rebuilder:
         split = steps.job.recipe.split if is_alone else TRAIN if left_some_out else ALL_SPLITS
         return Steps(steps.job.with_settings(split=split, **stored_json.to_plain(first.limits)))
 
-    def _rows_of(self, steps: Steps, block: DocumentBlock, stored: StoredBlock) -> list[bytes]:
+    def _rows_of(self, steps: Steps, block: DocumentBlock, stored: StoredBlock, shard: int) -> list[bytes]:
         """Records that were removed later are packed with the others, and only then taken out of their rows."""
         drops = stored.drops()
         if stored.split.manifest.split and steps.job.has_filters:  # the main split lists curation's for both
@@ -121,6 +123,9 @@ class Rebuilder:
         (own,) = (each for each in steps.split(curated) if each.split == self._snapshot.manifest.split)
         rows = steps.encode(steps.pack(steps.tokenize(own)))
         layout = self._snapshot.manifest.layout
+        if layout.is_a_corpus:
+            by_stem = divided(f"{stored.unit}-{stored.number:05d}", rows, layout, Tally())
+            rows = by_stem.get(self._snapshot.shard(shard).stem, [])
         return [without_segments(layout, row, removed) for row in rows] if removed else rows
 
     def _as_arranged(self, steps: Steps, stored: StoredBlock, shard: int) -> list[bytes]:
@@ -142,8 +147,8 @@ class Rebuilder:
 
     def _arrangement(self, stored: StoredBlock, shard: int) -> Array:
         """Format 2 stored none. Then any snapshot's version of the shard can tell, if one is whole."""
-        for attachment in stored.attached(Kind.ARRANGEMENT):
-            return load_array(self._snapshot.root, attachment)
+        if attached := stored.attached(Kind.ARRANGEMENT):
+            return load_array(self._snapshot.root, attached[stored.shards.index(shard)])
         stem = self._snapshot.shard(shard).stem
         for number in range(self._snapshot.manifest.snapshot, 0, -1):
             with suppress(DatasetError):
@@ -155,6 +160,13 @@ class Rebuilder:
     @cached_property
     def _main(self) -> Snapshot:
         return self._snapshot.main()
+
+
+def _as_it_was(assets: Assets, job: Job) -> bytes:
+    for key, value in assets.identity.items():
+        if key not in KEPT_RULES and job.identity.get(key) != value:
+            raise UsageError(f"Rows cannot be made again, as {key} has changed. Put back the file that made them.")
+    return assets.content
 
 
 def _in_main(block: StoredBlock) -> StoredBlock:

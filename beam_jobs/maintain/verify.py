@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
+from beam_jobs.corpus.data_folder import strays
 from beam_jobs.maintain.checks import ShardChecker
 from beam_jobs.maintain.findings import Findings, Shards
 from beam_jobs.runners.choice import open_runner
@@ -90,6 +91,8 @@ def _accounting_problems(snapshot: Snapshot, in_shards: Tally | None) -> Iterato
     except (TokenmillError, FileNotFoundError) as error:
         yield str(error)
 
+    if manifest.layout.is_a_corpus and load_manifest(snapshot.root) == manifest:
+        yield from (f"{path} is not one of the corpus's files. Move it away." for path in strays(snapshot))
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
         attached = [each for line in snapshot.read_inputs() for each in line.attachments]
         yield from filter(None, pool.map(partial(_attachment_problem, snapshot.root), attached))

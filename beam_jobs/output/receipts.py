@@ -39,6 +39,15 @@ class Receipt:
     algorithms: int = 1
     dropped: list[tuple[int, str, int]] = field(default_factory=list)  # a piece, a stage's name and its records
     attachments: list[Attachment] = field(default_factory=list)
+    more_shards: list[Shard] = field(default_factory=list)  # a corpus has one for each partition
+
+    @property
+    def shards(self) -> list[Shard]:
+        return [self.shard, *self.more_shards] if self.shard else []
+
+    @property
+    def files(self) -> list[Shard | Attachment]:
+        return [*self.shards, *self.attachments]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +121,7 @@ class FinishedBlocks:
         receipts: dict[str, dict[int, Receipt]] = {split: {} for split in self._folders}
         for split, load in loads:
             receipt = load.result()
-            if receipt and all(self._has(split, file) for file in (receipt.shard, *receipt.attachments) if file):
+            if receipt and all(self._has(split, file) for file in receipt.files):
                 receipts[split][receipt.block] = receipt
         return unit, FinishedUnit(receipts)
 

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from beam_jobs.block import Block, Reject, RowBlock
-from beam_jobs.job import ROWS_VERSION
+from beam_jobs.corpus import survey
+from beam_jobs.job import ROWS_VERSION, Job
 from beam_jobs.output.receipts import NewReceipt, PieceCounts, Receipt, load_receipt, receipt_path
+from beam_jobs.output.shard_files import divided, write_rows
 from shard_format.io import storage, stored_json
 from shard_format.manifest import TokenizerInfo
 from shard_format.reasons import stage_of
@@ -15,31 +17,35 @@ from shard_format.rows.layout import Layout
 from shard_format.rows.places import pieces_in, pieces_of_records, places_in
 from shard_format.rows.segments import TOKENS
 from shard_format.tables import attachments
-from shard_format.tables.attachments import Attachment, Kind, attachments_of_kind
-from shard_format.tables.shards import write_shard
+from shard_format.tables.attachments import Attachment, Kind
 from shard_format.tally import Count, Tally
 
 
-def write_block(block: RowBlock, rows: list[bytes], folder: str, layout: Layout, info: TokenizerInfo) -> NewReceipt:
+def write_block(block: RowBlock, rows: list[bytes], job: Job) -> NewReceipt:
     """Writes the rows as a shard, and only then the receipt that says so. A finished block keeps what it has."""
+    folder = job.folder(block.split)
     path = receipt_path(folder, block.unit, block.number)
     if block.is_finished and (stored := load_receipt(path)):
         return NewReceipt(**vars(stored), origin=block.origin)
-    attached = _attach(block, folder, _lists_of(block))  # first, so that a purge can judge any shard by its hashes
-    shard = write_shard(folder, f"{block.unit}-{block.number:05d}", rows) if rows else None
+    attached = _attach(block, folder, _lists_of(block, job))  # first, so that a purge can judge any shard by its hashes
+    tally = _count_block(block, job.layout, job.tokenizer)
+    by_stem = divided(f"{block.unit}-{block.number:05d}", rows, job.layout, tally)
+    shards = [write_rows(folder, stem, own, job.rules) for stem, own in by_stem.items()]
+    of_the_first_pass = [each for each in block.first_pass or () if each.kind in (Kind.SIGNATURES, Kind.SURVEY)]
     receipt = Receipt(
         unit=block.unit,
         block=block.number,
         split=block.split,
         is_last=block.is_last,
-        shard=shard,
-        tally=_count_block(block, layout, info).bounded().stored(),
+        shard=next(iter(shards), None),
+        more_shards=shards[1:],
+        tally=tally.bounded().stored(),
         pieces=_count_pieces(block),
         rejects=sorted(map(Reject.without_text, block.rejects), key=lambda reject: reject.place),
         contents=sorted(block.contents.items()),
         algorithms=ROWS_VERSION,
         dropped=_count_drops(block),
-        attachments=[*attachments_of_kind(block.first_pass or (), Kind.SIGNATURES), *attached],
+        attachments=[*of_the_first_pass, *attached],
     )
     storage.write(path, stored_json.encode(receipt))
     return NewReceipt(**vars(receipt), origin=block.origin)
@@ -53,7 +59,7 @@ def write_scan(block: Block, root: str, found: dict[Kind, Any]) -> list[Attachme
     return saved
 
 
-def _lists_of(block: RowBlock) -> dict[Kind, Any]:
+def _lists_of(block: RowBlock, job: Job) -> dict[Kind, Any]:
     kept = set(places_in(block.chunks.segments)) if block.ids else set()
     drops = (drop.without_text() for drop in block.drops)
     return {
@@ -61,6 +67,7 @@ def _lists_of(block: RowBlock) -> dict[Kind, Any]:
         Kind.DROPS: sorted(drops, key=lambda drop: drop.place),
         Kind.HASHES: block.hashes.stored() if block.hashes else (),
         Kind.MOVED: np.array(sorted(block.moved), "<u8"),
+        Kind.SURVEY: survey.as_table(block.surveyed, job.rules) if block.first_pass is None else (),
     }
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from beam_jobs.curation.curator import save_assets
 from beam_jobs.job import Job
+from beam_jobs.plan.addresses import check_addresses
 from beam_jobs.plan.append.exclusion import excluded_removals
 from beam_jobs.plan.append.existing import continuing, pending_files, save_new_files
 from beam_jobs.plan.append.known_files import InputDiff
@@ -64,7 +65,7 @@ class CheckedJob:
     def has_work(self) -> bool:
         return bool(self.files.new) or self.job.is_correction
 
-    def set_up_output(self, *, will_run: bool) -> int:
+    def set_up_output(self, *, will_run: bool, on_this_machine: bool = False) -> int:
         """Finishes what killed commands have left. For a run, also saves what the workers load.
 
         Returns how many of the dataset's records --exclude-removed has taken out.
@@ -76,7 +77,7 @@ class CheckedJob:
         if will_run:
             for folder in job.folders.values():
                 self.tokenizer.save(folder)
-            save_assets(job, self.assets)
+            save_assets(job, self.assets, for_other_machines=not on_this_machine)
             save_new_files(job, self.files.new)
             self.removals.save(job)
             if job.has_moved_lots:
@@ -93,6 +94,7 @@ def check(recipe: Recipe, files: list[Piece], remarks: Tally, fetcher: Fetcher =
     job, tokenizer, assets = resolve(recipe, files, remarks, fetcher, existing)
     job = continuing(job, existing)
     pending = pending_files(job, existing, files)
+    check_addresses(job, tokenizer, pending.new)
     own = Removals.of(existing)
     excluded = excluded_removals(job, tokenizer, assets, files, own)
     added, stranded = excluded, Counter[str]()

@@ -72,8 +72,8 @@ def other_blocks(job: Job) -> Iterator["OtherSignatures"]:
             is_held_out = block.split is not block.main
             where = (root, snapshot, is_held_out, block.first_line, block.number)
             stored = [] if is_held_out or block.signatures is None else [block.signatures]
-            if block.shard is not None:
-                to_decode = Attachment(Kind.HASHES, block.number, "", 0, block.split.shard(block.shard).rows)
+            if block.shards:
+                to_decode = Attachment(Kind.HASHES, block.number, "", 0, block.split.shard(block.shards[0]).rows)
                 stored.append(next(iter(block.attached(Kind.HASHES)), to_decode))
             for attachment in stored:
                 yield OtherSignatures(number, attachment, is_new=False, where=where)

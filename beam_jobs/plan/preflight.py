@@ -13,11 +13,11 @@ from beam_jobs.curation.where.stage import ConditionPart, Screen, screen_for
 from beam_jobs.records.formatter import RecordFormatter
 from beam_jobs.records.gathering import EndOfPiece, as_documents
 from beam_jobs.settings.base_recipe import BaseRecipe
-from beam_jobs.settings.choices import ARCHIVES, TEXT_FORMATS, TOKEN_FILES, Format, Packing
+from beam_jobs.settings.choices import ARCHIVES, PAGE_FORMATS, TEXT_FORMATS, TOKEN_FILES, Format, Packing
 from beam_jobs.settings.fields import flag
 from beam_jobs.sources.formats import prepared
-from beam_jobs.sources.formats.table import read_piece
-from beam_jobs.sources.reading import DEFAULT_TEXT_COLUMN, Reading
+from beam_jobs.sources.formats.table import is_costly_to_read, read_piece
+from beam_jobs.sources.reading import DEFAULT_TEXT_COLUMN, DroppedBySource, Reading, Records
 from beam_jobs.tasks import Tasks
 from beam_jobs.tasks.definition import InputSample, TaskDefinition
 from beam_jobs.tokenizer.huggingface import Fetcher
@@ -33,8 +33,10 @@ _FILES = 50
 _RECORDS_OF_A_FILE = 50
 _VOTES = 5
 _RECORDS_SEARCHED = 10_000  # for a column that most records may lack
+_PAGES_SEARCHED = 200  # as each must be extracted
 _FORMATS_THAT_USE: dict[str, tuple[Format, ...]] = {
     "encoding": TEXT_FORMATS,
+    "extractor": (*PAGE_FORMATS, Format.WET),
     "text_unit": (Format.TEXT, Format.CODE),
     "token_dtype": (Format.TOKENS,),
     "records_key": (Format.JSON,),
@@ -46,7 +48,14 @@ def early_records(tasks: Tasks, files: list[Piece]) -> Iterator[tuple[Piece, Ite
     """Yields files from all over the list, each with its first records."""
     some_files = files[:: ceil_div(len(files), _FILES) or 1]
     for file in some_files:
-        yield file, islice(read_piece(file, tasks.reading_of(file)), _RECORDS_SEARCHED // len(some_files))
+        most = _PAGES_SEARCHED if is_costly_to_read(file) else _RECORDS_SEARCHED
+        yield file, islice(_undropped(file, tasks.reading_of(file)), most // len(some_files))
+
+
+def _undropped(file: Piece, reading: Reading) -> Records:
+    """A crawl may start with any number of errors and pictures, which show nothing."""
+    first = islice(read_piece(file, reading), _RECORDS_SEARCHED)
+    return (numbered for numbered in first if type(numbered[1]) is not DroppedBySource)
 
 
 def first_sample(
@@ -107,7 +116,7 @@ def _first_records(
     file: Piece, reading: Reading, format_record: RecordFormatter | None, screen: Screen
 ) -> Iterator[Record]:
     """Yields a file's first records, but for the dropped ones, and the bad ones, which the job itself will report."""
-    for document in screen(as_documents([islice(read_piece(file, reading), _RECORDS_OF_A_FILE)])):
+    for document in screen(as_documents([islice(_undropped(file, reading), _RECORDS_OF_A_FILE)])):
         if isinstance(document, EndOfPiece):
             return
         if isinstance(document.problem, BadRecord) and document.problem.reason is Rejection.TOO_LARGE:

@@ -3,17 +3,21 @@
 import time
 import uuid
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
+from beam_jobs.corpus import rows as corpus_rows
 from beam_jobs.curation.stages import stages_of
 from beam_jobs.job import ALGORITHMS_VERSION, ROWS_OF_0_2, Job
+from beam_jobs.plan.corpus_columns import corpus_columns
+from beam_jobs.plan.measured import wanted_measures
 from beam_jobs.plan.other_datasets import open_others, with_implied_dedup
 from beam_jobs.plan.preflight import first_sample, from_datasets, unused_settings
 from beam_jobs.plan.side_columns import SideColumns, check_kept_names
 from beam_jobs.plan.users_code import dependencies, own_module, source_digest, watched_formatter
 from beam_jobs.records.kept_columns import JSON, NUMBER
 from beam_jobs.settings.base_recipe import BaseRecipe
-from beam_jobs.settings.choices import ARCHIVES, TOKEN_FILES
+from beam_jobs.settings.choices import ARCHIVES, PAGE_FORMATS, TOKEN_FILES
 from beam_jobs.settings.fields import Input, flag
 from beam_jobs.sources.discovery import catalogues
 from beam_jobs.sources.discovery.file_choice import chosen_as_by_0_2, is_chosen_as_by_0_2, refuse_unclear_splits
@@ -21,6 +25,7 @@ from beam_jobs.sources.formats import prepared
 from beam_jobs.sources.marked_records import is_for_training
 from beam_jobs.sources.reading import DEFAULT_TEXT_COLUMN
 from beam_jobs.tasks import TASKS, Tasks
+from beam_jobs.tasks.curating import not_text
 from beam_jobs.tasks.definition import InputSample
 from beam_jobs.tokenizer.huggingface import Fetcher
 from beam_jobs.tokenizer.saved import SavedTokenizer, TokenizerChoice
@@ -59,10 +64,12 @@ def resolve(
     others = open_others(recipe, remarks)
     recipe = with_implied_dedup(recipe, others, existing)
     choice = recipe.select(TokenizerChoice, uses_templates=TASKS[recipe.task].uses_templates)
-    early_tokenizer = _for_token_files(recipe, files, choice, fetcher)
-    stages = stages_of(recipe)
+    early_tokenizer = _early_tokenizer(recipe, files, choice, fetcher)
+    tasks_for = partial(Tasks, recipe, early_tokenizer.info if early_tokenizer else None)
+    measured = wanted_measures(recipe, tasks_for(reads_all=False), files, existing)
+    stages = stages_of(recipe, measured)
     has_editors = any(stage.edits for stage in stages)
-    tasks = Tasks(recipe, early_tokenizer.info if early_tokenizer else None, reads_all=has_editors)
+    tasks = tasks_for(reads_all=has_editors)
     format_record = watched_formatter(recipe)
     assets = {stage.name: stage.assets(recipe, remarks) for stage in stages}
     has_datasets = any(file.format == prepared.FORMAT for file in files)
@@ -74,22 +81,28 @@ def resolve(
         tokenizer = early_tokenizer or SavedTokenizer.fetch(choice, fetcher)
 
     layout = _layout(recipe, tokenizer.info, sample, files)
-    identity = _identity(recipe, tokenizer.info, sample, layout, files)
+    identity = _identity(recipe, tokenizer.info, sample, layout, files, has_editors)
+    identity |= {"measured": list(measured)} if measured else {}
     for each in assets.values():
         identity |= each.identity
     job = Job(_with_absolute_paths(recipe), tokenizer.info, layout, identity, uuid.uuid4().hex[:12], started, stages)
     contents = {name: each.content for name, each in assets.items()}
     tasks.common.check(job, tokenizer, sample, remarks)
     side_columns.try_on(job, tokenizer, contents)
-    if not has_datasets:
+    if layout.is_a_corpus:
+        sample = replace(sample, payloads=layout.payloads)
+    elif not has_datasets:
         sample = replace(sample, kept_columns=side_columns.kept(existing), payloads=side_columns.payloads(existing))
     job = _with_side_columns(job, sample, side_columns.where_after(existing))
+    if layout.is_a_corpus and not existing:
+        job = replace(job, identity=job.identity | {"corpus_columns": corpus_columns(job, tasks, files, side_columns)})
 
     for name in unused_settings(recipe, files, tokenizer.info):
         remarks.mark(Group.UNUSED_SETTING, flag(name))
     for token in tokenizer.new_tokens:
         remarks.mark(Group.ADDED_TOKEN, token)
     other_datasets = {other.root: (other.manifest.id, other.manifest.snapshot) for other in others}
+    job = replace(job, may_read_pages=any(file.format in (*PAGE_FORMATS, *ARCHIVES) for file in files))
     job = _with_dependencies(replace(job, remarks=remarks.bounded().stored(), other_datasets=other_datasets))
     if others or not is_for_training(recipe.split):  # they change the first pass, or the drops
         job = replace(job, unit_salt=digest([job.unit_salt, recipe.split, bool(others)]))
@@ -109,10 +122,14 @@ def _with_clear_splits(files: list[Piece], remarks: Tally, existing: Snapshot | 
     return [chosen_as_by_0_2(file) if file.path in of_0_2 else file for file in files] if of_0_2 else files
 
 
-def _for_token_files(
+def _early_tokenizer(
     recipe: BaseRecipe, files: list[Piece], choice: TokenizerChoice, fetcher: Fetcher
 ) -> SavedTokenizer | None:
     """Loads the tokenizer before the first records are read, if it takes its EOS to tell them apart."""
+    if not recipe.task.row_kind.is_tokenized:
+        if ids := next((file for file in files if file.format in (*TOKEN_FILES, prepared.FORMAT)), None):
+            raise not_text(ids.path)
+        return SavedTokenizer(corpus_rows.TOKENIZER, {})
     file = next((file for file in files if file.format in TOKEN_FILES), None)
     if file and not recipe.task.row_kind.holds_documents:
         raise UsageError(f"{file.path} holds token ids, which are an input only for --task pretrain.")
@@ -123,7 +140,7 @@ def _edges(recipe: BaseRecipe, info: TokenizerInfo, reads_ids: bool) -> dict[str
     """Decides on BOS and EOS. By default text gets EOS, and BOS if its tokenizer adds one; ids get neither."""
     by_default = recipe.bos_every_chunk or (info.adds_bos and not reads_ids)
     add_bos = by_default if recipe.add_bos is None else recipe.add_bos
-    add_eos = not reads_ids if recipe.add_eos is None else recipe.add_eos
+    add_eos = not reads_ids and recipe.task.row_kind.is_tokenized if recipe.add_eos is None else recipe.add_eos
     if add_bos and info.bos_id is None:
         raise UsageError(f"The tokenizer {recipe.tokenizer} has no BOS token. Give --no-add-bos.")
     if add_eos and info.eos_id is None:
@@ -143,6 +160,8 @@ def _adds_loss_mask(recipe: BaseRecipe, sample: InputSample, files: list[Piece])
 
 
 def _layout(recipe: BaseRecipe, info: TokenizerInfo, sample: InputSample, files: list[Piece]) -> Layout:
+    if not recipe.task.row_kind.is_tokenized:
+        return corpus_rows.LAYOUT
     columns = [token_column(info.vocab_size), *sample.extra_columns]
     if recipe.task.row_kind.stores_loss_mask or recipe.bos_every_chunk or _adds_loss_mask(recipe, sample, files):
         columns.append(LOSS_MASK)
@@ -158,7 +177,7 @@ def _layout(recipe: BaseRecipe, info: TokenizerInfo, sample: InputSample, files:
 
 
 def _identity(
-    recipe: BaseRecipe, info: TokenizerInfo, sample: InputSample, layout: Layout, files: list[Piece]
+    recipe: BaseRecipe, info: TokenizerInfo, sample: InputSample, layout: Layout, files: list[Piece], has_editors: bool
 ) -> dict[str, Any]:
     settings = recipe.row_settings()
     if settings.get("columns") == [DEFAULT_TEXT_COLUMN]:
@@ -177,16 +196,15 @@ def _identity(
         "loss_mask": _adds_loss_mask(recipe, sample, files),
         "pair_rule": layout.row_kind.roles and WHOLE_PAIRS,
         "keeps_messages": layout.keeps_messages,
-        "holdout_rule": _holdout_rule(recipe, files),
+        "holdout_rule": _holdout_rule(recipe, files, has_editors),
         "hashes": int(bool(recipe.dedup or recipe.fim_rate)),
     }
     return of_every_job | {key: value for key, value in rules.items() if value}
 
 
-def _holdout_rule(recipe: BaseRecipe, files: list[Piece]) -> int | None:
+def _holdout_rule(recipe: BaseRecipe, files: list[Piece], has_editors: bool) -> int | None:
     """Returns the rule that a new dataset stores: the earliest that gives the same rows, or None for the first."""
-    edits_records = recipe.formatter or any(stage.edits for stage in stages_of(recipe))
-    if recipe.holdout_fraction and (edits_records or not recipe.holdout_key):
+    if recipe.holdout_fraction and (recipe.formatter or has_editors or not recipe.holdout_key):
         return NEWEST_RULE
     sources = {prepared.root_of(file) for file in files if file.format == prepared.FORMAT and not file.split}
     return SECOND_RULE if any(load_manifest(root).holdout for root in sources) else None
@@ -198,7 +216,7 @@ def _with_side_columns(job: Job, sample: InputSample, where_after: dict[str, str
     kept_columns = [f"{each.name}:{NUMBER if each.is_number else JSON}" for each in layout.kept_columns]
     found = {"kept_columns": kept_columns, "payloads": list(layout.payloads), "where_after": where_after}
     identity = job.identity | {key: value for key, value in found.items() if value}
-    return replace(job, layout=layout, identity=identity, stages=stages_of(job.recipe, where_after))
+    return replace(job, layout=layout, identity=identity, stages=stages_of(job.recipe, job.rules.measured, where_after))
 
 
 def _with_dependencies(job: Job) -> Job:

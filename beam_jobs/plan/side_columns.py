@@ -38,10 +38,11 @@ from shard_format.snapshot import Snapshot
 from shard_format.tables.inputs import Piece
 
 _VOTES = 200
+_MOST_TRIED = 2000
 _FIRST_BATCH = 8
 _RECORDS_TESTED = 50
 _LARGEST_EXACT = 1 << 53  # a float would round a larger whole number, such as a hash
-_SPELL_THEIR_NUMBERS = (Format.CSV, Format.TSV)
+SPELL_THEIR_NUMBERS = (Format.CSV, Format.TSV)
 _HAVE_ONLY_LISTS = (Format.TFRECORD, Format.ARRAY_RECORD)
 _BATCH_KEYS = {
     *("tokens", "trained", "source_ids", "prompts"),
@@ -56,6 +57,7 @@ class SideColumns:
         self._recipe, self._tasks, self._files = recipe, tasks, files
         self._first_raw: Record = {}
         self._first: Record = {}  # the first document's columns, as the formatter and any stage left them
+        self._edited: list[tuple[str, Document]] = []  # what the last editor was given, as it left them
         self._seen: set[str] = set()  # the side columns that any document has had
         self._documents_given = Counter[str]()  # to each stage
         self._editors = [stage.name for stage in stages if stage.edits]
@@ -105,6 +107,12 @@ class SideColumns:
             for kind in PAYLOADS
             if kind.column and any(kind.column in first for _, first in islice(self._early(), 1))
         )
+
+    def edited_documents(self) -> list[tuple[str, Document]]:
+        """Returns the first few as the last stage left them, each with its input's own settings."""
+        self._look_until(lambda: len(self._edited) >= _RECORDS_TESTED or self._documents_given.total() >= _MOST_TRIED)
+        self._look_until(lambda: bool(self._edited))
+        return self._edited
 
     def _kept(self, entry: str, theirs: dict[str, KeptColumn]) -> KeptColumn:
         """A column is of numbers if most of its first values are. Raises `UsageError` if no early record has one."""
@@ -191,8 +199,9 @@ class SideColumns:
                     size = min(2 * size, _VOTES)
 
         yield from batches(dict.fromkeys(self._waits(), UNDECIDED), stages)
-        if not self._first:
-            unfiltered = batches(dict.fromkeys(self._tested, UNDECIDED), tuple(each for each in stages if each.edits))
+        if not (self._edited if self._editors else self._first):
+            editors = tuple(each for each in stages if each.edits and (each is stages[-1] or not each.measures))
+            unfiltered = batches(dict.fromkeys(self._tested, UNDECIDED), editors)
             with suppress(QuotingError):  # a stage need not be able to take those
                 yield from islice(unfiltered, 1 if self._editors else None)
 
@@ -212,6 +221,8 @@ class SideColumns:
             if stage.edits:
                 self._noted(given)
                 self._test(block, stage.name)
+            if stage.name == self._editors[-1]:
+                self._edited += [(file.settings, document) for document in given]
         return block.documents
 
     def _test(self, block: DocumentBlock, after: str) -> None:
@@ -246,7 +257,7 @@ def check_kept_names(layout: Layout) -> None:
 
 
 def _is_a_number(value: Any, file_format: str) -> bool:
-    if isinstance(value, str) and file_format not in _SPELL_THEIR_NUMBERS:
+    if isinstance(value, str) and file_format not in SPELL_THEIR_NUMBERS:
         return False
     if isinstance(value, list | np.ndarray) and file_format not in _HAVE_ONLY_LISTS:
         return False

@@ -17,6 +17,7 @@ _MIB = 1 << 20
 _SMALLEST_BLOCK = _MIB
 _LARGEST_BLOCK = 256 * _MIB
 _BLOCK_BYTES_FOR_EACH_TOKEN = 8192
+_USUAL_ROW = 2048  # for a corpus, which has none
 _SLACK = 1.25  # a unit may be this much over the block size
 _MOST_PIECES = 4096  # in a unit: each costs an open, and on an object store that is most of a small file's time
 _KEYED_FIELDS = ("path", "format", "size", "version", "start", "stop", "address", "selection")
@@ -36,7 +37,7 @@ class Sizing:
 
     def limits(self, total_bytes: int) -> BlockLimits:
         """Returns the limits for a run over that much data."""
-        size = self.block_bytes or _default_block_bytes(self.max_target_length, total_bytes)
+        size = self.block_bytes or _default_block_bytes(self.max_target_length or _USUAL_ROW, total_bytes)
         return BlockLimits(size, self.max_record_bytes, self.max_nesting)
 
 

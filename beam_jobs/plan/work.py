@@ -15,6 +15,7 @@ from beam_jobs.plan.units import Sizing, plan_units, total_data_bytes
 from beam_jobs.snapshots.corrections.old_versions import OldVersions, save_moved_lots
 from beam_jobs.snapshots.corrections.orphans import Orphans
 from beam_jobs.snapshots.removal.removals import JobRemovals
+from beam_jobs.sources.formats.table import is_costly_to_read
 from beam_jobs.sources.reading import ReadingOf
 from shard_format import UsageError
 from shard_format.io.stored_json import digest
@@ -75,10 +76,10 @@ def hand_out(job: Job, units: list[Unit], base: int, folders: dict[str, str]) ->
     plan, places = save_plan(job.root, job.run_id, base, units)
     sizes = [total_data_bytes(list(unit.pieces)) for unit in units]
     left, reused = [], 0
-    for (_, done), place, size in zip(FinishedBlocks(folders).of(units), places, sizes, strict=True):
+    for (unit, done), place, size in zip(FinishedBlocks(folders).of(units), places, sizes, strict=True):
         reused += len(done.in_every_split) * len(folders)
         if not done.is_whole:
-            left.append((Work(plan, place, done.in_every_split), size))
+            left.append((Work(plan, place, done.in_every_split), unit, size))
     if not left:  # the commit learns of the plan from the blocks, so one must still pass
         smallest = sizes.index(min(sizes))
         ((_, done),) = FinishedBlocks(folders).of([units[smallest]])
@@ -88,11 +89,13 @@ def hand_out(job: Job, units: list[Unit], base: int, folders: dict[str, str]) ->
     return list(_shared(left, workers, units[0].limits.block_bytes)), reused
 
 
-def _shared(sized_work: list[tuple[Work, int]], workers: int, block_bytes: int) -> Iterator[Work]:
+def _shared(sized_work: list[tuple[Work, Unit, int]], workers: int, block_bytes: int) -> Iterator[Work]:
     """Lets several workers share a unit that is much more than one's share, such as a large compressed file."""
-    share = max(block_bytes, sum(size for _, size in sized_work) // workers)
-    for work, size in sized_work:
+    share = max(block_bytes, sum(size for *_, size in sized_work) // workers)
+    for work, unit, size in sized_work:
         sharers = max(1, min(round(size / share), _MOST_SHARERS))
+        if sharers > 1 and any(map(is_costly_to_read, unit.pieces)):  # each would do nearly all of the work
+            sharers = 1
         yield from (replace(work, sharer=number, sharers=sharers) for number in range(sharers))
 
 

@@ -1,13 +1,15 @@
 """What one file's records get on their way to the tokenizer: an id, hashes, an example, a side, and payloads."""
 
-from collections.abc import Callable, Collection, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from beam_jobs.bad_records import BadRecord, Dropped, too_large
-from beam_jobs.columns import Record, record_id, spelled
-from beam_jobs.document import Document, Extractor
+from beam_jobs.columns import Record, address_of, record_id, spelled
+from beam_jobs.corpus.columns import CorpusRecord
+from beam_jobs.corpus.survey import start_survey
+from beam_jobs.document import LANGUAGE, LANGUAGE_SCORE, Document, Extractor
 from beam_jobs.hashes import as_raw, hash_of
 from beam_jobs.records.holdout import Holdout
 from beam_jobs.records.kept_columns import kept_value
@@ -64,6 +66,9 @@ class Extraction:
     raw_hasher: RawHasher | None  # if a formatter or a stage may change the record
     extractor_of_0_2: Extractor | None  # a dataset of 0.2 knows a chat's side, and whether it was removed, by that
     waits_for_stages: bool  # whether `finish` must, as one may edit
+    surveyed_columns: Sequence[str]  # those with the text, for a corpus, whose report counts it
+    keeps_language: bool  # that a corpus has found. A formatter may put another text in the record.
+    block_urls: Sequence[str] = ()
     named_split: str | None = None  # the one in the file's name
     is_from_a_holdout: bool = False
 
@@ -73,6 +78,10 @@ class Extraction:
             document.id = record.id
         elif self.id_column:
             document.id = record_id(record, self.id_column)
+        if type(record) is CorpusRecord and self.keeps_language and record.get(LANGUAGE):
+            document.measure({name: record.get(name) for name in (LANGUAGE, LANGUAGE_SCORE)})
+        if self.surveyed_columns:
+            start_survey(document, self.surveyed_columns)
         if document.problem:
             return
         if self.wants_only_training and is_for_evaluation(record, self.tested_columns, self.named_split):
@@ -96,6 +105,10 @@ class Extraction:
         if len(measured) > self.max_record_bytes:
             raise too_large(self.max_record_bytes)
         size = len(measured) + other_bytes
+        if self.block_urls:
+            document.address = address_of(record) or address_of(document.raw) or _as_address(document.id)
+        if self.surveyed_columns and record is not document.raw:
+            start_survey(document, self.surveyed_columns)
         if type(record) is StoredDocument and record.essence and not self.raw_hasher:
             document.known_essence = record.essence
         if self.extractor_of_0_2:
@@ -125,6 +138,10 @@ class Extraction:
             tally.note(Note.NO_ID)
         document.columns = document.raw = _NO_COLUMNS
         return size
+
+
+def _as_address(its_id: object) -> str | None:
+    return its_id if isinstance(its_id, str) and its_id.lower().startswith(("http://", "https://", "www.")) else None
 
 
 def encoded_column(payload: Payload, document: Document, tally: Tally) -> bytes:

@@ -1,7 +1,7 @@
 """Reads a work unit's records, turns them into documents, and gathers those into blocks of bounded size."""
 
 from collections.abc import Callable, Container, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from beam_jobs.bad_records import BadRecord, Dropped
@@ -14,7 +14,7 @@ from beam_jobs.records.formatter import RecordFormatter
 from beam_jobs.records.usage import Usage
 from beam_jobs.sources.formats import prepared
 from beam_jobs.sources.formats.table import check_unchanged, read_piece
-from beam_jobs.sources.reading import ReadingOf, Records
+from beam_jobs.sources.reading import DroppedBySource, ReadingOf, Records
 from shard_format.reasons import Rejection
 from shard_format.rows.places import Place
 from shard_format.tally import Count, Group, Tally
@@ -42,12 +42,13 @@ def as_documents(pieces: Pieces) -> Stream:
                 continue
             is_empty = False
             if isinstance(record, dict):
-                yield Document(Place(piece, position), record, record)
+                problem = record.why if type(record) is DroppedBySource else None
+                yield Document(Place(piece, position), record, record, problem)
             elif isinstance(record, BadRecord):
                 yield Document(Place(piece, position), {}, {}, record)
             else:
-                problem = BadRecord(Rejection.NOT_AN_OBJECT, f"it is {describe(record)}")
-                yield Document(Place(piece, position), {}, {}, problem)
+                bad = BadRecord(Rejection.NOT_AN_OBJECT, f"it is {describe(record)}")
+                yield Document(Place(piece, position), {}, {}, bad)
         yield EndOfPiece(piece, position + 1, is_empty)
 
 
@@ -179,7 +180,10 @@ class UnitReader:
 
     def _records(self, number: int) -> Records:
         piece = self._pieces[number]
-        records = read_piece(piece, self._reading_of(piece), self._remarks) if number in self._opened else ()
+        reading = self._reading_of(piece)
+        if self._wanted is not None and number in self._opened:
+            reading = replace(reading, positions={place.record for place in self._wanted if place.piece == number})
+        records = read_piece(piece, reading, self._remarks) if number in self._opened else ()
         self._contents.append((yield from records))
 
     def _wanted_records(self, number: int) -> Records:

@@ -1,6 +1,5 @@
 """Takes the values of --keep-columns from a record."""
 
-import re
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from decimal import Decimal
@@ -11,7 +10,7 @@ import numpy as np
 import orjson
 
 from beam_jobs.bad_records import BadRecord, too_large
-from beam_jobs.columns import Record, describe, find, has, spelled, unwrapped
+from beam_jobs.columns import Record, describe, find, has, spelled, spelled_number, unwrapped
 from beam_jobs.document import Document
 from beam_jobs.hashes import hash_of
 from shard_format.reasons import Note, Rejection
@@ -25,8 +24,6 @@ _LARGEST_NUMBER = float(np.finfo(np.float32).max)
 _MOST_BYTES_OF_A_DOCUMENT = 1 << 16  # each of its chunks stores them
 _ANY_JSON = msgspec.json.Encoder(enc_hook=str)  # orjson refuses a number past 64 bits, which a template takes
 TRUTH = {"true": True, "false": False}
-_WHOLE_NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]{0,17})")
-_NUMBER = re.compile(r"[+-]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?")  # 007 is a code
 
 
 def name_and_type(entry: str) -> tuple[str, str | None]:
@@ -46,16 +43,10 @@ def as_number(value: Any) -> float | None:
         value = value.tolist()
     value = unwrapped(value)
     if isinstance(value, str):
-        value = _spelled_number(value.strip().lower())
+        value = TRUTH.get(value.strip().lower(), spelled_number(value))
     if isinstance(value, Decimal):
         value = float(value)
     return value if isinstance(value, int | float) else None
-
-
-def _spelled_number(text: str) -> float | None:
-    if _WHOLE_NUMBER.fullmatch(text):
-        return int(text)
-    return float(text) if _NUMBER.fullmatch(text) else TRUTH.get(text)
 
 
 @dataclass(frozen=True)

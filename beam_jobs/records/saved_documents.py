@@ -29,6 +29,7 @@ class _Document(msgspec.Struct, array_like=True, gc=False):
     other_hashes: tuple[int, ...]
     as_read_by_0_2: bytes | None
     payloads: tuple[tuple[str, bytes], ...]
+    text_bytes: int | None = None
 
 
 class _Counts(NamedTuple):
@@ -63,6 +64,7 @@ def as_saved(block: DocumentBlock) -> Array:
             each.other_hashes,
             each.as_read_by_0_2.saved() if each.as_read_by_0_2 else None,
             each.payloads,
+            each.text_bytes,
         )
         for each in block.documents
     ]

@@ -17,6 +17,8 @@ _MACHINE = "n2-standard-8"  # 4 GiB a core, which holds the largest block
 # Workers get only what they import: neither JAX nor transformers.
 # These could change a row, so workers get the launcher's versions.
 _PINNED = ("array-record", "duckdb", "fastokens", "gigatoken", "jinja2", "sentencepiece", "tiktoken", "tokenizers")
+# Likewise, for a job that curates or reads pages. They take 300 MB.
+_FOR_CURATION = ("fastwarc", "lxml", "numba", "py3langid", "resiliparse", "trafilatura", "w3lib")
 _FLOATING = (
     "ahocorasick-rs",
     "backports.zstd",
@@ -57,15 +59,17 @@ def configure(options: pipeline_options.PipelineOptions, job: Job | None) -> Non
     workers.machine_type = workers.machine_type or _MACHINE
     setup = options.view_as(pipeline_options.SetupOptions)
     if not workers.sdk_container_image and not setup.setup_file:
-        setup.extra_packages = [*(setup.extra_packages or []), str(worker_wheel())]
+        setup.extra_packages = [*(setup.extra_packages or []), str(worker_wheel(job))]
 
 
-def worker_wheel() -> Path:
+def worker_wheel(job: Job | None = None) -> Path:
     """Returns a wheel of the code, be it a checkout or an installed package. It is deleted when this process exits."""
     folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     release = version("tokenmill")
-    requirements = [*(f"{name}=={version(name)}" for name in _PINNED), *_FLOATING]
+    may_curate = job is None or job.has_filters or job.may_read_pages  # with no job, it may be a repair
+    pinned = (*_PINNED, *(_FOR_CURATION if may_curate else ()))
+    requirements = [*(f"{name}=={version(name)}" for name in pinned), *_FLOATING]
     for module, extra in _IF_INSTALLED.items():
         if importlib.util.find_spec(module):
             requirements += extra
@@ -75,7 +79,7 @@ def worker_wheel() -> Path:
     path = folder / f"tokenmill-{release}-py3-none-any.whl"
     with WheelFile(path, "w") as wheel:
         for package in OUR_PACKAGES:
-            for file in sorted((code_root / package).rglob("*.py")):
+            for file in sorted(file for pattern in ("*.py", "*.tsv") for file in (code_root / package).rglob(pattern)):
                 wheel.write(str(file), str(file.relative_to(code_root)))
         wheel.writestr(f"{wheel.dist_info_path}/METADATA", "\n".join(metadata) + "\n")
         wheel.writestr(

@@ -13,8 +13,9 @@ from beam_jobs.output.failures import cause_of, mark_interrupted
 from beam_jobs.plan.launch import check
 from beam_jobs.plan.units import Sizing, total_data_bytes
 from beam_jobs.recipe import Recipe
-from beam_jobs.runners.choice import ForkedWorkers, open_runner
+from beam_jobs.runners.choice import ForkedWorkers, InProcess, open_runner
 from beam_jobs.sources.discovery.listing import input_files
+from beam_jobs.sources.formats.table import unpacked_bytes
 from beam_jobs.tokenizer.huggingface import Fetcher
 from shard_format import DataError
 from shard_format.arithmetic import ceil_div
@@ -72,7 +73,8 @@ def prepare(
         pipeline = runner.new_pipeline(job)  # before anything is written, as it checks Beam's options
         will_run = submit_only or checked.has_work
         try:
-            excluded = checked.set_up_output(will_run=will_run)
+            is_local = isinstance(runner, InProcess | ForkedWorkers)
+            excluded = checked.set_up_output(will_run=will_run, on_this_machine=is_local)
         except StorageError:
             raise
         except OSError as error:
@@ -110,7 +112,8 @@ def _useful_workers(recipe: Recipe, files: list[Piece]) -> int:
     total = total_data_bytes(files)
     block_bytes = recipe.select(Sizing).limits(total).block_bytes
     units = ceil_div(total, block_bytes)
-    repaid = total // (_TEXT_WORTH_A_PROCESS if recipe.task.row_kind.holds_documents else _CHATS_WORTH_A_PROCESS)
+    work_bytes = sum(map(unpacked_bytes, files))  # a page takes its time by its HTML, and not by its text
+    repaid = work_bytes // (_TEXT_WORTH_A_PROCESS if recipe.task.row_kind.holds_documents else _CHATS_WORTH_A_PROCESS)
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     fitting = memory // (_WORKER_BASE_BYTES + _WORKER_BYTES_FOR_EACH_BLOCK_BYTE * block_bytes)
     return max(1, min(units, repaid, fitting))

@@ -12,6 +12,7 @@ from beam_jobs.settings.choices import Dedup, Overlong, Packing, TrainOn
 from beam_jobs.settings.declared import RecipeSettings
 from beam_jobs.settings.fields import FieldInfo, Input, flag
 from shard_format import UsageError
+from shard_format.rows.kinds import Task
 
 NO_TEMPLATE = "none"
 Settings = TypeVar("Settings")
@@ -23,7 +24,7 @@ _NEEDS = {
 }
 _OF_AN_INPUT = (  # the settings that one input may have for itself
     *("columns", "format", "encoding", "text_unit", "header", "csv_quotes", "csv_backslashes", "records_key"),
-    *("token_dtype", "split", "dataset_config", "dataset_revision", "data_dir"),
+    *("token_dtype", "extractor", "split", "dataset_config", "dataset_revision", "data_dir"),
     *("system", "prompt_template", "completion_template", "reasoning_separator"),
 )
 
@@ -95,9 +96,15 @@ class BaseRecipe(RecipeSettings):
         """Yields a message for each combination of settings that cannot work."""
         kind = self.task.row_kind
         length = self.max_target_length
+        if kind.is_tokenized and not length:
+            yield "--max-target-length is required, as a flag or as `max_target_length` in the recipe."
         for name in self.model_dump(exclude_defaults=True):
             tasks = self.field_info(name)["tasks"]
-            if self.task not in tasks:
+            if self.task not in tasks and not kind.is_tokenized:
+                yield f"{flag(name)} does not apply to a corpus, which is text. Give it when you prepare the corpus."
+            elif tasks == [Task.CORPUS] and kind.is_tokenized:
+                yield f"{flag(name)} applies to `tokenmill curate`."
+            elif self.task not in tasks:
                 yield f"{flag(name)} applies to --task {' or '.join(tasks)}, not {self.task}."
         if self.packing is Packing.CONCAT and not kind.holds_documents:
             yield f"--packing concat would split {self.task} examples across rows. Use best_fit, first_fit or none."

@@ -26,7 +26,9 @@ class Format(StrEnum):
     CODE = "code"
     TFRECORD = "tfrecord"
     ARRAY_RECORD = "array_record"
+    WARC = "warc"
     WET = "wet"
+    HTML = "html"
     TAR = "tar"
     ZIP = "zip"
     MEGATRON = "megatron"
@@ -35,7 +37,13 @@ class Format(StrEnum):
 
 ARCHIVES = (Format.TAR, Format.ZIP)
 TEXT_FORMATS = (Format.JSON, Format.CSV, Format.TSV, Format.TEXT, Format.CODE)  # those that have an --encoding
+PAGE_FORMATS = (Format.WARC, Format.HTML)
 TOKEN_FILES = (Format.MEGATRON, Format.TOKENS)
+
+
+class PageExtractor(StrEnum):
+    RESILIPARSE = "resiliparse"
+    TRAFILATURA = "trafilatura"
 
 
 class TokenDtype(StrEnum):

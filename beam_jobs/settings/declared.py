@@ -14,15 +14,18 @@ from beam_jobs.settings.choices import (
     LikelyDuplicates,
     Overlong,
     Packing,
+    PageExtractor,
     TextUnit,
     TokenDtype,
     TrainOn,
 )
 from beam_jobs.settings.fields import Arguments, Folders, Location, Locations, Names, setting
-from shard_format.rows.kinds import Chats, Documents, Pairs, Prompts, Task
+from shard_format.rows.kinds import Chats, Corpus, Documents, Pairs, Prompts, Task
 
 _job = partial(setting, "job", in_identity=False)
-_rows = partial(setting, "rows")
+_TOKENIZED = (Documents, Chats, Pairs, Prompts)
+_tokenizer = partial(_job, only_for=_TOKENIZED)
+_rows = partial(setting, "rows", only_for=_TOKENIZED)
 _pretrain = partial(setting, "rows", only_for=(Documents,))
 _source = partial(setting, "input files")
 _reading = partial(_source, in_identity=False)
@@ -36,17 +39,25 @@ class RecipeSettings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
-    input: Annotated[Locations, _job("A file, glob, folder, hf:NAME, tfds:NAME or dataset.", each="PATTERN")] = ()
-    output: Annotated[Location, _job("The dataset's folder, local, gs:// or s3://.", value="DIR")]
+    input: Annotated[
+        Locations, _job("A file, glob, folder, hf:NAME, tfds:NAME, corpus or dataset.", each="PATTERN")
+    ] = ()
+    output: Annotated[Location, _job("The folder to write, local, gs:// or s3://.", value="DIR")]
     tokenizer: Annotated[
-        Location | None, _job("A Hugging Face name or folder, a SentencePiece model or a tiktoken file.", value="NAME")
+        Location | None,
+        _tokenizer("A Hugging Face name or folder, a SentencePiece model or a tiktoken file.", value="NAME"),
     ] = None
-    tokenizer_revision: Annotated[str | None, _job("The branch, tag or commit of a Hugging Face tokenizer.")] = None
+    tokenizer_revision: Annotated[str | None, _tokenizer("The branch, tag or commit of a Hugging Face tokenizer.")] = (
+        None
+    )
     tiktoken_encoding: Annotated[
-        str | None, _job("llama3, r50k_base, cl100k_base or o200k_base. Default: known by the number of ranks.")
+        str | None, _tokenizer("llama3, r50k_base, cl100k_base or o200k_base. Default: known by the number of ranks.")
     ] = None
-    add_tokens: Annotated[Names, _job("Special tokens to add to the tokenizer: A[,B...].")] = ()
-    engine: Annotated[Engine, _job("auto uses a fast, audited tokenizer engine where one agrees.")] = Engine.AUTO
+    add_tokens: Annotated[Names, _tokenizer("Special tokens to add to the tokenizer: A[,B...].")] = ()
+    engine: Annotated[Engine, _tokenizer("auto uses a fast, audited tokenizer engine where one agrees.")] = Engine.AUTO
+    partition_by: Annotated[
+        str | None, setting("job", "Gives each of its values a folder.", only_for=(Corpus,), value="COLUMN")
+    ] = None
     max_bad_records: Annotated[int, Field(ge=0), _job("How many bad records may go to the rejects file.")] = 0
     append: Annotated[bool, _job("Add only the new input files, as a new snapshot.")] = False
     replace_changed: Annotated[
@@ -60,8 +71,10 @@ class RecipeSettings(BaseModel):
     ] = LikelyDuplicates.REFUSE
     workers: Annotated[int | None, Field(ge=1), _job("Worker processes. Default: the machine's cores.")] = None
 
-    task: Annotated[Task, _rows("What the rows are for.")] = Task.PRETRAIN
-    max_target_length: Annotated[int, Field(ge=1, le=1 << 24), _rows("Tokens in a row.")]
+    task: Annotated[Task, setting("rows", "What the rows are for. `tokenmill curate` is --task corpus.")] = (
+        Task.PRETRAIN
+    )
+    max_target_length: Annotated[int, Field(ge=1, le=1 << 24), _rows("Tokens in a row.")] = 0
     packing: Annotated[Packing, _rows("How segments share rows. DPO pairs never do.")] = Packing.BEST_FIT
     max_segments_per_seq: Annotated[int | None, Field(ge=1), _rows("The most segments in a row.")] = None
     use_truncation: Annotated[bool, _pretrain("Cut long documents at one row, where the default chunks them.")] = False
@@ -87,15 +100,21 @@ class RecipeSettings(BaseModel):
     ] = 0.0
     holdout_key: Annotated[str | None, _rows("A column that decides the holdout, to keep a site together.")] = None
     block_bytes: Annotated[
-        int | None, Field(ge=1, le=1 << 29), _rows("Input bytes for each shard. Default: 1 to 256 MiB.")
+        int | None, Field(ge=1, le=1 << 29), setting("job", "Input bytes for each shard. Default: 1 to 256 MiB.")
     ] = None
 
     columns: Annotated[Names, _source("The columns to read. Default: text, or recognised from the records.")] = ()
     token_columns: Annotated[Names, _pretrain("Per-token columns beside token ids, each NAME or NAME:DTYPE.")] = ()
     keep_columns: Annotated[
-        Names, _source("Values to keep with each example, such as a reward: NAME, NAME:number or NAME:json.")
+        Names,
+        _source(
+            "Values to keep with each example, such as a reward: NAME, NAME:number or NAME:json.", only_for=_TOKENIZED
+        ),
     ] = ()
     format: Annotated[Format | None, _source("The files' format, where their names do not tell.")] = None
+    extractor: Annotated[
+        PageExtractor, _source("What finds a web page's main text. trafilatura is more precise, and far slower.")
+    ] = PageExtractor.RESILIPARSE
     encoding: Annotated[str, _source("The encoding of JSON, CSV and text files.")] = "utf-8"
     text_unit: Annotated[TextUnit, _source("What one document of a text file is.")] = TextUnit.FILE
     header: Annotated[Names, _source("Column names for CSV or TSV files that have no header row.")] = ()
@@ -121,7 +140,9 @@ class RecipeSettings(BaseModel):
         Field(min_length=1),
         _curation("Keep only the records for which this SQL condition is true.", value="CONDITION"),
     ] = None
-    min_tokens: Annotated[int, Field(ge=0), _curation("Drop records with fewer tokens than this.")] = 0
+    min_tokens: Annotated[
+        int, Field(ge=0), _curation("Drop records with fewer tokens than this.", only_for=_TOKENIZED)
+    ] = 0
     dedup: Annotated[Dedup | None, _curation("Keep only the first of equal or similar records, across appends.")] = None
     dedup_threshold: Annotated[
         float, Field(ge=0.5, le=1), _curation("The Jaccard similarity from which records are near duplicates.")

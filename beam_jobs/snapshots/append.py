@@ -9,6 +9,8 @@ import msgspec
 import numpy as np
 
 from beam_jobs.block import Revival, Unit
+from beam_jobs.corpus.partitions import check_count
+from beam_jobs.hashes import Hashes
 from beam_jobs.job import MAIN, Job
 from beam_jobs.output.receipts import FinishedBlocks, Receipt
 from beam_jobs.output.rejects import BadRecordBudget, PlacedReject
@@ -29,11 +31,12 @@ from shard_format.io.stored_json import digest
 from shard_format.manifest import HOLDOUT, Manifest, Operation
 from shard_format.reasons import Drop, StageName, from_stage_on
 from shard_format.snapshot import Snapshot
-from shard_format.tables.attachments import Kind, attachments_of_kind
+from shard_format.tables.attachments import Attachment, Kind, attachments_of_kind
 from shard_format.tables.inputs import InputEntry, Piece
 from shard_format.tally import Count, Group, HoldoutShare, Tally, is_usage
 
 _MOST_COUNTS = 10_000
+_MOST_HASHES_COMPARED = 20_000_000
 _FEWEST_TO_WARN_OF = 5
 
 NotYetIn = Callable[[Job, Snapshot, list[Unit]], list[Unit]]
@@ -83,7 +86,7 @@ def has_the_same_inputs(base: Snapshot, planned_on: int | None) -> bool:
 
 def _saved_documents(job: Job, units: Iterable[Unit]) -> list[str]:
     """Returns the paths of what the first pass of deduplication has kept for the second."""
-    if not (job.recipe.dedup and job.edits_records):
+    if not job.recipe.dedup:
         return []
     saved = (each for unit in units for each in attachments_of_kind(unit.first_pass or (), Kind.DOCUMENTS))
     return [f"{job.root}/{each.path}" for each in saved]
@@ -97,6 +100,7 @@ class _Addition:
         self._tables = NextTables(job.folder(split), base)
         self.tally = Tally()
         self.rejects: list[PlacedReject] = []
+        self.hashes: list[Attachment] = []
         self._budget = budget
         self._lines_so_far = 0  # of the file that was added last
         self._hashes_so_far: list[str | None] = []  # of that file's pieces
@@ -111,9 +115,10 @@ class _Addition:
         else:
             for line in lines:
                 self._count_if_repeated(line.piece, line.content)
-        self._tables.add(lines, [(each.block, each.shard) for each in receipts if each.shard])
+        self._tables.add(lines, [(each.block, shard) for each in receipts for shard in each.shards])
         for receipt in receipts:
             self.tally.update(_without_the_files_counts(receipt.tally) if unit.revival else receipt.tally)
+            self.hashes += attachments_of_kind(receipt.attachments, Kind.HASHES)
             if len(self.tally) > _MOST_COUNTS:
                 self.tally = self.tally.bounded()
             for reject in receipt.rejects:
@@ -144,6 +149,7 @@ class _Addition:
             tally.update(base.tally)
             seconds += base.seconds
             dependencies = base.formatter_dependencies | dependencies  # not every run opens every data file
+        check_count(len(tally.group(Group.PARTITION_FILES)))
         return Manifest(
             id=base.id if base else digest([job.fingerprint, self._split, tables["digest"]], 32),
             snapshot=base.snapshot + 1 if base else 1,
@@ -242,7 +248,7 @@ def _as_second_reading(lines: list[InputEntry], revival: Revival, base: Snapshot
 
 def _without_the_files_counts(tally: dict[str, int]) -> dict[str, int]:
     """Leaves out what the first reading has counted, and what stays counted."""
-    counted = (Count.RECORDS_ADDED, Count.CONTENT_BYTES)
+    counted = (Count.RECORDS_ADDED, Count.CONTENT_BYTES, Count.TEXT_EDITED_IN, Count.TEXT_EDITED_OUT)
     return {key: count for key, count in tally.items() if key not in counted and not is_usage(key)}
 
 
@@ -271,6 +277,17 @@ def _next_snapshot(job: Job, base: Snapshot | None, units: Iterable[Unit], budge
     return replace(manifests[MAIN], holdout=manifests.get(HOLDOUT))
 
 
+def _is_by_chance(job: Job, added: dict[str, _Addition]) -> bool:
+    """Returns whether the share is far off even among the distinct records, as one small dataset in 3,000 has it."""
+    if sum(each.entries for addition in added.values() for each in addition.hashes) > _MOST_HASHES_COMPARED:
+        return False
+    counts = []
+    for split in (MAIN, HOLDOUT):
+        essences = [Hashes.load(job.folder(split), each).essences for each in added[split].hashes]
+        counts.append(int(np.count_nonzero(np.unique(np.concatenate([np.empty(0, np.uint64), *essences])))))
+    return sum(counts) > 0 and HoldoutShare(job.recipe.holdout_fraction, *counts).is_far_off
+
+
 def _check_holdout_share(job: Job, base: Snapshot | None, added: dict[str, _Addition]) -> None:
     """Refuses records that put the share far off. A key is the user's own choice, and an earlier rule cannot change."""
     recipe = job.recipe
@@ -281,7 +298,7 @@ def _check_holdout_share(job: Job, base: Snapshot | None, added: dict[str, _Addi
     share = HoldoutShare.of(recipe.holdout_fraction, *whole)
     if whole[0][Count.RECORDS_FROM_A_HOLDOUT] or not share.is_far_off:
         return
-    if HoldoutShare.of(recipe.holdout_fraction, *new).is_far_off:
+    if HoldoutShare.of(recipe.holdout_fraction, *new).is_far_off and not _is_by_chance(job, added):
         why = "many records open with the same few questions, and a question stays on one side. If it may be on both,"
         if job.layout.row_kind.holds_documents:
             why = "many documents are copies of a few, and copies stay on one side. Give --dedup near, or"

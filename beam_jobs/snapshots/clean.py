@@ -26,9 +26,11 @@ def old_leftovers(root: str, grace_seconds: float) -> dict[str, int]:
     files, committed = find_leftovers(_dataset_of(root))
     live_plans = [file.path for file in files if file.kind == "plan" and file.modified > cutoff]
     live_units = set().union(*map(planned_units, live_plans))
+    has_live_stages = any(file.kind == "assets" and file.modified > cutoff for file in files)
     sizes = {}
     for file in files:
         is_in_use = file.unit in live_units or (file.kind == "tokenizer" and live_plans)
+        is_in_use = is_in_use or (file.kind == "large" and has_live_stages)
         is_a_committed_receipt = file.kind == "receipt" and file.unit in committed  # it serves after an undo
         is_old = file.modified <= cutoff
         if file.path.startswith(f"{root}/") and is_old and not is_in_use and not is_a_committed_receipt:

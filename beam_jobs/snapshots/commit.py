@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from beam_jobs.corpus import data_folder
 from beam_jobs.snapshots.locks import Lock
 from beam_jobs.snapshots.tables import save_table
 from shard_format.arithmetic import Array, as_npy, bounds_of
@@ -25,6 +26,7 @@ from shard_format.manifest import (
 from shard_format.reasons import StageName
 from shard_format.rows import row_sets
 from shard_format.rows.codec import EMPTY_ROW
+from shard_format.rows.kinds import Task
 from shard_format.snapshot import Snapshot
 from shard_format.tally import Count
 
@@ -70,7 +72,7 @@ def _skipped_rows(split: Snapshot, base: Snapshot | None) -> Iterator[Array]:
     Those are the empty rows of a shard that has had a file replaced, or most of whose rows are empty. The odd row that
     a removal empties is still read, so that no other row moves, even for a run that resumes by its step alone.
     """
-    if split.manifest.counts[Count.RECORDS_REMOVED] <= 0:
+    if split.manifest.counts[Count.RECORDS_REMOVED] <= 0 or split.manifest.layout.is_a_corpus:
         return
     bounds = bounds_of(split.index["rows"])
     is_known = np.zeros(len(split.index), bool)
@@ -101,6 +103,8 @@ def publish(root: str) -> None:
             for number in sorted(set(numbers) - set(snapshot_numbers(folder))):
                 storage.write(snapshot_path(folder, number), _held_out(storage.read(snapshot_path(root, number))))
             publish(folder)
+        if json.loads(content)["layout"]["task"] == Task.CORPUS:
+            data_folder.show(Snapshot.open(root, published))
         path = f"{root}/{MANIFEST}"
         if not storage.exists(path) or storage.read(path) != content:
             storage.write(path, content)

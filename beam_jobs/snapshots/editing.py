@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from beam_jobs.corpus.partitions import Folders
+from beam_jobs.output.shard_files import write_rows
 from beam_jobs.packing import cut, whole_documents
 from beam_jobs.settings.choices import Packing
 from beam_jobs.snapshots.search.record_tokens import shard_contents, tokens_by_record
@@ -31,8 +33,8 @@ from shard_format.snapshot import Snapshot
 from shard_format.tables import attachments
 from shard_format.tables.attachments import Attachment, DroppedRecord, Kind, attachments_of_kind, load_ids
 from shard_format.tables.inputs import InputEntry
-from shard_format.tables.shards import Shard, index_entry, write_shard
-from shard_format.tally import Count, Tally
+from shard_format.tables.shards import Shard, index_entry
+from shard_format.tally import Count, Group, Tally
 
 # A chat's examples have one record and offset, so their tokens' checksums tell them apart.
 _KEY = [("piece", "<u4"), ("record", "<u8"), ("offset", "<u8"), ("length", "<u4"), ("crc32", "<u4")]
@@ -83,7 +85,7 @@ class Editor:
         lines = list(split.inputs)
         tally = split.manifest.counts
         for first, own_lines in split.units():
-            edits, arrangements = {}, []
+            edits, arrangements = defaultdict[int, dict[Place, int]](dict), []
             records = self._choice.get(own_lines[0].unit)
             if not records and not self._edit_attachment:
                 continue
@@ -95,7 +97,7 @@ class Editor:
                 if path not in self._shards:
                     self._shards[path] = self._written_again(split, number, own_lines[0].unit)
                 if edit := self._shards[path]:
-                    edits[block] = edit
+                    edits[block] |= edit.tokens_by_place
                     index[number] = index_entry(edit.shard, first, block)
                     tally.update(edit.change)
             lines[first : first + len(own_lines)] = self._edited_lines(split.root, own_lines, edits, arrangements)
@@ -126,20 +128,22 @@ class Editor:
         shorter = list(rows)
         for row in set(np.repeat(np.arange(len(rows)), segment_counts(rows))[gone].tolist()):
             shorter[row] = without_segments(layout, rows[row], records)
-        shard = write_shard(split.root, split.shard(number).stem, shorter)
+        shard = write_rows(split.root, split.shard(number).stem, shorter, split.manifest.rules)
         change = _change_without(chunks.take(gone), len(tokens_by_place), layout, self._reason)
+        if folder := Folders(split.manifest).of(shard.stem):
+            change[Group.PARTITION.key(folder)] -= len(tokens_by_place)
         return _EditedShard(shard, tokens_by_place, change)
 
     def _edited_lines(
-        self, root: str, lines: list[InputEntry], edits: dict[int, _EditedShard], arrangements: list[Attachment]
+        self, root: str, lines: list[InputEntry], edits: dict[int, dict[Place, int]], arrangements: list[Attachment]
     ) -> list[InputEntry]:
         unit, attached = lines[0].unit, lines[0].attachments
         if self._edit_attachment:
             attached = tuple(self._edit_attachment(root, unit, each) for each in attached)
         tokens_by_piece = defaultdict(list)
-        for block, edit in edits.items():
+        for block, tokens_by_place in edits.items():
             ids, drops = load_ids(root, attachments_of_kind(lines[0].attachments, Kind.IDS, block)), []
-            for place, tokens in sorted(edit.tokens_by_place.items()):
+            for place, tokens in sorted(tokens_by_place.items()):
                 tokens_by_piece[place.piece].append(tokens)
                 drops.append(DroppedRecord(*place.packed, self._reason.value, ids.get(place)))
             attached += (attachments.save(root, unit, block, Kind.DROPS, drops),)

@@ -16,7 +16,7 @@ _SECONDS_TO_BEGIN_A_DRAFT = 60
 _BLOCK = r"(?P<stem>(?P<unit>[0-9a-f]{16})-\d+)"
 # Only names that tokenmill itself writes are ever candidates. A name may tell its own kind.
 _OURS = {
-    "shard": re.compile(rf"shards/{_BLOCK}-[0-9a-f]{{8}}\.array_record"),
+    "shard": re.compile(rf"shards/{_BLOCK}(-[0-9a-f]{{12}})?-[0-9a-f]{{8}}\.(array_record|corpus)"),
     "receipt": re.compile(rf"receipts/{_BLOCK}\.json"),
     "attachment": re.compile(rf"records/{_BLOCK}-[0-9a-f]{{16}}\.(?P<kind>[a-z]+)\.zst"),
     "table": re.compile(r"tables/[a-z]+-[0-9a-f]{16}\..*"),

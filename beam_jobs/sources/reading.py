@@ -1,11 +1,12 @@
 """What the source formats share: their settings, and what they give."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from beam_jobs.settings.choices import Format, TextUnit, TokenDtype
+from beam_jobs.bad_records import Dropped
+from beam_jobs.settings.choices import Format, PageExtractor, TextUnit, TokenDtype
 from shard_format.arithmetic import ceil_div
 from shard_format.manifest import TokenizerInfo
 from shard_format.rows.kinds import Task
@@ -16,6 +17,14 @@ DEFAULT_TEXT_COLUMN = "text"
 # (position, record). The position is the line or record number from 0. A blank line's record is None, and a record
 # that cannot be parsed is a `BadRecord`.
 Records = Iterator[tuple[int, Any]]
+
+
+class DroppedBySource(dict[str, Any]):
+    """A record that its format has found no text in, with the columns that can still name it."""
+
+    def __init__(self, columns: dict[str, Any], why: Dropped) -> None:
+        super().__init__(columns)
+        self.why = Dropped(why.reason, why.detail)  # the one that was raised would keep the page alive
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,11 @@ class Reading:
     tokenizer: TokenizerInfo | None = None  # its EOS ends each document of a token file
     add_eos: bool | None = None  # if given, a token file with no EOS is one document
     trusts_quotes: bool = False  # whether the user has said that quotes enclose cells
+    extractor: PageExtractor = PageExtractor.RESILIPARSE
+    positions: Container[int] | None = None  # if given, a costly format gives any other record as a blank line
+
+    def needs(self, position: int) -> bool:
+        return self.positions is None or position in self.positions
 
     @property
     def text_column(self) -> str:

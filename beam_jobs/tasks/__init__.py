@@ -3,11 +3,13 @@
 from dataclasses import replace
 from functools import cache
 
+from beam_jobs.columns import ADDRESS_COLUMNS
 from beam_jobs.curation.where.stage import columns_of
 from beam_jobs.records.kept_columns import name_and_type
 from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.sources.reading import Reading
 from beam_jobs.tasks.chats import dpo, prompts, sft
+from beam_jobs.tasks.curating import Curating
 from beam_jobs.tasks.definition import TaskDefinition
 from beam_jobs.tasks.pretraining import pretrain
 from shard_format.manifest import TokenizerInfo
@@ -20,6 +22,7 @@ TASKS: dict[Task, type[TaskDefinition]] = {
     Task.SFT: sft.Sft,
     Task.DPO: dpo.Dpo,
     Task.PROMPTS: prompts.PromptsTask,
+    Task.CORPUS: Curating,
 }
 
 
@@ -38,8 +41,11 @@ def task_for(recipe: BaseRecipe, tokenizer: TokenizerInfo | None = None, *, read
 
 def side_columns(recipe: BaseRecipe) -> tuple[str, ...]:
     """Returns the columns that are read beside an example's own."""
-    named = filter(None, (recipe.holdout_key, recipe.id_column, *(kind.column for kind in PAYLOADS)))
-    return (*named, *columns_of(recipe.where), *(name_and_type(entry)[0] for entry in recipe.keep_columns))
+    named = filter(
+        None, (recipe.holdout_key, recipe.id_column, recipe.partition_by, *(kind.column for kind in PAYLOADS))
+    )
+    addresses = ADDRESS_COLUMNS if getattr(recipe, "block_urls", None) else ()
+    return (*named, *addresses, *columns_of(recipe.where), *(name_and_type(entry)[0] for entry in recipe.keep_columns))
 
 
 class Tasks:

@@ -1,12 +1,12 @@
 """What a task must say for the pipeline to run it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from beam_jobs.block import DocumentBlock
-from beam_jobs.document import Example, Extractor
+from beam_jobs.document import Document, Example, Extractor
 from beam_jobs.job import Job
 from beam_jobs.records.usage import Usage
 from beam_jobs.settings.base_recipe import BaseRecipe
@@ -61,6 +61,10 @@ class TaskDefinition(ABC):
     def extractor_of_0_2(self) -> Extractor | None:
         """Returns one that reads a record as 0.2 did, if that may give another example."""
         return None
+
+    def encoders(self, job: Job) -> Mapping[str, Callable[[Document, Tally], bytes]]:
+        """Returns, by their names, what makes a finished document's part of each payload that is the task's own."""
+        return {}
 
     def own_values(self, record: dict[str, Any], example: Any) -> dict[str, Any]:
         """Returns what the task itself keeps of an example, beside --keep-columns."""

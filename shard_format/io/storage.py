@@ -174,8 +174,19 @@ def move(path: str, place: str) -> None:
     if is_local(path):
         os.replace(path, place)
     else:
-        _request(place, "write to", lambda fs: fs.cp_file(path, place))
+        copy(path, place)
         remove(path)
+
+
+def copy(path: str, place: str) -> None:
+    """Copies a file within one store, over any that is there. It appears whole. A local one is a hard link."""
+    if not is_local(path):
+        _request(place, "write to", lambda fs: fs.cp_file(path, place))
+        return
+    with draft(place) as local:
+        local.unlink()
+        os.link(path, local)
+        local.replace(place)
 
 
 def write_stream(path: str, parts: Iterable[bytes]) -> None:
@@ -262,6 +273,21 @@ def publish(local: Path, path: str) -> None:
         local.replace(path)
     else:
         _upload(path, lambda fs: fs.put_file(str(local), path))
+
+
+def upload(local: str, path: str) -> None:
+    """Copies a local file of any size. The copy appears whole."""
+    if is_local(path):
+        with draft(path) as copy:
+            shutil.copyfile(local, copy)
+            publish(copy, path)
+    else:
+        publish(Path(local), path)
+
+
+def download(path: str, local: Path) -> None:
+    """Copies a file of any size to a local name."""
+    _request(path, "fetch", lambda fs: fs.get_file(path, str(local)), fresh=True)
 
 
 def _upload(path: str, call: Callable[[Any], object]) -> None:

@@ -49,15 +49,16 @@ def decode_rows(layout: Layout, records: Sequence[bytes]) -> Rows:
     # Slices of bytes, though they copy: a memoryview for each would keep the garbage collector busy.
     headers = np.frombuffer(b"".join([record[: _HEADER.size] for record in records]), "<u4")
     counts, lengths = headers.reshape(len(records), 2).astype(np.int64).T
-    if (lengths > layout.capacity).any():
-        raise ValueError(f"a row is longer than {layout.capacity} tokens")
+    capacity = layout.capacity or int(lengths.max(initial=0))
+    if (lengths > capacity).any():
+        raise ValueError(f"a row is longer than {capacity} tokens")
 
     starts = _HEADER.size + counts * SEGMENT.itemsize
     table = b"".join([record[_HEADER.size : stop] for record, stop in zip(records, starts.tolist(), strict=True)])
     values = {}
     for column in layout.columns:
         stops = starts + lengths * column.width
-        values[column.name] = _padded_column(layout, column, records, starts, stops)
+        values[column.name] = _padded_column(layout, column, capacity, records, starts, stops)
         starts = stops
     segments = np.frombuffer(table, SEGMENT)
     tails = [record[start:] for record, start in zip(records, starts.tolist(), strict=True)]
@@ -70,7 +71,7 @@ def decode_payloads(layout: Layout, records: Sequence[bytes]) -> dict[str, list[
     width = sum(column.width for column in layout.columns)
     starts = (_HEADER.size + count * SEGMENT.itemsize + length * width for count, length in headers)
     tails = [record[start:] for record, start in zip(records, starts, strict=True)]
-    segments = np.concatenate([np.empty(0, SEGMENT), *map(decode_segments, records)])
+    segments = np.frombuffer(b"".join([decode_segments(record).tobytes() for record in records]), SEGMENT)
     return _split(layout, tails, segments, np.array([count for count, _ in headers], np.int64))
 
 
@@ -129,9 +130,11 @@ def without_segments(layout: Layout, record: bytes, removed: Container[Place]) -
     return b"".join(parts)
 
 
-def _padded_column(layout: Layout, column: Column, records: Sequence[bytes], starts: Array, stops: Array) -> Array:
+def _padded_column(
+    layout: Layout, column: Column, capacity: int, records: Sequence[bytes], starts: Array, stops: Array
+) -> Array:
     """Joins one column of every record, each followed by its padding."""
-    row_shape = (layout.capacity, *column.shape)
+    row_shape = (capacity, *column.shape)
     fill = layout.pad_id if column.name == TOKENS else 0
     padding = np.full(row_shape, fill, column.dtype).tobytes()
     parts: list[bytes] = []

@@ -27,6 +27,7 @@ class RowKind:
     """By default a row is any number of segments, packed end to end, and every token has a loss."""
 
     holds_documents = False  # segments are chunks of documents, so they may be cut anywhere and joined again
+    is_tokenized = True
     stores_loss_mask = False
     has_loss = True
     answers = 1  # that a record has
@@ -78,8 +79,8 @@ class RowKind:
         yield from ()
 
 
-class Documents(RowKind):
-    """Chunks of documents."""
+class Texts(RowKind):
+    """A record is one text."""
 
     holds_documents = True
     answers = 0
@@ -92,6 +93,16 @@ class Documents(RowKind):
 
     def examples_in(self, records: int, segments: int) -> int:
         return records
+
+
+class Corpus(Texts):
+    """A whole document, whose tokens are its bytes in UTF-8. It is stored as Parquet, and no trainer reads it."""
+
+    is_tokenized = False
+
+
+class Documents(Texts):
+    """Chunks of documents."""
 
     def count_unended(self, chunks: Chunks, eos_id: int | None) -> int:
         segments = chunks.segments
@@ -154,6 +165,7 @@ class Task(StrEnum):
     SFT = "sft", Chats
     DPO = "dpo", Pairs
     PROMPTS = "prompts", Prompts
+    CORPUS = "corpus", Corpus
 
     def __new__(cls, name: str, row_kind: type[RowKind] = RowKind) -> Self:
         task = str.__new__(cls, name)

@@ -45,7 +45,7 @@ class Layout:
     """What the rows of a dataset hold. The first column is the tokens."""
 
     task: str
-    length: int
+    length: int  # 0 in a corpus, whose rows have any length
     prompt_length: int | None  # None in pairs whose prompt may take whatever its answers leave
     vocab_size: int
     pad_id: int
@@ -60,6 +60,10 @@ class Layout:
             return Task(self.task).row_kind
         except ValueError:
             raise DatasetError(f"This tokenmill does not know the task {self.task!r}. Upgrade tokenmill.") from None
+
+    @property
+    def is_a_corpus(self) -> bool:
+        return not self.row_kind.is_tokenized
 
     @property
     def capacity(self) -> int:

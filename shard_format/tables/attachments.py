@@ -35,8 +35,10 @@ class Kind(StrEnum):
     MOVED = "moved"  # the holdout's hashes whose records are on the other side, as their old versions were
     REVIVED = "revived"  # the only places that a unit reads, if it reads its files a second time
     ARRANGEMENT = "arrangement"  # which segments are in which rows, once a replaced file can no longer tell
+    SURVEY = "survey"  # the measures of a corpus's documents, kept or not, for its report
     # These serve only until the commit.
     VERDICTS = "verdicts"  # drops that the second pass must make
+    COUNTS = "counts"  # what the stages counted, as the second pass does not run them all
     PAIRS = "pairs"
     DOCUMENTS = "documents"  # what the user's code made of a block. It alone holds text, so the commit deletes it.
 
@@ -157,6 +159,11 @@ def load_ids(root: str, attachments: Iterable[Attachment]) -> dict[Place, Record
     decoder = msgspec.json.Decoder(tuple[int, int, RecordId])
     lines = (line for each in attachments for line in decoder.decode_lines(load(root, each)))
     return {Place.unpacked(piece, record): value for piece, record, value in lines}
+
+
+def load_counts(root: str, attachments: Iterable[Attachment]) -> dict[str, int]:
+    decoder = msgspec.json.Decoder(tuple[str, int])
+    return dict(line for each in attachments for line in decoder.decode_lines(load(root, each)))
 
 
 def load_drops(root: str, attachments: Iterable[Attachment]) -> list[DroppedRecord]:

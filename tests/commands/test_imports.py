@@ -7,7 +7,7 @@ import pytest
 
 from tests.fixtures import ROOT, write_jsonl
 
-HEAVY = {"apache_beam", "transformers", "jax", "grain", "pyarrow"}
+HEAVY = {"apache_beam", "transformers", "jax", "grain", "pyarrow", "numba"}
 
 
 def loaded_by(code):
@@ -49,6 +49,26 @@ def test_that_module_is_loaded_only_to_fork_workers(tmp_path, tokenizer, workers
     loaded = loaded_by(f"from tokenmill.cli import main; assert main({arguments}) == 0")
     assert ("beam_jobs.runners.forked_runner" in loaded) == is_loaded
     assert "transformers" not in loaded  # another process loads the tokenizer meanwhile
+
+
+@pytest.mark.slow
+def test_only_a_job_that_reads_words_loads_numba(tmp_path, tokenizer):
+    records = [
+        {"text": f"The mill has turned {number} times since the harvest began.", "n": number} for number in range(9)
+    ]
+    source, output = write_jsonl(tmp_path / "a.jsonl", records), tmp_path / "out"
+    prepare = ["prepare", f"--input={source}", f"--tokenizer={tokenizer}", "--max-target-length=32", "--workers=1"]
+
+    def loads_numba(*commands):
+        return "numba" in loaded_by(f"from tokenmill.cli import main; assert not any(map(main, {commands}))")
+
+    assert loads_numba([*prepare, f"--output={output}", "--dedup=near", "--id-column=n"])
+    assert not loads_numba(
+        [*prepare, f"--output={tmp_path / 'plain'}"],
+        [*prepare, f"--output={tmp_path / 'some'}", "--where=n > 1", "--sample-fraction=0.9", "--dedup=exact"],
+        *([command, str(output)] for command in ("inspect", "verify", "dropped")),
+        ["remove", str(output), "--id=1"],
+    )
 
 
 def test_a_command_that_reached_a_job_server_ends_without_freeing_anything(tmp_path):

@@ -10,18 +10,25 @@ BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
 HOSTILE = "</pre><img src=x onerror=\"document.title='owned'\"><script>document.title='owned'</script>"
 
 
+def rendered(file):
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+    flags += [
+        "--disable-component-update",
+        "--disable-sync",
+        f"--user-data-dir={file.parent / 'profile'}",
+        "--dump-dom",
+    ]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    return subprocess.run([BROWSER, *flags, file.as_uri()], capture_output=True, text=True, timeout=90).stdout
+
+
 @pytest.mark.skipif(not BROWSER, reason="needs Chromium")
 @pytest.mark.slow
 def test_a_browser_shows_the_figures_and_users_text_stays_text(mill, tmp_path, cli):
     source = write_jsonl(tmp_path / "<img src=x>.jsonl", [chat(HOSTILE, HOSTILE), chat("a"), {"messages": 7}])
     dataset = mill(source, task="sft", max_target_length=256, max_bad_records=1)
     assert cli("report", dataset, "--output", tmp_path / "report.html")[0] == 0
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    page = subprocess.run(
-        [BROWSER, *flags, (tmp_path / "report.html").as_uri()], capture_output=True, text=True, timeout=90
-    ).stdout
+    page = rendered(tmp_path / "report.html")
     assert "<img" not in page
     assert "<script" not in page
     assert "<mark>&lt;/pre&gt;&lt;img src=x" in page

@@ -6,15 +6,18 @@ import random
 import re
 import tempfile
 from collections import defaultdict
+from unittest import mock
 
 from beam_jobs.curation.dedup import buckets
 from beam_jobs.curation.dedup.blocks import ROW_BITS, all_blocks
 from beam_jobs.curation.dedup.choice import Chooser
 from beam_jobs.curation.dedup.signatures import DuplicateRule
+from beam_jobs.curation.quality.stage import Quality
 from beam_jobs.document import Document, Text
 from beam_jobs.settings.choices import Dedup
+from beam_jobs.stage import Assets
 from shard_format.rows.places import Place
-from shard_format.rules import Rules
+from shard_format.rules import QUALITY_BY_LANGUAGE, Rules
 from shard_format.snapshot import Snapshot
 from shard_format.tables.attachments import Kind, save
 from shard_format.tables.drop_lists import DropLists
@@ -78,8 +81,13 @@ def as_documents(examples):
 def verdicts(stage, texts):
     """Calls a stage that needs no assets, and returns why it dropped each text, or None."""
     documents = as_documents(map(Text, texts))
-    stage.load(b"", Rules(add_bos=False, add_eos=True, reads_ids=False))(documents)
+    stage.load(b"", Rules(False, True, False, quality_rule=QUALITY_BY_LANGUAGE))(documents)
     return [document.problem and document.problem.reason for document in documents]
+
+
+def creating_under_english_rules():
+    """A dataset that is created meanwhile judges every document as English, as those of 0.2 do."""
+    return mock.patch.object(Quality, "assets", lambda *_: Assets())
 
 
 def near_duplicates(texts, in_a_block=100):

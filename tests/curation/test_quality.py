@@ -1,17 +1,29 @@
 """The quality rules. `make bench ROWS=quality` measures their agreement with datatrove on real text."""
 
-import random
-from collections import Counter
-
 import pytest
 
-from beam_jobs.curation.quality.english_words import EnglishWords
-from beam_jobs.curation.quality.measures import repeated_characters
-from beam_jobs.curation.quality.stage import RULES, Quality
+from beam_jobs.curation.quality.rules import MEASURES, RULES
+from beam_jobs.curation.quality.stage import Quality
+from beam_jobs.document import LANGUAGE, Text
+from beam_jobs.stage import Limits
 from shard_format import UsageError
-from tests.curation.helpers import drops, kept_ids, numbered, prose, verdicts
+from shard_format.rules import QUALITY_BY_LANGUAGE, Rules
+from shard_format.snapshot import Snapshot
+from tests.curation.helpers import (
+    as_documents,
+    creating_under_english_rules,
+    drops,
+    kept_ids,
+    numbered,
+    prose,
+    verdicts,
+)
+from tests.curation.languages import MENUS, TEXTS
 from tests.fixtures import chat, summary, write_jsonl
+from tokenmill.views.summary import usage_lines
 
+THREE_SETS = "gopher,repetition,fineweb"
+BY_LANGUAGE = Rules(False, True, False, quality_rule=QUALITY_BY_LANGUAGE)
 LINES = [prose(seed, 16) for seed in range(10)]
 BREAKS = {
     "min_words": prose(0, 48),
@@ -43,38 +55,22 @@ def good(seed):
 
 @pytest.mark.parametrize("name", BREAKS)
 def test_each_rule_drops_what_it_is_for_unless_it_is_turned_off(name):
-    (rule_set,) = (key for key, rules in RULES.items() if name in [rule.name for rule in rules])
+    (rule_set,) = (key for key, rules in RULES.items() if name in rules)
     texts = [good(0), BREAKS[name], good(1).replace(". ", ".\r\n")]
     assert verdicts(Quality(quality=[rule_set]), texts) == [None, f"{rule_set} {name}", None]
     assert f"{rule_set} {name}" not in verdicts(Quality(quality=[rule_set], quality_thresholds={name: None}), texts)
 
 
-def test_words_are_cut_as_the_rules_expect():
-    expected = ["It", "'s", "(", "well", "-", "known", ")", "...", "3.14", ",", "https://a.org/b-c", "--", "x"]
-    found = EnglishWords(["", "It's (well-known)... 3.14, https://a.org/b-c -- x"])
-    assert found.bounds.tolist() == [0, 0, len(expected)]
-    assert found.lengths.tolist() == list(map(len, expected))
-
-
-def test_the_commonest_grams_are_those_that_a_counter_finds():
-    rng = random.Random(0)
-    texts = [rng.choices(["a", "bb", "ccc", "dddd"], k=rng.randrange(40)) for _ in range(200)]
-    found = repeated_characters(EnglishWords([" ".join(text) for text in texts]))
-    for size in (2, 3, 4):
-        grams = [Counter(" ".join(text[at : at + size]) for at in range(len(text) - size + 1)) for text in texts]
-        assert found[size].tolist() == [sum(len(gram) * n for gram, n in each.most_common(1)) for each in grams]
-
-
-def test_a_job_counts_each_rule_takes_thresholds_and_names_a_file_that_is_not_english(mill, tmp_path):
+def test_a_job_counts_each_rule_takes_thresholds_and_names_a_file_that_is_not_prose(mill, tmp_path):
     write_jsonl(
         tmp_path / "en.jsonl",
         numbered([*map(good, range(30)), "That is the shortest of them.", BREAKS["max_short_lines"]]),
     )
-    write_jsonl(tmp_path / "zh.jsonl", numbered(f"水车转动，第{n}次。" * 30 for n in range(8)))
+    write_jsonl(tmp_path / "code.jsonl", numbered(f"turns = {n} * wheel" for n in range(8)))
     figures = summary(mill(tmp_path, quality="fineweb,gopher", block_bytes=2000))
     assert figures["dropped"] == {"quality: gopher min_words": 9, "quality: fineweb max_short_lines": 1}
     (warning,) = figures["warnings"]
-    assert "zh.jsonl" in warning and "en.jsonl" not in warning and "English" in warning
+    assert "code.jsonl" in warning and "en.jsonl" not in warning and "prose" in warning
     dataset = mill(tmp_path / "en.jsonl", quality="gopher", quality_thresholds='{"min_words": 5}', id_column="id")
     assert kept_ids(dataset) == list(range(32))
 
@@ -89,7 +85,16 @@ def test_a_chat_is_judged_without_its_system_turn(mill):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"quality": "c4"}, "'gopher', 'repetition' or 'fineweb'"),
+        ({"quality": "c5"}, "'c4', 'gopher', 'repetition' or 'fineweb'"),
+        ({"quality": "gopher", "quality_thresholds": {"min_words": "many"}}, "must be a finite number"),
+        ({"quality": "gopher", "quality_thresholds": {"zh": {"min_word": 3}}}, "Did you mean `min_words`"),
+        ({"quality": "gopher", "quality_thresholds": {"zh": {"ja": {}}}}, "must be a finite number"),
+        ({"quality": "gopher", "quality_thresholds": {"min_words": {"zh": 3}}}, "no language's code|no chosen rule"),
+        ({"quality": "gopher", "quality_thresholds": {"xx": {"min_words": 3}}}, "no language's code"),
+        ({"quality": "gopher", "quality_thresholds": {"xxx": {"min_words": 3}}}, "no language's code"),
+        ({"quality": "gopher", "quality_thresholds": {"und": {"min_words": 3}}}, "judged as English"),
+        ({"quality": "gopher", "quality_thresholds": {"c4_lines": "fineweb"}}, "no chosen rule"),
+        ({"quality": "c4", "quality_thresholds": {"c4_lines": "all"}}, "one of menus, original, fineweb"),
         ({"quality": "gopher", "quality_thresholds": {"min_word": 3}}, "Did you mean `min_words`"),
         ({"quality": "gopher", "quality_thresholds": {"max_short_lines": 1}}, "no chosen rule"),
         ({"quality_thresholds": {"min_words": 3}}, "needs --quality"),
@@ -106,3 +111,100 @@ def test_blank_lines_are_no_repeats(between):
     paragraphs = [prose(seed, 24) for seed in range(8)]
     distinct, repeated = verdicts(Quality(quality="repetition"), map(between.join, (paragraphs, paragraphs[:2] * 4)))
     assert distinct is None and repeated
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_prose_is_kept_in_each_language_and_its_junk_is_not(name):
+    text = TEXTS[name]
+    first, *others = text.split("\n")
+    assert verdicts(Quality(quality=f"c4,{THREE_SETS}"), [text, text.replace("\n", "\n\n")]) == [None, None]
+    short, spam, copies = text[: len(text) // 5], f"{first[:24]} " * 30, "\n".join([first] * 3 + others)
+    menu = "\n".join(text[start : start + 7].strip(" .。।\n") for start in range(0, len(text), 3))
+    for rule_set, junk in [("gopher", short), ("repetition", spam), ("repetition", copies), ("fineweb", menu)]:
+        (document,) = as_documents([Text(junk)])
+        document.measure({LANGUAGE: name[:2]})
+        Quality(quality=rule_set).load(b"", BY_LANGUAGE)([document])
+        assert document.problem and verdicts(Quality(quality=rule_set), [junk]) != [None], junk
+
+
+def judged(text, language, wanted=(), **settings):
+    (document,) = as_documents([Text(text)])
+    document.measure({LANGUAGE: language})
+    stage = Quality(**settings)
+    stage._wanted = tuple(wanted)
+    stage.load(b"", BY_LANGUAGE)([document])
+    return document
+
+
+def test_stop_words_count_in_any_case_and_in_the_script_of_the_text():
+    for text, language in [(TEXTS["de"].upper(), "de"), (TEXTS["sr"], "sr"), (TEXTS["sr-Latn"], "sr")]:
+        assert judged(text, language, ["stop_words"]).measures["stop_words"] > 3
+
+
+def test_junk_in_no_language_or_in_a_mistaken_one_is_dropped():
+    junk = [" ".join(f"{n * 7919:x}{n}" for n in range(90)), "qwrtz xkcdf plmnb " * 30, "\0\ufffd " * 200, ""]
+    assert all(verdicts(Quality(quality="gopher"), junk))
+    assert judged(prose(0).replace(" the ", " "), "fi", quality="gopher").problem.reason == "gopher min_stop_words"
+    assert not judged(good(0), "zh", quality=THREE_SETS).problem  # its stop words show it to be English
+
+
+def test_a_language_with_no_thresholds_has_the_rules_that_hold_in_any():
+    assert not judged(TEXTS["ru"], "qaa", quality=THREE_SETS).problem
+    assert judged(TEXTS["ru"] * 2, "qaa", quality=THREE_SETS).problem
+
+
+def test_thresholds_are_for_all_languages_or_for_one():
+    texts = [TEXTS["zh"], TEXTS["de"], good(0)]
+    for given, dropped in [
+        ({"min_words": 500}, [True, True, True]),
+        ({"Chinese": {"min_words": 500}}, [True, False, False]),
+        ({"min_words": 500, "de": {"min_words": None}}, [True, False, True]),
+        ({"min_word_length": 9}, [False, True, True]),
+    ]:
+        assert list(map(bool, verdicts(Quality(quality="gopher", quality_thresholds=given), texts))) == dropped
+
+
+def test_thresholds_may_name_a_language_that_has_only_three_letters(mill):
+    given = {"ceb": {"min_words": 500}, "German": {"min_words": 500}}
+    assert summary(mill([TEXTS["de"], good(0)], quality="gopher", quality_thresholds=given))["records_kept"] == 1
+
+
+def test_the_limits_are_those_of_the_rules_that_are_on():
+    stage = Quality(quality="gopher,fineweb", quality_thresholds={"max_words": None, "de": {"min_words": 9}})
+    assert stage.limits("und") == stage.limits("en") == stage.limits("")
+    assert stage.limits("en")["word_length"] == Limits(3, 10) and stage.limits("en")["words"] == Limits(50, None)
+    assert stage.limits("de")["word_length"] == Limits(None, 15) and stage.limits("de")["words"] == Limits(9, None)
+    assert stage.limits("zh").keys().isdisjoint(["word_length", "short_lines", "repeated_lines"])
+
+
+def test_every_wanted_measure_is_given_even_for_a_dropped_text_and_with_no_rules():
+    page = f"{MENUS['zh']}\n{TEXTS['zh']}"
+    for settings in ({}, {"quality": "gopher", "quality_thresholds": {"max_words": 1}}):
+        document = judged(page, "zh", MEASURES, **settings)
+        found = document.measures
+        assert document.text == page and bool(document.problem) == bool(settings)
+        assert found.pop("word_length") is None and found.pop(LANGUAGE) == "zh"
+        assert {name: type(value) for name, value in found.items()} | {"word_length": float} == MEASURES
+        assert found["boilerplate"] == pytest.approx(1 - len(TEXTS["zh"]) / len(page))
+
+
+@pytest.mark.parametrize("dedup", [None, "exact"])
+def test_the_summary_says_which_rules_were_left_out(mill, dedup):
+    texts = [TEXTS["zh"], TEXTS["zh"] + "好。", TEXTS["ja"], TEXTS["ru"], good(0)]
+    dataset = mill(texts, quality=THREE_SETS, quality_thresholds={"max_word_length": None}, dedup=dedup)
+    figures, rules = summary(dataset), "min_word_length, max_short_lines"
+    assert figures["records_kept"] == 5
+    assert figures["usage"]["rules_left_out"] == {f"zh: {rules}": 2, f"ja: {rules}": 1, "ru: max_short_lines": 1}
+    (line,) = (text for label, text in usage_lines(Snapshot.open(dataset).manifest.usage) if label == "left out")
+    assert line == "rules that are off in a record's language: max_short_lines: 4, min_word_length: 3"
+
+
+def test_a_dataset_from_before_goes_on_judging_all_as_english(mill, tmp_path):
+    settings = {"quality": "gopher", "id_column": "id", "append": True}
+    pages = numbered([good(0), TEXTS["zh"], good(1), TEXTS["ja"]])
+    write_jsonl(tmp_path / "raw/a.jsonl", pages[:2])
+    with creating_under_english_rules():
+        mill(tmp_path / "raw", output=tmp_path / "old", **settings)
+    write_jsonl(tmp_path / "raw/b.jsonl", pages[2:])
+    assert kept_ids(mill(tmp_path / "raw", output=tmp_path / "old", **settings)) == [0, 2]
+    assert kept_ids(mill(tmp_path / "raw", output=tmp_path / "new", **settings)) == [0, 1, 2, 3]

@@ -32,7 +32,9 @@ def test_the_packages_still_export_their_names():
 
 
 def test_every_recipe_key_keeps_its_default():
-    assert lost(RELEASED["recipe"], interface.recipe_keys()) == ["holdout_rule = None"]
+    now = [*interface.recipe_keys()]
+    now += [f"{key.partition(' = ')[0]} = PydanticUndefined" for key in now]  # one that was required may get a default
+    assert lost(RELEASED["recipe"], now) == ["holdout_rule = None"]
 
 
 def test_every_command_keeps_its_flags():

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.curation.helpers import creating_under_english_rules
 from tests.fixtures import creating_under
 from tests.pinned import second_release as release
 from tests.pinned.test_released_datasets import stamps
@@ -52,7 +53,7 @@ def test_a_run_that_died_before_its_commit_is_finished_from_its_receipts(name, d
     first, shards = json.loads((dataset / "snapshots/000001.json").read_text()), stamps(dataset, "**/shards/*")
     for file in [*dataset.glob("**/snapshots/*"), *dataset.glob("**/manifest.json")]:
         file.unlink()
-    with creating_under(first["identity"].get("holdout_rule", 1)):
+    with creating_under(first["identity"].get("holdout_rule", 1)), creating_under_english_rules():
         assert cli(*release.nightly(name, dataset))[0] == 0
     assert json.loads((dataset / "manifest.json").read_text())["id"] == first["id"]
     assert stamps(dataset, "**/shards/*") == shards

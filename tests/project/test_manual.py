@@ -17,6 +17,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TOPICS = [
     "recipes",
     "curation",
+    "quality",
+    "corpus",
+    "filters",
     "own-code",
     "chats",
     "reader",

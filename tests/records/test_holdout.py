@@ -199,6 +199,13 @@ def test_a_share_that_is_far_off_stops_the_job_and_its_remedy_works(mill, tmp_pa
     assert "where about 60 were asked for" in summary(by_few)["warnings"][0]
 
 
+def test_a_share_that_is_far_off_by_chance_is_no_error(mill):
+    unlucky = [text for text in (f"page {n}" for n in range(200)) if essence_of(text) >= 2**64 // 10]
+    figures = summary(mill(unlucky, holdout_fraction=0.1))
+    assert (figures["records_kept"], figures["records_held_out"]) == (len(unlucky), 0)
+    assert "by chance" in figures["warnings"][0]
+
+
 def test_an_append_that_puts_the_share_far_off_adds_nothing(mill, tmp_path):
     settings = {"holdout_fraction": 0.2, "output": tmp_path / "out", "append": True}
     dataset = mill(DOCUMENTS, **settings)

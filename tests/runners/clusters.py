@@ -64,9 +64,9 @@ class Network:
         line = [*self.enter, *map(str, line)]
         return subprocess.run(line, capture_output=True, text=True, timeout=600, **settings)
 
-    def run_commands(self, commands):
+    def run_commands(self, commands, **settings):
         """Runs `tokenmill` commands that must succeed, in one process, which imports Beam once. Returns the output."""
-        done = self.run(sys.executable, "-c", _RUN_COMMANDS, json.dumps(commands, default=str))
+        done = self.run(sys.executable, "-c", _RUN_COMMANDS, json.dumps(commands, default=str), **settings)
         assert done.returncode == 0, done.stderr
         return done.stdout
 

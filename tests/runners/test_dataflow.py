@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import version
 
 import pytest
 from google.cloud import dataflow_v1beta3
@@ -25,6 +26,10 @@ from tests.sources.test_cloud_storage import emulator  # noqa: F401
 TOFU = ROOT / ".tools/tofu"
 OFFLINE = ["--runner=DataflowRunner", "--dry_run=true", "--no_auth", "--project=my-project", "--region=us-central1"]
 OFFLINE += ["--temp_location=gs://bucket/temp", "--sdk_location=container", "--experiments=skip_gcs_bucket_checks"]
+
+
+def requirements_of(wheel):
+    return wheel.read(next(name for name in wheel.namelist() if name.endswith("METADATA"))).decode()
 
 
 @pytest.mark.slow
@@ -50,6 +55,7 @@ def test_dataflow_translates_a_small_graph_with_a_fusion_break_and_no_token(emul
     assert options["number_of_worker_harness_threads"] == 1
     with zipfile.ZipFile(*options["extra_packages"]) as wheel:
         assert "beam_jobs/transforms.py" in wheel.namelist()
+        assert "numba" not in requirements_of(wheel)
 
 
 def test_the_launcher_takes_the_templates_parameters(tmp_path, tokenizer, monkeypatch):
@@ -118,3 +124,6 @@ def test_dataflow_translates_a_job_with_every_curation_stage(emulator, tokenizer
     names = {each.unique_name for each in outcome.result.job.proto_pipeline.components.transforms.values()}
     assert {f"Prepare/ReadInputs/DeduplicateInputs/{name}" for name in ("Scan", "ByKey", "Choose")} <= names
     assert storage.exists(outcome.job.run_file("assets")), "workers cannot read the launcher's own files"
+    with zipfile.ZipFile(*outcome.result.job.options.get_all_options()["extra_packages"]) as wheel:
+        assert f"numba=={version('numba')}" in requirements_of(wheel)
+        assert any(name.endswith(".tsv") for name in wheel.namelist())

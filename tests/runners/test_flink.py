@@ -4,13 +4,17 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 import pytest
 
+from tests.corpus.helpers import data_of
 from tests.curation.helpers import drops, numbered, prose
 from tests.fixtures import ROOT, chat, command, documents, write_jsonl
+from tests.project.manual import FENCE
 from tests.runners.clusters import TOKENMILL, private_network, wait_for, worker_pool, worker_python
 from tests.runners.flink import fetched_jars, job_server
 
@@ -161,6 +165,28 @@ def standalone_cluster(network, jars, folder):
         yield [process.pid for process in task_managers]
 
 
+def check_the_pretraining_guide(network, tokenizer, folder, on_flink):
+    """Its recipes give a local run's files, on workers that have only what the staged wheel brings."""
+    folder.mkdir()
+    subprocess.run([sys.executable, ROOT / "examples/sample_data.py"], cwd=folder, check=True)
+    (folder / "blocked.txt").write_text("casino.example")
+    for language, code in FENCE.findall((ROOT / "docs/guides/pretraining.md").read_text()):
+        if language == "yaml":
+            (folder / code.splitlines()[0].removeprefix("# ")).write_text(code)
+    commands = []
+    for out, flags in (("local", []), ("out", on_flink)):
+        commands.append(["curate", "corpus.yaml", f"--output={out}/corpus", "--block-bytes=200000", *flags])
+        for language in ("en", "de", "zh"):
+            paths = [f"--input={out}/corpus/data/{language}", f"--output={out}/{language}"]
+            commands.append(["prepare", "rows.yaml", f"--tokenizer={tokenizer}", *paths, *flags])
+    planned = network.run_commands([*commands, ["plan", "run.yaml", "--tokens=1M"]], cwd=folder)
+    assert all(share in planned for share in ("50.0%", "30.0%", "20.0%"))
+    assert len(data_of(folder / "local/corpus")) > 3
+    assert data_of(folder / "out/corpus") == data_of(folder / "local/corpus")
+    assert drops(folder / "out/corpus") == drops(folder / "local/corpus")
+    assert sorted(shards(folder / "out").values()) == sorted(shards(folder / "local").values()) != []
+
+
 def test_a_standalone_cluster_that_loses_a_worker_writes_the_same_shards(
     network, jars, tokenizer, tmp_path, tmp_path_factory
 ):
@@ -214,6 +240,8 @@ def test_a_standalone_cluster_that_loses_a_worker_writes_the_same_shards(
         assert shards(tmp_path / "curated") == shards(tmp_path / "expected")
         assert drops(tmp_path / "curated") == drops(tmp_path / "expected")
         assert {drop["stage"] for drop in drops(tmp_path / "curated")} == {"where", "contaminated", "duplicate"}
+
+        check_the_pretraining_guide(network, tokenizer, tmp_path / "guide", [*flags, *workers])
 
         # Ctrl-C stops the job on the cluster.
         (tmp_path / "stalled").unlink()

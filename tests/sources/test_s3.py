@@ -10,11 +10,14 @@ import pyarrow.parquet as pq
 import pytest
 import s3fs
 import tensorflow_datasets as tfds
+from moto.moto_api._internal import moto_api_backend
 from moto.server import ThreadedMotoServer
 
 from reader import GrainPipelineBuilder, SlowReadWarning
 from shard_format.errors import StorageError
 from shard_format.io import storage
+from tests.corpus.helpers import curate, pages
+from tests.curation.helpers import kept_ids
 from tests.fixtures import documents, everything, free_port, same, segments, summary, texts, write_jsonl
 from tests.servers import as_s3, forward, serving
 
@@ -28,7 +31,18 @@ def server():
         storage.filesystem("s3://bucket").mkdir("bucket")
         yield
     moto.stop()
+    moto_api_backend.reset()  # its buckets outlast the server, and another module may start one
     s3fs.S3FileSystem.clear_instance_cache()
+
+
+def test_a_corpus_is_appended_to_purged_and_prepared_on_s3(mill, tmp_path, cli):
+    corpus, settings = "s3://bucket/corpus", {"append": True, "id_column": "id", "partition_by": "grade"}
+    for day in range(2):
+        curate(write_jsonl(tmp_path / f"{day}.jsonl", pages(range(4 * day, 4 * day + 4))), corpus, **settings)
+    assert cli("remove", corpus, "--id", 4, "--purge")[0] == cli("verify", corpus)[0] == 0
+    found = pq.read_table("bucket/corpus/data", filesystem=storage.filesystem(corpus))
+    assert sorted(found["id"].to_pylist()) == [0, 1, 2, 3, 5, 6, 7]
+    assert kept_ids(mill(f"{corpus}/data/1", id_column="id")) == [1, 7]
 
 
 @pytest.mark.slow

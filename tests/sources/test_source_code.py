@@ -82,7 +82,6 @@ def test_where_that_is_unclear_the_job_stops_unless_the_dataset_has_chosen(mill,
 @pytest.mark.parametrize(
     ("sizes", "message"),
     [
-        ({"a.html": 9, "b.html": 9}, "does not tell its format"),
         ({"corpus.cs": 9, "corpus.en": 9}, "does not tell its format"),
         ({"corpus.conll": 9999, "a.py": 9, "b.py": 9}, "does not tell its format"),
         ({"news.cs": 9, "news.pl": 9, "news.en": 9}, "--format code"),

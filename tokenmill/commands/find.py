@@ -58,7 +58,10 @@ def _as_text(record: "Located", facts: dict[str, Any], snapshot: int | None) -> 
 
     source = record.source
     lines = [f"── {record_name(*source)}" + (" (held out)" if facts["held_out"] else "")]
-    lines.append(f"   not in the dataset: {record.reason}" if record.reason else f"   rows: {_listed(facts['rows'])}")
+    if record.reason:
+        lines.append(f"   not in the dataset: {record.reason}")
+    elif not record.block.main.manifest.layout.is_a_corpus:
+        lines.append(f"   rows: {_listed(facts['rows'])}")
     if "steps" in facts:
         lines.append(f"   trained at steps: {_listed(facts['steps'])}")
         lines.append(f"   next at steps: {_listed(facts['next_steps'])}")

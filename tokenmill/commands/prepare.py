@@ -18,18 +18,18 @@ tokenmill prepare --input 'data/web/*.jsonl' --output out/pages --id-column url 
 """
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def declare(parser: argparse.ArgumentParser, *, for_a_corpus: bool = False) -> None:
     from tokenmill.recipe_flags import declare_recipe
 
-    declare_recipe(parser)
+    declare_recipe(parser, for_a_corpus=for_a_corpus)
     parser.add_argument("--dry-run", action="store_true", help="Estimate the job from a sample, and write nothing.")
     parser.add_argument("--verbose", action="store_true", help="Show Beam's log.")
 
 
-def run(options: argparse.Namespace) -> None:
+def run(options: argparse.Namespace, **fixed: str) -> None:
     from tokenmill.recipe_flags import recipe_from
 
-    recipe, beam_args = recipe_from(options)
+    recipe, beam_args = recipe_from(options, **fixed)
     if options.dry_run:
         if beam_args:
             from beam_jobs.runners.options import parse_options
@@ -70,13 +70,13 @@ def _print_estimate(recipe: "Recipe") -> None:
 
     found = estimate(recipe)
     held_out = f" and {found.held_out:,} are held out" if recipe.holdout_fraction else ""
+    in_rows = [f"tokens    {found.tokens:,}", f"rows      {found.rows:,}"]
     print(
         f"An estimate, from {found.sampled_bytes / 1e6:,.1f} MB of text. Nothing was written.",
         f"inputs    {counted(found.files, 'file')}, {found.input_bytes / 1e9:,.3f} GB",
         f"records   {found.records:,}, of which {found.bad_records:,} are bad{held_out}",
         f"dropped   {found.dropped:,}",
-        f"tokens    {found.tokens:,}",
-        f"rows      {found.rows:,}",
+        *([f"text      {found.tokens / 1e9:,.3f} GB"] if found.job.layout.is_a_corpus else in_rows),
         f"storage   {found.storage_bytes / 1e9:,.3f} GB in about {counted(found.shards, 'shard')}",
         f"CPU hours {found.cpu_hours:,.4f}, on cores like this machine's, without start-up or network",
         sep="\n",

@@ -1,4 +1,4 @@
-"""Write one self-contained HTML page about a dataset."""
+"""Write one self-contained HTML page about a dataset or a corpus."""
 
 import argparse
 
@@ -19,10 +19,10 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from reader.sources import Source
     from shard_format.io import storage
+    from shard_format.snapshot import Snapshot
     from tokenmill.views.report import report_page
 
-    page = report_page(Source.open(options.dataset, options.snapshot), with_text=options.text)
+    page = report_page(Snapshot.open(options.dataset, options.snapshot), with_text=options.text)
     storage.write(storage.locate(options.output), page.encode())
     print(printable(f"Wrote {options.output}"))

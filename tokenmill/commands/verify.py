@@ -66,8 +66,11 @@ def _check_dataset(dataset: "Snapshot", options: argparse.Namespace) -> int:
         counts = findings.counts
         shards = counted(counts[Shards.CHECKED], "shard")
         facts = [f"{shards}, {counts[Count.ROWS]:,} rows and {counts[Count.TOKENS]:,} tokens"]
+        expected = "the reference tokenizer's"
+        if split.manifest.layout.is_a_corpus:
+            facts, expected = [f"{shards} and {counted(counts[Count.RECORDS_KEPT], 'document')}"], "their sources'"
         if deep:
-            facts.append(f"{counts[Shards.COMPARED]:,} shards equal the reference tokenizer's")
+            facts.append(f"{counts[Shards.COMPARED]:,} shards equal {expected}")
         if older := counts[Shards.OF_ANOTHER_VERSION]:
             facts.append(f"{older:,} shards are intact, but from an older version of the algorithms, whose rows differ")
         if options.repair:

@@ -14,6 +14,7 @@ from shard_format.tally import Count, Group
 _INPUTS_SHOWN = 25
 _EXAMPLES = 2  # of each reason
 _DROPS_SEARCHED = 200_000  # for those, in each stage
+EDITS = "edits"
 _REJECTED, _HELD_OUT = "rejected", "held out"
 
 
@@ -46,6 +47,21 @@ def losses(snapshot: Snapshot) -> list[Loss]:
         if count:
             left -= count
             found.append(Loss(name, count, left))
+    return found
+
+
+def text_losses(snapshot: Snapshot, bytes_read: int) -> list[Loss]:
+    """The same for a corpus's text. What the stages drop counts as it was read, so their edits come after."""
+    tally, funnel = snapshot.manifest.counts, list(snapshot.manifest.funnel)
+    lost = Counter(tally.group(Group.TEXT_LOST))
+    lost[StageName.REMOVED] += tally[Count.TOKENS_REMOVED]
+    lost[EDITS] = tally[Count.TEXT_EDITED_OUT] - tally[Count.TEXT_EDITED_IN]
+    funnel.insert(funnel.index(StageName.SHORT), EDITS)
+    found, left, records = [], bytes_read, {each.name for each in losses(snapshot)}
+    for name in (_REJECTED, *funnel):
+        if lost[name] or name in records:
+            left -= lost[name]
+            found.append(Loss(name, lost[name], left))
     return found
 
 

@@ -28,7 +28,9 @@ def removal_lines(done: Removal, snapshot: Snapshot) -> Iterator[str]:
         for record, cause in takedown.evidence.failures
     )
     if count := records_kept(done.before) - records_kept(done.after):
-        yield f"Snapshot {done.after.snapshot} has {counted(count, 'record')} fewer. Runs need move_to_snapshot()."
+        is_a_corpus = done.after.layout.is_a_corpus
+        then = "Its datasets need --append --replace-changed" if is_a_corpus else "Runs need move_to_snapshot()"
+        yield f"Snapshot {done.after.snapshot} has {counted(count, 'record')} fewer. {then}."
     if done.erased is None:
         yield "Older snapshots still hold the text. --purge erases it."
     else:

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from importlib.resources import files
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -11,8 +11,9 @@ import numpy as np
 
 from reader.sources import Source
 from reader.tracing import row_segments
+from shard_format.snapshot import Snapshot
 from shard_format.tally import Count, Group
-from tokenmill.terminal import printable_lines
+from tokenmill.terminal import in_bytes, printable_lines
 from tokenmill.views import drops as drops_view
 from tokenmill.views import funnel
 from tokenmill.views.segments import shown_runs
@@ -20,34 +21,28 @@ from tokenmill.views.summary import fates, figures, usage_lines
 
 _ROWS_SHOWN = 3
 _SEGMENTS_SHOWN = 6  # of a row
+_DOCUMENTS_SHOWN = 6
+_BYTES_SHOWN = 4000  # of each
 
 
-def report_page(source: Source, *, with_text: bool = False) -> str:
-    """Returns the HTML of a dataset's report. Every text in it is escaped. Only `with_text` shows dropped ones."""
-    snapshot = source.snapshot_on_disk()
+def report_page(snapshot: Snapshot, *, with_text: bool = False) -> str:
+    """Returns the HTML of a report. Every text in it is escaped. Only `with_text` shows dropped ones."""
     manifest = snapshot.manifest
-    tally = manifest.counts
-    numbers = np.unique(source.rows * np.arange(_ROWS_SHOWN if source.rows else 0) // _ROWS_SHOWN)
-    sample_rows = source.numbering.stored_rows(numbers).tolist()
     drops = funnel.examples(snapshot)
     examples = defaultdict(list)
     for shown in drops_view.with_texts(drops, snapshot) if with_text else map(drops_view.Shown, drops):
         examples[shown.listed.drop.reason].append(shown)
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters.update(n="{:,}".format, percent="{:.2%}".format)
+    loader = jinja2.PackageLoader(__package__, ".")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters.update(n="{:,}".format, percent="{:.2%}".format, size=in_bytes, short=_short)
     environment.filters["shown"] = lambda text: printable_lines(text.replace("\t", "    ").split("\n"))
-    return environment.from_string(files(__package__).joinpath("report.html.jinja").read_text("utf-8")).render(
+    template, own = ("corpus", _of_a_corpus) if manifest.layout.is_a_corpus else ("report", _of_a_dataset)
+    return environment.get_template(f"{template}.html.jinja").render(
         root=snapshot.root,
         f=figures(manifest),
-        fates=fates(tally, manifest.funnel),
+        fates=fates(manifest.counts, manifest.funnel),
         usage=list(usage_lines(manifest.usage)),
-        runs_of=lambda segment: shown_runs(segment.model, segment.tokens, segment.trained),
-        holds_documents=manifest.layout.row_kind.holds_documents,
         recipe=json.dumps(manifest.recipe, indent=2, ensure_ascii=False),
-        over=tally[Count.EXAMPLES_OVER_LENGTH],
-        lost=tally[Count.TOKENS_OVER_LENGTH],
-        all_tokens=tally[Count.TOKENS] + tally[Count.TOKENS_CUT],
-        lengths=_histogram(tally.group(Group.LENGTHS)),
         steps=funnel.losses(snapshot),
         inputs=funnel.totals_by_input(snapshot),
         examples=dict(examples),
@@ -55,8 +50,48 @@ def report_page(source: Source, *, with_text: bool = False) -> str:
         why=drops_view.why,
         record_name=drops_view.record_name,
         benchmarks=funnel.hits_by_benchmark(snapshot),
-        samples={row: list(islice(row_segments(source, row), _SEGMENTS_SHOWN)) for row in sample_rows},
+        **own(snapshot),
     )
+
+
+def _of_a_dataset(snapshot: Snapshot) -> dict[str, Any]:
+    source, tally = Source.open(snapshot.root, snapshot.manifest.snapshot), snapshot.manifest.counts
+    numbers = np.unique(source.rows * np.arange(_ROWS_SHOWN if source.rows else 0) // _ROWS_SHOWN)
+    sample_rows = source.numbering.stored_rows(numbers).tolist()
+    return {
+        "runs_of": lambda segment: shown_runs(segment.model, segment.tokens, segment.trained),
+        "holds_documents": source.layout.row_kind.holds_documents,
+        "over": tally[Count.EXAMPLES_OVER_LENGTH],
+        "lost": tally[Count.TOKENS_OVER_LENGTH],
+        "all_tokens": tally[Count.TOKENS] + tally[Count.TOKENS_CUT],
+        "lengths": _histogram(tally.group(Group.LENGTHS)),
+        "samples": {row: list(islice(row_segments(source, row), _SEGMENTS_SHOWN)) for row in sample_rows},
+    }
+
+
+def _of_a_corpus(snapshot: Snapshot) -> dict[str, Any]:
+    from tokenmill.views.distributions import Distributions
+
+    facts = figures(snapshot.manifest)
+    of_records, both, left = {each.name: each for each in funnel.losses(snapshot)}, [], facts["records_read"]
+    for text in funnel.text_losses(snapshot, facts["text_bytes_read"]):
+        records = of_records.get(text.name, funnel.Loss(text.name, 0, left))
+        both.append((records, text))
+        left = records.left
+    return {"both_steps": both, "distributions": Distributions(snapshot), "samples": list(_documents(snapshot))}
+
+
+def _documents(corpus: Snapshot) -> Iterator[tuple[str, str]]:
+    """Yields a few from all over it, each with its source."""
+    from beam_jobs.snapshots.search.lookup import StoredBlock
+
+    shards = [number * len(corpus.index) // _DOCUMENTS_SHOWN for number in range(_DOCUMENTS_SHOWN)]
+    for block, count in Counter(StoredBlock.of_shard(corpus, corpus, shard) for shard in shards).items():
+        records = dict(block.records())
+        for kept in block.kept(list(records)[:: max(1, len(records) // count)][:count]):
+            (content,) = records[kept.place]
+            text = content[:_BYTES_SHOWN].tobytes().decode(errors="ignore")
+            yield drops_view.record_name(*kept.source), text + (" …" if len(content) > _BYTES_SHOWN else "")
 
 
 def _histogram(counts: dict[str, int]) -> list[dict[str, Any]]:
@@ -65,3 +100,7 @@ def _histogram(counts: dict[str, int]) -> list[dict[str, Any]]:
     tallest = max(by_top.values())
     tops = (1 << power for power in range(min(by_top).bit_length() - 1, max(by_top).bit_length()))
     return [{"top": top, "count": by_top[top], "height": round(100 * by_top[top] / tallest, 1)} for top in tops]
+
+
+def _short(number: float) -> str:
+    return f"{number:,.0f}" if abs(number) >= 100 else f"{round(number, 4):.3g}"

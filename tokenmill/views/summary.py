@@ -1,5 +1,6 @@
 """The figures of a dataset or a sample, with what was read and what was not, as the commands print them."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ from shard_format.manifest import HOLDOUT, Manifest
 from shard_format.reasons import Drop, from_stage_on, stage_of
 from shard_format.rows.layout import Layout
 from shard_format.tally import OTHERS, USAGE_GROUPS, Count, Group, Tally
-from tokenmill.terminal import counted, printable_lines
+from tokenmill.terminal import counted, in_bytes, printable_lines
 from tokenmill.views.warnings import some_files, warnings_for, warnings_for_records
 
 NO_DUPLICATES_YET = "Duplicates are still included: only the whole job can find them."
@@ -31,6 +32,8 @@ _RECORD_LINES = {
     Group.UNREAD_MESSAGE_KEY: ("not read", "message keys "),
     Group.UNREAD_CALL_KEY: ("not read", "tool call keys "),
     Group.UNUSED_VARIABLE: ("not read", "template variables "),
+    Group.RENAMED_COLUMN: ("renamed", "the records' own columns "),
+    Group.OTHER_COLUMN: ("as JSON", "in `other_columns`, for lack of such a column or type: "),
     Group.AS_TEXT: ("as text", "special tokens "),
     Group.OTHER_DATASET: ("against", "what new records must not repeat: "),
     Group.BENCHMARK: ("searched", "for the items of "),
@@ -77,6 +80,7 @@ def figures(manifest: Manifest) -> dict[str, Any]:
         "rejects_files": manifest.rejects,
         "warnings": list(warnings_for(manifest)),
         "recipe": manifest.recipe,
+        **(_corpus_figures(manifest) if layout.is_a_corpus else {}),
     }
 
 
@@ -87,7 +91,10 @@ def summary_text(root: str, manifest: Manifest) -> str:
     records = [f"{facts['records_read']:,} read", f"{facts['records_kept']:,} kept"]
     records += [f"{held_out:,} held out"] if manifest.holdout else []
     records += [f"{facts['records_dropped'] - held_out:,} dropped", f"{facts['records_rejected']:,} rejected"]
-    lines = [("dataset", f"{root} ({facts['task']}, snapshot {facts['snapshot']})"), ("records", ", ".join(records))]
+    is_a_corpus = manifest.layout.is_a_corpus
+    lines = [("dataset", f"{root} ({facts['task']}, snapshot {manifest.snapshot})"), ("records", ", ".join(records))]
+    if is_a_corpus:
+        lines[0] = ("corpus", f"{root} (snapshot {manifest.snapshot})")
     if added := facts[Count.RECORDS_ADDED]:
         text = f"it gave several records for some, so {added:,} more were read than the files have"
         lines.append(("formatter", text))
@@ -100,17 +107,7 @@ def summary_text(root: str, manifest: Manifest) -> str:
     if with_fim := facts[Count.DOCUMENTS_WITH_FIM]:
         lines.append(("fim", f"{with_fim:,} documents were rearranged"))
     lines += [("rejects", f"{root}/{name}") for name in manifest.rejects]
-    engines = ", ".join(facts["engines"]) or "none: the input was tokenized"
-    if to_reference := facts[Count.DOCUMENTS_TO_REFERENCE]:
-        engines += f"; {to_reference:,} documents went to the reference"
-    seconds = max(manifest.seconds, 0.01)
-    lines += [
-        ("tokens", "{tokens:,}, of which {tokens_trained:,} are trained; {tokens_cut:,} cut".format(**facts)),
-        ("rows", "{rows:,} of length {max_target_length:,}, fill {fill:.2%}".format(**facts)),
-        ("shards", f"{manifest.shards:,}, {manifest.bytes / 1e6:,.1f} MB"),
-        ("engine", engines),
-        ("speed", f"{seconds:,.1f} s, {manifest.tokens / seconds:,.0f} tokens/s"),
-    ]
+    lines += _corpus_lines(root, manifest, facts) if is_a_corpus else _dataset_lines(manifest, facts)
     if manifest.skipped_rows:
         lines.append(("emptied", f"{counted(manifest.skipped_rows, 'more row')}, which a new run does not read"))
     if manifest.restores:
@@ -123,18 +120,68 @@ def summary_text(root: str, manifest: Manifest) -> str:
     return _labelled(lines)
 
 
+def _dataset_lines(manifest: Manifest, facts: dict[str, Any]) -> list[tuple[str, str]]:
+    engines = ", ".join(facts["engines"]) or "none: the input was tokenized"
+    if to_reference := facts[Count.DOCUMENTS_TO_REFERENCE]:
+        engines += f"; {to_reference:,} documents went to the reference"
+    seconds = max(manifest.seconds, 0.01)
+    return [
+        ("tokens", "{tokens:,}, of which {tokens_trained:,} are trained; {tokens_cut:,} cut".format(**facts)),
+        ("rows", "{rows:,} of length {max_target_length:,}, fill {fill:.2%}".format(**facts)),
+        ("shards", f"{manifest.shards:,}, {manifest.bytes / 1e6:,.1f} MB"),
+        ("engine", engines),
+        ("speed", f"{seconds:,.1f} s, {manifest.tokens / seconds:,.0f} tokens/s"),
+    ]
+
+
+def _corpus_lines(root: str, manifest: Manifest, facts: dict[str, Any]) -> list[tuple[str, str]]:
+    seconds, measured = max(manifest.seconds, 0.01), manifest.rules.measured
+    own = [name for name in facts["columns"] if name not in measured or name == "language"]
+    return [
+        ("text", f"{in_bytes(facts['text_bytes'])} kept, of {in_bytes(facts['text_bytes_read'])}"),
+        ("columns", f"{', '.join(own)}, and {len(facts['columns']) - len(own)} measures"),
+        ("files", f"{manifest.shards:,} in {root}/data, {in_bytes(manifest.bytes)}"),
+        *([("folders", _commonest(list(facts["partitions"].items())))] if facts["partitions"] else []),
+        ("speed", f"{seconds:,.1f} s, {facts['records_read'] / seconds:,.0f} records/s"),
+    ]
+
+
+def _corpus_figures(manifest: Manifest) -> dict[str, Any]:
+    tally = manifest.counts
+    gone = tally.sum_of(Group.TEXT_LOST) + tally[Count.TOKENS_REMOVED] + tally[Count.TEXT_EDITED_OUT]
+    return {
+        "text_bytes": manifest.tokens,
+        "text_bytes_read": manifest.tokens + gone - tally[Count.TEXT_EDITED_IN],
+        "columns": ["text", *(name for name, _ in manifest.rules.corpus_columns)],
+        "partitions": dict(tally.ranked(Group.PARTITION)),
+    }
+
+
+def _commonest(ranked: list[tuple[str, int]]) -> str:
+    named = [f"{'others' if name == OTHERS else name}: {count:,}" for name, count in ranked[:_NAMES_SHOWN]]
+    return ", ".join(named + (["and more, in `inspect --json`"] if len(ranked) > _NAMES_SHOWN else []))
+
+
 def usage_lines(usage: Tally) -> Iterator[tuple[str, str]]:
     """Yields a label and a text for each group that has anything."""
     for group, (label, kind) in _RECORD_LINES.items():
         if ranked := usage.ranked(group):
-            named = [f"{'others' if name == OTHERS else name}: {count:,}" for name, count in ranked[:_NAMES_SHOWN]]
-            more = ["and more, in `inspect --json`"] if len(ranked) > _NAMES_SHOWN else []
-            yield label, kind + ", ".join(named + more)
+            yield label, kind + _commonest(ranked)
     for group, (label, kind) in _FILE_LINES.items():
         if files := usage.group(group):
             yield label, f"{kind.format(counted(sum(files.values()), 'file'))}: {some_files(files)}"
     if added := usage.group(Group.ADDED_TOKEN):
         yield "added", f"{', '.join(added)}. The model's embeddings need {counted(len(added), 'more row')}."
+    yield from _rules_left_out(usage)
+
+
+def _rules_left_out(usage: Tally) -> Iterator[tuple[str, str]]:
+    """Counts records by the rule. It names no language, as junk is taken for many."""
+    records = Counter[str]()
+    for name, count in usage.ranked(Group.RULES_LEFT_OUT):
+        records.update(dict.fromkeys((name.partition(": ")[2] or OTHERS).split(", "), count))
+    if records:
+        yield "left out", f"rules that are off in a record's language: {_commonest(records.most_common())}"
 
 
 def records_kept(manifest: Manifest) -> int:

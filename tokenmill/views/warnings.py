@@ -11,7 +11,7 @@ from shard_format.tally import OTHERS, Count, Group, HoldoutShare, Tally
 
 _LARGE_SHARE = 0.05
 _FILES_SHOWN = 3
-_FOR_ENGLISH = "They are made for English web pages. See `tokenmill dropped`, and --quality-thresholds."
+_FOR_PROSE = "They are made for the prose of web pages. See `tokenmill dropped`, and --quality-thresholds."
 _WARNED_EVEN_ONCE = {
     *LeftOut,
     Drop.TOOL_CALL_LEFT_OUT,
@@ -47,13 +47,13 @@ _MATTERS_BESIDE_IDS = re.compile(r"(loss|completion|assistant)_masks?|position_i
 def warnings_for(manifest: Manifest) -> Iterator[str]:
     """Yields a sentence for each thing that often ruins a training run."""
     tally = manifest.counts
-    tokens = max(1, manifest.tokens)
-    yield from warnings_for_records(manifest.usage, manifest.layout, manifest.funnel)
+    tokens, layout = max(1, manifest.tokens), manifest.layout
+    yield from warnings_for_records(manifest.usage, layout, manifest.funnel)
     fraction = manifest.row_setting("holdout_fraction")
     if manifest.holdout and fraction and not tally[Count.RECORDS_FROM_A_HOLDOUT]:
         share = HoldoutShare.of(fraction, tally, manifest.holdout.counts)
-        if share.is_far_off:  # without a key, only a dataset that keeps an earlier rule gets this far
-            yield f"{share}, as many records are alike in what decides their side. See --holdout-key."
+        if share.is_far_off:
+            yield f"{share}: by chance, or as many records are alike in what decides their side. See --holdout-key."
     if repeated := tally[Count.FILES_REPEATED]:
         yield f"{repeated:,} input files are copies of others in the same run, so their records are there twice."
     cut_share = tally[Count.TOKENS_CUT] / (tally[Count.TOKENS_CUT] + tokens)
@@ -70,7 +70,7 @@ def warnings_for(manifest: Manifest) -> Iterator[str]:
     trained_share = tally[Count.TOKENS_TRAINED] / tokens
     if manifest.rows and not manifest.tokens:
         yield "Every record has been removed, so all the rows are empty."
-    elif manifest.rows and manifest.layout.row_kind.has_loss and trained_share < 0.1:
+    elif manifest.rows and layout.row_kind.has_loss and not layout.is_a_corpus and trained_share < 0.1:
         yield f"Few tokens are trained: only {trained_share:.1%}. Check the masks with `tokenmill inspect --row`."
 
 
@@ -88,13 +88,13 @@ def warnings_for_records(usage: Tally, layout: Layout, funnel: Sequence[str]) ->
     earlier = sum(count for stage, count in by_stage.items() if stage not in from_stage_on(StageName.QUALITY, funnel))
     judged = usage[Count.RECORDS_READ] - earlier
     if by_stage[StageName.QUALITY] > judged / 2 and not usage.group(Group.MOSTLY_LOW_QUALITY):  # no file is named
-        yield f"The quality rules dropped {by_stage[StageName.QUALITY]:,} of {judged:,} records. {_FOR_ENGLISH}"
+        yield f"The quality rules dropped {by_stage[StageName.QUALITY]:,} of {judged:,} records. {_FOR_PROSE}"
     yield from _about_usage(usage, holds_documents=layout.row_kind.holds_documents)
 
 
 def _was_asked_for(group: Group, reason: str) -> bool:
     """A formatter that returns None may have forgotten to return. One that gives a reason has not."""
-    if reason in (Note.EXPANDED, Note.IN_WINDOWS):
+    if reason in (Note.EXPANDED, Note.IN_WINDOWS, Note.EMAIL_MASKED, Note.IP_MASKED):
         return True
     if group is not Group.DROPPED or reason == Drop.BY_FORMATTER:
         return False
@@ -127,7 +127,7 @@ def _about_usage(usage: Tally, *, holds_documents: bool) -> Iterator[str]:
         remedy = f"If they are meant as tokens, give --trust-tokens '{','.join(tokens)}'"
         yield f"The data often spells special tokens, which stay text. {remedy}."
     if files := usage.group(Group.MOSTLY_LOW_QUALITY):
-        yield f"The quality rules dropped most records of {some_files(files)}. {_FOR_ENGLISH}"
+        yield f"The quality rules dropped most records of {some_files(files)}. {_FOR_PROSE}"
     if configs := usage.group(Group.SEVERAL_CONFIGS):
         yield f"All the dataset's configs were read: {', '.join(configs)}. --dataset-config chooses one."
     if files := usage.group(Group.MIXED_SPLIT):

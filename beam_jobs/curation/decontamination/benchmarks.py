@@ -12,9 +12,10 @@ import xxhash
 
 from beam_jobs.bad_records import BadRecord
 from beam_jobs.columns import check_nesting, find, missing
-from beam_jobs.curation.characters import letters_of
 from beam_jobs.curation.decontamination.columns import is_a_columns_name, is_prose, items_in, sort_texts, texts_in
 from beam_jobs.curation.decontamination.evidence import Item, Texts, evidence_of
+from beam_jobs.curation.decontamination.letters import letters_in
+from beam_jobs.curation.mask_pii.stage import masked
 from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.settings.choices import Format, TextUnit
 from beam_jobs.settings.fields import Input
@@ -88,7 +89,7 @@ class _Reader:
             raise UsageError("No item has enough text of its own, so there is nothing to look for.")
         self._remarks.add(Group.BENCHMARK, f"{name} ({', '.join(column[:40] for column in with_text)})", len(items))
         self._remarks.add(Group.SHORT_ITEM, name, len(found) - len(items))
-        return items
+        return items + _once_masked(found)
 
     def _counted(self, record: dict[str, Any], columns: tuple[str, ...]) -> dict[str, Any]:
         letters = _as_hashed(_named(record, columns))
@@ -97,6 +98,13 @@ class _Reader:
         if self._letters > _MOST_LETTERS:
             raise UsageError(f"The benchmarks have over {_MOST_LETTERS:,} letters. Name fewer columns.")
         return record
+
+
+def _once_masked(found: list[tuple[Hit, Texts]]) -> list[Item]:
+    """Returns the items that --mask-pii changes, as it leaves them. A corpus may have been masked by an earlier job."""
+    changed = [(hit, Texts(*(list(map(masked, part)) for part in texts))) for hit, texts in found]
+    hits = {hit for (hit, before), (_, after) in zip(found, changed, strict=True) if before != after}
+    return [item for item in evidence_of(changed) if item.hit in hits] if hits else []
 
 
 def _named(record: dict[str, Any], columns: tuple[str, ...]) -> dict[str, Any]:
@@ -166,7 +174,7 @@ class _FirstRow(dict[str, Any]):
 
 def _is_an_item(header: list[str]) -> bool:
     """A table with no header row has had its first item taken for one."""
-    if any(_NO_COLUMNS_NAME.fullmatch(cell) or len(letters_of([cell])[0]) >= _FEWEST_HASHED for cell in header):
+    if any(_NO_COLUMNS_NAME.fullmatch(cell) or len(letters_in(cell)) >= _FEWEST_HASHED for cell in header):
         return True
     return sum(" " in cell for cell in header) > sum(map(is_a_columns_name, header))
 
@@ -174,7 +182,7 @@ def _is_an_item(header: list[str]) -> bool:
 def _as_hashed(record: dict[str, Any]) -> list[bytes]:
     """Returns an item as the digest takes it, which is part of the format: its texts' letters, after any labels."""
     texts = list(_joined_texts(record))
-    letters = letters_of(texts)
+    letters = list(map(letters_in, texts))
     is_a_label = [not is_prose(text) and len(text) < 2 * _FEWEST_HASHED for text in texts]
     own = list(filter(None, letters[is_a_label.index(False) if False in is_a_label else 0 :]))
     size = max(map(len, own), default=0) if isinstance(record, _FirstRow) else sum(map(len, own))

@@ -6,10 +6,9 @@ A short question is found by the choices or answers that stand next to it, in an
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ahocorasick_rs import BytesAhoCorasick
-
-from beam_jobs.curation.characters import letters_of
+from beam_jobs.curation.decontamination.anchors import Anchors
 from beam_jobs.curation.decontamination.evidence import Item, ShortQuestion, without_markup
+from beam_jobs.curation.decontamination.letters import letters_of
 from beam_jobs.curation.decontamination.passages import PassageFinder
 from shard_format.arithmetic import groups
 from shard_format.tables.attachments import Hit
@@ -30,7 +29,7 @@ class Detector:
                 for anchor in question.anchors:
                     by_anchor[anchor].append((question, item.hit))
         self._questions = list(by_anchor.values())
-        self._anchors = BytesAhoCorasick(list(by_anchor)) if by_anchor else None
+        self._anchors = Anchors(list(by_anchor)) if by_anchor else None
 
     def hits(self, texts: Sequence[str]) -> dict[int, tuple[Hit, ...]]:
         """Returns the items that each contaminated text holds, by the text's number."""
@@ -48,7 +47,7 @@ class Detector:
     def _by_short_questions(self, letters: bytes) -> Iterator[Hit]:
         if not self._anchors:
             return
-        for anchor, start, stop in self._anchors.find_matches_as_indexes(letters, overlapping=True):
+        for anchor, start, stop in self._anchors.find(letters):
             for question, hit in self._questions[anchor]:
                 is_the_question = question.letters in question.anchors
                 reach = 0 if is_the_question else len(question.letters) + _reach(question)

@@ -9,20 +9,18 @@ import json
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from itertools import islice
 from typing import NamedTuple
 
 import msgspec
 
-from beam_jobs.curation.characters import letters_of
+from beam_jobs.curation.decontamination.letters import letters_in
 from shard_format.tables.attachments import Hit
 
 QUESTION_LETTERS = 32  # about seven words. Fewer would be found by chance.
 START_LETTERS = 48  # for the start of a passage
 PASSAGE_LETTERS = 64  # for any other text
 _ANSWERED_LETTERS = 24  # for a question with its answer or choices
-_ANCHOR_LETTERS = 8
+ANCHOR_LETTERS = 8  # at least, which fill 64 bits
 QUESTION_MARKS = ("?", "？")
 
 _LABEL = re.compile(r"^\s*[^\W\d]+(?: \w+)?[:：](?!\w)|\n[^\W\d]+[:：]\s*$")  # `Question:` and `Answer:`
@@ -80,7 +78,7 @@ class _Field(NamedTuple):
 
 def evidence_of(items: list[tuple[Hit, Texts]]) -> list[Item]:
     """Takes all the items of one benchmark, and returns those that can be found."""
-    fields = list(_fields_of([texts for _, texts in items]))
+    fields = [_fields_of(texts) for _, texts in items]
     shared = _Shared(fields)
     found = (_item(hit, own, shared) for (hit, _), own in zip(items, fields, strict=True))
     return [item for item in found if item.questions or item.passages or item.short_questions]
@@ -154,30 +152,25 @@ def _short_question(
     own = 0 if is_shared else len(core)
     total = own + sum(map(len, neighbours))
     needed = min(total, _ANSWERED_LETTERS if is_asked else QUESTION_LETTERS) - own
-    if own >= _ANCHOR_LETTERS:
+    if own >= ANCHOR_LETTERS:
         anchors = [core]
     else:
-        anchors = [each for each in neighbours if len(each) >= _ANCHOR_LETTERS and each not in shared.common]
+        anchors = [each for each in neighbours if len(each) >= ANCHOR_LETTERS and each not in shared.common]
     if total < _ANSWERED_LETTERS or not neighbours or not anchors:
         return []
     return [ShortQuestion(core, neighbours, max(1, needed), is_asked, anchors)]
 
 
-def _fields_of(items: list[Texts]) -> Iterator[list[_Field]]:
-    def sentences_of(texts: list[str], is_question: bool) -> list[tuple[bool, list[str]]]:
-        return [(is_question, _AFTER_A_SENTENCE.split(_LABEL.sub("", text))) for text in texts]
-
-    split = [sentences_of(questions, True) + sentences_of(others, False) for questions, others in items]
-    letters = iter(letters_of([sentence for fields in split for _, own in fields for sentence in own]))
-    for fields in split:
-        found = []
-        for is_question, own in fields:
-            pairs = zip(islice(letters, len(own)), own, strict=True)
-            if filled := [(each, text.rstrip().endswith(QUESTION_MARKS)) for each, text in pairs if each]:
-                is_prose = len(filled) > 1 or any(" " in text.strip() or not text.isascii() for text in own)
-                sentences, are_asked = zip(*filled, strict=True)
-                found.append(_Field(is_question, sentences, are_asked, is_prose))
-        yield list(dict.fromkeys(found))
+def _fields_of(texts: Texts) -> list[_Field]:
+    found = []
+    for number, text in enumerate([*texts.questions, *texts.others]):
+        own = _AFTER_A_SENTENCE.split(_LABEL.sub("", text))
+        pairs = ((letters_in(each), each.rstrip().endswith(QUESTION_MARKS)) for each in own)
+        if filled := [(letters, is_asked) for letters, is_asked in pairs if letters]:
+            is_prose = len(filled) > 1 or any(" " in each.strip() or not each.isascii() for each in own)
+            sentences, are_asked = zip(*filled, strict=True)
+            found.append(_Field(number < len(texts.questions), sentences, are_asked, is_prose))
+    return list(dict.fromkeys(found))
 
 
 def without_markup(text: str) -> str:

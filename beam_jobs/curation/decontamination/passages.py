@@ -8,9 +8,11 @@ letters that cover most of it, as where line numbers or unknown markup have brok
 
 import math
 from collections import Counter, defaultdict
+from typing import Any
 
 import numpy as np
 
+from beam_jobs.compiled import compiled
 from beam_jobs.curation.characters import BASE, gram_hashes
 from beam_jobs.curation.decontamination.evidence import PASSAGE_LETTERS, QUESTION_LETTERS, START_LETTERS, Item, many_of
 from shard_format.arithmetic import Array, bounds_of, places_in_runs, text_lengths
@@ -19,6 +21,7 @@ from shard_format.tables.attachments import Hit
 _STEP = 8
 _GRAM = 3 * _STEP
 _SCRAP = 12
+_GRAMS_IN_A_CELL = 4  # at most
 
 
 class PassageFinder:
@@ -55,9 +58,7 @@ class PassageFinder:
 
     def hits(self, letters: list[bytes]) -> dict[int, set[Hit]]:
         """Returns the items whose passages each text holds, by the text's number."""
-        joined = b"".join(letters)
-        grams = gram_hashes(np.frombuffer(joined, "<u8", len(joined) // _STEP), _GRAM // _STEP)
-        places, passages = self._index.look_up(grams)
+        places, passages = self._index.look_up(_every_eighth_gram(b"".join(letters)))
         bounds = bounds_of(text_lengths(letters))
         pairs = (np.searchsorted(bounds, places * _STEP, "right") - 1) * len(self._passages) + passages
         order = np.argsort(pairs, kind="stable")
@@ -101,25 +102,40 @@ class PassageFinder:
 
 
 class _Index:
-    """Which passages have a gram. A table of flags rules out most grams at one look."""
+    """Which passages have a gram. A Bloom filter rules out most grams at one look."""
 
     def __init__(self, grams: Array, passages: Array) -> None:
         order = np.argsort(grams)
         self._grams = grams[order]
         self._passages = passages[order]
-        bits = min(28, len(grams).bit_length() + 4)
-        self._shift = np.uint64(64 - bits)
-        self._may_be_there = np.zeros(1 << bits, bool)
-        self._may_be_there[grams >> self._shift] = True
+        self._filter = np.zeros(1 << (len(grams) // _GRAMS_IN_A_CELL).bit_length(), np.uint64)
+        np.bitwise_or.at(self._filter, grams & np.uint64(len(self._filter) - 1), _bits_of(grams))
 
     def look_up(self, grams: Array) -> tuple[Array, Array]:
         """Returns the place in `grams` and the passage of each match."""
-        places = np.flatnonzero(self._may_be_there.take((grams >> self._shift).view(np.int64)))
+        places = np.flatnonzero(_may_be_in(self._filter, grams))
         starts = np.searchsorted(self._grams, grams[places])
         is_there = self._grams.take(starts, mode="clip") == grams[places]
         places, starts = places[is_there], starts[is_there]
         counts = np.searchsorted(self._grams, grams[places], "right") - starts
         return np.repeat(places, counts), self._passages[np.repeat(starts, counts) + places_in_runs(counts)]
+
+
+def _bits_of(grams: Any) -> Any:
+    """Returns the three bits that each gram sets in its cell of the filter."""
+    one, six_bits = np.uint64(1), np.uint64(63)
+    return one << (grams >> 58) | one << (grams >> 52 & six_bits) | one << (grams >> 46 & six_bits)
+
+
+_bits_of_one = compiled(_bits_of)
+
+
+@compiled
+def _may_be_in(cells: Array, grams: Array) -> Array:
+    found = np.empty(len(grams), np.bool_)
+    for place, gram in enumerate(grams):
+        found[place] = not _bits_of_one(gram) & ~cells[gram & np.uint64(len(cells) - 1)]
+    return found
 
 
 def _problems(items: list[Item]) -> Array:
@@ -145,9 +161,12 @@ def _all_grams(letters: bytes) -> Array:
     """Returns the hash of the gram that starts at each letter."""
     grams = np.empty(max(0, len(letters) - _GRAM + 1), np.uint64)
     for offset in range(min(_STEP, len(grams))):
-        words = np.frombuffer(letters, "<u8", (len(letters) - offset) // _STEP, offset)
-        grams[offset::_STEP] = gram_hashes(words, _GRAM // _STEP)
+        grams[offset::_STEP] = _every_eighth_gram(letters[offset:])
     return grams
+
+
+def _every_eighth_gram(letters: bytes) -> Array:
+    return gram_hashes(np.frombuffer(bytearray(letters), "<u8", len(letters) // _STEP), _GRAM // _STEP)
 
 
 def _scraps(letters: bytes) -> Array:

@@ -25,7 +25,7 @@ class Decontamination(Stage):
         float, Field(gt=0, le=1), setting("curation", "The share of a long question or answer that a record must hold.")
     ] = 0.3
 
-    edits = False
+    changes_documents = False
 
     @property
     def name(self) -> str:

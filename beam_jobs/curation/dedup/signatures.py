@@ -11,10 +11,11 @@ from typing import Any, Self
 import numpy as np
 import xxhash
 
-from beam_jobs.curation.characters import in_batches, mixed
+from beam_jobs.curation.characters import mixed
 from beam_jobs.curation.dedup import details, subjects
 from beam_jobs.curation.dedup.details import DETAILS, added_up, details_of
 from beam_jobs.curation.dedup.sketches import BINS, band_keys, minima_of, similarity, sketch, sketch_from
+from beam_jobs.curation.dedup.words import in_batches
 from beam_jobs.document import Document, Wording
 from beam_jobs.hashes import UNKNOWN, hash_of
 from beam_jobs.job import Job
@@ -165,13 +166,13 @@ def _may_be_equal(first: Array, second: Array) -> Array:
 
 def _fill_for_documents(signatures: Array, wordings: Sequence[Wording]) -> None:
     texts = [each.text for each in wordings]
-    sketches, sums = [], []
+    done = 0
     for batch, windows in in_batches(texts):
         found = [(minima_of(words), details_of(words, is_a_chat=False)) for words in windows]
-        sketches.append(sketch_from(batch, [minima for minima, _ in found]))
-        sums.append(added_up([own for _, own in found]))
-    signatures["sketches"][:, 0] = np.concatenate(sketches)
-    signatures["details"][:, 0] = np.concatenate(sums)
+        rows = signatures[done : done + len(batch)]
+        rows["sketches"][:, 0] = sketch_from(batch, [minima for minima, _ in found])
+        rows["details"][:, 0] = added_up([own for _, own in found])
+        done += len(batch)
     signatures["subjects"][:, 0] = list(map(subjects.code_hash, texts))
 
 

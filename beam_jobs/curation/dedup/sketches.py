@@ -6,13 +6,15 @@ So a shingle is hashed once, where classic MinHash hashes it a hundred times. An
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import cache, reduce
 
 import numpy as np
 import xxhash
 
-from beam_jobs.curation.characters import BASE, Words, gram_hashes, in_batches, mixed
-from shard_format.arithmetic import Array, bounds_of, text_lengths
+from beam_jobs.compiled import compiled
+from beam_jobs.curation.characters import BASE, gram_hashes, mixed, mixed_one
+from beam_jobs.curation.dedup.words import Words, in_batches
+from shard_format.arithmetic import Array, text_lengths
 
 BINS = 256
 _SHINGLE_WORDS = 5
@@ -35,11 +37,24 @@ def sketch(texts: Sequence[str]) -> Array:
 def sketch_from(texts: list[str], windows: Sequence[tuple[Array, Array]]) -> Array:
     """Takes each window's minima. A text with too few words is like only those that differ in case and white space."""
     minima, letters = reduce(np.minimum, (own for own, _ in windows)), sum(own for _, own in windows)
-    is_used = minima != _EMPTY
-    rows = np.maximum(minima.astype(np.uint8), 1) * is_used
-    has_few_words = (is_used.sum(axis=1) < _FEWEST_BINS) | (letters < _LEAST_SHARE_OF_LETTERS * text_lengths(texts))
-    rows[has_few_words] = _as_wholes([texts[number] for number in np.flatnonzero(has_few_words).tolist()])
+    rows, bins_in_use = _as_bytes(minima)
+    has_few_words = (bins_in_use < _FEWEST_BINS) | (letters < _LEAST_SHARE_OF_LETTERS * text_lengths(texts))
+    if has_few_words.any():
+        rows[has_few_words] = _as_wholes([texts[number] for number in np.flatnonzero(has_few_words).tolist()])
     return rows
+
+
+@compiled
+def _as_bytes(minima: Array) -> tuple[Array, Array]:
+    rows, bins_in_use = np.empty(minima.shape, np.uint8), np.empty(len(minima), np.int64)
+    for text in range(len(minima)):
+        count = 0
+        for place in range(BINS):
+            is_used = minima[text, place] != _EMPTY
+            rows[text, place] = max(minima[text, place] & 255, 1) * is_used
+            count += is_used
+        bins_in_use[text] = count
+    return rows, bins_in_use
 
 
 def similarity(first: Array, second: Array) -> Array:
@@ -54,19 +69,30 @@ def band_keys(sketches: Array, threshold: float) -> Array:
     Each band shuffles the bins and cuts them into rows. A row's value is that of its last bin in use, so that a short
     text, whose bins are mostly empty, is found as surely as a long one.
     """
-    bands, rows = _bands_and_rows(threshold)
-    width = BINS // rows
-    ranks = (np.arange(width, dtype=np.uint16) << 8)[:, None]
-    by_bin = np.ascontiguousarray(sketches.T)
-    keys = np.empty((bands, len(sketches)), np.uint64)
-    for band in range(bands):
-        order = np.argsort(mixed(np.arange(BINS, dtype=np.uint64) + np.uint64((band + 1) * BINS)))
-        key = np.full(len(sketches), band + 1, np.uint64)
-        for bins in order[: rows * width].reshape(rows, width):
-            values = by_bin[bins]
-            key = key * BASE + ((ranks | values) * (values != 0)).max(axis=0)
-        keys[band] = mixed(key)
-    return keys.T
+    return _keys(np.ascontiguousarray(sketches), _shuffled_bins(*_bands_and_rows(threshold)))
+
+
+@cache
+def _shuffled_bins(bands: int, rows: int) -> Array:
+    """Returns the bins of each band's each row."""
+    orders = np.argsort(mixed(np.arange(BINS, (bands + 1) * BINS, dtype=np.uint64)).reshape(bands, BINS))
+    return orders[:, : BINS // rows * rows].astype(np.uint8).reshape(bands, rows, -1)
+
+
+@compiled
+def _keys(sketches: Array, bins: Array) -> Array:
+    bands, rows, width = bins.shape
+    keys = np.empty((len(sketches), bands), np.uint64)
+    for number in range(len(sketches)):
+        for band in range(bands):
+            key = np.uint64(band + 1)
+            for row in range(rows):
+                rank = width - 1
+                while rank and not sketches[number, bins[band, row, rank]]:
+                    rank -= 1
+                key = key * BASE + np.uint64(rank << 8 | sketches[number, bins[band, row, rank]])
+            keys[number, band] = mixed_one(key)
+    return keys
 
 
 def _bands_and_rows(threshold: float) -> tuple[int, int]:
@@ -83,17 +109,22 @@ def _bands_and_rows(threshold: float) -> tuple[int, int]:
 
 def minima_of(words: Words) -> tuple[Array, Array]:
     """Returns the smallest hash in each bin of each text, and each text's number of letters."""
-    count = len(words.bounds) - 1
-    first_cells = np.repeat(np.arange(count) * BINS, np.diff(words.bounds))
-    shingles = gram_hashes(words.hashes, _SHINGLE_WORDS)
-    values = shingles.astype(np.uint32)
-    spanning = (words.bounds[1:, None] - np.arange(1, _SHINGLE_WORDS)).ravel()  # two texts
-    values[spanning[(spanning >= 0) & (spanning < len(values))]] = _EMPTY
-    cells = first_cells[: len(shingles)] + (shingles >> np.uint64(56)).view(np.int64)
-    minima = np.full(count * BINS, _EMPTY, np.uint32)
-    np.minimum.at(minima, cells, values)
-    letters = np.diff(bounds_of(words.stops - words.starts)[words.bounds])
-    return minima.reshape(-1, BINS), letters
+    minima = np.full((len(words.bounds) - 1, BINS), _EMPTY, np.uint32)
+    letters = np.zeros(len(minima), np.int64)
+    _fill(minima, letters, gram_hashes(words.hashes, _SHINGLE_WORDS), words)
+    return minima, letters
+
+
+@compiled
+def _fill(minima: Array, letters: Array, shingles: Array, words: Words) -> None:
+    for text in range(len(minima)):
+        first, stop = words.bounds[text], words.bounds[text + 1]
+        for shingle in shingles[first : max(first, stop - _SHINGLE_WORDS + 1)]:
+            minima[text, shingle >> 56] = min(minima[text, shingle >> 56], np.uint32(shingle))
+        count = 0
+        for word in range(np.uint64(first), np.uint64(stop)):
+            count += words.stops[word] - words.starts[word]
+        letters[text] = count
 
 
 def _as_wholes(texts: list[str]) -> Array:

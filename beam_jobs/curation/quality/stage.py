@@ -1,74 +1,47 @@
-"""`--quality`: the rules of Gopher (Rae et al., 2021) and FineWeb (Penedo et al., 2024), at datatrove's thresholds."""
+"""`--quality`: removes a page's boilerplate, and judges it by the rules for its language."""
 
 import difflib
-from collections.abc import Callable
-from enum import StrEnum
+from collections.abc import Mapping
 from functools import partial
-from itertools import islice
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any
 
-import numpy as np
-from pydantic import AfterValidator, BeforeValidator, FiniteFloat
+from pydantic import AfterValidator, BeforeValidator, FiniteFloat, TypeAdapter, ValidationError
 
-from beam_jobs.bad_records import Dropped
-from beam_jobs.curation.characters import CHARACTERS_AT_ONCE
-from beam_jobs.curation.quality.measures import Measures
-from beam_jobs.document import Document
+from beam_jobs.curation.language.codes import ENGLISH, UNDETERMINED, code_of, is_a_code
+from beam_jobs.curation.language.stage import reads_a_corpus
+from beam_jobs.curation.quality.rules import (
+    LINE_RULE,
+    MEASURES,
+    MENU_LINES,
+    RULES,
+    LineRule,
+    RuleSet,
+    is_a_minimum,
+    measure_of,
+)
 from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.settings.fields import as_mapping, as_names, setting
-from beam_jobs.stage import Assets, Curate, Stage
+from beam_jobs.stage import Assets, Curate, Limits, Stage
 from shard_format import UsageError
-from shard_format.arithmetic import Array, groups
-from shard_format.rules import Rules
+from shard_format.rules import QUALITY_BY_LANGUAGE, Rules
 from shard_format.tally import Tally
 
-_CHARACTERS_JUDGED = 1 << 21  # of a text, to bound the memory
 
-
-class RuleSet(StrEnum):
-    GOPHER = "gopher"
-    REPETITION = "repetition"
-    FINEWEB = "fineweb"
-
-
-class Rule(NamedTuple):
-    name: str  # it starts with min_ or max_. It is stored in each drop's reason, so never change one.
-    limit: float
-    measure: Callable[[Measures], Array]
-
-
-def _gram_rules(name: str, limits: dict[int, float]) -> list[Rule]:
-    return [Rule(name.format(n), limit, partial(Measures.repeated_grams, size=n)) for n, limit in limits.items()]
-
-
-RULES = {
-    RuleSet.GOPHER: [
-        Rule("min_words", 50, Measures.words),
-        Rule("max_words", 100_000, Measures.words),
-        Rule("min_word_length", 3, Measures.word_length),
-        Rule("max_word_length", 10, Measures.word_length),
-        Rule("max_hashes_per_word", 0.1, Measures.hashes_per_word),
-        Rule("max_ellipses_per_word", 0.1, Measures.ellipses_per_word),
-        Rule("max_bullet_lines", 0.9, Measures.bullet_lines),
-        Rule("max_ellipsis_lines", 0.3, Measures.ellipsis_lines),
-        Rule("min_words_with_letters", 0.8, Measures.words_with_letters),
-        Rule("min_stop_words", 2, Measures.stop_words),
-    ],
-    RuleSet.REPETITION: [
-        Rule("max_repeated_paragraphs", 0.3, Measures.repeated_paragraphs),
-        Rule("max_repeated_paragraph_characters", 0.2, Measures.repeated_paragraph_characters),
-        Rule("max_repeated_lines", 0.3, Measures.repeated_lines),
-        Rule("max_repeated_line_characters", 0.2, Measures.repeated_line_characters),
-        *_gram_rules("max_top_{}_gram", {2: 0.2, 3: 0.18, 4: 0.16}),
-        *_gram_rules("max_repeated_{}_grams", {5: 0.15, 6: 0.14, 7: 0.13, 8: 0.12, 9: 0.11, 10: 0.1}),
-    ],
-    RuleSet.FINEWEB: [
-        Rule("min_punctuated_lines", 0.12, Measures.punctuated_lines),
-        Rule("max_short_lines", 0.67, Measures.short_lines),
-        Rule("max_duplicate_line_characters", 0.01, Measures.repeated_text_line_characters),
-        Rule("max_newlines_per_word", 0.3, Measures.newlines_per_word),
-    ],
-}
+def _checked(given: dict[str, Any], *, may_name_languages: bool = True) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in given.items():
+        if isinstance(value, dict) and may_name_languages:
+            found[code_of(name)] = found.get(code_of(name), {}) | _checked(value, may_name_languages=False)
+        elif name == LINE_RULE:
+            if value not in list(LineRule):
+                raise ValueError(f"`{name}` must be one of {', '.join(LineRule)}")
+            found[name] = str(value)
+        else:
+            try:
+                found[name] = TypeAdapter(FiniteFloat | None).validate_python(value)
+            except ValidationError:
+                raise ValueError(f"`{name}` must be a finite number, or null") from None
+    return found
 
 
 class Quality(Stage):
@@ -76,46 +49,76 @@ class Quality(Stage):
         tuple[RuleSet, ...],
         BeforeValidator(as_names),
         AfterValidator(lambda names: tuple(name for name in RuleSet if name in names)),
-        setting("curation", "Rules for English text: gopher,repetition,fineweb.", value="RULE[,RULE...]"),
+        setting(
+            "curation", "Rules for web pages in any language: c4,gopher,repetition,fineweb.", value="RULE[,RULE...]"
+        ),
     ] = ()
     quality_thresholds: Annotated[
-        dict[str, FiniteFloat | None],
+        dict[str, Any],
         BeforeValidator(as_mapping),
-        setting("curation", 'Other limits for those rules: {"min_words": 20}. null turns a rule off.'),
+        AfterValidator(_checked),
+        setting("curation", 'Other limits for those rules: {"min_words": 20, "zh": {...}}. null turns a rule off.'),
     ] = {}
 
-    edits = False
+    changes_documents = False
+    measures = MEASURES
+
+    @property
+    def edits(self) -> bool:
+        return RuleSet.C4 in self.quality or super().edits
+
+    def limits(self, language: str) -> Mapping[str, Limits]:
+        from beam_jobs.curation.quality.judge import Standard
+        from beam_jobs.curation.quality.languages import norms_of
+
+        found: dict[str, Limits] = {}
+        for _, rule, limit in Standard.of(norms_of(language), self.quality, self.quality_thresholds).rules:
+            lowest, highest = found.get(measure_of(rule), Limits())
+            found[measure_of(rule)] = Limits(limit, highest) if is_a_minimum(rule) else Limits(lowest, limit)
+        return found
 
     def assets(self, recipe: BaseRecipe, remarks: Tally) -> Assets:
-        known = [rule.name for name in self.quality for rule in RULES[name]]
-        for name in sorted(self.quality_thresholds.keys() - set(known)):
+        if RuleSet.C4 in self.quality and not recipe.task.row_kind.holds_documents:
+            raise _cannot_edit(f"a chat of --task {recipe.task}")
+        for name, value in self.quality_thresholds.items():
+            if isinstance(value, dict):
+                _check_language(name, recipe)
+            for rule in value if isinstance(value, dict) else [name]:
+                self._check_name(rule)
+        return Assets(identity={"quality_rule": QUALITY_BY_LANGUAGE})
+
+    def _check_name(self, name: str) -> None:
+        known = [rule for rule_set in self.quality for rule in RULES[rule_set]]
+        known += [LINE_RULE, MENU_LINES] if RuleSet.C4 in self.quality else []
+        if name not in known:
             similar = difflib.get_close_matches(name, known, 1)
             hint = f" Did you mean `{similar[0]}`?" if similar else ""
             hint += f" They are: {', '.join(known)}."
             raise UsageError(f"--quality-thresholds: no chosen rule is called `{name}`.{hint}")
-        return Assets()
 
     def load(self, assets: bytes, rules: Rules) -> Curate:
-        return self._curate
+        from beam_jobs.curation.quality.judge import Judge, Standard
 
-    def _curate(self, documents: list[Document]) -> None:
-        texts = {document: document.text[:_CHARACTERS_JUDGED] for document in documents}
-        for rule_set in self.quality:
-            left = [document for document in documents if document.problem is None]
-            waiting = iter(left)
-            for group in groups([texts[document] for document in left], CHARACTERS_AT_ONCE):
-                self._judge(rule_set, list(islice(waiting, len(group))), Measures(group))
+        cleans = RuleSet.C4 in self.quality
+        if cleans and rules.reads_ids:
+            raise _cannot_edit("token ids")
+        standard_of = partial(Standard.of, rule_sets=self.quality, given=self.quality_thresholds)
+        return Judge(standard_of, self.wanted, cleans=cleans, by_language=rules.quality_rule >= QUALITY_BY_LANGUAGE)
 
-    def _judge(self, rule_set: RuleSet, documents: list[Document], measures: Measures) -> None:
-        """Drops each document under the first rule that it breaks."""
-        is_left = np.ones(len(documents), bool)
-        for rule in RULES[rule_set]:
-            limit = self.quality_thresholds.get(rule.name, rule.limit)
-            if limit is None or not is_left.any():
-                continue
-            values = rule.measure(measures)
-            is_broken = values < limit if rule.name.startswith("min_") else values > limit
-            for number in np.flatnonzero(is_broken & is_left).tolist():
-                detail = f"{round(values[number].item(), 3):g}, and the limit is {limit:g}"
-                documents[number].problem = Dropped(f"{rule_set} {rule.name}", detail)
-            is_left &= ~is_broken
+
+def _check_language(code: str, recipe: BaseRecipe) -> None:
+    """A code that FineWeb 2 lacks can come only from the user's model, now or when a corpus was made."""
+    from beam_jobs.curation.quality.languages import has_norms
+
+    if code == UNDETERMINED:
+        raise UsageError(f"--quality-thresholds: a text in no language is judged as English. Name `{ENGLISH}`.")
+    if has_norms(code) or (is_a_code(code) and (getattr(recipe, "language_model", None) or reads_a_corpus(recipe))):
+        return
+    fault = "is no language's code that this job can give a text"
+    raise UsageError(f"--quality-thresholds: `{code}` has thresholds of its own, but {fault}.")
+
+
+def _cannot_edit(what: str) -> UsageError:
+    return UsageError(
+        f"--quality c4 removes lines from a text, and cannot edit {what}. Leave out c4: the others can judge it."
+    )

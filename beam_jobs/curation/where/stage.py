@@ -43,7 +43,7 @@ class Where(Stage):
 
     part: ConditionPart
 
-    edits = False
+    changes_documents = False
 
     def load(self, assets: bytes, rules: Rules) -> Curate:
         return self.part.load().judge

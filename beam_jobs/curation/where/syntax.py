@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import duckdb
@@ -66,7 +67,7 @@ def connect() -> Any:
 
 def parse(database: Any, text: str, only_terms: Sequence[int] | None = None) -> Parsed:
     condition = _condition_in(database, text)
-    terms = condition["children"] if condition["type"] == "CONJUNCTION_AND" else [condition]
+    terms = _terms_of(condition)
     if only_terms is not None and len(only_terms) < len(terms):
         terms = [terms[number] for number in only_terms]
         condition = condition | {"children": terms} if len(terms) > 1 else terms[0]
@@ -98,6 +99,27 @@ def parse(database: Any, text: str, only_terms: Sequence[int] | None = None) -> 
     except duckdb.SerializationException:
         raise UsageError(_TOO_DEEP) from None
     return Parsed(query, columns, by_term, numeric, frozenset(map(float, _SPELLED_NUMBER.findall(text))))
+
+
+def limits_in(text: str) -> Iterator[tuple[str, float, bool]]:
+    """Yields each term such as `score >= 3`: its column, its number, and whether that is the lowest that it keeps."""
+    for term in _terms_of(_condition_in(connect(), text)):
+        ascending = []
+        if term["class"] == "BETWEEN":
+            ascending = [term["lower"], term["input"], term["upper"]]
+        elif term["class"] == "COMPARISON" and "THAN" in term["type"]:
+            ascending = [term["left"], term["right"]][:: 1 if "LESS" in term["type"] else -1]
+        for lower, higher in pairwise(ascending):
+            for column, constant in ((lower, higher), (higher, lower)):
+                if column["class"] == "COLUMN_REF" and constant.get("literal", {}).get("kind") in (
+                    "INTEGER",
+                    "NUMERIC",
+                ):
+                    yield _name(column), float(constant["literal"]["text"].replace("_", "")), column is higher
+
+
+def _terms_of(condition: Node) -> list[Node]:
+    return list(condition["children"]) if condition["type"] == "CONJUNCTION_AND" else [condition]
 
 
 def first_line(error: object) -> str:

@@ -14,6 +14,7 @@ import msgspec
 from beam_jobs.curation.stages import stages_of
 from beam_jobs.hashes import as_raw
 from beam_jobs.job import Job
+from beam_jobs.plan.append import through_corpora
 from beam_jobs.plan.append.stored_sources import StoredSources, job_of, keys_under
 from beam_jobs.settings.choices import Engine
 from beam_jobs.snapshots.corrections.old_versions import keys_of_removed
@@ -23,19 +24,21 @@ from beam_jobs.snapshots.search.history import undone_snapshots
 from beam_jobs.snapshots.search.lookup import Located, Lookup, StoredBlock, by_block, texts_of
 from beam_jobs.sources.formats import prepared
 from beam_jobs.sources.formats.prepared import StoredDocument
+from beam_jobs.stage import Stage
 from beam_jobs.steps import Steps
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import DataError, DatasetError, UsageError
 from shard_format.io import stored_json
 from shard_format.io.stored_json import digest
+from shard_format.rows.kinds import Task
 from shard_format.snapshot import Snapshot
 from shard_format.tables.attachments import Kind, RecordId
 from shard_format.tables.drop_lists import InputRecord
 from shard_format.tables.inputs import InputEntry, Piece
 
 _DECIDE_AN_EXAMPLE = (
-    *("task", "columns", "token_columns", "system", "prompt_template", "completion_template"),
-    *("reasoning_separator", "template_strings"),
+    *("columns", "token_columns", "system", "prompt_template", "completion_template"),
+    *("reasoning_separator", "template_strings", "extractor"),
 )
 
 
@@ -69,14 +72,14 @@ def _decoded(pieces: Iterable[str]) -> Iterator[InputRecord]:
 
 
 def _read_again(
-    dataset: Snapshot, records: Iterable[InputRecord], files: Sequence[Piece], *, as_first_read: bool
+    dataset: Snapshot, records: Iterable[InputRecord], job: Job, files: Sequence[Piece]
 ) -> Iterator[tuple[InputRecord, Any]]:
-    """Like `StoredSources.read`. `as_first_read` follows a re-chunked record back through its source dataset."""
+    """Like `StoredSources.read`. For a job of text, it follows a re-chunked record back through its source dataset."""
     by_source = defaultdict(list)
     for record in records:
-        is_followed = as_first_read and record.line.piece.format == prepared.FORMAT
+        is_followed = not job.rules.reads_ids and record.line.piece.format == prepared.FORMAT
         by_source[prepared.root_of(record.line.piece) if is_followed else None].append(record)
-    yield from StoredSources(dataset, others=files).read(by_source.pop(None, []))
+    yield from StoredSources(dataset, others=files, extractor=job.recipe.extractor).read(by_source.pop(None, []))
     for root, own in by_source.items():
         try:
             source = Snapshot.open(str(root)).main()
@@ -86,7 +89,7 @@ def _read_again(
             continue
         yield from ((record, DataError(f"{root} no longer has it")) for record in own if not found[record])
         earlier = (each.record for located in found.values() for each in located)
-        yield from _read_again(source, earlier, files, as_first_read=True)
+        yield from _read_again(source, earlier, job, files)
 
 
 def excluded_removals(
@@ -101,14 +104,15 @@ def excluded_removals(
             raise UsageError(f"--exclude-removed: {error}") from None
         table = theirs.manifest.removals
         if table and (name := digest([theirs.manifest.id, table.path])) not in known.excluded:
-            removals, is_for_good = _translated(theirs, job, tokenizer, assets, files)
+            through_corpora.refuse_other_corpora(theirs, name, files)
+            editing = replace(job, stages=tuple(_editors_of(job)))
+            steps = Steps.for_looking(editing, Engine.REFERENCE, tokenizer, assets, where=None)
+            removals, is_for_good = _translated(theirs, job, steps, files)
             found |= replace(removals, excluded=frozenset([name] if is_for_good else []))
     return found
 
 
-def _translated(
-    theirs: Snapshot, job: Job, tokenizer: SavedTokenizer, assets: dict[str, bytes], files: Sequence[Piece]
-) -> tuple[Removals, bool]:
+def _translated(theirs: Snapshot, job: Job, steps: Steps, files: Sequence[Piece]) -> tuple[Removals, bool]:
     """Also returns whether they serve for any later file, and not only for these."""
     old, stored = job_of(theirs), Removals.of(theirs)
     if old.recipe.text_unit != job.recipe.text_unit:
@@ -133,13 +137,14 @@ def _translated(
     if _has_same_examples(old, job) and are_all_hashed:
         own, inherited = [record for record in own if hashes[record] is None], []
 
-    editing = replace(job, stages=tuple(stage for stage in stages_of(job.recipe) if stage.edits))
-    steps = Steps.for_looking(editing, Engine.REFERENCE, tokenizer, assets, where=None)
     unread: dict[InputRecord, str] = {}
+    paths = {record.line.piece.path for record in _decoded(removals.excluded_records)}
     for records, by_parts in ((own, _edits_of(old) == _edits_of(job)), (inherited, False)):
         readable, failed = _read(theirs, records, job, files)
         removals |= keys_under(steps, readable, by_parts=by_parts).keys
         unread |= failed
+        paths.update(record.line.piece.path for record, _ in readable)  # a re-chunked one's is further back
+    removals |= _through_their_corpora(theirs, located, paths, removals, job, steps, files)
     read = {hashes[record] for record in hashes.keys() - unread.keys()} - {None}
     unread = {record: cause for record, cause in unread.items() if hashes.get(record) not in read}
     if _reading_of(old) == _reading_of(job) and are_all_hashed:
@@ -152,6 +157,34 @@ def _translated(
     if files and sees_as_much and {file.key for file in files} <= StoredSources(theirs).versions:
         return removals, False  # the other dataset has met every copy in these files
     return removals | _known_by_ids(theirs, unread, has_ids=has_same_ids and bool(job.recipe.id_column)), True
+
+
+def _through_their_corpora(
+    theirs: Snapshot,
+    located: list[Located],
+    paths: set[str],
+    known: Removals,
+    job: Job,
+    steps: Steps,
+    files: Sequence[Piece],
+) -> Removals:
+    """Hashes the raw records behind those that came from a corpus, which may have edited them."""
+    own, found, inputs = through_corpora.hashes_of(located), Removals(), {file.path for file in files}
+    for corpus, raw in through_corpora.in_corpora(paths, known.texts.union(*own.values())):
+        readable, unread = _read(corpus, [each.record for each in raw], job, files)
+        found |= Removals(texts=frozenset().union(*through_corpora.hashes_of(raw).values()))
+        found |= keys_under(steps, readable, by_parts=False).keys
+        found |= _through_their_corpora(
+            corpus, raw, {each.path for each in raw}, Removals(ids=known.ids), job, steps, files
+        )
+        to_be_read = {record: cause for record, cause in unread.items() if record.line.piece.path in inputs}
+        found |= _known_by_ids(corpus, to_be_read, has_ids=False)
+    if through_corpora.unknown_to(theirs, files):
+        ids = known.ids if job.recipe.id_column else ()
+        for each in located:
+            if str(each.id) not in ids and found.texts.isdisjoint(own.get(each.key, known.texts)):
+                through_corpora.refuse_if_from_a_corpus(theirs, each)
+    return found
 
 
 def _across_formatters(
@@ -179,7 +212,7 @@ def _read(
     """Returns the records that this job can use with what their files hold, and the others with why it cannot."""
     readable, unread, own_settings = [], {}, {file.path: file.settings for file in files}
     of_token_ids = {line.unit for line in theirs.inputs} if job_of(theirs).rules.reads_ids else set()
-    for record, raw in _read_again(theirs, records, files, as_first_read=not job.rules.reads_ids):
+    for record, raw in _read_again(theirs, records, job, files):
         if isinstance(raw, DatasetError | DataError):
             unread[record] = str(raw)
         elif job.rules.reads_ids != (type(raw) is StoredDocument or record.line.unit in of_token_ids):
@@ -219,10 +252,15 @@ def _has_same_examples(old: Job, job: Job) -> bool:
 def _reading_of(job: Job) -> list[object]:
     """Returns all that decides which example a record gives, but for the formatter and the stages."""
     settings = [job.identity["settings"].get(name) for name in _DECIDE_AN_EXAMPLE]
-    return [*settings, job.rules.reads_ids, {own for _, own in job.recipe.inputs()} - {""}]
+    task = Task.PRETRAIN if job.layout.is_a_corpus else job.recipe.task
+    return [task, *settings, job.rules.reads_ids, {own for _, own in job.recipe.inputs()} - {""}]
+
+
+def _editors_of(job: Job) -> list[Stage]:
+    return [stage for stage in stages_of(job.recipe, job.rules.measured) if stage.edits]
 
 
 def _edits_of(job: Job) -> list[object]:
-    stages = [stage for stage in stages_of(job.recipe) if stage.edits]
+    stages = _editors_of(job)
     stages_code = job.formatter_dependencies if stages else None
     return [job.recipe.formatter, job.recipe.formatter_args, job.identity["formatter_code"], stages, stages_code]

@@ -7,6 +7,7 @@ from collections import Counter
 from dataclasses import replace
 
 from beam_jobs.block import Unit
+from beam_jobs.corpus.data_folder import DATA
 from beam_jobs.job import Job, began_with_0_2
 from beam_jobs.plan.append.known_files import InputDiff, InputMatcher
 from beam_jobs.recipe import Recipe
@@ -32,7 +33,12 @@ _KEY_NAMES = {
 def continuing(job: Job, existing: Snapshot | None) -> Job:
     """Returns the job as one that adds to this dataset, with its fingerprint. Refuses a job of another recipe."""
     if existing is None:
+        if job.layout.is_a_corpus and storage.listing(f"{job.root}/{DATA}"):
+            raise UsageError(f"{job.root}/{DATA} has files, and a corpus needs that folder. Choose another --output.")
         return job
+    if existing.manifest.layout.is_a_corpus != job.layout.is_a_corpus:
+        what, command = ("a dataset", "prepare") if job.layout.is_a_corpus else ("a corpus", "curate")
+        raise UsageError(f"{job.root} is {what}, to which only `tokenmill {command}` adds. Choose another --output.")
     theirs = existing.manifest.identity
     identity = dict(job.identity)
     for key in KEPT_RULES:  # unless the recipe names another
@@ -108,6 +114,11 @@ def pending_files(job: Job, existing: Snapshot | None, files: list[Piece]) -> In
         return InputDiff(new=files)
     found = InputMatcher(existing, files, job.recipe.likely_duplicates).diff()
     if found.changed and not job.recipe.replace_changed:
+        if undone := found.changed - {file.path for file in files}:
+            raise UsageError(
+                f"{min(undone)} went into {existing.root}, and an undo has since taken it out of its corpus. "
+                "--append --replace-changed removes its records."
+            )
         raise UsageError(
             f"{min(found.changed)} has changed since it went into {existing.root}. Put it back as it was, or leave it "
             "out of --input. If it is a correction, --append --replace-changed removes the old version's records."

@@ -7,12 +7,14 @@ import gzip
 import zlib
 from array import array
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
 
+from beam_jobs.corpus.data_folder import corpora_of, data_files, root_by_name
 from beam_jobs.plan.append.held_files import Held, SameSize, are_alike, content_hash, held_files
 from beam_jobs.settings.choices import LikelyDuplicates
 from beam_jobs.sources.formats import prepared
@@ -149,6 +151,14 @@ class InputMatcher:
                 if held.file.size > 0 and (original is None or are_alike(original, file)):
                     changed.add(file.path)
                     replaced |= {} if own else {held: file.path}  # an edited copy takes nothing from its original
+        for held in self._undone(absent):
+            changed.add(held.file.path)
+            replaced.setdefault(held, held.file.path)
+        if replaced and not self._unmatched:  # a run commits only with some file, so one is read again
+            file = min(self._files.values(), key=lambda each: each.size)
+            known_as = self._elsewhere[file.path].file.path if file.path in self._elsewhere else file.path
+            replaced |= {held: file.path for held in held_files(self._dataset) if held.file.path == known_as}
+            self._unmatched[file.path] = file
         # An input that is a copy of a replaced version is no longer in the dataset, unless that has it twice.
         going = Counter(held.tag for held in replaced)
         gone = {tag for tag, count in Counter(filter(going.get, self._held)).items() if count == going[tag]}
@@ -162,6 +172,14 @@ class InputMatcher:
             changed=changed,
             replaced={held.file.key: path for held, path in replaced.items()},
         )
+
+    def _undone(self, absent: set[int]) -> Iterator[Held]:
+        """Any other input may lose files that the dataset keeps. A corpus loses one only by an undo."""
+        corpora = {root: data_files(Snapshot.open(root)) for root in corpora_of(self._files if absent else ())}
+        for held in held_files(self._dataset) if corpora else ():
+            files = corpora.get(root_by_name(held.file.path) or "")
+            if held.tag in absent and files is not None and held.file.path not in files:
+                yield held
 
     def _refuse_lost_shards(self, absent: set[int]) -> None:
         roots = {prepared.root_of(file) for file in self._files.values() if file.format == prepared.FORMAT}

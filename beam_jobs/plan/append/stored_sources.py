@@ -10,6 +10,7 @@ from typing import Any
 
 from beam_jobs.bad_records import BadRecord
 from beam_jobs.columns import record_id
+from beam_jobs.curation.mask_pii.stage import masked
 from beam_jobs.curation.stages import stages_of
 from beam_jobs.job import ROWS_OF_0_2, Job, began_with_0_2
 from beam_jobs.plan.append.known_files import Alias, load_aliases
@@ -44,7 +45,7 @@ def job_of(snapshot: Snapshot) -> Job:
         manifest.identity,
         run_id="",
         started=0,
-        stages=stages_of(recipe, manifest.rules.where_after),
+        stages=stages_of(recipe, manifest.rules.measured, manifest.rules.where_after),
         formatter_dependencies=manifest.formatter_dependencies,
         began_with_0_2=began_with_0_2(snapshot),
     )
@@ -53,8 +54,14 @@ def job_of(snapshot: Snapshot) -> Job:
 class StoredSources:
     """A dataset is data, so this never runs its formatter or its stages."""
 
-    def __init__(self, snapshot: Snapshot, aliases: Iterable[Alias] = (), others: Sequence[Piece] = ()) -> None:
-        """`aliases` are findings that are not saved yet, and `others` are more files among which to look."""
+    def __init__(
+        self, snapshot: Snapshot, aliases: Iterable[Alias] = (), others: Sequence[Piece] = (), **settings: Any
+    ) -> None:
+        """`aliases` are findings that are not saved yet, and `others` are more files among which to look.
+
+        `settings` take the place of the dataset's own.
+        """
+        self._settings = settings
         self._snapshot = snapshot
         self._unsaved = list(aliases)
         self._others = others
@@ -102,15 +109,19 @@ class StoredSources:
                 yield record, own[min(record.part, len(own) - 1)]  # only a dataset has several in one place
 
     def texts(self, wanted: Iterable[InputRecord]) -> Iterator[tuple[InputRecord, str | Exception]]:
-        """Like `read`, but gives what the task reads of each record, or else all of it as JSON."""
+        """Like `read`, but gives what the task reads of each record, or else all of it as JSON.
+
+        The text is for showing, so it is masked if the dataset's is.
+        """
+        shown = masked if self._snapshot.manifest.row_setting("mask_pii") else str
         for record, raw in self.read(wanted):
             if isinstance(raw, Exception):
                 yield record, DataError(raw.cause) if isinstance(raw, BadRecord) else raw
             elif documents := self._steps.gather_some(record.line.piece, [(record.position, raw)]).documents:
                 wording = documents[0].example.wording()
-                yield record, "\n".join(filter(None, (wording.setting, wording.text)))
+                yield record, shown("\n".join(filter(None, (wording.setting, wording.text))))
             else:
-                yield record, json.dumps(raw, ensure_ascii=False, default=str)
+                yield record, shown(json.dumps(raw, ensure_ascii=False, default=str))
 
     def keys_of(self, records: Iterable[InputRecord]) -> Evidence:
         """Returns what their files still tell of records, as they are before any formatter."""
@@ -135,7 +146,7 @@ class StoredSources:
 
     def _at(self, piece: Piece, positions: set[int]) -> dict[int, list[Any]]:
         found, last = defaultdict(list), max(positions)
-        reading = replace(self._steps.reading_of(piece), reads_only_wanted=False)
+        reading = replace(self._steps.reading_of(piece), reads_only_wanted=False, positions=positions)
         records: Iterable[tuple[int, Any]] = read_piece(piece, reading)
         if piece.format != prepared.FORMAT:  # a dataset's documents come in another order
             records = takewhile(lambda numbered: numbered[0] <= last, records)
@@ -147,7 +158,7 @@ class StoredSources:
     @cached_property
     def _steps(self) -> Steps:
         job = replace(job_of(self._snapshot), stages=())
-        return Steps.for_looking(job, Engine.REFERENCE, formatter=None, where=None, split=ALL_SPLITS)
+        return Steps.for_looking(job, Engine.REFERENCE, formatter=None, where=None, split=ALL_SPLITS, **self._settings)
 
     @cached_property
     def versions(self) -> set[tuple[str, str]]:

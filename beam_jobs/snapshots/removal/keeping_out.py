@@ -88,14 +88,15 @@ class RemovalWatch:
         self._late = Removals()
         self._seen = job.launched_on
 
-    def check(self, path: str, hashes_of: Callable[[], Hashes | None], chunks: Chunks | None = None) -> None:
-        """Deletes a file that has just been written, and raises, if it has a text that was removed since the launch."""
+    def check(self, paths: list[str], hashes_of: Callable[[], Hashes | None], chunks: Chunks | None = None) -> None:
+        """Deletes a block's new files, and raises, if it has a text that was removed since the launch."""
         job = self._job
         if storage.exists(snapshot_path(job.root, self._seen + 1)) and (newest := Snapshot.newest(job.root)):
             self._seen, self._late = newest.manifest.snapshot, Removals.of(newest) - self._known
         has_hash = self._late.texts and (hashes := hashes_of()) and hashes.places_with(self._late.texts)
         if has_hash or (chunks and self._late.with_tokens(chunks, job.layout)):
-            storage.remove(path)
+            for path in paths:
+                storage.remove(path)
             raise DataError(f"A record of this run was removed from {job.root} while it ran. {_REMEDY}")
 
 

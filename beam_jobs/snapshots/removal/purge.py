@@ -17,6 +17,7 @@ import numpy as np
 from beam_jobs.hashes import Hashes
 from beam_jobs.output.plan_files import base_of, run_of
 from beam_jobs.output.receipts import Receipt
+from beam_jobs.output.shard_files import rows_in
 from beam_jobs.snapshots.commit import commit, write_over
 from beam_jobs.snapshots.editing import Choice, Editor, chosen_records
 from beam_jobs.snapshots.leftovers import Leftover, find_leftovers, planned_units
@@ -29,7 +30,6 @@ from beam_jobs.snapshots.tables import REJECTS_NAME, save_table
 from shard_format import DatasetError
 from shard_format.arithmetic import Array
 from shard_format.io import storage, stored_json
-from shard_format.io.array_records import open_extents
 from shard_format.manifest import FORMAT_VERSION, HOLDOUT, Manifest, Operation, committed_snapshots, load_manifest
 from shard_format.reasons import Drop, cause_without_text
 from shard_format.rows.codec import decode_chunks
@@ -116,8 +116,8 @@ def _lost_shards(root: str, choice: Choice, removals: Removals) -> Iterator[tupl
     for block in lost_blocks(fullest):
         is_likely = block.number in choice[block.unit].blocks if block.unit in choice else block.unit in with_same_files
         if is_likely or not block.hashes or block.load_hashes(block.hashes).among(removals.texts):
-            shard = cast(int, block.shard)
-            yield block.split.shard_path(shard), block.split.shard(shard).path
+            paths_of = {block.split.shard_path(shard): block.split.shard(shard).path for shard in block.shards}
+            yield from (each for each in paths_of.items() if not storage.exists(each[0]))
 
 
 def _remembering(new: Manifest, old: Manifest) -> Manifest:
@@ -129,7 +129,7 @@ def _remembering(new: Manifest, old: Manifest) -> Manifest:
 
 
 def _erased(root: str, places: set[Place], attachment: Attachment) -> Attachment:
-    """Writes a list of drops again with no text, and signatures without these records'."""
+    """Writes a list of drops again with no text, and signatures and surveys without these records'."""
     if attachment.kind == Kind.DROPS:
         stored = attachments.load(root, attachment)
         drops = [
@@ -138,11 +138,11 @@ def _erased(root: str, places: set[Place], attachment: Attachment) -> Attachment
         ]
         if attachments.encoded(drops) != stored:
             return attachments.save(root, attachment.unit, attachment.block, Kind.DROPS, drops)
-    elif attachment.kind == Kind.SIGNATURES and places:
-        signatures = load_array(root, attachment)
-        stays = np.array([place not in places for place in places_in(signatures)], bool)
+    elif attachment.kind in (Kind.SIGNATURES, Kind.SURVEY) and places:
+        table = load_array(root, attachment)
+        stays = np.array([place not in places for place in places_in(table)], bool)
         if not stays.all():
-            return attachments.save(root, attachment.unit, attachment.block, Kind.SIGNATURES, signatures[stays])
+            return attachments.save(root, attachment.unit, attachment.block, Kind(attachment.kind), table[stays])
     return attachment
 
 
@@ -170,7 +170,7 @@ def _leftovers_with_text(root: str, purged: Removals) -> Iterator[str]:
     open_units = {unit for path, units in plans.items() if run_of(path) not in finished for unit in units - committed}
     layout = load_manifest(root).layout
     for file in files:
-        if file.kind in ("table", "tokenizer", "plan", "removals", "versions", "moved", "inputs"):
+        if file.kind in ("table", "tokenizer", "plan", "removals", "versions", "moved", "inputs", "large"):
             continue  # they hold no text, and a reader or a run may still want them
         if file.unit in open_units:
             yield from _with_text(file, files, purged, layout)
@@ -186,9 +186,7 @@ def _with_text(file: Leftover, files: list[Leftover], purged: Removals, layout: 
         if file.kind == Kind.HASHES and Hashes.load(folder, attachment).places_with(purged.texts):
             return [each.path for each in files if each.kind == "shard" and each.stem == file.stem]
         if file.kind == "shard":
-            content = storage.read(file.path)
-            with open_extents(len(content), [(0, content)]) as reader:
-                has_text = bool(purged.with_tokens(decode_chunks(layout, reader.read_all()), layout))
+            has_text = bool(purged.with_tokens(decode_chunks(layout, rows_in(storage.read(file.path), layout)), layout))
         elif file.kind in (Kind.DROPS, Kind.VERDICTS):
             stored = attachments.load(folder, attachment)
             has_text = attachments.encoded([drop.without_text() for drop in attachments.decode_drops(stored)]) != stored

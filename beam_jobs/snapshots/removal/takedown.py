@@ -110,7 +110,7 @@ def _keys_of(named: list[Located], searched: Sequence[Lookup], reread: Reread) -
         return Evidence()
     texts = texts_of(named)
     blocks = [block for lookup in searched for block in lookup.blocks()]
-    has_old_shards = any(not block.hashes and block.shard is not None for block in blocks)
+    has_old_shards = any(not block.hashes and block.shards for block in blocks)
     doubtful = [record for record in named if has_old_shards or record.key not in texts]
     contents = {key: content_of(parts, blocks[0].main.manifest.layout) for key, parts in tokens_of(doubtful, blocks)}
     evidence = Evidence(Removals(contents=frozenset(contents.values()), texts=frozenset(texts.values())))

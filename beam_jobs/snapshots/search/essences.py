@@ -20,7 +20,7 @@ def is_of_0_2(block: StoredBlock) -> bool:
 
 def essences_of(block: StoredBlock) -> dict[Place, int]:
     """Reads no shard, unless it is of documents whose essences were not stored."""
-    if block.shard is None:
+    if not block.shards:
         return {}
     essences: dict[Place, int] = {}
     for hashes in map(block.load_hashes, block.attached(Kind.HASHES)):

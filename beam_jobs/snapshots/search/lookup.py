@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from beam_jobs.hashes import Hashes
+from beam_jobs.output.shard_files import read_rows
 from beam_jobs.snapshots.removal.removals import Removals
 from beam_jobs.snapshots.search.record_tokens import decoded, shard_contents, text_key_in, tokens_by_record
 from shard_format.arithmetic import Array, bounds_of
@@ -61,8 +62,9 @@ class StoredBlock(NamedTuple):
         return self.split.manifest.split, self.unit, self.number
 
     @property
-    def shard(self) -> int | None:
-        return next(iter(self.split.shards_of(self.first_line, self.number)), None)
+    def shards(self) -> list[int]:
+        """One at most, but in a corpus with partitions."""
+        return self.split.shards_of(self.first_line, self.number)
 
     def in_each_split(self) -> list["StoredBlock"]:
         return [self._replace(split=split) for split in self.main.splits()]
@@ -81,7 +83,7 @@ class StoredBlock(NamedTuple):
 
     def chunks(self) -> Chunks | None:
         """Reads its shard, if it has one."""
-        return None if self.shard is None else shard_contents(self.split, self.shard)[1]
+        return shard_contents(self.split, *self.shards)[1] if self.shards else None
 
     def places(self) -> set[Place]:
         """Those of its kept records."""
@@ -291,9 +293,9 @@ def rows_of(block: StoredBlock, place: Place) -> list[InRow]:
     """Returns where a kept record's segments are, in the order of its tokens."""
     split = block.split
     found = []
-    for shard in split.shards_of(block.first_line, block.number):
+    for shard in block.shards:
         first_row = int(split.index["rows"][:shard].sum())
-        for row, segments in enumerate(map(decode_segments, split.read_shard(shard)), first_row):
+        for row, segments in enumerate(map(decode_segments, read_rows(split, shard)), first_row):
             starts = bounds_of(segments["length"]).tolist()
             for start, (length, piece, number, offset) in zip(starts, segments[_FIELDS].tolist(), strict=False):
                 if (piece, number) == place.packed:

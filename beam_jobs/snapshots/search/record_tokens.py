@@ -7,6 +7,7 @@ from functools import lru_cache
 import numpy as np
 import xxhash
 
+from beam_jobs.output.shard_files import read_rows
 from shard_format.arithmetic import Array
 from shard_format.rows.codec import decode_chunks
 from shard_format.rows.layout import Layout
@@ -19,9 +20,9 @@ Content = tuple[int, str]  # a record's number of tokens, and their hash
 
 
 @lru_cache(maxsize=1)
-def shard_contents(split: Snapshot, shard: int) -> tuple[list[bytes], Chunks]:
-    """Returns a shard's rows and their segments. A removal looks into a shard and then edits it, with one read."""
-    rows = split.read_shard(shard)
+def shard_contents(split: Snapshot, *shards: int) -> tuple[list[bytes], Chunks]:
+    """Returns the shards' rows and their segments. A removal looks into a shard and then edits it, with one read."""
+    rows = [row for shard in shards for row in read_rows(split, shard)]
     return rows, decode_chunks(split.manifest.layout, rows)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from beam_jobs.settings.choices import ARCHIVES, Format
-from beam_jobs.sources.discovery import file_names
+from beam_jobs.sources.discovery import file_names, sites
 from beam_jobs.sources.discovery.file_names import HELD_OUT, TRAIN, SplitName, format_of, is_program, split_of
 from shard_format import UsageError
 from shard_format.rows.kinds import Task
@@ -89,7 +89,10 @@ class FileChoice:
 
     def choose(self, names: list[str]) -> list[str]:
         """Returns the data files of the wanted split."""
-        names = self._of_the_split(self.only_data(names))
+        data = self.only_data(names)
+        names = self._of_the_split(data)
+        if self.format is None:
+            sites.refuse_pages_among_data(self.folder, names, data)
         texts = [name for name in names if format_of(name, self.format) is Format.TEXT]
         if len(texts) < len(names):
             self._note(texts, Group.TEXT_AMONG_DATA)
@@ -114,6 +117,8 @@ class FileChoice:
             are_packed = sum(map(_is_archive, names)) > sum(map(is_program, names))
             is_wanted = _is_archive if are_packed else _is_document
             return self.without(names, lambda name: not is_wanted(name), Group.SIDE_FILE)
+        if self.format in (None, Format.HTML):
+            names = self.without(names, sites.side_files(names, self.format).__contains__, Group.SIDE_FILE)
         if self.format is None:
             names = self.without(names, file_names.is_code_or_picture, Group.SIDE_FILE)
             names = self.without(names, is_program, Group.SIDE_FILE)
@@ -227,6 +232,8 @@ def _is_a_project(folder: str, names: list[str], size_of: Callable[[str], int]) 
     """A project's programs outnumber and outweigh its data. Raises `UsageError` where that is not clear."""
     names = [name for name in names if not file_names.is_bookkeeping(name) and not _NOT_ITS_OWN.fullmatch(name)]
     programs = list(filter(is_program, names))
+    if sites.is_a_site(names):
+        return False
     if len(programs) * _MARKUP_FOR_EACH_PROGRAM <= sum(map(file_names.is_markup, names)):
         return False
     stems = {name.rpartition(".")[0] for name in programs}  # `corpus.cs` beside `corpus.en` is Czech
@@ -254,7 +261,7 @@ def _is_a_project(folder: str, names: list[str], size_of: Callable[[str], int]) 
 
 def _may_be_data(name: str) -> bool:
     is_known = _is_document(name) or file_names.is_code_or_picture(name) or file_names.is_about_the_data(name)
-    return not is_known and not _NO_CORPUS.fullmatch(name.lower())
+    return not is_known and not sites.is_page(name) and not _NO_CORPUS.fullmatch(name.lower())
 
 
 def _is_surely_data(name: str) -> bool:

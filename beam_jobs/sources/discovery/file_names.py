@@ -7,7 +7,7 @@ from beam_jobs.settings.choices import ARCHIVES, Format
 from beam_jobs.sources.io.compression import CODECS, full_name
 
 TRAIN, HELD_OUT = "train", "holdout"
-_CONTAINERS = (*ARCHIVES, Format.WET)
+_CONTAINERS = (*ARCHIVES, Format.WARC, Format.WET)
 
 _EXTENSIONS = {
     **dict.fromkeys(("json", "jsonl", "ndjson", "jsonlines", "traj"), Format.JSON),
@@ -16,9 +16,11 @@ _EXTENSIONS = {
     **dict.fromkeys(("txt", "text", "md", "rst"), Format.TEXT),
     **dict.fromkeys(("tfrecord", "tfrecords", "tfrec"), Format.TFRECORD),
     **dict.fromkeys(("array_record", "arrayrecord"), Format.ARRAY_RECORD),
-    **dict.fromkeys(("wet", "warc"), Format.WET),
+    **dict.fromkeys(("html", "htm", "xhtml"), Format.HTML),
     **dict.fromkeys(("bin", "idx"), Format.MEGATRON),
     "npy": Format.TOKENS,
+    "warc": Format.WARC,
+    "wet": Format.WET,
     "csv": Format.CSV,
     "tsv": Format.TSV,
     "tar": Format.TAR,

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
+from beam_jobs.corpus import data_folder
 from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.settings.choices import ARCHIVES, Format
 from beam_jobs.sources.discovery import catalogues
@@ -110,8 +111,11 @@ def _expand(pattern: str, inputs: InputFiles, remarks: Tally) -> list[Piece]:
     """Returns the files of one input: a tokenmill dataset, a dataset that lists its own files, or plain files."""
     if _is_remote_glob(pattern):
         return _plain_files(pattern, inputs, remarks)
-    if not catalogues.is_name(pattern) and prepared.is_dataset(storage.locate(pattern)):
-        return prepared.pieces(storage.locate(pattern))
+    if not catalogues.is_name(pattern):
+        if of_a_corpus := data_folder.files_in(storage.locate(pattern)):
+            return _corpus_files(of_a_corpus, inputs)
+        if prepared.is_dataset(storage.locate(pattern)):
+            return prepared.pieces(storage.locate(pattern))
     listed = catalogues.files_of(pattern, inputs)
     if listed is None:
         return _plain_files(pattern, inputs, remarks)
@@ -120,6 +124,18 @@ def _expand(pattern: str, inputs: InputFiles, remarks: Tally) -> list[Piece]:
         replace(_piece(each.path, stat(each.path), each.format, of_the_split), selection=each.selection)
         for each in listed
     ]
+
+
+def _corpus_files(paths: list[str], inputs: InputFiles) -> list[Piece]:
+    folder = paths[0].rpartition(f"/{data_folder.DATA}/")[0]
+    if folder == storage.locate(inputs.output):
+        raise UsageError(f"The corpus {folder} is both an input and the output. Choose another --output.")
+    if not storage.is_local(folder):
+        storage.find(f"{folder}/{data_folder.DATA}")  # so that one listing answers for all
+    try:
+        return [_piece(path, stat(path), Format.PARQUET, inputs) for path in paths]
+    except FileNotFoundError as error:
+        raise DataError(f"The corpus lacks a file: {error}. Run `tokenmill verify {folder} --repair`.") from None
 
 
 def _plain_files(pattern: str, inputs: InputFiles, remarks: Tally) -> list[Piece]:
@@ -137,7 +153,7 @@ def _plain_files(pattern: str, inputs: InputFiles, remarks: Tally) -> list[Piece
         file = _piece(path, found, its_format, replace(inputs, given_split=None) if split_of(name) else inputs)
         if its_format in ARCHIVES and not split_of(name):
             archives.append(len(files))
-        files.append(replace(file, name=name) if its_format in (Format.TEXT, Format.CODE) else file)
+        files.append(replace(file, name=name) if its_format in (Format.TEXT, Format.CODE, Format.HTML) else file)
     if unnamed:
         raise _unknown_format(unnamed)
     for place in archives:

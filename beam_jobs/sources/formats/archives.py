@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from itertools import chain, starmap
 from typing import IO, Any
 
@@ -52,7 +53,7 @@ def read(read_member: ReadMember, list_entries: ListEntries, piece: Piece, readi
                 remarks=remarks_of(piece),
             )
             has_a_record = False
-            for position, record in read_member(member, reading):
+            for position, record in read_member(member, replace(reading, positions=None)):
                 if isinstance(record, BadRecord):
                     record.cause = f"in {entry.name}, at {position + 1}: {record.cause}"
                 if record is not None:

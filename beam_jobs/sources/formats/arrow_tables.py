@@ -11,6 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from beam_jobs.bad_records import BadRecord, bad_encoding, too_large
+from beam_jobs.corpus.columns import MEASURES_KEY, OTHER_COLUMNS, whole_record
+from beam_jobs.document import LANGUAGE, LANGUAGE_SCORE
 from beam_jobs.sources.io.joined_files import PADDING, may_not_be_joined, skip_padding
 from beam_jobs.sources.io.streams import open_bytes, open_stored
 from beam_jobs.sources.marked_records import columns_with_marks
@@ -26,6 +28,7 @@ _NOT_PLAIN = ("struct<", "binary", _JSON)
 _PARQUET_MARK, _ARROW_MARK = b"PAR1", b"ARROW1"
 _BYTES_AT_ONCE = 1 << 20
 _OVERLAP = 1 << 12
+_ALWAYS_OF_A_CORPUS = (LANGUAGE, LANGUAGE_SCORE, OTHER_COLUMNS)
 
 
 def parquet_ranges(piece: Piece, reading: Reading, target: int) -> list[Range]:
@@ -42,7 +45,11 @@ def read_parquet(piece: Piece, reading: Reading) -> Records:
         if piece.start == 0:
             _refuse_joined(file, _PARQUET_MARK, piece.size - _accounted_bytes(table.metadata))
         columns = _columns_to_read(table.schema_arrow, reading)
-        unread = [name for name in table.schema_arrow.names if name not in columns]
+        measures = (table.schema_arrow.metadata or {}).get(MEASURES_KEY)
+        if measures is not None:  # a corpus's, whose measures need not be named as unread
+            columns = [name for name in table.schema_arrow.names if name in (*columns, *_ALWAYS_OF_A_CORPUS)]
+        known = {*columns, *(measures or b"").decode().split()}
+        unread = [name for name in table.schema_arrow.names if name not in known]
         position = sum(table.metadata.row_group(number).num_rows for number in range(piece.start))
         stop = table.num_row_groups if piece.stop is None else piece.stop
         for number in range(piece.start, stop):
@@ -54,10 +61,15 @@ def read_parquet(piece: Piece, reading: Reading) -> Records:
             batch_rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES // row_bytes))
             end = position + group.num_rows
             for batch in table.iter_batches(batch_rows, [number], columns, use_threads=False):
-                yield from _records(batch, position, unread)
+                records = _records(batch, position, unread)
+                yield from records if measures is None else _of_a_corpus(records)
                 position += len(batch)
             if position != end or (number == table.num_row_groups - 1 and end < table.metadata.num_rows):
                 raise EOFError("it has fewer rows than its footer says")
+
+
+def _of_a_corpus(records: Records) -> Records:
+    return ((position, whole_record(each) if isinstance(each, dict) else each) for position, each in records)
 
 
 def _mean_row_bytes(group: Any, columns: list[str]) -> int:

@@ -6,28 +6,32 @@ import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import pyarrow as pa
 
-from beam_jobs.settings.choices import TEXT_FORMATS
+from beam_jobs.corpus.data_folder import corpus_holding
+from beam_jobs.settings.choices import ARCHIVES, PAGE_FORMATS, TEXT_FORMATS, Format
+from beam_jobs.sources.discovery.file_names import format_of, is_program
 from beam_jobs.sources.formats import (
     archives,
     arrow_tables,
     delimited,
+    html_files,
     json_records,
     megatron,
     prepared,
     text,
     tf_records,
     token_arrays,
-    wet,
+    warc,
 )
 from beam_jobs.sources.io import compression, lines, misnamed
-from beam_jobs.sources.io.archive_entries import tar_entries, zip_entries
-from beam_jobs.sources.io.streams import ArchiveMember, finish_hash, hashed, open_stored
+from beam_jobs.sources.io.archive_entries import first_names, tar_entries, zip_entries
+from beam_jobs.sources.io.streams import ArchiveMember, finish_hash, hashed, open_bytes, open_stored
 from beam_jobs.sources.io.versions import changed_meanwhile, is_a_checksum, is_at_version
+from beam_jobs.sources.pages.content import TEXT_SHARE
 from beam_jobs.sources.reading import Range, Reading, Records
 from shard_format import DataError, TokenmillError
 from shard_format.errors import UnreadableError, one_line
@@ -37,7 +41,6 @@ from shard_format.tally import Tally
 
 _ARCHIVE_ERRORS = (zlib.error, tarfile.TarError, zipfile.BadZipFile)
 _PARSER_ERRORS: tuple[Any, ...] = (UnicodeError, pa.ArrowException, *compression.ERRORS, *_ARCHIVE_ERRORS)
-_COMPRESSED_EXPANSION = 3
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class SourceFormat:
     counts_lines: Callable[[Piece, Reading], bool] = lambda *_: False  # whether a record's position is a line number
     count_before: Callable[[Piece, Reading], int] | None = None  # the positions before a range, if ranges are bytes
     expansion: int = 1  # roughly, bytes of data for each byte of the file
+    is_costly: bool = False  # whether reading is most of a job's work, as extracting pages is
 
     @property
     def ranges_are_bytes(self) -> bool:
@@ -69,9 +73,11 @@ FORMATS: dict[str, SourceFormat] = {
     "arrow": SourceFormat(arrow_tables.read_arrow),
     "tfrecord": SourceFormat(tf_records.read_tfrecord),
     "array_record": SourceFormat(tf_records.read_array_record, tf_records.array_record_ranges, expansion=2),
-    "wet": SourceFormat(wet.read),
+    "warc": SourceFormat(warc.read, warc.ranges, count_before=warc.count_before, is_costly=True),
+    "wet": SourceFormat(warc.read),
+    "html": SourceFormat(html_files.read, is_costly=True),
     "tar": SourceFormat(partial(archives.read, _read_member, tar_entries)),
-    "zip": SourceFormat(partial(archives.read, _read_member, zip_entries), expansion=_COMPRESSED_EXPANSION),
+    "zip": SourceFormat(partial(archives.read, _read_member, zip_entries), expansion=compression.EXPANSION),
     "megatron": SourceFormat(megatron.read, megatron.ranges),
     "tokens": SourceFormat(token_arrays.read, token_arrays.ranges, count_before=token_arrays.count_before),
     prepared.FORMAT: SourceFormat(prepared.read),
@@ -109,10 +115,29 @@ def check_unchanged(piece: Piece) -> None:
 
 
 def data_bytes(file: Piece) -> int:
+    """Estimates the size of a file's records, which for pages is that of their text."""
+    return int(unpacked_bytes(file) * TEXT_SHARE) if FORMATS[file.format].is_costly else unpacked_bytes(file)
+
+
+def unpacked_bytes(file: Piece) -> int:
     """Estimates a file's size once it is decompressed."""
-    if compression.codec(file.path):
-        return file.size * _COMPRESSED_EXPANSION
-    return file.size * FORMATS[file.format].expansion
+    return file.size * (compression.EXPANSION if compression.codec(file.path) else FORMATS[file.format].expansion)
+
+
+def is_costly_to_read(piece: Piece) -> bool:
+    """Returns whether it pays to keep a piece's records, rather than to read it a second time."""
+    if piece.format in ARCHIVES:
+        return _starts_with_pages(piece)
+    return piece.format != OWN_RECORDS and FORMATS[piece.format].is_costly
+
+
+@lru_cache(maxsize=1024)
+def _starts_with_pages(archive: Piece) -> bool:
+    """Judges by the names of its first members."""
+    with errors_naming_file(archive), open_bytes(archive) as stream:
+        names = first_names(stream, is_zip=archive.format == Format.ZIP)
+    formats = [format_of(name) for name in names if format_of(name) or is_program(name)]
+    return sum(each in PAGE_FORMATS for each in formats) > len(formats) / 2
 
 
 def counts_lines(piece: Piece, reading: Reading) -> bool:
@@ -145,10 +170,15 @@ def errors_naming_file(piece: Piece) -> Iterator[None]:
         if isinstance(error, UnicodeError) and piece.format in TEXT_FORMATS:
             raise DataError(f"{piece.path} is not in the encoding that --encoding gives: {error}.") from None
         kind = DataError if storage.is_local(piece.url) or isinstance(piece, ArchiveMember) else UnreadableError
+        is_of_a_corpus = piece.format == Format.PARQUET and corpus_holding(piece.path.rpartition("/")[0])
         cause = str(error).strip().rstrip(".") or "it does not parse"
         raise kind(
             f"{piece.path} is cut short, damaged or unreadable as {piece.format}: {cause}. "
-            "Fetch it again, or leave it out of --input."
+            + (
+                "Run `tokenmill verify --repair` on its corpus."
+                if is_of_a_corpus
+                else "Fetch it again, or leave it out of --input."
+            )
         ) from None
 
 

@@ -4,11 +4,13 @@ import os
 import posixpath
 import stat
 import struct
+import sys
 import tarfile
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import IO, Any
 
 from beam_jobs.sources.io.joined_files import PADDING, more_after_its_end, skip_padding
@@ -25,6 +27,7 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # the lengths of the name and the extra
 _LONGEST_DESCRIPTOR = 24  # a member's sizes may follow its data
 _END_RECORD, _END_RECORD_BYTES = b"PK\x05\x06", 22
 _LONGEST_END = _END_RECORD_BYTES + (1 << 16)
+_FIRST_MEMBERS, _FIRST_BYTES = 1000, 8 << 20
 _IS_ENCRYPTED = 1
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 _UNPACK_IT = "Unpack it with `unzip` or `7z x`, and give its folder."
@@ -66,6 +69,20 @@ class Allowance:
         self._bytes += size
         if self._bytes > self._most_bytes:
             raise past_a_limit(f"it unpacks to over {self._most_bytes:,} bytes, or {_MOST_EXPANSION:,} times its size")
+
+
+def first_names(stream: IO[bytes], *, is_zip: bool) -> list[str]:
+    """Returns those of an archive's first members, with little of it read."""
+    if is_zip:
+        return [entry.name for entry in zip_entries(stream, Allowance(sys.maxsize))[:_FIRST_MEMBERS]]
+    names = []
+    watched: Any = _Watched(stream)
+    for info in islice(tarfile.TarFile(fileobj=watched), _FIRST_MEMBERS):
+        names.append(info.name)
+        watched.room = _LARGEST_HEADER
+        if info.offset_data + info.size > _FIRST_BYTES:
+            break
+    return names
 
 
 def _linked(link: ArchiveEntry, target: ArchiveEntry | None) -> ArchiveEntry:

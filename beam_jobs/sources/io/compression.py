@@ -7,6 +7,7 @@ import bz2
 import io
 import lzma
 import os
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import IO, Any, NamedTuple
@@ -17,6 +18,7 @@ from isal import igzip_lib
 from beam_jobs.sources.io.joined_files import PADDING, more_after_its_end
 
 ERRORS: Any = (igzip_lib.IsalError, lzma.LZMAError, zstd.ZstdError, OSError, EOFError)
+EXPANSION = 3  # roughly, bytes of data for each compressed byte
 _STORED_AT_ONCE = 1 << 16  # what is left of these is copied at each stream's end, and a stream may be one record
 _BYTES_AT_ONCE = 1 << 20
 
@@ -52,7 +54,9 @@ def codec(path: str) -> Codec | None:
 class Decompressed(io.RawIOBase):
     """A compressed file's data. Going back in it means starting again."""
 
-    def __init__(self, stored: IO[bytes], its_codec: Codec) -> None:
+    def __init__(self, stored: IO[bytes], its_codec: Codec, start: int = 0, stop: int = sys.maxsize) -> None:
+        """Its streams lie from `start` to `stop` in the stored file."""
+        self._bounds = range(start, stop)
         self._stored = stored
         self._codec = its_codec
         self._rewind()
@@ -79,10 +83,10 @@ class Decompressed(io.RawIOBase):
         return self._position
 
     def _rewind(self) -> None:
-        self._stored.seek(0)
+        self._stored.seek(self._bounds.start)
         self._decompressor = self._codec.decompressor()
         self._position = 0
-        self._last_end = 0  # of a whole stream, in the stored file
+        self.last_end = 0  # of a whole stream, in the stored file
         self._start = b""  # the first stored bytes after that, and after any padding
         self._is_finished = False
 
@@ -92,8 +96,8 @@ class Decompressed(io.RawIOBase):
             try:
                 data = self._decompress_some(most)
             except ERRORS:
-                if self._last_end and not self._codec.magic.startswith(self._start[: len(self._codec.magic)]):
-                    raise more_after_its_end(f"{self._codec.name} data", self._last_end) from None
+                if self.last_end and not self._codec.magic.startswith(self._start[: len(self._codec.magic)]):
+                    raise more_after_its_end(f"{self._codec.name} data", self.last_end) from None
                 raise
         self._position += len(data)
         return data
@@ -104,18 +108,21 @@ class Decompressed(io.RawIOBase):
             stored = self._after_padding()
             self._is_finished = not stored
             self._decompressor = self._codec.decompressor()
-        elif self._decompressor.needs_input and not (stored := self._stored.read(_STORED_AT_ONCE)):
+        elif self._decompressor.needs_input and not (stored := self._more()):
             raise OSError("it ends inside its compressed data")  # warcio would take EOFError for the end
         return bytes(self._decompressor.decompress(stored, most)) if not self._is_finished else b""
+
+    def _more(self) -> bytes:
+        return self._stored.read(min(_STORED_AT_ONCE, self._bounds.stop - self._stored.tell()))
 
     def _after_padding(self) -> bytes:
         """Returns the first bytes of the next stream, or none at the end of the file."""
         rest = self._decompressor.unused_data
-        self._last_end = self._stored.tell() - len(rest)
+        self.last_end = self._stored.tell() - len(rest)
         rest = rest.lstrip(PADDING)
-        while not rest and (more := self._stored.read(_STORED_AT_ONCE)):
+        while not rest and (more := self._more()):
             rest = more.lstrip(PADDING)
         if len(rest) < _STORED_AT_ONCE:  # ISA-L misreads a gzip header that it is given in parts
-            rest += self._stored.read(_STORED_AT_ONCE)
+            rest += self._more()
         self._start = bytes(rest)
         return self._start

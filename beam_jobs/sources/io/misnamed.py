@@ -13,7 +13,7 @@ _SUFFIXES = {
     b"PK\x03\x04": ".zip",
     b"PAR1\x15": ".parquet",
     b"ARROW1\x00": ".arrow",
-    b"WARC/1.0\r\n": ".wet",
+    **dict.fromkeys((b"WARC/1.0\r\n", b"WARC/1.1\r\n"), ".warc"),
 }
 _SIGNATURES = (_LFS_POINTER, *_SUFFIXES)
 _TAR_MARK = slice(257, 262)
@@ -28,7 +28,7 @@ def check_signature(path: str, head: bytes) -> None:
     suffix = next((suffix for start, suffix in _SUFFIXES.items() if head.startswith(start)), None)
     if head[_TAR_MARK] == b"ustar" and b"\0" in head[:100]:
         suffix = ".tar"
-    if suffix and suffix not in full_name(path):
+    if suffix and suffix not in full_name(path).replace(".wet", ".warc"):
         raise DataError(
             f"{path} is a {suffix} file under another name. Add {suffix} to its name, and give no --format."
         )

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, repeat
 from typing import Any
@@ -108,6 +108,10 @@ class ChatExample(Conversation):
     def with_turns(self, turns: Sequence[Message]) -> "ChatExample":
         return ChatExample(replace(self.value, messages=list(turns)))
 
+    def with_each_part(self, change: Callable[[Any], Any]) -> "ChatExample":
+        chat = _with_each_part(self.value, change)
+        return self if chat is self.value else ChatExample(chat)
+
     def editable(self) -> "ChatExample":
         return self.with_turns(copy.deepcopy(self.value.messages))
 
@@ -132,12 +136,22 @@ class PairExample(Conversation):
     def answers(self) -> list[list[Message]]:
         return [chat.messages[self.value.shared :] for chat in self.chats()]
 
+    def with_each_part(self, change: Callable[[Any], Any]) -> "PairExample":
+        chosen, rejected = (_with_each_part(chat, change) for chat in self.chats())
+        is_same = chosen is self.value.chosen and rejected is self.value.rejected
+        return self if is_same else PairExample(Pair(chosen, rejected, self.value.shared))
+
     def editable(self) -> "PairExample":
         """Both sides get the very same turns for their prompt, so that an edit reaches both."""
         shared = self.value.shared
         chosen, rejected = (replace(chat, messages=copy.deepcopy(chat.messages)) for chat in self.chats())
         rejected.messages[:shared] = chosen.messages[:shared]
         return PairExample(Pair(chosen, rejected, shared))
+
+
+def _with_each_part(chat: Chat, change: Callable[[Any], Any]) -> Chat:
+    parts = {name: change(part) for name, part in vars(chat).items()}
+    return chat if all(part is getattr(chat, name) for name, part in parts.items()) else Chat(**parts)
 
 
 def restored(saved: bytes) -> Conversation:

@@ -90,7 +90,7 @@ class Rearranger:
         self._lead_ids = reference.encode([lead])[0].tolist() if lead else []
         self._room = room - MARKERS
         self._model = reference.model
-        self._half_characters = CharacterTable(self._half_characters_in, np.uint32)
+        self._half_characters = CharacterTable(self._half_characters_in, np.uint32, np.take)
 
     def pieces(self, texts: list[str], encode: Encode) -> list[list[Array | BadRecord]]:
         """Returns the tokens of each text's pieces."""

@@ -108,7 +108,7 @@ class Pretrain(TaskDefinition):
             kept.append(result)
         return kept
 
-    def _extract_text(self, usage: Usage, record: dict[str, Any]) -> tuple[Text, str, int]:
+    def _extract_text(self, usage: Usage, record: dict[str, Any], notes_unread: bool = True) -> tuple[Text, str, int]:
         """Takes the text column, or several with a blank line between them."""
         text = record.get(self._column)
         if type(text) is not str or not text.isascii():  # most need no further look
@@ -116,7 +116,7 @@ class Pretrain(TaskDefinition):
         if self._more_columns:
             texts = [text, *(as_text(require(record, name), name) for name in self._more_columns)]
             text = "\n\n".join(each for each in texts if each)
-        usage.note_record("text", self._columns, tuple(record))
+        usage.note_record("text", self._columns, tuple(record) if notes_unread else ())
         return Text(text), text, 0
 
 

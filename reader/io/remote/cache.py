@@ -13,7 +13,6 @@ import errno
 import fcntl
 import os
 import shutil
-import tempfile
 import threading
 import time
 import uuid
@@ -29,15 +28,6 @@ _LOCK_SECONDS = 10  # a process that is suspended with the lock must not stop th
 _DOWNLOAD_SECONDS = 30
 _ALIVE = "alive"
 SUBFOLDER = "tokenmill-shard-cache"
-
-
-def default_folder() -> Path:
-    """Returns a folder for this user among the temporary files: a home folder is often on a network."""
-    folder = Path(tempfile.gettempdir(), f"tokenmill-cache-{os.getuid()}")
-    folder.mkdir(mode=0o700, exist_ok=True)
-    if folder.stat().st_uid != os.getuid():
-        raise PermissionError(errno.EACCES, "It belongs to another user", str(folder))
-    return folder
 
 
 class ShardCache:

@@ -8,18 +8,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from functools import partial
 from itertools import zip_longest
-from pathlib import Path
 
 from cachetools import LRUCache, cached
 
 from reader.io.concurrency import Threads, with_retries
-from reader.io.remote.cache import SMALLEST_CHARGE, ShardCache, default_folder, size_text
+from reader.io.remote.cache import SMALLEST_CHARGE, ShardCache, size_text
 from reader.io.remote.downloads import Downloads, bytes_a_row
 from reader.ordering.order import Order, Window, windows_ahead
 from reader.ordering.schedule import Schedule
 from reader.settings import ReadLimits
 from reader.sources import RowAddress, Source
 from shard_format import DatasetError, UsageError
+from shard_format.io.machine_cache import cache_folder
 from shard_format.io.shard_readers import RemoteShard
 
 _THREADS = 64
@@ -125,13 +125,12 @@ class RemoteRows:
 
 def _open_cache(limits: ReadLimits) -> ShardCache:
     """Opens the folder that the settings name, or else the environment, or else the default one."""
-    folder = limits.cache_dir or os.environ.get("TOKENMILL_CACHE_DIR")
     budget = limits.cache_bytes
     if budget is None and (text := os.environ.get("TOKENMILL_CACHE_BYTES")):
         if not text.isdecimal():
             raise UsageError(f"TOKENMILL_CACHE_BYTES must be a whole number of bytes, not {text!r}.")
         budget = int(text)
-    return ShardCache(Path(folder).expanduser().absolute() if folder else default_folder(), budget)
+    return ShardCache(cache_folder(limits.cache_dir), budget)
 
 
 def _warn_of_failed_cache(error: OSError) -> None:

@@ -7,11 +7,13 @@ from typing import Any
 from shard_format import DatasetError
 from shard_format.rows.layout import Layout
 from shard_format.rows.payloads.completions import Completions
+from shard_format.rows.payloads.corpus_columns import CorpusColumns
 from shard_format.rows.payloads.kept_values import KeptValues
 from shard_format.rows.payloads.payload import Payload
 
 PAYLOADS: list[type[Payload]] = [
     Completions,
+    CorpusColumns,
     KeptValues,  # last, as it has no stored size
 ]
 

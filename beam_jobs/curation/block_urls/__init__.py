@@ -1,0 +1,1 @@
+"""`--block-urls`: drops the documents of listed sites and pages."""
