@@ -125,6 +125,19 @@ def c4() -> list[str]:
     return list(dict.fromkeys(record["text"] for record in records))
 
 
+def web_pages(count: int = 160_000) -> Path:
+    """Web-like pages of about 2.3 KB: paragraphs of C4's sentences, in random order."""
+
+    def pages() -> Iterator[bytes]:
+        rng = random.Random(0)
+        sentences = sorted({each for text in c4() for each in re.split(r"(?<=[.!?])\s+|\n", text) if each})
+        for _ in range(count):
+            paragraphs = (" ".join(rng.choices(sentences, k=rng.randint(1, 6))) for _ in range(rng.randint(2, 10)))
+            yield "\n".join(paragraphs).encode()
+
+    return _corpus(f"web-pages-{count}", pages())
+
+
 def samples() -> Path:
     if "TOKENMILL_TEST_DATA" not in os.environ:
         raise SystemExit("This benchmark needs the public samples: set TOKENMILL_TEST_DATA (see docs/contributing.md).")

@@ -1,13 +1,14 @@
 """The speed of curation: beside datatrove and decon, beside a plain job, and as the corpus grows."""
 
 import json
+import sys
 import textwrap
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
 from benchmarks import corpora
-from benchmarks.measuring import CORES, GPT2, Result, Run, fresh, prepare, slow_peer, tokenizer_json
+from benchmarks.measuring import CORES, GPT2, Result, Run, fresh, prepare, run, slow_peer, tokenizer_json
 from shard_format.manifest import load_manifest
 from shard_format.reasons import StageName
 
@@ -69,10 +70,43 @@ def curation_costs() -> Iterator[Result]:
     flags = {name: name.split() for name in jobs} | {"--where": ["--where", "score >= 1 AND meta.lang = 'en'"]}
     plain, _ = _ours(corpus)
     for name, target in jobs.items():
-        run, dataset = _ours(corpus, *flags[name])
-        detail = f"{run.seconds:.1f} s against {plain.seconds:.1f} s; {run.peak_mb:,.0f} MB a process"
+        ours, dataset = _ours(corpus, *flags[name])
+        detail = f"{ours.seconds:.1f} s against {plain.seconds:.1f} s; {ours.peak_mb:,.0f} MB a process"
         detail += f"; dropped {_dropped(dataset)}"
-        yield Result(f"`{name}`, 1 GB, time", "a plain job", run.seconds / plain.seconds, "×", target, detail, True)
+        yield Result(f"`{name}`, 1 GB, time", "a plain job", ours.seconds / plain.seconds, "×", target, detail, True)
+
+
+def web_curation() -> Iterator[Result]:
+    corpus, flags = corpora.web_pages(), ["--dedup=near", "--quality", _EVERY_RULE, "--decontaminate", corpora.gsm8k()]
+    _ours(corpora.web_pages(100), *flags)  # so that the loops have been compiled
+    plain, _ = _ours(corpus)
+    ours, dataset = _ours(corpus, *flags)
+    work = "all rules, near dedup and decontamination, web-like pages, time"
+    detail = f"{ours.seconds:.1f} s against {plain.seconds:.1f} s; dropped {_dropped(dataset)}"
+    yield Result(work, "a plain job", ours.seconds / plain.seconds, "×", 2.5, detail, True)
+
+    folder = fresh("corpus")
+    curated = run(sys.executable, "-m", "tokenmill", "curate", "--input", corpus, "--output", folder, *flags)
+    yield Result(
+        "`curate` with the same flags, time",
+        "that job",
+        curated.seconds / ours.seconds,
+        "×",
+        None,
+        f"{curated.seconds:.1f} s",
+        True,
+    )
+    again, _ = _ours(folder, "--where", "words >= 100")
+    detail = f"{again.seconds:.1f} s; the corpus takes {load_manifest(str(folder)).bytes / 1e6:.0f} MB"
+    yield Result(
+        "preparing that corpus at another threshold, time",
+        "that job",
+        again.seconds / ours.seconds,
+        "×",
+        None,
+        detail,
+        True,
+    )
 
 
 def dedup_growth() -> Iterator[Result]:
@@ -92,8 +126,8 @@ def dedup_growth() -> Iterator[Result]:
             corpus.mkdir()
             with (corpus / "a.jsonl").open("w") as file:
                 file.writelines(json.dumps({"text": text}) + "\n" for text in make(count))
-            run, dataset = _ours(corpus, "--dedup=near", f"--block-bytes={4 << 20}")
-            runs.append(run)
+            ours, dataset = _ours(corpus, "--dedup=near", f"--block-bytes={4 << 20}")
+            runs.append(ours)
         small, large = runs
         read = load_manifest(str(dataset)).counts["records_read"]
         detail = f"{large.seconds:.1f} s against {small.seconds:.1f} s; dropped {_dropped(dataset)}"

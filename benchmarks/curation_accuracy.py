@@ -1,25 +1,36 @@
 """How right curation is on real text: against datatrove's verdicts, and against Jaccard similarity by brute force."""
 
+import gzip
 import json
 import random
 import re
+import sys
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from pathlib import Path
+from statistics import fmean
 
-from beam_jobs.curation.quality.stage import Quality, RuleSet
+from resiliparse.extract.html2text import extract_plain_text
+
+from beam_jobs.curation.language.codes import ENGLISH, UNDETERMINED, code_of
+from beam_jobs.curation.language.detector import detect, model
+from beam_jobs.curation.quality.rules import LINE_RULE, RULES, LineRule, RuleSet
+from beam_jobs.curation.quality.stage import Quality
 from beam_jobs.document import Document, Text
-from benchmarks import corpora
-from benchmarks.measuring import GPT2, Result, fresh, peer, prepare
+from benchmarks import corpora, translations
+from benchmarks.measuring import GPT2, ROOT, Result, fresh, peer, prepare, release_code, run
 from shard_format.rows.places import Place
-from shard_format.rules import Rules
+from shard_format.rules import QUALITY_BY_LANGUAGE, Rules
 from shard_format.snapshot import Snapshot
 from shard_format.tables.drop_lists import DropLists
 
 _WORD = re.compile(r"[\u3005-\u30ff\u3400-\u9fff]|[^\W_\u3005-\u30ff\u3400-\u9fff]+")
 _ACCENT = re.compile("[\u0300-\u036f\u3099\u309a]")
+_THREE_SETS = ("gopher", "repetition", "fineweb")
+_COMPARED = {"deu_Latn": "German", "fra_Latn": "French", "rus_Cyrl": "Russian", "arb_Arab": "Arabic"}
+_COMPARED |= {"cmn_Hani": "Chinese", "tha_Thai": "Thai"}
 
 Shingles = frozenset[int]
 
@@ -31,20 +42,137 @@ def _saved(texts: list[str]) -> Path:
     return file
 
 
-def quality() -> Iterator[Result]:
+def judged(texts: Sequence[str], rule_sets: Sequence[str], thresholds: Mapping[str, object] = {}) -> list[Document]:
+    documents = [Document(Place(0, number), {}, {}, example=Text(text)) for number, text in enumerate(texts)]
+    stage = Quality(quality=rule_sets, quality_thresholds=thresholds)
+    stage.load(b"", Rules(False, True, False, quality_rule=QUALITY_BY_LANGUAGE))(documents)
+    return documents
+
+
+def _kept(texts: Sequence[str], rule_sets: Sequence[str], thresholds: Mapping[str, object] = {}) -> list[bool]:
+    given = {**thresholds, LINE_RULE: "fineweb"} if RuleSet.C4 in rule_sets else thresholds
+    return [each.problem is None for each in judged(texts, rule_sets, given)]
+
+
+def _same(ours: Sequence[object], theirs: Sequence[object]) -> float:
+    return 100 * fmean(first == second for first, second in zip(ours, theirs, strict=True))
+
+
+def _against_datatrove(name: str, texts: list[str], target: float | None, settings: object = None) -> Iterator[Result]:
+    file = _saved(texts)
+    file.with_name("settings.json").write_text(json.dumps(settings))
+    theirs = peer("peers", "datatrove_quality", file, *[file.with_name("settings.json")] * bool(settings)).json
+    shares = {key: _same(_kept(texts, [key]), kept) for key, kept in theirs["sets"].items()}
+    by_all = [all(verdicts) for verdicts in zip(*(theirs["sets"][key] for key in _THREE_SETS), strict=True)]
+    shares["the three"] = _same(ours := _kept(texts, _THREE_SETS), by_all)
+    detail = ", ".join(f"{key} {share:.1f}%" for key, share in shares.items())
+    detail += f"; of {len(texts):,} it keeps {sum(by_all):,}, and we {sum(ours):,}"
+    yield Result(f"the same verdict on {name}, at worst", "datatrove", min(shares.values()), "%", target, detail)
+
+    shares = {}
+    for key, kept in theirs["rules"].items():
+        rule_set, rules = key.split()
+        others = dict.fromkeys(RULES[RuleSet(rule_set)].keys() - set(rules.split(",")))
+        shares[f"`{rules}`, which drops {kept.count(False):,} there,"] = _same(_kept(texts, [rule_set], others), kept)
+    worst = sorted(shares, key=shares.__getitem__)
+    detail = f"{sum(share == 100 for share in shares.values())} of {len(shares)} agree on all; "
+    detail += "; ".join(f"{key} {shares[key]:.1f}%" for key in worst[:3])
+    yield Result(f"each rule alone on {name}, at worst", "datatrove", shares[worst[0]], "%", None, detail)
+
+    off = dict.fromkeys(RULES[RuleSet.C4])
+    shares = {
+        key: _same([each.text for each in judged(texts, ["c4"], off | {LINE_RULE: key})], left)
+        for key, left in theirs["lines"].items()
+    }
+    if shares:
+        detail = ", ".join(f"`{key}` {share:.1f}%" for key, share in shares.items())
+        yield Result(
+            f"the same text after c4 on {name}, at worst", "datatrove", min(shares.values()), "%", None, detail
+        )
+
+
+def _with_junk(pages: list[str]) -> list[str]:
+    """Adds for each page one of: its start, a menu of its phrases, a line many times, or some lines twice."""
+    rng, junk = random.Random(0), []
+    for page in pages:
+        lines, width = page.split("\n"), rng.randrange(6, 30)
+        menu = "\n".join(page[start : start + width].strip() for start in range(0, len(page), width))
+        kinds = [page[: rng.randrange(50, 500)], menu, f"{lines[0][:80]} " * 20, "\n".join(lines + lines[: width // 5])]
+        junk.append(rng.choice(kinds))
+    return pages + junk
+
+
+def quality(size: int = 1500) -> Iterator[Result]:
     english = [text for text in corpora.texts(corpora.prose()) if text.isascii() and 2000 < len(text) < 30_000]
-    for name, texts in {"C4": corpora.c4(), "documentation": random.Random(1).sample(english, 1500)}.items():
-        theirs = peer("peers", "datatrove_curation", "verdicts", _saved(texts)).json
-        theirs["all"] = [all(verdicts) for verdicts in zip(*theirs.values(), strict=True)]
-        shares = {}
-        for key, kept in theirs.items():
-            documents = [Document(Place(0, number), {}, {}, example=Text(text)) for number, text in enumerate(texts)]
-            Quality(quality=list(RuleSet) if key == "all" else [key]).load(b"", Rules(False, True, False))(documents)
-            agreeing = (is_kept == (each.problem is None) for each, is_kept in zip(documents, kept, strict=True))
-            shares[key] = sum(agreeing) / len(kept)
-        detail = ", ".join(f"{key} {share:.1%}" for key, share in shares.items())
-        detail += f"; it keeps {sum(theirs['all']):,} of {len(texts):,}"
-        yield Result(f"the same verdict on {name}, at worst", "datatrove", 100 * min(shares.values()), "%", 97, detail)
+    yield from _against_datatrove("C4", corpora.c4()[:size], 97)
+    yield from _against_datatrove("documentation", random.Random(1).sample(english, size), 97)
+    lines = (corpora.samples() / "crawl/fineweb2_thresholds.jsonl").read_text().splitlines()
+    for settings in (each for each in map(json.loads, lines) if each["language"] in _COMPARED):
+        code = code_of(settings["language"])
+        pages = (translations.manuals().get(code, []) + translations.declarations()[code])[: size // 5]
+        yield from _against_datatrove(
+            f"{_COMPARED[settings['language']]} and its junk", _with_junk(pages), None, settings
+        )
+
+
+def languages() -> Iterator[Result]:
+    """Whether each page's language is found, and whether the rules keep as much of it as of English."""
+    known = set(model().codes) - {UNDETERMINED}
+    sources = {"manuals": translations.manuals(), "the declaration of human rights": translations.declarations()}
+    yield Result("English found in C4", "its labels", _same_language(corpora.c4(), ENGLISH), "%", None, "")
+    for name, source in sources.items():
+        pages = {code: own for code, own in source.items() if code in known}
+        about = f"{sum(map(len, pages.values())):,} pages in {len(pages)} languages"
+        found = {code: _same_language(own, code) for code, own in pages.items()}
+        yield Result(
+            f"languages found in {name}", "its labels", fmean(found.values()), "%", None, _lowest(about, found)
+        )
+        kept = {code: 100 * fmean(_kept(own, _THREE_SETS)) for code, own in pages.items()}
+        about = f"English {kept[ENGLISH]:.0f}%, Chinese {kept['zh']:.0f}%, Japanese {kept['ja']:.0f}%"
+        yield Result(
+            f"kept of {name}, in the mean language", "all", fmean(kept.values()), "%", None, _lowest(about, kept)
+        )
+
+
+def _same_language(pages: list[str], code: str) -> float:
+    return 100 * fmean(found == code for found, _ in detect(pages))
+
+
+def _lowest(about: str, shares: dict[str, float]) -> str:
+    lowest = sorted(shares, key=shares.__getitem__)[:5]
+    return f"{about}; the lowest are " + ", ".join(f"{code} {shares[code]:.0f}%" for code in lowest)
+
+
+def boilerplate() -> Iterator[Result]:
+    """What `c4` leaves of the whole text of real pages, in runs of four words, against their labelled articles."""
+    folder = corpora.samples() / "crawl"
+    labels, pages = json.loads((folder / "ground-truth.json").read_text()), {}
+    for file in sorted((folder / "articles").iterdir()):
+        html = gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
+        text = extract_plain_text(html.decode(errors="replace"), list_bullets=False, alt_texts=False)
+        pages[text] = _runs(labels[file.name.partition(".")[0]]["articleBody"])
+    for rule in LineRule:
+        cleaned = judged(list(pages), ["c4"], {LINE_RULE: rule})
+        kept, removed = [], []
+        for (whole, article), left in zip(pages.items(), (_runs(each.text) for each in cleaned), strict=True):
+            own, rest = _runs(whole) & article, _runs(whole) - article
+            kept += [len(left & own) / len(own)] if own else []
+            removed += [len(rest - left) / len(rest)] if rest else []
+        detail = f"and {fmean(removed):.0%} of the rest is removed, on {len(pages)} pages"
+        yield Result(f"of an article kept by c4's `{rule}`", "its labels", 100 * fmean(kept), "%", None, detail)
+
+
+def _runs(text: str) -> set[tuple[str, ...]]:
+    words = _WORD.findall(text)
+    return {tuple(words[start : start + 4]) for start in range(len(words) - 3)}
+
+
+def quality_speed(pages: int = 16_000) -> Iterator[Result]:
+    command = (sys.executable, ROOT / "benchmarks/peers/quality_speed.py", corpora.web_pages(pages))
+    theirs, ours = run(*command, code=release_code("0.2")).json, run(*command).json
+    detail = f"{ours['speed']:.0f} against {theirs['speed']:.1f} MB, with the language; a worker's first block takes "
+    detail += f"{ours['first_block']:.1f} against {theirs['first_block']:.1f} s"
+    yield Result("the three rule sets, for each CPU second", "0.2", ours["speed"] / theirs["speed"], "×", 5, detail)
 
 
 def _shingles(text: str) -> Shingles:

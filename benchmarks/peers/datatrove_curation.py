@@ -1,4 +1,4 @@
-"""datatrove's curation. `job` runs its stages and then its tokenizer; `verdicts` prints what its quality rules say."""
+"""datatrove's curation. `job` runs its stages and then its tokenizer."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from datatrove.data import Document
 from datatrove.executor import LocalPipelineExecutor
 from datatrove.pipeline.decont import NGramsDecontFilter, NGramsDecontIndexer
 from datatrove.pipeline.dedup import MinhashDedupSignature
@@ -47,10 +46,5 @@ def _index(benchmark: str, folder: Path) -> None:
     np.array(list(hashes), indexer.config.hash_config.np_descr).tofile(folder / "benchmark.index.hashes")
 
 
-def verdicts(file: str) -> None:
-    documents = [Document(json.loads(line)["text"], "") for line in Path(file).read_text().splitlines()]
-    print(json.dumps({name: [rule.filter(each) is True for each in documents] for name, rule in _rules().items()}))
-
-
 if __name__ == "__main__":
-    {"job": job, "verdicts": verdicts}[sys.argv[1]](*sys.argv[2:])
+    {"job": job}[sys.argv[1]](*sys.argv[2:])
