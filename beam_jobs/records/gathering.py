@@ -158,14 +158,16 @@ class UnitReader:
 
     def __init__(self, unit: Unit, reading_of: ReadingOf, only: Iterable[Place] | None = None) -> None:
         """With `only`, every other record is given as a blank line, and a piece with none of those is not opened."""
-        self._wanted = None if only is None else {place.in_file for place in only}
-        self._opened = range(len(unit.pieces)) if self._wanted is None else {place.piece for place in self._wanted}
+        self._wanted: dict[int, set[int]] = {}  # the positions in each piece
+        for place in () if only is None else only:
+            self._wanted.setdefault(place.piece, set()).add(place.record)
+        self._opened = range(len(unit.pieces)) if only is None else self._wanted.keys()
         self._pieces, self._reading_of = unit.pieces, reading_of
         self._remarks = Tally()
         self._contents: list[str | None] = []  # the hash of each piece that has been read to its end
 
     def pieces(self) -> Iterator[Records]:
-        return map(self._records if self._wanted is None else self._wanted_records, range(len(self._pieces)))
+        return map(self._wanted_records if self._wanted else self._records, range(len(self._pieces)))
 
     def vouch_for(self, block: Block) -> None:
         """Gives a block the hashes of the pieces that end in it. Raises if the file that is being read has changed.
@@ -181,11 +183,11 @@ class UnitReader:
     def _records(self, number: int) -> Records:
         piece = self._pieces[number]
         reading = self._reading_of(piece)
-        if self._wanted is not None and number in self._opened:
-            reading = replace(reading, positions={place.record for place in self._wanted if place.piece == number})
+        if number in self._wanted:
+            reading = replace(reading, positions=self._wanted[number])
         records = read_piece(piece, reading, self._remarks) if number in self._opened else ()
         self._contents.append((yield from records))
 
     def _wanted_records(self, number: int) -> Records:
         for position, record in self._records(number):
-            yield position, record if Place(number, position) in (self._wanted or ()) else None
+            yield position, record if position in self._wanted[number] else None
