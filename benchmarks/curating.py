@@ -30,7 +30,7 @@ def _against_datatrove(work: str, against: str, target: float, flags: list[objec
     ours, dataset = _ours(corpora.prose(), *flags)
     eos = load_manifest(str(dataset)).tokenizer.named_tokens["eos_token"]
     settings = (fresh("peer"), tokenizer_json(dataset), eos, CORES)
-    theirs = slow_peer("peers", "datatrove_curation", "job", corpora.prose(), *settings, *peer_flags)
+    theirs = slow_peer("peers", "datatrove_curation", corpora.prose(), *settings, *peer_flags)
     detail = f"{ours.seconds:.1f} s against {theirs.seconds:.0f} s; dropped {_dropped(dataset)}"
     return Result(work, against, theirs.seconds / ours.seconds, "×", target, detail)
 

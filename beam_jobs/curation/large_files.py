@@ -5,14 +5,16 @@ workers elsewhere the launch puts a copy among the dataset's `runs/`, which late
 """
 
 import fcntl
+import hashlib
 import mmap
 import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
-from typing import IO, Annotated, NamedTuple, Self
+from typing import IO, Annotated, NamedTuple, Self, cast
 
 import numpy as np
 import xxhash
@@ -202,7 +204,4 @@ def _stamp_of(file: IO[bytes]) -> _Stamp:
 
 
 def _hash_of(file: IO[bytes]) -> str:
-    found = xxhash.xxh3_128()
-    while part := file.read(1 << 20):
-        found.update(part)
-    return found.hexdigest()
+    return hashlib.file_digest(cast(BufferedReader, file), xxhash.xxh3_128).hexdigest()

@@ -124,7 +124,7 @@ class Rebuilder:
         rows = steps.encode(steps.pack(steps.tokenize(own)))
         layout = self._snapshot.manifest.layout
         if layout.is_a_corpus:
-            by_stem = divided(f"{stored.unit}-{stored.number:05d}", rows, layout, Tally())
+            by_stem = divided(stored.unit, stored.number, rows, layout, Tally())
             rows = by_stem.get(self._snapshot.shard(shard).stem, [])
         return [without_segments(layout, row, removed) for row in rows] if removed else rows
 

@@ -16,8 +16,9 @@ from shard_format.tables.shards import Shard, write_shard
 from shard_format.tally import Group, Tally
 
 
-def divided(block_stem: str, rows: list[bytes], layout: Layout, tally: Tally) -> dict[str, list[bytes]]:
+def divided(unit: str, block: int, rows: list[bytes], layout: Layout, tally: Tally) -> dict[str, list[bytes]]:
     """Returns a block's shards by their stems: one, or one for each partition, which is counted."""
+    block_stem = f"{unit}-{block:05d}"
     if not layout.is_a_corpus:
         return {block_stem: rows} if rows else {}
     folders = by_folder(rows)

@@ -29,7 +29,7 @@ def write_block(block: RowBlock, rows: list[bytes], job: Job) -> NewReceipt:
         return NewReceipt(**vars(stored), origin=block.origin)
     attached = _attach(block, folder, _lists_of(block, job))  # first, so that a purge can judge any shard by its hashes
     tally = _count_block(block, job.layout, job.tokenizer)
-    by_stem = divided(f"{block.unit}-{block.number:05d}", rows, job.layout, tally)
+    by_stem = divided(block.unit, block.number, rows, job.layout, tally)
     shards = [write_rows(folder, stem, own, job.rules) for stem, own in by_stem.items()]
     of_the_first_pass = [each for each in block.first_pass or () if each.kind in (Kind.SIGNATURES, Kind.SURVEY)]
     receipt = Receipt(

@@ -1,4 +1,4 @@
-"""datatrove's curation. `job` runs its stages and then its tokenizer."""
+"""datatrove's curation. It runs its stages and then its tokenizer."""
 
 import json
 import os
@@ -47,4 +47,4 @@ def _index(benchmark: str, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    {"job": job}[sys.argv[1]](*sys.argv[2:])
+    job(*sys.argv[1:])

@@ -164,10 +164,8 @@ class Distributions:
 
     def _charts(self, name: str, is_chosen: Array) -> Charts:
         survey = self.survey
-        is_kept, language = (
-            survey.is_kept[is_chosen],
-            _text(next(iter(_commonest(survey.names[LANGUAGE][is_chosen])), b"")),
-        )
+        is_kept = survey.is_kept[is_chosen]
+        language = _text(next(iter(_commonest(survey.names[LANGUAGE][is_chosen])), b""))
         charts = [
             chart
             for measure in self._axes

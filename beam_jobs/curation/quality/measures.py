@@ -9,7 +9,7 @@ import numpy as np
 from beam_jobs.compiled import compiled
 from beam_jobs.curation.characters import ONE, code_points
 from beam_jobs.curation.quality import words
-from beam_jobs.curation.quality.words import DOT, ELLIPSIS, FACTOR, SEED, SPACE, STOP
+from beam_jobs.curation.quality.words import DOT, ELLIPSIS, FACTOR, SEED, SPACE, STOP, stirred
 from shard_format.arithmetic import Array
 
 _LONGEST_TOP_GRAM, _LONGEST_GRAM = 4, 10  # words
@@ -194,7 +194,7 @@ def _of_grams(
     for n in range(2, min(len(hashes), _LONGEST_GRAM) + 1):
         left -= left > 0 and places[left - 1] + n > len(hashes)
         for gram in range(left):
-            keys[gram] = _mixed(keys[gram]) + hashes[np.uint64(places[gram] + n - 1)]
+            keys[gram] = stirred(keys[gram]) + hashes[np.uint64(places[gram] + n - 1)]
         _find_copies(keys[:left], firsts, counts, table)
         commonest, most = 0, 1  # of equally common ones, the earliest counts
         characters, last_copy, in_stretch, repeated = 0, -n - 1, 0, 0
@@ -237,12 +237,7 @@ def _hash(codes: Array) -> np.uint64:
     found, whole = SEED + np.uint64(len(codes)), len(codes) // 3
     for step in range(whole):
         three = np.uint64(codes[3 * step]) | np.uint64(codes[3 * step + 1]) << np.uint64(21)
-        found = _mixed(found) ^ (three | np.uint64(codes[3 * step + 2]) << np.uint64(42))
+        found = stirred(found) ^ (three | np.uint64(codes[3 * step + 2]) << np.uint64(42))
     for code in codes[3 * whole :]:
-        found = _mixed(found) ^ np.uint64(code)
+        found = stirred(found) ^ np.uint64(code)
     return found
-
-
-@compiled
-def _mixed(number: np.uint64) -> np.uint64:
-    return (number ^ number >> np.uint64(32)) * FACTOR

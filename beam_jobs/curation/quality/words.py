@@ -153,5 +153,10 @@ def _is_cut_before(codes: Array, kinds: Array, place: np.uint64, length: np.uint
     if kinds[place] != kinds[place - ONE] or length == _LONGEST_PIECE:
         return True
     pair = ((np.uint64(codes[place - ONE]) << np.uint64(21) | np.uint64(codes[place])) ^ SEED) * FACTOR
-    lot = ((pair ^ pair >> np.uint64(32)) * FACTOR) >> np.uint64(56)
+    lot = stirred(pair) >> np.uint64(56)
     return bool(lot < 256 * (WORDS_A_SYLLABLE if kinds[place] == _SYLLABLE else WORDS_AN_UNSPACED))
+
+
+@compiled
+def stirred(number: np.uint64) -> np.uint64:
+    return (number ^ number >> np.uint64(32)) * FACTOR

@@ -28,10 +28,8 @@ def unknown_to(theirs: Snapshot, files: Sequence[Piece]) -> list[Piece]:
     read = [line.piece for line in theirs.inputs]
     marks = {(file.path.rpartition("/")[2], file.size) for file in read}
     known = [file for file in files if (file.path.rpartition("/")[2], file.size) in marks]
-    roots, paths = (
-        {theirs.root, *(root_by_name(file.path) for file in (*read, *known))} - {None},
-        {f.path for f in known},
-    )
+    roots = {theirs.root, *(root_by_name(file.path) for file in (*read, *known))} - {None}
+    paths = {file.path for file in known}
     return [file for file in files if file.path not in paths and root_by_name(file.path) not in roots]
 
 

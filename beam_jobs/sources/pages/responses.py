@@ -34,17 +34,18 @@ def body_and_type(response: IO[bytes]) -> tuple[bytes, str]:
         raise Dropped(Drop.PAGE_CUT_SHORT if status == _PARTIAL else Drop.PAGE_IS_AN_ERROR, f"status {status}")
     fields = {name.lower(): value.strip() for name, value in _FIELD.findall(header["fields"].decode("latin-1"))}
     body, content_type = stored[header.end() :], fields.get("content-type", "")
-    codings = re.findall(r"[\w-]+", f"{fields.get('content-encoding', '')} {fields.get('transfer-encoding', '')}")
+    named = f"{fields.get('content-encoding', '')} {fields.get('transfer-encoding', '')}"
+    codings = re.findall(r"[\w-]+", named.lower())
     for coding in reversed(codings[-_MOST_CODINGS:]):
         if len(body) > LARGEST_PAGE:
             raise too_large()
         try:
-            body = _decoded(body, coding.lower())
+            body = _decoded(body, coding)
         except (OSError, zlib.error):
             was_decoded = is_html(body, "")  # some crawlers store it so, and keep the header
-            if not was_decoded and not (coding.lower() == "chunked" and not re.match(rb"[\da-fA-F]+[;\s]", body)):
-                raise Dropped(Drop.PAGE_DAMAGED, f"not valid as {coding.lower()}") from None
-    is_coded = any(coding.lower() in (*_STREAMS, *_DEFLATED) for coding in codings)
+            if not was_decoded and not (coding == "chunked" and not re.match(rb"[\da-fA-F]+[;\s]", body)):
+                raise Dropped(Drop.PAGE_DAMAGED, f"not valid as {coding}") from None
+    is_coded = any(coding in (*_STREAMS, *_DEFLATED) for coding in codings)
     if not is_coded and _lacks_its_end(body, fields.get("content-length", "")) and is_html(body, content_type):
         raise Dropped(Drop.PAGE_CUT_SHORT, "shorter than its Content-Length")
     return body, content_type
