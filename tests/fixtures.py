@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from itertools import groupby, pairwise
 from pathlib import Path
 from unittest import mock
@@ -157,8 +157,11 @@ def take(batches, count):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """One below 32768, so that no outgoing connection is given it before its server starts."""
+    for port in random.SystemRandom().sample(range(10000, 32768), 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("No port is free.")
 
 
 def command(*arguments, **settings):

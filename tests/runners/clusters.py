@@ -56,7 +56,10 @@ def wait_for(condition, process, log, seconds=300):
 
 @dataclass(frozen=True)
 class Network:
-    """A network namespace with only loopback, as Beam's servers listen on every interface. All its ports are free."""
+    """A network namespace with only loopback, as Beam's servers listen on every interface.
+
+    Its ports below 32768 are free. Linux gives the others to outgoing connections, which hold them after they close.
+    """
 
     enter: list[str]
 
@@ -105,7 +108,7 @@ class Network:
 @contextmanager
 def worker_pool(network, python, log):
     """Starts Beam's pool of workers, waits until it listens, and yields the flags that send work to it."""
-    port = 50000
+    port = 8100
     line = [python, "-m", "apache_beam.runners.worker.worker_pool_main", f"--service_port={port}"]
     with network.serving(port, *line, log=log, PATH=f"{python.parent}:{os.environ['PATH']}"):
         yield ["--environment_type=EXTERNAL", f"--environment_config=localhost:{port}"]
