@@ -10,11 +10,12 @@ import pytest
 
 from beam_jobs import Recipe
 from beam_jobs.curation.block_urls import lists
-from beam_jobs.curation.block_urls.stage import NO_ADDRESS, BlockUrls
+from beam_jobs.curation.block_urls.stage import MASKED_HOST, NO_ADDRESS, BlockUrls
 from beam_jobs.document import Text
 from shard_format import UsageError
 from shard_format.tally import Tally
-from tests.curation.helpers import as_documents, drops, kept_ids
+from tests.corpus.helpers import curate
+from tests.curation.helpers import as_documents, drops, kept_ids, prose
 from tests.fixtures import chat, summary, write_jsonl
 
 
@@ -200,3 +201,13 @@ def test_an_append_needs_the_same_entries_in_any_file(mill, listed, tmp_path):
     assert kept_ids(append(2, "A.example/page\nbad.example")) == [1, 2]
     with pytest.raises(UsageError, match="--block-urls' entries was"):
         append(3, "bad.example")
+
+
+@pytest.mark.parametrize("id_column", [None, "url"])
+def test_a_masked_corpus_is_filtered_by_its_ids_or_its_masked_hosts_are_counted(mill, tmp_path, id_column):
+    hosts = ["93.184.216.34", "[2606:4700::1111]", "mill.example"]
+    pages = [{"url": f"http://{host}/a", "text": prose(n)} for n, host in enumerate(hosts)]
+    corpus = curate(write_jsonl(tmp_path / "a.jsonl", pages), tmp_path / "corpus", mask_pii=True, id_column=id_column)
+    (listed := tmp_path / "list.txt").write_text("\n".join(hosts[:2]))
+    facts = summary(mill(corpus, block_urls=[str(listed)]))
+    assert (facts["records_kept"], facts["noted"]) == ((1, {}) if id_column else (3, {MASKED_HOST: 2}))

@@ -250,3 +250,15 @@ def test_a_users_stage_sees_only_masked_turns_and_columns(mill, write_module):
 def test_token_ids_are_refused(mill):
     with pytest.raises(UsageError, match="--mask-pii edits text, and these inputs are token ids"):
         mill([{"input_ids": [1, 2, 3]}], columns="input_ids", mask_pii=True)
+
+
+@pytest.mark.parametrize("invisible", "\xad\u200b\u200d\u200e\u2060\ufeff")
+def test_what_nobody_sees_hides_no_address_and_stays_elsewhere(invisible):
+    rng = random.Random(invisible)
+    for address, stand_in in (("ann.lee@mill-town.org", EMAIL), ("93.184.216.34", IPV4), ("2606:4700::1111", IPV6)):
+        around = f"so{invisible}ft {invisible}{{0}}{invisible}, {{0}} hy{invisible}phen"
+        for _ in range(50):
+            hidden = address[0] + "".join(invisible * rng.choice([0, 0, 1, 2]) + each for each in address[1:])
+            assert masked(around.format(hidden)) == masked(around.format(stand_in)) == around.format(stand_in)
+            assert masked({hidden: hidden}) == {stand_in: stand_in}
+    assert masked(f"host{invisible}93.184.216.34") == f"host{invisible}{IPV4}"

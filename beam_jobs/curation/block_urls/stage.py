@@ -9,6 +9,7 @@ import numpy as np
 from beam_jobs.curation.block_urls.keys import Address
 from beam_jobs.curation.block_urls.lists import OPTION, hashes_of, read_lists
 from beam_jobs.curation.large_files import Files, LargeFile
+from beam_jobs.curation.mask_pii.ip_addresses import IPV4_STAND_IN, IPV6_STAND_IN
 from beam_jobs.document import Document
 from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.settings.fields import setting
@@ -18,6 +19,8 @@ from shard_format.rules import Rules
 from shard_format.tally import Group, Tally
 
 NO_ADDRESS = f"the record has no address, so {OPTION} cannot judge it"
+MASKED_HOST = f"the record's host was masked earlier, so {OPTION} cannot judge it"
+_STAND_INS = {Address.of(host).host for host in (IPV4_STAND_IN, f"[{IPV6_STAND_IN}]")}
 
 
 class BlockUrls(Stage):
@@ -46,7 +49,8 @@ def _curate(listed: Array, documents: list[Document]) -> Tally:
     for reason, keys_of in (("its address is listed", Address.pages), ("its domain is listed", Address.domains)):
         for number in _with_a_key_in(listed, addresses, keys_of):
             judged[number].drop(reason)
-    return Tally({Group.NOTED.key(NO_ADDRESS): len(documents) - len(judged)})
+    masked = sum(address.host in _STAND_INS for address in addresses)
+    return Tally({Group.NOTED.key(NO_ADDRESS): len(documents) - len(judged), Group.NOTED.key(MASKED_HOST): masked})
 
 
 def _with_a_key_in(listed: Array, addresses: list[Address], keys_of: Callable[[Address], Iterable[str]]) -> list[int]:

@@ -1,8 +1,12 @@
 """Finds e-mail addresses from their signs, which few texts have. No search passes another sign, so time is linear."""
 
 import re
+from collections.abc import Iterator
+from functools import partial
 
 import regex
+
+from beam_jobs.curation.mask_pii.replacing import Found, replaced
 
 _NAME, _DOMAIN = "email", "example.com"  # the stand-in
 _LONGEST_NAME = 64 * len("\\u00e9")  # the standard's limit, with each letter escaped
@@ -58,13 +62,12 @@ _PORT_OR_PATH = re.compile(r":[0-9]|/\w")
 def without_emails(text: str) -> str:
     for character, signs in _SIGNS.items():
         for sign in signs if character in text else ():
-            text = _masked(text, sign) if sign in text else text
+            text = replaced(text, partial(_with_sign, sign)) if sign in text else text
     return text
 
 
-def _masked(text: str, sign: str) -> str:
-    stand_in, parts = f"{_NAME}{sign}{_DOMAIN}", list[str]()
-    done, floor, at = 0, 0, text.find(sign)
+def _with_sign(sign: str, text: str) -> Iterator[Found]:
+    stand_in, floor, at = f"{_NAME}{sign}{_DOMAIN}", 0, text.find(sign)
     while at >= 0:
         after = at + len(sign)
         domain = _DOMAIN_AFTER.match(text, after) or _ANY_SCRIPTS_DOMAIN_AFTER.match(text, after)
@@ -74,10 +77,9 @@ def _masked(text: str, sign: str) -> str:
             if text.startswith(stand_in, start):
                 floor = start + len(stand_in)
             elif _is_for_mail(text, start, at, domain):
-                parts += (text[done:start], stand_in)
-                floor = done = domain.end()
+                floor = domain.end()
+                yield start, floor, stand_in
         at = text.find(sign, floor)
-    return "".join([*parts, text[done:]]) if parts else text
 
 
 def _start_of_name(text: str, floor: int, at: int, domain: re.Match[str]) -> int:

@@ -4,8 +4,11 @@ The ranges are written out, as `ipaddress` has other ones in each release of Pyt
 """
 
 import re
+from collections.abc import Iterator
 
-_IPV4_STAND_IN, _IPV6_STAND_IN = "192.0.2.1", "2001:db8::1"  # both are reserved for documentation
+from beam_jobs.curation.mask_pii.replacing import Found, replaced
+
+IPV4_STAND_IN, IPV6_STAND_IN = "192.0.2.1", "2001:db8::1"  # both are reserved for documentation
 
 _STARTS_A_WORD = r"(?:(?<![0-9a-z])|(?<=\\[nrt])|(?<=\\u[0-9a-f]{4})|(?<=%[0-9a-f]{2})|(?<=ip))"  # or after an escape
 _MAY_HAVE_IPV4 = re.compile(r"\.[0-9]{1,3}\.[0-9]{1,3}\.[0-9]")
@@ -56,17 +59,19 @@ _INSIDE_ANOTHER = re.compile(r"\b(?:f[c-f][0-9a-f]{2}|2001:0?db8):[0-9a-f:]*\Z",
 
 
 def without_ip_addresses(text: str) -> str:
-    if _MAY_HAVE_IPV6.search(text):
-        text = _IPV6.sub(_for_ipv6, text)
-    return _IPV4.sub(_for_ipv4, text) if _MAY_HAVE_IPV4.search(text) else text
+    return replaced(replaced(text, _public_ipv6), _public_ipv4)
 
 
-def _for_ipv6(found: re.Match[str]) -> str:
-    return found[0] if _is_after(_INSIDE_ANOTHER, found) else _IPV6_STAND_IN
+def _public_ipv6(text: str) -> Iterator[Found]:
+    for found in _IPV6.finditer(text) if _MAY_HAVE_IPV6.search(text) else ():
+        if not _is_after(_INSIDE_ANOTHER, found):
+            yield *found.span(), IPV6_STAND_IN
 
 
-def _for_ipv4(found: re.Match[str]) -> str:
-    return found[0] if _NOT_PUBLIC.fullmatch(found[0]) or _is_another_number(found) else _IPV4_STAND_IN
+def _public_ipv4(text: str) -> Iterator[Found]:
+    for found in _IPV4.finditer(text) if _MAY_HAVE_IPV4.search(text) else ():
+        if not _NOT_PUBLIC.fullmatch(found[0]) and not _is_another_number(found):
+            yield *found.span(), IPV4_STAND_IN
 
 
 def _is_another_number(found: re.Match[str]) -> bool:

@@ -13,6 +13,7 @@ import msgspec
 from beam_jobs.columns import Record, find, has_plainly, put
 from beam_jobs.curation.mask_pii.emails import without_emails
 from beam_jobs.curation.mask_pii.ip_addresses import without_ip_addresses
+from beam_jobs.curation.mask_pii.replacing import INVISIBLE
 from beam_jobs.document import Document, Text
 from beam_jobs.records.kept_columns import name_and_type
 from beam_jobs.settings.base_recipe import BaseRecipe
@@ -26,7 +27,7 @@ from shard_format.tally import Tally
 _MASKS = ((Note.EMAIL_MASKED, without_emails), (Note.IP_MASKED, without_ip_addresses))
 _SHORT = 100  # characters, for which one search is quicker than each mask's own
 Value = TypeVar("Value")
-_MAY_HAVE_ONE = re.compile(r"[@＠]|%40|&#|&commat;|\\u0040|\.[0-9]+\.|::|:\w+:\w+:").search
+_MAY_HAVE_ONE = re.compile(rf"[@＠]|%40|&#|&commat;|\\u0040|\.[0-9]+\.|::|:\w+:\w+:|{INVISIBLE.pattern}").search
 
 
 class MaskPii(Stage):
@@ -66,7 +67,7 @@ def _with_holders(name: str) -> list[str]:
 
 @lru_cache(maxsize=256)
 def _may_have_one(keys: tuple[Any, ...]) -> bool:
-    return bool(_MAY_HAVE_ONE(repr(keys)))
+    return bool(_MAY_HAVE_ONE(" ".join(map(str, keys))))
 
 
 def masked(value: Value) -> Value:
