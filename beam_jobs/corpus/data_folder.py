@@ -11,9 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from beam_jobs.corpus.partitions import Folders
 from shard_format import UsageError
 from shard_format.io import storage
-from shard_format.manifest import MANIFEST, load_manifest, snapshot_path
+from shard_format.manifest import MANIFEST, committed_snapshots, load_manifest, snapshot_path
 from shard_format.snapshot import Snapshot
 from shard_format.tables.shards import indexed_shard
+from shard_format.tally import Group
 
 DATA = "data"
 _INSIDE = re.compile(rf"(?P<root>.+)/{DATA}(/[^/*?[]+)?")
@@ -70,6 +71,12 @@ def files_in(path: str) -> list[str] | None:
     files = list(data_files(Snapshot.open(root)))
     if chosen := [file for file in files if file.startswith(f"{path}/")]:
         return chosen
+    partition = Group.PARTITION.key(path.rpartition("/")[2])
+    if any(load_manifest(root, number).counts[partition] for number in committed_snapshots(root)):
+        raise UsageError(
+            f"An undo has taken all of {path} out of its corpus, and a dataset made from it still has those "
+            "documents. Append its other inputs alone, with --replace-changed. If it has no others, delete it."
+        )
     folders = sorted({file.split("/")[-2] for file in files} - {DATA})
     raise UsageError(f"The corpus {root} has no such partition as {path}. It has: {', '.join(folders) or 'none'}.")
 

@@ -9,6 +9,8 @@ from beam_jobs.corpus.data_folder import strays
 from beam_jobs.maintain.checks import ShardChecker
 from beam_jobs.maintain.findings import Findings, Shards
 from beam_jobs.runners.choice import open_runner
+from beam_jobs.snapshots.commit import is_published
+from beam_jobs.snapshots.removal.purge import has_unfinished_purge
 from shard_format import DataError, DatasetError, TokenmillError
 from shard_format.errors import StorageError
 from shard_format.io import storage
@@ -21,6 +23,7 @@ from shard_format.tally import Count, Group, Tally
 _WORTH_BEAM = 1 << 30  # bytes of shards
 _DEEP_CHECK_COST = 100  # tokenizing a shard again costs as much as checking this many
 _FILES_AT_ONCE = 4
+_IF_KILLED = "If that command is no longer running, run it again."
 
 
 def verify(
@@ -91,7 +94,11 @@ def _accounting_problems(snapshot: Snapshot, in_shards: Tally | None) -> Iterato
     except (TokenmillError, FileNotFoundError) as error:
         yield str(error)
 
-    if manifest.layout.is_a_corpus and load_manifest(snapshot.root) == manifest:
+    if has_unfinished_purge(snapshot.root):
+        yield f"A purge of {snapshot.root} has not finished, so its records may still be there. {_IF_KILLED}"
+    elif manifest.layout.is_a_corpus and not is_published(snapshot.root):
+        yield f"A change to {snapshot.root} has not finished, so data/ may have only part of it. {_IF_KILLED}"
+    elif manifest.layout.is_a_corpus and load_manifest(snapshot.root) == manifest:
         yield from (f"{path} is not one of the corpus's files. Move it away." for path in strays(snapshot))
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
         attached = [each for line in snapshot.read_inputs() for each in line.attachments]

@@ -183,7 +183,8 @@ def copy(path: str, place: str) -> None:
     if not is_local(path):
         _request(place, "write to", lambda fs: fs.cp_file(path, place))
         return
-    with draft(place) as local:
+    Path(place).parent.mkdir(parents=True, exist_ok=True)
+    with draft(path) as local:  # not beside `place`, where another program might read what a kill has left
         local.unlink()
         os.link(path, local)
         local.replace(place)

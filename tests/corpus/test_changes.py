@@ -2,6 +2,9 @@
 
 import errno
 import random
+import signal
+import subprocess
+import sys
 from itertools import count
 
 import pyarrow.parquet as pq
@@ -15,6 +18,12 @@ from tests.curation.helpers import kept_ids, prose
 from tests.fixtures import summary, write_jsonl
 
 SETTINGS = {"append": True, "id_column": "id", "partition_by": "grade", "dedup": "near"}
+_KILLED_AS_DATA_CHANGES = """
+import os, signal, sys
+from tokenmill.cli import main
+sys.addaudithook(lambda name, of: name == "os.rename" and "/data/" in of[1] and os.kill(os.getpid(), signal.SIGKILL))
+main(sys.argv[1:])
+"""
 
 
 @pytest.fixture
@@ -214,3 +223,28 @@ def test_a_fault_at_each_write_shows_nothing_uncommitted_and_loses_nothing(
         nightly(output=str(failing), replace_changed=True)
         assert [row["text"] for row in query(corpus, "text")] == [prose(n) for n in range(4 * is_a_correction, 20)]
     assert failing > 20
+
+
+def test_an_undo_of_a_whole_partition_says_what_its_dataset_still_has(nightly, mill, cli, tmp_path):
+    settings = {"output": tmp_path / "rows", "append": True, "replace_changed": True, "id_column": "id"}
+    nightly("a", pages([0, 3]))
+    corpus = nightly("b", pages([1, 4]))
+    mill(corpus / "data/0", **settings)
+    assert kept_ids(mill(corpus / "data/1", **settings)) == [0, 1, 3, 4]
+    assert cli("undo", corpus)[0] == 0
+    with pytest.raises(UsageError, match="An undo has taken all of .*data/1 .* still has those documents"):
+        mill(corpus / "data/1", **settings)
+    assert kept_ids(mill(corpus / "data/0", **settings)) == [0, 3]
+
+
+@pytest.mark.parametrize("is_a_purge", [False, True])
+def test_a_kill_in_a_commit_leaves_no_draft_in_data_and_verify_names_it(nightly, cli, is_a_purge):
+    corpus = nightly("a", pages(range(9)))
+    line = ["remove", str(corpus), "--id=4", *["--purge"] * is_a_purge]
+    assert subprocess.run([sys.executable, "-c", _KILLED_AS_DATA_CHANGES, *line]).returncode == -signal.SIGKILL
+    assert {file.suffix for file in corpus.glob("data/*/*")} == {".parquet"}
+    status, _, said = cli("verify", corpus)
+    assert status == 1 and "has not finished" in said and "run it again" in said
+    assert cli(*line)[0] == cli("verify", corpus)[0] == 0
+    assert 4 not in ids_in(corpus)
+    assert not is_a_purge or not list(corpus.rglob("*.draft"))

@@ -13,6 +13,7 @@ from typing import Self
 
 import numpy as np
 
+from beam_jobs.corpus.corrections import corrections_beside, id_scope
 from beam_jobs.job import Job
 from beam_jobs.snapshots.editing import replaced_pieces
 from beam_jobs.snapshots.removal.removals import Removals
@@ -82,6 +83,11 @@ class OldVersions:
         return int(self.sides[place]) if place < len(self.keys) and self.keys[place] == key else 0
 
 
+def corrected_paths(replaced: Replaced) -> set[str]:
+    """Returns the files that may hold new versions of the replaced files' records."""
+    return {*replaced.values(), *corrections_beside(replaced.values())}
+
+
 def keys_of_removed(base: Snapshot) -> set[int]:
     """Returns the text keys of the removed records that older snapshots still have. A purge stores those of its own."""
     if not base.manifest.removals:
@@ -95,7 +101,7 @@ def keys_of_removed(base: Snapshot) -> set[int]:
 
 
 def _id_key(path: str, its_id: RecordId) -> int:
-    return key_of(f"{path} {its_id}")  # no text's key has a space
+    return key_of(f"{id_scope(path)} {its_id}")  # no text's key has a space
 
 
 def moved_lots(snapshot: Snapshot | None) -> set[int]:

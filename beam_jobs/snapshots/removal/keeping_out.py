@@ -7,7 +7,7 @@ from functools import cached_property
 from beam_jobs.block import ChunkBlock, DocumentBlock
 from beam_jobs.hashes import Hashes
 from beam_jobs.job import Job
-from beam_jobs.snapshots.corrections.old_versions import OldVersions
+from beam_jobs.snapshots.corrections.old_versions import OldVersions, corrected_paths
 from beam_jobs.snapshots.removal.removals import JobRemovals, Removals
 from beam_jobs.snapshots.search.lookup import Lookup
 from beam_jobs.snapshots.search.record_tokens import text_key, tokens_by_record
@@ -57,7 +57,7 @@ class Past:
         job, found = self.job, self.removals.with_ids_in(block.pieces, block.ids)
         if not job.knows_old_versions:
             return found
-        paths = set(job.replaced.values())
+        paths = self._corrected_paths
         corrected = {place for place in places_in(block.chunks.segments) if block.pieces[place.piece].path in paths}
         edited = found - corrected
         for place, parts in tokens_by_record(block.chunks, corrected):
@@ -65,6 +65,10 @@ class Past:
             if self._old.stays_out(key, has_removed_id=place in found):
                 edited.add(place)
         return edited
+
+    @cached_property
+    def _corrected_paths(self) -> set[str]:
+        return corrected_paths(self.job.replaced)
 
     @cached_property
     def _old(self) -> OldVersions:

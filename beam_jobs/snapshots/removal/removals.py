@@ -3,8 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Self
 
+from beam_jobs.corpus.corrections import corrections_beside, id_scope
 from beam_jobs.snapshots.search.record_tokens import Content, content_of, tokens_by_record
 from beam_jobs.snapshots.tables import save_table
 from shard_format.io import storage, stored_json
@@ -54,10 +56,15 @@ class Removals:
         return {place for place, its_id in ids.items() if str(its_id) in self.ids} if self.ids else set()
 
     def with_ids_in(self, pieces: Sequence[Piece], ids: Mapping[Place, RecordId]) -> set[Place]:
-        """Returns the records that have the id of one that was removed from their own file."""
+        """Returns the records that have the id of one that was removed from their own file, or its correction."""
         if not self.ids_in_files:
             return set()
-        return {place for place, its_id in ids.items() if (pieces[place.piece].path, str(its_id)) in self.ids_in_files}
+        scopes, removed = [id_scope(piece.path) for piece in pieces], _by_scope(self.ids_in_files)
+        alike = [place for place, its_id in ids.items() if (scopes[place.piece], str(its_id)) in removed]
+        paths = {place: pieces[place.piece].path for place in alike}
+        own = {place for place, path in paths.items() if (path, str(ids[place])) in self.ids_in_files}
+        corrections = corrections_beside(paths[place] for place in paths.keys() - own)
+        return own | {place for place, path in paths.items() if path in corrections}
 
     def with_tokens(self, chunks: Chunks, layout: Layout) -> set[Place]:
         """Returns the records that have a removed one's tokens. Only those of a removed one's length are hashed."""
@@ -66,6 +73,11 @@ class Removals:
             return set()
         alike = (each for each in tokens_by_record(chunks) if sum(map(len, each[1])) in lengths)
         return {place for place, parts in alike if content_of(parts, layout) in self.contents}
+
+
+@lru_cache(maxsize=1)
+def _by_scope(ids_in_files: frozenset[tuple[str, str]]) -> set[tuple[str, str]]:
+    return {(id_scope(path), its_id) for path, its_id in ids_in_files}
 
 
 @dataclass(frozen=True)
