@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import random
+from itertools import product
 from pathlib import Path
 
 import duckdb
@@ -262,3 +263,25 @@ def test_what_nobody_sees_hides_no_address_and_stays_elsewhere(invisible):
             assert masked(around.format(hidden)) == masked(around.format(stand_in)) == around.format(stand_in)
             assert masked({hidden: hidden}) == {stand_in: stand_in}
     assert masked(f"host{invisible}93.184.216.34") == f"host{invisible}{IPV4}"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("ann@mill.org\u200bbob@farm.com", f"{EMAIL}\u200b{EMAIL}"),
+        ("\u202aann@mill.org\u202c\u202abob@farm.com\u202c", f"\u202a{EMAIL}\u202c\u202a{EMAIL}\u202c"),
+        ("برای\u200cاطلاعات\u200eann@mill.org", f"برای\u200cاطلاعات\u200e{EMAIL}"),
+        ("تابعونا\u200e@mill.town", "تابعونا\u200e@mill.town"),
+        ("2606:4700::1111\u200bbob@farm.com", f"{IPV6}\u200b{EMAIL}"),
+        ("42.\u200b8.8.4.4", f"42.\u200b{IPV4}"),
+    ],
+)
+def test_what_nobody_sees_may_also_part_an_address_from_its_neighbour(text, expected):
+    assert masked(text) == masked(expected) == expected
+
+
+def test_no_part_is_left_of_two_addresses_that_only_such_a_character_parts():
+    addresses = ["ann@mill.org", "ann%40mill.org", "ann&#64;mill.org", "93.184.216.34", "2606:4700::1111"]
+    for pair in product(addresses, repeat=2):
+        text = masked("\u200e".join(pair))
+        assert not any(part in text for part in ("ann", "mill", "93", "34", "2606", "1111")), pair

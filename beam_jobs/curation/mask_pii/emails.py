@@ -6,9 +6,9 @@ from functools import partial
 
 import regex
 
-from beam_jobs.curation.mask_pii.replacing import Found, replaced
+from beam_jobs.curation.mask_pii.replacing import Search, Span
 
-_NAME, _DOMAIN = "email", "example.com"  # the stand-in
+_STAND_IN = "email{}example.com"  # with the sign as the address had it
 _LONGEST_NAME = 64 * len("\\u00e9")  # the standard's limit, with each letter escaped
 _SIGNS = {  # by a character of theirs, as one is found many times as quickly
     "@": ("@",),
@@ -59,15 +59,15 @@ _LOGIN_BEFORE = regex.compile(r"(?r)(?<!mailto)://(?:[\w.-]{0,64}:)?")
 _PORT_OR_PATH = re.compile(r":[0-9]|/\w")
 
 
-def without_emails(text: str) -> str:
+def for_emails(text: str) -> Iterator[Search]:
     for character, signs in _SIGNS.items():
         for sign in signs if character in text else ():
-            text = replaced(text, partial(_with_sign, sign)) if sign in text else text
-    return text
+            if sign in text:
+                yield Search(partial(_with_sign, sign), _STAND_IN.format(sign))
 
 
-def _with_sign(sign: str, text: str) -> Iterator[Found]:
-    stand_in, floor, at = f"{_NAME}{sign}{_DOMAIN}", 0, text.find(sign)
+def _with_sign(sign: str, text: str) -> Iterator[Span]:
+    stand_in, floor, at = _STAND_IN.format(sign), 0, text.find(sign)
     while at >= 0:
         after = at + len(sign)
         domain = _DOMAIN_AFTER.match(text, after) or _ANY_SCRIPTS_DOMAIN_AFTER.match(text, after)
@@ -78,7 +78,7 @@ def _with_sign(sign: str, text: str) -> Iterator[Found]:
                 floor = start + len(stand_in)
             elif _is_for_mail(text, start, at, domain):
                 floor = domain.end()
-                yield start, floor, stand_in
+                yield start, floor
         at = text.find(sign, floor)
 
 

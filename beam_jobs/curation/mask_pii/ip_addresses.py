@@ -6,7 +6,7 @@ The ranges are written out, as `ipaddress` has other ones in each release of Pyt
 import re
 from collections.abc import Iterator
 
-from beam_jobs.curation.mask_pii.replacing import Found, replaced
+from beam_jobs.curation.mask_pii.replacing import Search, Span
 
 IPV4_STAND_IN, IPV6_STAND_IN = "192.0.2.1", "2001:db8::1"  # both are reserved for documentation
 
@@ -58,20 +58,19 @@ _IPV6 = re.compile(
 _INSIDE_ANOTHER = re.compile(r"\b(?:f[c-f][0-9a-f]{2}|2001:0?db8):[0-9a-f:]*\Z", re.IGNORECASE | re.ASCII)
 
 
-def without_ip_addresses(text: str) -> str:
-    return replaced(replaced(text, _public_ipv6), _public_ipv4)
-
-
-def _public_ipv6(text: str) -> Iterator[Found]:
+def _public_ipv6(text: str) -> Iterator[Span]:
     for found in _IPV6.finditer(text) if _MAY_HAVE_IPV6.search(text) else ():
         if not _is_after(_INSIDE_ANOTHER, found):
-            yield *found.span(), IPV6_STAND_IN
+            yield found.span()
 
 
-def _public_ipv4(text: str) -> Iterator[Found]:
+def _public_ipv4(text: str) -> Iterator[Span]:
     for found in _IPV4.finditer(text) if _MAY_HAVE_IPV4.search(text) else ():
         if not _NOT_PUBLIC.fullmatch(found[0]) and not _is_another_number(found):
-            yield *found.span(), IPV4_STAND_IN
+            yield found.span()
+
+
+FOR_IP_ADDRESSES = (Search(_public_ipv6, IPV6_STAND_IN), Search(_public_ipv4, IPV4_STAND_IN))
 
 
 def _is_another_number(found: re.Match[str]) -> bool:

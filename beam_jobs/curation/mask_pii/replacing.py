@@ -1,26 +1,45 @@
-"""Puts stand-ins in place of addresses, also where characters that nobody sees lie inside one."""
+"""Puts a stand-in in place of addresses, also where characters that nobody sees lie inside one."""
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
-INVISIBLE = re.compile("[\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]")  # soft hyphens, joiners, directions
+INVISIBLE = "[\xad\u061c\u180e\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]"  # soft hyphens, joiners, directions
+_SPACED = (
+    "[!-~À-ԯ]"  # Latin, Greek and Cyrillic. Beside any other script, such a character may be what parts two words.
+)
+_INSIDE_A_WORD = re.compile(f"{INVISIBLE}(?<={_SPACED}.){INVISIBLE}*+(?={_SPACED})")
 
-Found = tuple[int, int, str]  # a start, an end and a stand-in
-
-
-def replaced(text: str, find: Callable[[str], Iterable[Found]]) -> str:
-    """Searches the text as it looks, and then as it is, since such a character may also be all that parts two words."""
-    if not text.isascii() and (hidden := [each.start() - n for n, each in enumerate(INVISIBLE.finditer(text))]):
-        seen = find(INVISIBLE.sub("", text))
-        places = ((at + bisect_right(hidden, at), end + bisect_right(hidden, end - 1), new) for at, end, new in seen)
-        text = _with(text, places)
-    return _with(text, find(text))
+Span = tuple[int, int]
+Finder = Callable[[str], Iterable[Span]]
 
 
-def _with(text: str, found: Iterable[Found]) -> str:
+class Search(NamedTuple):
+    find: Finder
+    stand_in: str
+
+    def plain_spans(self, text: str) -> list[Span]:
+        """Returns those of its addresses, masked or not."""
+        return [*self.find(text), *(each.span() for each in re.finditer(re.escape(self.stand_in), text))]
+
+
+def replaced(text: str, search: Search, all_searches: Iterable[Search]) -> str:
+    spans = list(search.find(text))
+    if not text.isascii() and (seen := list(_as_it_looks(text, search.find))):
+        plain = (span for each in all_searches for span in each.plain_spans(text))
+        inside = {at for start, end in plain for at in range(start + 1, end)}
+        spans += (span for span in seen if inside.isdisjoint(span))  # it may hold a plain one, but cuts none
     parts, done = list[str](), 0
-    for start, end, stand_in in found:
-        parts += (text[done:start], stand_in)
-        done = end
+    for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
+        if start >= done:
+            parts += (text[done:start], search.stand_in)
+            done = end
     return "".join([*parts, text[done:]]) if parts else text
+
+
+def _as_it_looks(text: str, find: Finder) -> Iterator[Span]:
+    places = [at for run in _INSIDE_A_WORD.finditer(text) for at in range(*run.span())]
+    gaps = [at - number for number, at in enumerate(places)]  # in the text without them
+    for start, end in find(_INSIDE_A_WORD.sub("", text)) if places else ():
+        yield start + bisect_right(gaps, start), end + bisect_right(gaps, end - 1)

@@ -11,9 +11,9 @@ from typing import Annotated, Any, TypeVar, cast
 import msgspec
 
 from beam_jobs.columns import Record, find, has_plainly, put
-from beam_jobs.curation.mask_pii.emails import without_emails
-from beam_jobs.curation.mask_pii.ip_addresses import without_ip_addresses
-from beam_jobs.curation.mask_pii.replacing import INVISIBLE
+from beam_jobs.curation.mask_pii.emails import for_emails
+from beam_jobs.curation.mask_pii.ip_addresses import FOR_IP_ADDRESSES
+from beam_jobs.curation.mask_pii.replacing import INVISIBLE, replaced
 from beam_jobs.document import Document, Text
 from beam_jobs.records.kept_columns import name_and_type
 from beam_jobs.settings.base_recipe import BaseRecipe
@@ -24,10 +24,9 @@ from shard_format.reasons import Note
 from shard_format.rules import Rules
 from shard_format.tally import Tally
 
-_MASKS = ((Note.EMAIL_MASKED, without_emails), (Note.IP_MASKED, without_ip_addresses))
 _SHORT = 100  # characters, for which one search is quicker than each mask's own
 Value = TypeVar("Value")
-_MAY_HAVE_ONE = re.compile(rf"[@＠]|%40|&#|&commat;|\\u0040|\.[0-9]+\.|::|:\w+:\w+:|{INVISIBLE.pattern}").search
+_MAY_HAVE_ONE = re.compile(rf"[@＠]|%40|&#|&commat;|\\u0040|\.[0-9]+\.|::|:\w+:\w+:|{INVISIBLE}").search
 
 
 class MaskPii(Stage):
@@ -127,10 +126,10 @@ class _Masking:
 
     def _of_text(self, given: str) -> str:
         if id(given) not in self.known:
-            text = given
-            for what, mask in _MASKS:
-                if (new := mask(text)) != text:
-                    self.found.add(what)
+            text, searches = given, [*for_emails(given), *FOR_IP_ADDRESSES]
+            for search in searches:
+                if (new := replaced(text, search, searches)) != text:
+                    self.found.add(Note.IP_MASKED if search in FOR_IP_ADDRESSES else Note.EMAIL_MASKED)
                     text = new
             self.known[id(given)] = (given, text)  # with the first, so that no other string gets its id
         return str(self.known[id(given)][1])
