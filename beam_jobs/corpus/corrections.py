@@ -9,6 +9,8 @@ from shard_format.reasons import Drop
 from shard_format.snapshot import Snapshot
 from shard_format.tally import Group
 
+_REPLACED = Group.DROPPED.key(Drop.REPLACED)
+
 
 def id_scope(path: str) -> str:
     """Returns what holds every version of a file's records: its corpus, or else the file itself."""
@@ -25,8 +27,9 @@ def _corrections_in(root: str) -> list[str]:
     manifests = [load_manifest(root, number) for number in committed_snapshots(root)]
     numbers = set[int]()
     for before, after in pairwise(manifests):
-        old, new = (each.counts[Group.DROPPED.key(Drop.REPLACED)] for each in (before, after))
-        if new != old or before.operation == Operation.UNDO:
-            numbers.update(range(0 if new < old else before.shards, after.shards))
+        if after.counts[_REPLACED] < before.counts[_REPLACED]:
+            numbers.update(range(after.shards))
+        elif after.operation == Operation.REPLACE or before.operation == Operation.UNDO:
+            numbers.update(range(before.shards, after.shards))
     files = data_files(Snapshot(root, manifests[-1])) if numbers else {}
     return [path for number, path in enumerate(files) if number in numbers]

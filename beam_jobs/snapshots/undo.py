@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import cast
 
-from beam_jobs.snapshots.access import changing
-from beam_jobs.snapshots.commit import commit
+from beam_jobs.snapshots.access import changing, finish_killed_commands
+from beam_jobs.snapshots.commit import commit, is_published
 from beam_jobs.snapshots.removal.removals import Removals
 from shard_format import DataError, UsageError
 from shard_format.manifest import Manifest, Operation, load_manifest, newest_number
@@ -16,6 +16,9 @@ def undo(root: str) -> tuple[Manifest, Manifest]:
     newest = load_manifest(root, newest_number(root) or None)
     if newest.split:
         raise UsageError(f"{root} is a held-out split, which follows its dataset. Undo that.")
+    if newest.operation == Operation.UNDO and not is_published(root):
+        finish_killed_commands(root)
+        raise DataError(f"An earlier undo of {root} was unfinished, and is now done. To go further back, run it again.")
     undone = newest.restores or newest.snapshot
     if undone == 1:
         raise UsageError(f"{root} has only the rows of its first snapshot, so there is no append to undo.")

@@ -248,3 +248,12 @@ def test_a_kill_in_a_commit_leaves_no_draft_in_data_and_verify_names_it(nightly,
     assert cli(*line)[0] == cli("verify", corpus)[0] == 0
     assert 4 not in ids_in(corpus)
     assert not is_a_purge or not list(corpus.rglob("*.draft"))
+
+
+def test_a_killed_undo_that_is_run_again_goes_no_further_back(nightly, cli):
+    nightly("a", pages(range(4)))
+    assert cli("remove", corpus := nightly("b", pages(range(4, 8))), "--id=1")[0] == 0
+    assert subprocess.run([sys.executable, "-c", _KILLED_AS_DATA_CHANGES, "undo", corpus]).returncode == -signal.SIGKILL
+    assert "is now done" in cli("undo", corpus)[2]
+    assert ids_in(corpus) == list(range(8))
+    assert cli("verify", corpus)[0] == 0

@@ -1,11 +1,13 @@
 """A correction that reaches a dataset through a corpus, which moves its records to other files."""
 
+import random
+
 import pyarrow.parquet as pq
 import pytest
 
-from tests.corpus.helpers import curate
+from tests.corpus.helpers import curate, query
 from tests.curation.helpers import kept_ids, prose
-from tests.fixtures import write_jsonl
+from tests.fixtures import summary, texts, write_jsonl
 
 CHANGING = {"id_column": "id", "append": True, "replace_changed": True}
 COUNT = 30
@@ -84,3 +86,38 @@ def test_erasing_only_the_old_version_keeps_later_ones(corpus_of, follow, cli):
     old = place_of(corpus, 0)
     assert cli("remove", follow(corpus_of("The end.")), "--snapshot", 1, "--record", old, "--purge")[0] == 0
     assert kept_ids(follow(corpus_of("The very end."))) == list(range(COUNT))
+
+
+def test_it_stays_out_after_a_version_that_kept_nothing(follow, cli, tmp_path):
+    def followed(text):
+        write_jsonl(tmp_path / "raw/a.jsonl", [{"id": 0, "text": text}])
+        return follow(curate(tmp_path / "raw", tmp_path / "corpus", where="text <> 'Gone.'", **CHANGING))
+
+    write_jsonl(tmp_path / "raw/b.jsonl", [{"id": 1, "text": prose(1)}])
+    assert cli("remove", followed(prose(0)), "--record", place_of(tmp_path / "corpus", 0))[0] == 0
+    followed("Gone.")
+    assert kept_ids(followed(f"{prose(0)} Edited.")) == [1]
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+def test_a_dataset_has_just_its_corpus_texts_though_files_come_to_have_the_same_bytes(follow, cli, tmp_path, seed):
+    """Files of one record are often emptied, filled again by an undo, or written again under another number."""
+    rng, corpus = random.Random(seed), tmp_path / "corpus"
+
+    def write(number):
+        write_jsonl(tmp_path / f"raw/{number}.jsonl", [{"id": number, "text": prose(number * 2 + rng.randrange(2), 9)}])
+        curate(tmp_path / "raw", corpus, **CHANGING)
+
+    for number in range(3):
+        write(number)
+    for _ in range(20):
+        step, present = rng.choice(["write", "write", "remove", "undo", "undo"]), query(corpus, "id, text")
+        if step == "write":
+            write(rng.randrange(3))
+        elif step == "remove" and len(present) > 1:
+            assert cli("remove", corpus, "--id", rng.choice(present)["id"])[0] == 0
+        else:
+            cli("undo", corpus)  # which the first snapshot refuses
+        dataset, expected = follow(corpus), sorted(row["text"] for row in query(corpus, "text"))
+        assert summary(dataset)["records_kept"] == len(expected)
+        assert sorted(texts(dataset)) == expected

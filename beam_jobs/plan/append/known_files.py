@@ -1,6 +1,8 @@
 """Tells the input files that a dataset holds from those that are new. A file is known by its content.
 
 A file is not read if it still has its path and stamp, or if no file of the dataset has its size.
+
+A corpus's files are known by their names too. Two may have the same bytes, such as when both were emptied.
 """
 
 import gzip
@@ -10,6 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import msgspec
 import numpy as np
@@ -85,6 +88,13 @@ class InputMatcher:
         self._moved: dict[int, Piece] = {}  # by `Held.tag`, an input that is that file under another path
         self._unhashed: dict[str, Piece] = {}  # inputs that are, by their stamps, files that were added with no hash
 
+    @cached_property
+    def _corpora(self) -> set[str]:
+        return set(corpora_of(self._files))
+
+    def _name_in_a_corpus(self, file: Piece) -> str | None:
+        return _name(file) if root_by_name(file.path) in self._corpora else None
+
     def _match_by_stamp(self) -> None:
         """Matches the files that are as they were when they were added, or when they were last read."""
         known_as = defaultdict(list)
@@ -106,25 +116,29 @@ class InputMatcher:
         doubtful = [file for file in self._unmatched.values() if not self._is_known_to_be_new(file)]
         if not doubtful:
             return
-        sizes = defaultdict(list)
+
+        def kind(file: Piece) -> tuple[int, str | None]:
+            return file.size, self._name_in_a_corpus(file)
+
+        kinds = defaultdict(list)
         for file in doubtful:
-            sizes[file.size].append(file)
-        candidates: dict[int, SameSize] = {}
+            kinds[kind(file)].append(file)
+        candidates: dict[tuple[int, str | None], SameSize] = {}
         vouched = {alias.same_as: alias.content for alias in self._aliases.values() if alias.content}
         for held in held_files(self._dataset):
-            if (size := held.file.size) in sizes:
-                if size not in candidates:
-                    candidates[size] = SameSize(sizes[size])
-                candidates[size].add(held, self._unhashed.get(held.file.path), vouched.get(held.file.key))
-        doubtful = [file for file in doubtful if file.size in candidates]
+            for its_kind in filter(kinds.get, [(held.file.size, None), (held.file.size, _name(held.file))]):
+                if its_kind not in candidates:
+                    candidates[its_kind] = SameSize(kinds[its_kind])
+                candidates[its_kind].add(held, self._unhashed.get(held.file.path), vouched.get(held.file.key))
+        doubtful = [file for file in doubtful if kind(file) in candidates]
         with ThreadPoolExecutor(16) as pool:
             for start in range(0, len(doubtful), _FILES_AT_ONCE):
                 some = doubtful[start : start + _FILES_AT_ONCE]
-                matches = pool.map(lambda file: candidates[file.size].same_as(file), some)
+                matches = pool.map(lambda file: candidates[kind(file)].same_as(file), some)
                 for file, same in zip(some, matches, strict=True):
                     if same:
                         self._conclude(file, same, vouched.get(same.file.key))
-                    elif guessed := self._guess(file, candidates[file.size].looks_like(file)):
+                    elif guessed := self._guess(file, candidates[kind(file)].looks_like(file)):
                         self._conclude(file, guessed, content_hash(file))
                     else:
                         self._conclude(file, None, None)
@@ -147,7 +161,7 @@ class InputMatcher:
                 is_in_place = held.tag in in_place and held.file.path not in self._unmatched
                 own = self._files.get(held.file.path) if is_in_place else None
                 # Another file may take an old one's name, as in log rotation, if the old one is still among the inputs.
-                original = self._moved.get(held.tag) or own
+                original = own if self._name_in_a_corpus(file) else self._moved.get(held.tag) or own
                 if held.file.size > 0 and (original is None or are_alike(original, file)):
                     changed.add(file.path)
                     replaced |= {} if own else {held: file.path}  # an edited copy takes nothing from its original
@@ -175,7 +189,7 @@ class InputMatcher:
 
     def _undone(self, absent: set[int]) -> Iterator[Held]:
         """Any other input may lose files that the dataset keeps. A corpus loses one only by an undo."""
-        corpora = {root: data_files(Snapshot.open(root)) for root in corpora_of(self._files if absent else ())}
+        corpora = {root: data_files(Snapshot.open(root)) for root in (self._corpora if absent else ())}
         for held in held_files(self._dataset) if corpora else ():
             files = corpora.get(root_by_name(held.file.path) or "")
             if held.tag in absent and files is not None and held.file.path not in files:
@@ -247,6 +261,10 @@ class InputMatcher:
         self._findings.append(Alias(file.path, file.version, file.changed_at, same_as, snapshot, content))
         if same:
             self._match(file, same)
+
+
+def _name(file: Piece) -> str:
+    return file.path.rpartition("/")[2]
 
 
 def _has_same_stamp(file: Piece, held: Piece) -> bool:
