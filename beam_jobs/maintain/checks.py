@@ -13,7 +13,7 @@ from beam_jobs.maintain.findings import CodeNotNamed, Shards
 from beam_jobs.output.shard_files import as_read_back, rows_in
 from beam_jobs.settings.choices import Engine
 from beam_jobs.snapshots.access import changing
-from beam_jobs.snapshots.commit import is_published
+from beam_jobs.snapshots.commit import is_in_data_folder
 from shard_format import TokenmillError
 from shard_format.errors import StorageError
 from shard_format.io import storage
@@ -101,9 +101,7 @@ class ShardChecker:
 
     @cached_property
     def _data_files(self) -> list[str]:
-        manifest = self.snapshot.manifest
-        is_shown = manifest.layout.is_a_corpus and load_manifest(self.snapshot.root) == manifest
-        return list(data_files(self.snapshot)) if is_shown and is_published(self.snapshot.root) else []
+        return list(data_files(self.snapshot)) if is_in_data_folder(self.snapshot) else []
 
     def _content_problem(self, shard: int, content: bytes, counts: Tally) -> str | None:
         expected_rows = self.snapshot.shard(shard).rows

@@ -9,7 +9,7 @@ from beam_jobs.corpus.data_folder import strays
 from beam_jobs.maintain.checks import ShardChecker
 from beam_jobs.maintain.findings import Findings, Shards
 from beam_jobs.runners.choice import open_runner
-from beam_jobs.snapshots.commit import is_published
+from beam_jobs.snapshots.commit import is_in_data_folder, is_published
 from beam_jobs.snapshots.removal.purge import has_unfinished_purge
 from shard_format import DataError, DatasetError, TokenmillError
 from shard_format.errors import StorageError
@@ -98,7 +98,7 @@ def _accounting_problems(snapshot: Snapshot, in_shards: Tally | None) -> Iterato
         yield f"A purge of {snapshot.root} has not finished, so its records may still be there. {_IF_KILLED}"
     elif manifest.layout.is_a_corpus and not is_published(snapshot.root):
         yield f"A change to {snapshot.root} has not finished, so data/ may have only part of it. {_IF_KILLED}"
-    elif manifest.layout.is_a_corpus and load_manifest(snapshot.root) == manifest:
+    elif is_in_data_folder(snapshot):
         yield from (f"{path} is not one of the corpus's files. Move it away." for path in strays(snapshot))
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
         attached = [each for line in snapshot.read_inputs() for each in line.attachments]

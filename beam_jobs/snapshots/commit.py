@@ -19,6 +19,7 @@ from shard_format.manifest import (
     Manifest,
     Operation,
     committed_snapshots,
+    load_manifest,
     newest_number,
     snapshot_numbers,
     snapshot_path,
@@ -98,12 +99,13 @@ def publish(root: str) -> None:
             return
         published = numbers[-1]
         content = storage.read(snapshot_path(root, published))
-        if json.loads(content).get("holdout"):  # it gets copies of its manifests, to open as a dataset of its own
+        stored = json.loads(content)
+        if stored.get("holdout"):  # it gets copies of its manifests, to open as a dataset of its own
             folder = f"{root}/{HOLDOUT}"
             for number in sorted(set(numbers) - set(snapshot_numbers(folder))):
                 storage.write(snapshot_path(folder, number), _held_out(storage.read(snapshot_path(root, number))))
             publish(folder)
-        if json.loads(content)["layout"]["task"] == Task.CORPUS:
+        if stored["layout"]["task"] == Task.CORPUS:
             data_folder.show(Snapshot.open(root, published))
         path = f"{root}/{MANIFEST}"
         if not storage.exists(path) or storage.read(path) != content:
@@ -113,6 +115,12 @@ def publish(root: str) -> None:
 def is_published(root: str) -> bool:
     number, path = newest_number(root), f"{root}/{MANIFEST}"
     return not number or (storage.exists(path) and storage.read(path) == storage.read(snapshot_path(root, number)))
+
+
+def is_in_data_folder(snapshot: Snapshot) -> bool:
+    """Returns whether it is a corpus's snapshot, and the one that `data/` has, whole."""
+    root, manifest = snapshot.root, snapshot.manifest
+    return manifest.layout.is_a_corpus and load_manifest(root) == manifest and is_published(root)
 
 
 def write_over(root: str, manifest: Manifest) -> None:

@@ -92,9 +92,8 @@ def summary_text(root: str, manifest: Manifest) -> str:
     records += [f"{held_out:,} held out"] if manifest.holdout else []
     records += [f"{facts['records_dropped'] - held_out:,} dropped", f"{facts['records_rejected']:,} rejected"]
     is_a_corpus = manifest.layout.is_a_corpus
-    lines = [("dataset", f"{root} ({facts['task']}, snapshot {manifest.snapshot})"), ("records", ", ".join(records))]
-    if is_a_corpus:
-        lines[0] = ("corpus", f"{root} (snapshot {manifest.snapshot})")
+    label, task = ("corpus", "") if is_a_corpus else ("dataset", f"{facts['task']}, ")
+    lines = [(label, f"{root} ({task}snapshot {manifest.snapshot})"), ("records", ", ".join(records))]
     if added := facts[Count.RECORDS_ADDED]:
         text = f"it gave several records for some, so {added:,} more were read than the files have"
         lines.append(("formatter", text))

@@ -93,4 +93,4 @@ def reads_a_corpus(recipe: BaseRecipe) -> bool:
     from beam_jobs.sources.discovery import catalogues
 
     paths = (each if isinstance(each, str) else each.path for each in recipe.input)
-    return any(data_folder.files_in(storage.locate(path)) for path in paths if not catalogues.is_name(path))
+    return any(data_folder.corpus_holding(storage.locate(path)) for path in paths if not catalogues.is_name(path))

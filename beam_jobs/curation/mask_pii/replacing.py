@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 INVISIBLE = "[\xad\u061c\u180e\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]"  # soft hyphens, joiners, directions
-_SPACED = (
-    "[!-~À-ԯ]"  # Latin, Greek and Cyrillic. Beside any other script, such a character may be what parts two words.
-)
+# Latin, Greek and Cyrillic. Beside any other script, such a character may be what parts two words.
+_SPACED = "[!-~À-ԯ]"
 _INSIDE_A_WORD = re.compile(f"{INVISIBLE}(?<={_SPACED}.){INVISIBLE}*+(?={_SPACED})")
 
 Span = tuple[int, int]

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
+from os.path import basename
 
 import msgspec
 import numpy as np
@@ -93,7 +94,7 @@ class InputMatcher:
         return set(corpora_of(self._files))
 
     def _name_in_a_corpus(self, file: Piece) -> str | None:
-        return _name(file) if root_by_name(file.path) in self._corpora else None
+        return basename(file.path) if root_by_name(file.path) in self._corpora else None
 
     def _match_by_stamp(self) -> None:
         """Matches the files that are as they were when they were added, or when they were last read."""
@@ -126,7 +127,7 @@ class InputMatcher:
         candidates: dict[tuple[int, str | None], SameSize] = {}
         vouched = {alias.same_as: alias.content for alias in self._aliases.values() if alias.content}
         for held in held_files(self._dataset):
-            for its_kind in filter(kinds.get, [(held.file.size, None), (held.file.size, _name(held.file))]):
+            for its_kind in filter(kinds.get, [(held.file.size, None), (held.file.size, basename(held.file.path))]):
                 if its_kind not in candidates:
                     candidates[its_kind] = SameSize(kinds[its_kind])
                 candidates[its_kind].add(held, self._unhashed.get(held.file.path), vouched.get(held.file.key))
@@ -261,10 +262,6 @@ class InputMatcher:
         self._findings.append(Alias(file.path, file.version, file.changed_at, same_as, snapshot, content))
         if same:
             self._match(file, same)
-
-
-def _name(file: Piece) -> str:
-    return file.path.rpartition("/")[2]
 
 
 def _has_same_stamp(file: Piece, held: Piece) -> bool:

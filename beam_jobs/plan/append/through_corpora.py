@@ -1,6 +1,7 @@
 """--exclude-removed where a corpus stands between the raw files and a dataset. Its stages may have changed any text."""
 
 from collections.abc import Iterable, Iterator, Sequence, Set
+from os.path import basename
 
 from beam_jobs.corpus.data_folder import corpora_of, is_a_corpus, root_by_name
 from beam_jobs.hashes import as_raw
@@ -26,8 +27,8 @@ def refuse_other_corpora(theirs: Snapshot, name: str, files: Sequence[Piece]) ->
 def unknown_to(theirs: Snapshot, files: Sequence[Piece]) -> list[Piece]:
     """Leaves out the files that it has read, and all those of a corpus that it has read from, even if that moved."""
     read = [line.piece for line in theirs.inputs]
-    marks = {(file.path.rpartition("/")[2], file.size) for file in read}
-    known = [file for file in files if (file.path.rpartition("/")[2], file.size) in marks]
+    marks = {(basename(file.path), file.size) for file in read}
+    known = [file for file in files if (basename(file.path), file.size) in marks]
     roots = {theirs.root, *(root_by_name(file.path) for file in (*read, *known))} - {None}
     paths = {file.path for file in known}
     return [file for file in files if file.path not in paths and root_by_name(file.path) not in roots]
