@@ -2,10 +2,12 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-INVISIBLE = "[\xad\u061c\u180e\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]"  # soft hyphens, joiners, directions
+_JOINERS_AND_DIRECTIONS = (*range(0x200B, 0x2010), *range(0x202A, 0x202F), *range(0x2060, 0x206A))
+_INVISIBLES = "".join(map(chr, (0xAD, 0x061C, 0x180E, *_JOINERS_AND_DIRECTIONS, 0xFEFF)))
+INVISIBLE = f"[{_INVISIBLES}]"
 # Latin, Greek and Cyrillic. Beside any other script, such a character may be what parts two words.
 _SPACED = "[!-~À-ԯ]"
 _INSIDE_A_WORD = re.compile(f"{INVISIBLE}(?<={_SPACED}.){INVISIBLE}*+(?={_SPACED})")
@@ -23,18 +25,33 @@ class Search(NamedTuple):
         return [*self.find(text), *(each.span() for each in re.finditer(re.escape(self.stand_in), text))]
 
 
-def replaced(text: str, search: Search, all_searches: Iterable[Search]) -> str:
-    spans = list(search.find(text))
-    if not text.isascii() and (seen := list(_as_it_looks(text, search.find))):
-        plain = (span for each in all_searches for span in each.plain_spans(text))
-        inside = {at for start, end in plain for at in range(start + 1, end)}
-        spans += (span for span in seen if inside.isdisjoint(span))  # it may hold a plain one, but cuts none
+def replaced(text: str, searches: Sequence[Search]) -> tuple[str, list[Search]]:
+    """Also returns the searches that have changed it."""
+    may_hide = not text.isascii() and any(map(text.__contains__, _INVISIBLES))  # far quicker than a pattern
+    changing = []
+    for search in searches:
+        spans = [*search.find(text), *(_hidden(text, search.find, searches) if may_hide else ())]
+        if spans and (new := _with_stand_ins(text, spans, search.stand_in)) != text:
+            text = new
+            changing.append(search)
+    return text, changing
+
+
+def _hidden(text: str, find: Finder, searches: Sequence[Search]) -> list[Span]:
+    """Each may hold a plain address of any kind, but cuts none."""
+    seen = list(_as_it_looks(text, find))
+    plain = (span for each in (searches if seen else ()) for span in each.plain_spans(text))
+    inside = {at for start, end in plain for at in range(start + 1, end)}
+    return [span for span in seen if inside.isdisjoint(span)]
+
+
+def _with_stand_ins(text: str, spans: list[Span], stand_in: str) -> str:
     parts, done = list[str](), 0
     for start, end in sorted(spans, key=lambda span: (span[0], -span[1])):
         if start >= done:
-            parts += (text[done:start], search.stand_in)
+            parts += (text[done:start], stand_in)
             done = end
-    return "".join([*parts, text[done:]]) if parts else text
+    return "".join([*parts, text[done:]])
 
 
 def _as_it_looks(text: str, find: Finder) -> Iterator[Span]:

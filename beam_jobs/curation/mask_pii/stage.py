@@ -126,10 +126,7 @@ class _Masking:
 
     def _of_text(self, given: str) -> str:
         if id(given) not in self.known:
-            text, searches = given, [*for_emails(given), *FOR_IP_ADDRESSES]
-            for search in searches:
-                if (new := replaced(text, search, searches)) != text:
-                    self.found.add(Note.IP_MASKED if search in FOR_IP_ADDRESSES else Note.EMAIL_MASKED)
-                    text = new
+            text, changing = replaced(given, [*for_emails(given), *FOR_IP_ADDRESSES])
+            self.found.update(Note.IP_MASKED if each in FOR_IP_ADDRESSES else Note.EMAIL_MASKED for each in changing)
             self.known[id(given)] = (given, text)  # with the first, so that no other string gets its id
         return str(self.known[id(given)][1])
