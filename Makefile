@@ -75,8 +75,8 @@ $(TOOLS)/maxtext/.installed: tests/maxtext-requirements.txt | setup
 # The reader alone, with no JAX and no Beam. conda-forge's PyTorch for CPUs is far smaller than PyPI's.
 $(TOOLS)/torch/.installed: tests/pytorch/requirements.txt reader-only/pyproject.toml | setup
 	rm -rf $(@D)
-	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge python=3.12 pytorch-cpu=2.13
-	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --compile-bytecode --requirement $< --editable './reader-only[trainers,gcp,s3]'
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge python=3.12 pytorch-cpu=2.13 torchvision
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --compile-bytecode --requirement $< --editable './reader-only[trainers,images,gcp,s3]'
 	touch $@
 
 $(TOOLS)/peers/.installed: benchmarks/requirements.txt | setup

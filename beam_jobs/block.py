@@ -15,9 +15,11 @@ from beam_jobs.bad_records import BadRecord, Dropped
 from beam_jobs.corpus.survey import Surveyed, numbers_in
 from beam_jobs.document import Document
 from beam_jobs.hashes import Hashes
+from beam_jobs.input_images import InputImage
 from shard_format.arithmetic import Array
 from shard_format.manifest import HOLDOUT
 from shard_format.reasons import Drop, cause_without_text, stage_of
+from shard_format.rows.payloads.images import StoredImage
 from shard_format.rows.places import Place, packed
 from shard_format.rows.segments import NO_TOKEN, SEGMENT, Chunks
 from shard_format.tables.attachments import Attachment, DroppedRecord, RecordId, valid_text
@@ -96,6 +98,7 @@ class Block:
     hashes: Hashes | None = None
     ids: dict[Place, RecordId] = field(default_factory=dict)
     payloads: dict[str, dict[Place, bytes]] = field(default_factory=dict)  # by the payload's name
+    images: dict[bytes, InputImage] = field(default_factory=dict)  # by their hashes
 
     def copy(self, **changes: Any) -> Self:
         """Returns a block that a step may count in. Beam requires that the given one is left as it was."""
@@ -130,6 +133,9 @@ class Block:
         for benchmark in {hit.benchmark for hit in dropped.hits}:
             self.tally.add(Group.HITS, benchmark)
         self.drops.append(dropped)
+
+    def image_content(self, image: StoredImage) -> bytes:
+        return self.images[image.digest].content()
 
     def becomes(self, kind: type[Next], **contents: Any) -> Next:
         """Returns the same block at its next step, with new contents."""

@@ -9,6 +9,7 @@ import msgspec
 from beam_jobs.bad_records import BadRecord, Dropped, too_large
 from beam_jobs.columns import as_text
 from beam_jobs.hashes import UNKNOWN, essence_of
+from beam_jobs.input_images import InputImage
 from shard_format.rows.places import Place
 from shard_format.tables.attachments import RecordId
 
@@ -52,6 +53,9 @@ class Example:
         return measured
 
     def turns(self) -> Sequence[Turn]:
+        return ()
+
+    def images(self) -> Sequence[InputImage]:
         return ()
 
     def with_turns(self, turns: Sequence[Turn]) -> "Example":

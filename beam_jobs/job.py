@@ -1,5 +1,6 @@
 """A job: a recipe with all that had to be looked up, ready to be sent to workers."""
 
+import json
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
@@ -15,6 +16,7 @@ from shard_format.reasons import funnel_with
 from shard_format.rows.layout import Layout
 from shard_format.rules import Rules
 from shard_format.snapshot import Snapshot
+from shard_format.tables.inputs import OWN_RECORDS, Piece
 
 # Raise it when the same inputs and recipe would give other rows. Each line of the inputs table records it.
 # 2: risky characters go to the reference; Unigram ties; a re-chunked document names its first source;
@@ -58,6 +60,7 @@ class Job:
     # Those of --dedup-against by their folders, each with its id and its snapshot at launch.
     other_datasets: dict[str, tuple[str, int]] = field(default_factory=dict)
     may_read_pages: bool = False  # whether any of its files is of web pages, or is an archive
+    has_inline_images: bool = False  # whether its files hold images, and not only their paths
     began_with_0_2: bool = False  # whether the dataset's first rows are from 0.2 or before
     rows_version: int = ROWS_VERSION  # an earlier one, to make a stored shard again
 
@@ -124,6 +127,13 @@ class Job:
         recipe = self.recipe
         may_differ = recipe.id_column or not self.rules.holds_out_by_essence
         return bool(recipe.holdout_fraction and not recipe.holdout_key and may_differ)
+
+    def settings_of(self, piece: Piece) -> str:
+        """Returns a piece's own settings, with the folders of its images."""
+        if not self.layout.images:
+            return piece.settings
+        own_folder = self.recipe.image_root if piece.format == OWN_RECORDS else [piece.url.rpartition("/")[0] or "/"]
+        return json.dumps(json.loads(piece.settings or "{}") | {"image_root": piece.image_root or own_folder})
 
     def folder(self, split: str) -> str:
         return self.root if split == MAIN else f"{self.root}/{split}"

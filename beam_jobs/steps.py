@@ -1,7 +1,7 @@
 """The job's steps as plain functions, with no Beam: read, curate, tokenize, pack and write."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any, Self
@@ -45,7 +45,7 @@ from shard_format.io import stored_json
 from shard_format.io.stored_json import digest
 from shard_format.manifest import HOLDOUT
 from shard_format.reasons import Drop
-from shard_format.rows.codec import encode_rows
+from shard_format.rows.codec import encode_rows, parts_of
 from shard_format.rows.payloads.kept_values import KEPT, QUESTION
 from shard_format.rows.payloads.table import payloads_of
 from shard_format.rows.places import Place, places_in
@@ -60,6 +60,13 @@ _GATHERING_SETTINGS = (
 )
 
 
+Wanted = Callable[[DocumentBlock], bool]
+
+
+def _any(_: DocumentBlock) -> bool:
+    return True
+
+
 def _gathering_digest(job: Job) -> str:
     """Hashes what decides a record's example and its split. Jobs that agree on it can share blocks of documents."""
     if job.recipe.dedup:  # then it matters which records the later steps keep
@@ -67,7 +74,8 @@ def _gathering_digest(job: Job) -> str:
     settings = job.recipe.model_dump(mode="json", include={*_GATHERING_SETTINGS, "split"})
     stages = [stage.model_dump(mode="json") for stage in job.stages]
     kept = [stored_json.to_plain(job.layout.kept_columns), job.layout.keeps_messages, job.layout.payloads]
-    return digest([settings, stages, kept, job.rules.holdout_rule, job.rules.where_after])
+    images = job.recipe.image_root if job.layout.images else None
+    return digest([settings, stages, kept, job.rules.holdout_rule, job.rules.where_after, images])
 
 
 class Steps:
@@ -108,8 +116,10 @@ class Steps:
         job = replace(job, knows_old_versions=False, has_moved_lots=False)
         return cls(job.with_settings(max_bad_records=sys.maxsize, engine=engine, **changes), saved, assets, removals)
 
-    def read(self, unit: Unit, plan: str | None = None, only: set[Place] | None = None) -> Iterator[DocumentBlock]:
-        """Reads a unit into blocks of documents: all its records, or `only` some."""
+    def read(
+        self, unit: Unit, plan: str | None = None, only: set[Place] | None = None, is_wanted: Wanted = _any
+    ) -> Iterator[DocumentBlock]:
+        """Reads a unit into blocks: all its records, or `only` some. An unwanted block's images are not checked."""
         done = 0
         for saved in attachments_of_kind(unit.first_pass or (), Kind.DOCUMENTS):
             try:
@@ -126,16 +136,23 @@ class Steps:
         if unit.revival:
             only = attachments.load_places(self.job.root, [unit.revival.places])
         reader = UnitReader(unit, self.reading_of, only)
-        for block in self.gather(unit, reader.pieces(), plan, only):
+        for block in self.gather(unit, reader.pieces(), plan, only, is_wanted):
             reader.vouch_for(block)
             if block.number >= done:
                 yield block
 
     def gather(
-        self, unit: Unit, records: Pieces, plan: str | None = None, only: set[Place] | None = None
+        self,
+        unit: Unit,
+        records: Pieces,
+        plan: str | None = None,
+        only: set[Place] | None = None,
+        is_wanted: Wanted = _any,
     ) -> Iterator[DocumentBlock]:
         """Gathers the numbered records of each of a unit's pieces into blocks of documents."""
-        return self.gatherer(unit.pieces).blocks(replace(self.origin, plan=plan), unit, records, only)
+        gatherer = self.gatherer(unit.pieces)
+        for block in gatherer.blocks(replace(self.origin, plan=plan), unit, records, only):
+            yield gatherer.with_checked_images(block) if self.job.layout.images and is_wanted(block) else block
 
     def gather_some(self, piece: Piece, records: Iterable[tuple[int, Any]]) -> DocumentBlock:
         """Returns one block of a few numbered records, outside any plan."""
@@ -147,7 +164,7 @@ class Steps:
         extraction_with = cache(partial(self._extraction, usage))
         extractions = [
             replace(
-                extraction_with(piece.settings),
+                extraction_with(self.job.settings_of(piece)),
                 named_split=split_of(piece.path.rpartition("/")[2]),
                 is_from_a_holdout=piece.split == HOLDOUT and HOLDOUT in self.job.splits,
             )
@@ -214,7 +231,7 @@ class Steps:
         budgets = Budgets.of(layout.length, self.job.recipe.max_segments_per_seq, len(chunks.segments))
         for payload in payloads_of(layout):
             if payload.most_in_a_row is not None:
-                parts = [block.payloads[payload.name][place] for place in places_in(chunks.segments)]
+                parts = parts_of(payload.name, chunks, block.payloads)
                 budgets = budgets.and_also(payload.most_in_a_row, map(payload.cost, payload.values_of(parts)))
         return self.in_rows(block, *pack(chunks, self.job.packing, budgets))
 
@@ -232,7 +249,7 @@ class Steps:
         """Writes a block's shard, and then its receipt."""
         job, folder = self.job, self.job.folder(block.split)
         receipt = write_block(block, self.encode(block), job)
-        if paths := [f"{folder}/{shard.path}" for shard in receipt.shards]:
+        if paths := [f"{folder}/{file.path}" for file in receipt.files_of_rows]:
             self._past.watch.check(paths, lambda: block.hashes, block.chunks)
         return receipt
 
@@ -267,6 +284,7 @@ class Steps:
             waits_for_stages=job.has_editing_stages,
             surveyed_columns=(task.recipe.columns or [DEFAULT_TEXT_COLUMN]) if job.layout.is_a_corpus else (),
             keeps_language=not recipe.formatter,
+            side_waits_for_images=bool(job.layout.images) and not (job.has_editing_stages or recipe.holdout_key),
         )
 
     def _hashes(self, block: DocumentBlock) -> Hashes:

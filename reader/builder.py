@@ -307,6 +307,7 @@ class GrainPipelineBuilder:
         """Returns a `BatchDataset`, or after `to_torch` a `TorchDataset`. Each `iter()` starts from the beginning."""
         settings = self._batched("build")
         settings.check_placement()
+        settings.check_images()
         schedule = Schedule.begin(settings)
         if schedule.end(settings.ending) == 0:
             name = "The mixture" if settings.is_mixture else settings.first_source.name

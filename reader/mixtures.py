@@ -1,5 +1,6 @@
 """Opens the sources of a mixture, and checks them and their weights."""
 
+import json
 import math
 import warnings
 from collections.abc import Iterable, Mapping
@@ -75,7 +76,9 @@ def held_out_settings(settings: Settings) -> Settings:
     if without:
         warnings.warn(f"The evaluation leaves out {' and '.join(without)}, with no held-out rows.", stacklevel=3)
     in_proportion = Timeline({key: float(source.tokens) for key, source in sources.items()})
-    return Settings(sources, in_proportion, is_mixture=True, cut_length=settings.cut_length)
+    return Settings(
+        sources, in_proportion, is_mixture=True, cut_length=settings.cut_length, images=settings.image_policy
+    )
 
 
 def _labels(sources: list[Source]) -> list[str]:
@@ -119,6 +122,10 @@ def _traits(source: Source) -> dict[str, object]:
         "batch arrays": {name: shape[1:] for name, shape in shapes.items() if not name.endswith("_loss_mask")},
         "types of token columns": {column.name: np.dtype(column.dtype).name for column in layout.extra_columns},
     }
+    if policy := layout.images:
+        traits["image policies (prepare both with one --image-policy and --image-args)"] = policy.identity | json.loads(
+            policy.processor or "{}"
+        )
     ends_with_eos = manifest.counts[Count.EXAMPLES_WITHOUT_EOS] <= manifest.counts[Count.RECORDS_KEPT] / 2
     if layout.row_kind.holds_documents and (manifest.rules.add_eos or ends_with_eos):  # token ids bring theirs
         traits["ids to end a document (prepare one again with the other's --eos-token)"] = manifest.tokenizer.eos_id

@@ -9,10 +9,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from reader.arguments import token_count, whole
 from reader.batches.assembly import batch_shapes, sampling_shapes
+from reader.batches.images import PixelMaker, pixel_maker
 from reader.batches.placement import Placement
 from reader.ordering.order import Order
 from reader.sources import Source
 from shard_format import UsageError
+from shard_format.images.policy import ImagePolicy
 from shard_format.rows.layout import Layout
 
 _LARGE_BATCH = 1 << 18  # positions on one host: a second loading thread is slower at half of this, and faster from here
@@ -122,6 +124,7 @@ class Settings:
     with_source_ids: bool = False
     for_sampling: bool = False
     with_text: bool = False
+    images: ImagePolicy | None = None  # for a part of a mixture that has none itself
     first_step: int = 0
     placement: Placement = Placement()
     limits: ReadLimits = ReadLimits()
@@ -139,7 +142,7 @@ class Settings:
         """That of the rows as they are delivered. Raises `UsageError` if the sources' lengths differ."""
         first = self.first_source
         if self.cut_length:
-            return replace(first.layout, length=self.cut_length)
+            return replace(first.layout, length=self.cut_length, images=self.image_policy)
         layouts = [source.layout for source in self.sources.values()]
         for other in self.sources.values():
             if other.layout.length != first.layout.length:
@@ -148,7 +151,13 @@ class Settings:
                     f"{first.name} and {other.name} have different lengths: {lengths[0]} and {lengths[1]}. "
                     f"Text can be read at a shorter length, with split_rows({min(lengths)})."
                 )
-        return _widest(layouts) if first.layout.role_widths else first.layout
+        return replace(_widest(layouts) if first.layout.role_widths else first.layout, images=self.image_policy)
+
+    @property
+    def image_policy(self) -> ImagePolicy | None:
+        """That of the source with the most images in a row. The others' differ in nothing else."""
+        policies = [source.layout.images for source in self.sources.values() if source.layout.images]
+        return max(policies, key=lambda policy: policy.most_in_a_row, default=self.images)
 
     @cached_property
     def is_packed(self) -> bool:
@@ -158,10 +167,27 @@ class Settings:
     @cached_property
     def loading_threads(self) -> int:
         """Two load side by side where reads wait or the arrays are large. Else they would only contend for the GIL."""
-        reads_wait = self.limits.threads or any(source.is_remote for source in self.sources.values())
+        reads_wait = (
+            self.limits.threads or self.layout.images or any(source.is_remote for source in self.sources.values())
+        )
         lead = self.lead_shape(max(self.batch_sizes.values))
         own_positions = math.prod(lead[:-1]) * len(self.placement.own_rows(lead)) * self.layout.length
         return 2 if reads_wait or own_positions >= _LARGE_BATCH else 1
+
+    def pixel_maker(self, policy: ImagePolicy) -> PixelMaker:
+        """PyTorch's pixels are made as transformers makes them by default: on torchvision, if that is installed."""
+        return pixel_maker(policy, not self.placement.has_fixed_shapes)
+
+    def check_images(self) -> None:
+        """Loads the image processor, so that a lack of it is found at once, and forked workers have it."""
+        if policy := self.layout.images:
+            if self.merge_segments:
+                raise UsageError("merge_segments() would let a chat see the images of the one before. Leave it out.")
+            if not policy.processor and not self.placement.has_fixed_shapes:
+                raise UsageError(
+                    "This data is for MaxText. For to_torch(), prepare it with --image-policy transformers."
+                )
+            self.pixel_maker(policy)
 
     def lead_shape(self, batch_size: int) -> tuple[int, ...]:
         """A global array's shape before a row's own: `(batch,)`, or `(microbatches, batch / microbatches)`."""

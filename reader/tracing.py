@@ -16,7 +16,10 @@ from reader.settings import Ending
 from reader.sources import Source
 from shard_format import UsageError
 from shard_format.arithmetic import Array
+from shard_format.images.files import read_image
 from shard_format.rows.inspecting import segments_of_rows
+from shard_format.rows.layout import Layout
+from shard_format.rows.payloads.images import StoredImage
 from shard_format.rows.places import Place
 from shard_format.saved_tokenizer import TokenizerModel
 from shard_format.snapshot import Snapshot
@@ -59,6 +62,14 @@ class Segment:
     columns: dict[str, Any] = field(default_factory=dict, compare=False)
     """Its example's kept values, by name."""
 
+    stored_images: Sequence[StoredImage] = field(default=(), repr=False, compare=False)
+    """The `width`, `height`, `bytes` and `digest` of each of its images."""
+
+    @property
+    def images(self) -> list[bytes]:
+        """Its images, as they came. They are fetched when this is read."""
+        return [read_image(self._stored.shard_path(self._shard), image) for image in self.stored_images]
+
     @property
     def id(self) -> RecordId | None:
         """Its record's value in the dataset's `id_column`."""
@@ -68,6 +79,11 @@ class Segment:
     def part(self) -> int:
         """Which of the records that the formatter gave for this one it is, from 0."""
         return self._place.part
+
+    @property
+    def layout(self) -> Layout:
+        """Its dataset's."""
+        return self._stored.manifest.layout
 
     @property
     def model(self) -> TokenizerModel:
@@ -151,7 +167,7 @@ def _segments(source: Source, rows: Array, batch_rows: Sequence[int]) -> Iterato
     opened = lru_cache(maxsize=1)(source.open_shard)  # in sorted order, so each shard is opened once
     records = {(shard, offset): opened(shard).read(offset) for shard, offset in sorted(set(places))}
     for segment in segments_of_rows(source.layout, [records[place] for place in places]):
-        number, start, tokens, trained, completion, role, place, offset, columns = segment
+        number, start, tokens, trained, completion, role, place, offset, columns, images = segment
         file, record_number = line_of(shards[number], place.piece).origin(place.record)
         room_for_completion = max(0, source.layout.length - len(tokens))
         yield Segment(
@@ -172,6 +188,7 @@ def _segments(source: Source, rows: Array, batch_rows: Sequence[int]) -> Iterato
             _shard=shards[number],
             _place=place,
             columns=columns,
+            stored_images=images,
         )
 
 

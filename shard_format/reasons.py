@@ -38,6 +38,7 @@ class Drop(StrEnum):
     TOOL_CALL_LEFT_OUT = "the template left out a tool call; give a --chat-template that shows tools"
     PROMPT_LEFT_OUT = "the template left out a turn or the tools that the model was shown; give another --chat-template"
     REASONING_LEFT_OUT = "the template leaves out the answer's reasoning or words; give another --chat-template"
+    IMAGE_LEFT_OUT = "the template left out an image; give a --chat-template that shows them in every turn"
     CONTEXT_NOT_IN_RECORD = "the model was shown more than the record holds, such as a hosted tool's results"
     RESULT_MISSING = "a call has no result, so a later call's would be taken for it"
     NO_ANSWER = "there is no answer to train"
@@ -45,6 +46,8 @@ class Drop(StrEnum):
     CHAT_TOO_LONG = "the chat is longer than a row"
     NO_TURN_FITS = "no whole assistant turn fits in a row"
     PROMPT_FILLS_ROW = "the prompt fills the row"
+    IMAGES_FILL_ROW = "the prompt's images fill the row; raise --max-target-length, or shrink them with --image-args"
+    TOO_MANY_IMAGES = "the prompt has more images than --max-images-per-row"
 
     EMPTY_PROMPT = "the prompt is empty"
     PROMPT_TOO_LONG = "the prompt is longer than --max-prompt-length"
@@ -154,6 +157,14 @@ class Rejection(StrEnum):
     BAD_TOOLS = "`tools` is not a list of objects"
     NO_REASONING_SEPARATOR = "a completion lacks the reasoning separator"
     MEDIA = "images, audio and video are not supported"
+    IMAGE_MISSING = "an image is missing"
+    IMAGE_OUTSIDE = "an image's path leaves its folder"
+    IMAGE_IS_AN_ADDRESS = "an image is given by its address, which is never fetched"
+    IMAGE_UNREADABLE = "an image cannot be read"
+    IMAGE_TOO_LARGE = "an image has too many pixels"
+    IMAGE_REFUSED = "the model's processor refuses an image"
+    IMAGES_UNLIKE_MARKS = "the marks do not match the images"
+    IMAGE_IN_ANSWER = "an answer has an image, and this task takes them only in the prompt"
     MESSAGE_NOT_AN_OBJECT = "a message is not an object"
     UNKNOWN_ROLE = "a message has no known role"
     UNKNOWN_CHANNEL = "a message has no known channel"
@@ -178,6 +189,7 @@ class Rejection(StrEnum):
     PROMPT_RENDERS_DIFFER = "the template renders the prompt differently for each answer"
 
 
+OF_AN_IMAGE = tuple(each for each in Rejection if each.name.startswith("IMAGE"))
 # What is said in brackets after these is in our own words, with at most a column's name. After any other it may quote
 # the record, as an error of the user's formatter does.
 _NEVER_QUOTING = (
@@ -186,6 +198,7 @@ _NEVER_QUOTING = (
     *(Rejection.NOT_MESSAGES, Rejection.MESSAGE_NOT_AN_OBJECT, Rejection.CONTENT_NOT_TEXT, Rejection.NO_TEMPLATE),
     *(Rejection.NOT_TOKEN_IDS, Rejection.NOT_NUMBERS, Rejection.RAGGED_LISTS, Rejection.TOKEN_COLUMN_SHAPE),
     *(Rejection.ID_OUTSIDE_VOCABULARY, Rejection.BAD_LABELS, Rejection.TOKEN_COLUMN_TYPE, Rejection.TURN_NOT_LOCATED),
+    *(Rejection.IMAGES_UNLIKE_MARKS, Rejection.IMAGE_UNREADABLE, Rejection.IMAGE_TOO_LARGE, Rejection.IMAGE_REFUSED),
 )
 _ERROR_TYPE = re.compile(r"\w+(?=[()])")
 
@@ -222,6 +235,7 @@ class Note(StrEnum):
     RESULT_TRAINED = "a tool's result in an answer is trained"
     LABELS_IGNORED = "tokens whose label is -100 are trained, for lack of a loss mask; prepare anew with --loss-mask"
     NULLS_LEFT_OUT = "null keys, as Arrow adds, were left out of a tool's schema or arguments"
+    MARK_AS_TEXT = "a message spells an image's mark and has no image, so the mark stayed text"
     EMAIL_MASKED = "an e-mail address was masked"
     IP_MASKED = "an IP address was masked"
     BLOCK_REDONE = "blocks that the reference redid, as the fast engine disagreed"

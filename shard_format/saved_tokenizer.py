@@ -80,7 +80,8 @@ class SentencePieceModel:
 
     def decode(self, ids: list[int]) -> str:
         parts = []
-        for is_control, run in groupby(ids, self.processor.is_control):
+        known = filter(self.processor.vocab_size().__gt__, ids)  # MaxText's Gemma 3 has an id past the last for images
+        for is_control, run in groupby(known, self.processor.is_control):
             if is_control:  # the library would decode these as nothing
                 parts += self.processor.id_to_piece(list(run))
             else:

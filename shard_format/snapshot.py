@@ -13,6 +13,7 @@ import numpy as np
 
 from shard_format.arithmetic import Array, from_npy
 from shard_format.errors import DatasetError, UsageError
+from shard_format.images.files import images_path
 from shard_format.io import storage
 from shard_format.io.shard_readers import LocalShard, RemoteShard, RowReader, whole_shard
 from shard_format.manifest import HOLDOUT, Manifest, Table, check_paths, load_manifest, newest_number
@@ -156,6 +157,11 @@ class Snapshot:
 
     def shard_path(self, shard: int) -> str:
         return f"{self.root}/{self.index['path'][shard].decode()}"
+
+    def files_of(self, shard: int) -> list[str]:
+        """Returns the paths of a shard, and of its images if the dataset has any."""
+        path = self.shard_path(shard)
+        return [path, images_path(path)] if self.manifest.layout.images else [path]
 
     def shard(self, shard: int) -> Shard:
         return indexed_shard(self.index[shard])

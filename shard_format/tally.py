@@ -34,6 +34,8 @@ class Count(StrEnum):
     EXAMPLES_WITH_TWO_BOS = "examples_with_two_bos"
     TEXT_EDITED_OUT = "text_edited_out"  # in a corpus, the bytes that the stages took from documents that they kept
     TEXT_EDITED_IN = "text_edited_in"
+    IMAGES = "images"  # in the rows
+    IMAGE_BYTES = "image_bytes"  # in the files beside the shards
     FILES_REPEATED = "files_repeated"  # those with the bytes of another file of the same run
     DOCUMENTS_WITH_FIM = "documents_with_fim"
     DOCUMENTS_TO_REFERENCE = "documents_to_reference"  # those that a fast engine was not trusted with

@@ -6,7 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-Message = dict[str, Any]  # role and content; maybe reasoning_content, tool_calls, weight, and keys of the data's own
+from beam_jobs.input_images import InputImage
+from shard_format.rows.payloads.images import IMAGES
+
+Message = dict[
+    str, Any
+]  # role and content; maybe reasoning_content, tool_calls, images, weight and keys of the data's own
 ASSISTANT = "assistant"
 REASONING = "reasoning_content"
 SETTING_ROLES = ("system", "developer")
@@ -33,6 +38,18 @@ class Chat:
     def hashed_fields(self) -> dict[str, Any]:
         """Their JSON fills blocks and may decide the holdout, so their names and order are part of the format."""
         return {"messages": self.messages, "tools": self.tools, "is_strings": self.is_strings}
+
+
+def images_of(message: Message) -> tuple[InputImage, ...]:
+    """Its text has a mark for each. No file can give a tuple, so a key of the data's own is not taken for them."""
+    images = message.get(IMAGES)
+    return images if type(images) is tuple else ()
+
+
+def as_parts(text: str, mark: str) -> list[dict[str, str]]:
+    """Returns a text with marks as the typed parts that transformers takes."""
+    pieces = [[{"type": "image"}, *([{"type": "text", "text": piece}] if piece else [])] for piece in text.split(mark)]
+    return [part for own in pieces for part in own][1:]
 
 
 def turns_loss_off(key: str, value: Any) -> bool:

@@ -74,7 +74,9 @@ class Curator:
         if job.has_editing_stages:
             for document in block.documents:
                 try:
-                    self.extraction_for(block.pieces[document.place.piece].settings).finish(document, block.tally)
+                    self.extraction_for(job.settings_of(block.pieces[document.place.piece])).finish(
+                        document, block.tally
+                    )
                 except BadRecord as bad:
                     document.problem = bad.with_traceback(None)
             block.set_aside_marked()
@@ -98,7 +100,7 @@ class Curator:
         for document, before in zip(documents, originals, strict=False):
             if not (tested or in_place) and document.example is before.example:
                 continue
-            extraction = self.extraction_for(block.pieces[document.place.piece].settings)
+            extraction = self.extraction_for(self.job.settings_of(block.pieces[document.place.piece]))
             try:
                 changed |= columns_set(document, before, tested)
                 if in_place:

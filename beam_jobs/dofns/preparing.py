@@ -90,10 +90,9 @@ class ReadUnit(JobFn):
         """After another worker's failure it ends quietly, so that the runner reports that one's whole message."""
         if has_failed(self.job):
             return
-        for block in self.steps.read(work.unit(), work.plan):
+        for block in self.steps.read(work.unit(), work.plan, is_wanted=work.takes):
             block.is_finished = block.number in work.finished_blocks
-            is_needed = block.is_last or not block.is_finished  # so each unit that is handed out gives a block
-            if is_needed and work.takes(block.number):
+            if work.takes(block):
                 yield block
             if not block.is_last and has_failed(self.job):
                 return

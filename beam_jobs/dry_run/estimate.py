@@ -11,7 +11,7 @@ import numpy as np
 
 from beam_jobs.block import Unit
 from beam_jobs.job import Job
-from beam_jobs.output.shard_files import write_rows
+from beam_jobs.output.shard_files import image_counts, write_rows
 from beam_jobs.plan.launch import check
 from beam_jobs.plan.units import Sizing, plan_units, total_data_bytes
 from beam_jobs.recipe import Recipe
@@ -74,7 +74,7 @@ def estimate(recipe: Recipe) -> Estimate:
         files=len(files),
         input_bytes=sum(file.size for file in files),
         sampled_bytes=sampled_bytes,
-        shards=ceil_div(data_bytes, recipe.select(Sizing).limits(data_bytes).block_bytes),
+        shards=ceil_div(data_bytes, Sizing.of(checked.job).limits(data_bytes).block_bytes),
         cpu_hours=totals["cpu_seconds"] / 3600,
         usage=usage.bounded(),
         **{name: round(totals[name]) for name in _COUNTS},
@@ -98,12 +98,13 @@ def _strata(files: list[Piece]) -> Iterator[tuple[list[Piece], float]]:
 def _measure_first_block(steps: Steps, unit: Unit, usage: Tally) -> tuple[dict[str, float], int, int]:
     """Prepares a unit's first block. Returns what that gave, its bytes of text, and those of the other blocks."""
     started = time.process_time()
-    blocks = steps.read(unit)
+    blocks = steps.read(unit, is_wanted=lambda block: block.number == 0)
     main, *_ = steps.split(steps.filter(next(blocks)))
     first = steps.pack(steps.tokenize(main))
     usage.update(first.tally)
     with tempfile.TemporaryDirectory() as folder:
-        shard = write_rows(folder, "sample", steps.encode(first), steps.job.rules)
+        rows, layout = steps.encode(first), steps.job.layout
+        shard = write_rows(folder, "sample", rows, layout, steps.job.rules, first.image_content)
         amounts = {
             "records": first.tally[Count.RECORDS_READ],
             "bad_records": len(first.rejects),
@@ -111,7 +112,7 @@ def _measure_first_block(steps: Steps, unit: Unit, usage: Tally) -> tuple[dict[s
             "held_out": first.tally.held_out,
             "tokens": int(first.chunks.segments["length"].sum()),
             "rows": shard.rows,
-            "storage_bytes": shard.bytes,
+            "storage_bytes": shard.bytes + image_counts(layout, rows)[Count.IMAGE_BYTES],
             "cpu_seconds": time.process_time() - started,
         }
     other_bytes = sum(block.tally[Count.CONTENT_BYTES] for block in blocks)  # only reading tells a compressed size

@@ -2,14 +2,24 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from beam_jobs.export.images import with_images
 from beam_jobs.export.target import Counts, Part, Target, parts_of
-from beam_jobs.export.trl_columns import READ_BY_TRL, as_json, as_lists, has_tool_results, judged_by, trl_columns
+from beam_jobs.export.trl_columns import (
+    READ_BY_TRL,
+    as_json,
+    as_lists,
+    has_tool_results,
+    images_of_examples,
+    judged_by,
+    trl_columns,
+)
 from shard_format import UsageError
 from shard_format.io import storage
 from shard_format.reasons import Note
@@ -46,7 +56,13 @@ class Parquet(Target):
         path = f"{self.staging}/{_file_name(part)}"
         with storage.draft(path) as local:
             rows_in_a_group = max(1, len(table) * _TOKENS_IN_A_ROW_GROUP // tokens)
-            pq.write_table(table, local, rows_in_a_group, use_dictionary=False, write_statistics=False)
+            parts = iter([table])
+            if layout.images:
+                parts = with_images(table, images_of_examples(unpacked, layout), split.shard_path(part.shard))
+            first = next(parts)
+            with pq.ParquetWriter(local, first.schema, use_dictionary=False, write_statistics=False) as writer:
+                for each in chain([first], parts):
+                    writer.write_table(each, rows_in_a_group)
             storage.publish(local, path)
         return len(table)
 
@@ -58,7 +74,9 @@ class Parquet(Target):
     def advice(self) -> list[str]:
         layout, verdict = self.snapshot.manifest.layout, judged_by(self.snapshot)
         lines = [f"datasets.load_dataset({self.output!r}) loads it."]
-        if layout.row_kind.has_loss:
+        if layout.images and layout.row_kind.has_loss and not layout.row_kind.roles:
+            lines[0] += " Its ids have every image's tokens, so a collator adds only the image processor's arrays."
+        elif layout.row_kind.has_loss:
             lines[0] += f" Give TRL max_length={layout.length}, or it may cut."
         else:
             lines += self._advice_on_prompts()

@@ -16,12 +16,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from beam_jobs.export.images import text_with_placeholders
 from beam_jobs.job import ROWS_OF_0_2
 from shard_format.arithmetic import Array, bounds_of
 from shard_format.rows.examples import Unpacked
 from shard_format.rows.kinds import Chats, Documents, Pairs, Prompts
 from shard_format.rows.layout import Layout
 from shard_format.rows.payloads.completions import COMPLETIONS
+from shard_format.rows.payloads.images import IMAGES, Images, StoredImage
 from shard_format.rows.payloads.kept_values import ANSWER, KEPT, verdict_column
 from shard_format.rows.payloads.table import decoded_payloads
 from shard_format.rows.segments import NO_LOSS, TRAINED
@@ -48,6 +50,14 @@ def trl_columns(unpacked: Unpacked, split: Snapshot, shard: int, *, as_messages:
             return _with_labels(unpacked, layout) | {"offset": offsets}
     columns, verdict = _with_labels(unpacked, layout), judged_by(split)
     return columns | _judged(columns, verdict, unpacked, split, shard) if verdict else columns
+
+
+def images_of_examples(unpacked: Unpacked, layout: Layout) -> list[list[StoredImage]]:
+    """A pair's are in its prompt, which is its first segment."""
+    step = len(layout.row_kind.roles) or 1
+    if not layout.images:
+        return [[]] * (len(unpacked.chunks.segments) // step)
+    return Images(layout).values_of(unpacked.payloads[IMAGES][::step])
 
 
 def has_tool_results(unpacked: Unpacked, split: Snapshot, shard: int) -> bool:
@@ -108,8 +118,11 @@ def _with_labels(unpacked: Unpacked, layout: Layout) -> Columns:
 
 
 def _judged(chats: Columns, verdict: str, unpacked: Unpacked, split: Snapshot, shard: int) -> Columns:
-    spans = zip(chats["input_ids"].to_pylist(), _answers(unpacked, split, shard), strict=True)
-    texts: list[Any] = [_prompt_and_answers(ids[:start], [ids[start:stop]], split) for ids, (_, (start, stop)) in spans]
+    spans = (span for _, span in _answers(unpacked, split, shard))
+    examples = zip(
+        chats["input_ids"].to_pylist(), spans, images_of_examples(unpacked, split.manifest.layout), strict=True
+    )
+    texts: list[Any] = [_prompt_and_answers(ids[:a], [ids[a:b]], images, split) for ids, (a, b), images in examples]
     verdicts = _verdicts(unpacked, split.manifest.layout, verdict)
     # KTOTrainer would take -1 for true. With no text, it fails.
     texts = [own if each in (0, 1) else [None, None] for own, each in zip(texts, verdicts, strict=True)]
@@ -122,7 +135,8 @@ def _prompts(unpacked: Unpacked, split: Snapshot, as_messages: bool) -> Columns:
     ids = as_lists(unpacked.column().astype(np.int32), segments["length"])
     payloads = decoded_payloads(layout, unpacked.payloads)
     completions = np.concatenate([np.empty(0, np.int32), *payloads[COMPLETIONS]])
-    texts = pa.array([_text(each, split) for each in ids.to_pylist()], pa.string())
+    prompts = zip(ids.to_pylist(), images_of_examples(unpacked, layout), strict=True)
+    texts = pa.array([_text(own, images, split) for own, images in prompts], pa.string())
     columns = {
         "prompt": texts,
         "prompt_text": texts,
@@ -145,7 +159,8 @@ def _pairs(unpacked: Unpacked, split: Snapshot) -> Columns:
     roles = split.manifest.layout.row_kind.roles
     segments = as_lists(unpacked.column().astype(np.int32), unpacked.chunks.segments["length"]).to_pylist()
     pairs = [segments[at : at + len(roles)] for at in range(0, len(segments), len(roles))]
-    texts = [_prompt_and_answers(prompt, answers, split) for prompt, *answers in pairs]
+    with_images = zip(pairs, images_of_examples(unpacked, split.manifest.layout), strict=True)
+    texts = [_prompt_and_answers(prompt, answers, images, split) for (prompt, *answers), images in with_images]
     columns = _text_columns([role.name for role in roles], texts)
     for number, role in enumerate(roles[1:], 1):
         columns[f"{role.name}_ids"] = pa.array([pair[0] + pair[number] for pair in pairs], pa.list_(pa.int32()))
@@ -156,15 +171,19 @@ def _text_columns(names: Iterable[str], rows: list[list[str]]) -> Columns:
     return {name: pa.array([row[number] for row in rows], pa.string()) for number, name in enumerate(names)}
 
 
-def _prompt_and_answers(prompt: list[int], answers: list[list[int]], split: Snapshot) -> list[str]:
+def _prompt_and_answers(
+    prompt: list[int], answers: list[list[int]], images: list[StoredImage], split: Snapshot
+) -> list[str]:
     """Returns each as text. Decoded alone, `▁blue` would lose the space that parts it from its prompt."""
-    wholes = [_text(prompt + answer, split) for answer in answers]
-    shared = os.path.commonprefix([_text(prompt, split), *wholes])  # noqa: RUF071 - these are not paths
+    wholes = [_text(prompt + answer, images, split) for answer in answers]
+    shared = os.path.commonprefix([_text(prompt, images, split), *wholes])  # noqa: RUF071 - these are not paths
     return [shared, *(whole[len(shared) :] for whole in wholes)]
 
 
-def _text(ids: list[int], split: Snapshot) -> str:
-    """Decodes the ids, without a BOS that the tokenizer would add again."""
+def _text(ids: list[int], images: list[StoredImage], split: Snapshot) -> str:
+    """Decodes the ids, without a BOS that the tokenizer would add again. TRL's collators for images add none."""
+    if split.manifest.layout.images:
+        return text_with_placeholders(ids, images, split)
     info = split.manifest.tokenizer
     has_an_added_bos = info.adds_bos and ids[:1] == [info.bos_id]
     return split.model.decode(ids[1:] if has_an_added_bos else ids)

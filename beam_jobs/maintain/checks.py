@@ -16,10 +16,13 @@ from beam_jobs.snapshots.access import changing
 from beam_jobs.snapshots.commit import is_in_data_folder
 from shard_format import TokenmillError
 from shard_format.errors import StorageError
+from shard_format.images.families.table import family_of
+from shard_format.images.files import images_in, images_path, read_in_order
 from shard_format.io import storage
 from shard_format.manifest import Operation, load_manifest
 from shard_format.rows.codec import decode_rows
 from shard_format.rows.layout import Layout
+from shard_format.rows.payloads.images import IMAGES, Images, digest_of
 from shard_format.rows.payloads.table import as_columns, decoded_payloads
 from shard_format.rows.places import pieces_of_records
 from shard_format.rows.segments import NO_TOKEN, TOKENS, TRAINED, Rows
@@ -79,7 +82,18 @@ class ShardChecker:
             return content, f"has a size of {len(content):,} bytes, not {expected.bytes:,}"
         if hashlib.sha256(content).hexdigest() != expected.sha256:
             return content, "has the wrong checksum"
-        return content, None
+        return content, self._images_problem(shard, content) if self.snapshot.manifest.layout.images else None
+
+    def _images_problem(self, shard: int, content: bytes) -> str | None:
+        layout, path = self.snapshot.manifest.layout, images_path(self.snapshot.shard_path(shard))
+        images, name = images_in(layout, rows_in(content, layout)), path.rpartition("/")[2]
+        if not storage.exists(path):
+            return f"lacks its images, in {name}"
+        if storage.info(path)["size"] != sum(image.bytes for image in images):
+            return f"has images, in {name}, of the wrong size"
+        if not all(digest_of(own) == image.digest for image, own in read_in_order(path, images)):
+            return f"has an image, in {name}, with the wrong checksum"
+        return None
 
     def _copy_problem(self, shard: int, content: bytes, counts: Tally) -> str | None:
         """Compares a corpus's shard with its file in `data/`."""
@@ -121,7 +135,8 @@ class ShardChecker:
         for start in range(0, len(records), rows_at_once):
             try:
                 rows = decode_rows(manifest.layout, records[start : start + rows_at_once])
-                as_columns(manifest.layout, decoded_payloads(manifest.layout, rows.payloads), len(rows.segments))
+                payloads = decoded_payloads(manifest.layout, rows.payloads)
+                as_columns(manifest.layout, payloads, len(rows.segments))
             except ValueError as error:
                 return f"has a row, from {start} on, that cannot be decoded: {error}"
             is_excused = (rows.segment_counts == 0) & (manifest.counts[Count.RECORDS_REMOVED] > 0)
@@ -129,6 +144,7 @@ class ShardChecker:
                 is_broken = is_broken & ~is_excused  # a removal may have left nothing in a row
                 if is_broken.any():
                     return f"row {start + int(is_broken.argmax())}: {rule}"
+            counts[Count.IMAGES] += sum(map(len, payloads.get(IMAGES, ())))
             counts[Count.ROWS] += len(rows.lengths)
             counts[Count.SEGMENTS] += len(rows.segments)
             counts[Count.TOKENS] += int(rows.lengths.sum())
@@ -158,7 +174,15 @@ def _broken_rules(rows: Rows, layout: Layout, max_segments: int | None) -> Itera
     yield "it is empty", rows.segment_counts == 0
     yield "a segment is empty", rows.by_row(segments["length"] == 0) > 0
     yield "its segments do not add up to its length", rows.by_row(segments["length"]) != rows.lengths
-    yield "a token is outside the vocabulary", (rows.values[TOKENS] >= layout.vocab_size).any(axis=1)
+    is_outside = rows.values[TOKENS] >= layout.vocab_size
+    if policy := layout.images:
+        is_feature, family = rows.values[TOKENS] == policy.token_id, family_of(policy)
+        is_outside &= ~is_feature
+        images = Images(layout).values_of(rows.payloads[IMAGES])
+        features = [sum(sum(family.runs(image.size)) for image in own) for own in images]
+        yield "its images do not fit its tokens", rows.by_row(np.array(features)) != is_feature.sum(axis=1)
+        yield "it has too many images", rows.by_row(np.array(list(map(len, images)))) > policy.most_in_a_row
+    yield "a token is outside the vocabulary", is_outside.any(axis=1)
     is_bad_next = (segments["next"] >= layout.vocab_size) & (segments["next"] != NO_TOKEN)
     yield "a next token is outside the vocabulary", rows.by_row(is_bad_next) > 0
     if max_segments and not layout.row_kind.roles:

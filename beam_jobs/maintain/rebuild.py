@@ -9,7 +9,8 @@ from itertools import islice, takewhile
 
 import numpy as np
 
-from beam_jobs.block import DocumentBlock, Unit
+from beam_jobs.block import DocumentBlock, RowBlock, Unit
+from beam_jobs.input_images import InputImage
 from beam_jobs.job import ROWS_VERSION, Job
 from beam_jobs.maintain.findings import CodeNotNamed
 from beam_jobs.output.shard_files import divided, write_rows
@@ -30,6 +31,7 @@ from shard_format.io import stored_json
 from shard_format.manifest import Operation
 from shard_format.reasons import Drop, StageName, stage_of
 from shard_format.rows.codec import EMPTY_ROW, without_segments
+from shard_format.rows.payloads.images import StoredImage
 from shard_format.rows.places import places_in
 from shard_format.rules import KEPT_RULES
 from shard_format.snapshot import Snapshot
@@ -58,6 +60,7 @@ class Rebuilder:
             lambda version: Steps.for_looking(replace(job, rows_version=version), engine, assets=assets)
         )
         self._sources = StoredSources(snapshot)
+        self._images: dict[bytes, InputImage] = {}  # those of the last block that was made
 
     def other_version(self, shard: int) -> str | None:
         """Returns `an older` or `a newer` if another version of the algorithms made a shard."""
@@ -80,7 +83,9 @@ class Rebuilder:
         only = None
         if lines[0].is_second_reading:
             only = load_places(stored.main.root, _in_main(stored._replace(number=0)).attached(Kind.REVIVED))
-        for block in self._reading(steps, stored).read(unit, only=only):
+        for block in self._reading(steps, stored).read(
+            unit, only=only, is_wanted=lambda each: each.number == stored.number
+        ):
             if block.number == stored.number:
                 return self._rows_of(steps, block, stored, shard)
         raise DataError(f"{unit.pieces[0].path} now ends before this shard's records")
@@ -93,11 +98,21 @@ class Rebuilder:
                 raise DataError("a purge has rewritten its snapshot meanwhile. Run the same command again")
             if wanted.path in Removals.of(Snapshot.newest(self._snapshot.main_root)).lost_shards:
                 raise DataError("it may have held a record that has since been purged")
-            written = write_rows(root, wanted.stem, rows, self._snapshot.manifest.rules, only_as=wanted)
+            layout, rules = self._snapshot.manifest.layout, self._snapshot.manifest.rules
+            written = write_rows(root, wanted.stem, rows, layout, rules, self._image_content, only_as=wanted)
         if written != wanted:
+            if layout.images:
+                raise DataError("it came out with another checksum: an image has changed or gone, or a library has")
             if version := self.other_version(shard):
                 raise DataError(f"it is from {version} version of the algorithms, and only that release can rebuild it")
             raise DataError("it came out with another checksum: use the library versions that first made it")
+
+    def _image_content(self, image: StoredImage) -> bytes:
+        return self._images[image.digest].content()
+
+    def _encoded(self, steps: Steps, block: RowBlock) -> list[bytes]:
+        self._images = block.images
+        return steps.encode(block)
 
     def _reading(self, steps: Steps, stored: StoredBlock) -> Steps:
         """A unit's limits and --split are those of the run that added it, which need not be the last run's."""
@@ -121,7 +136,7 @@ class Rebuilder:
         if not stored.main.manifest.split:
             curated = curated.with_moved(lots_in(stored.main.root, _in_main(stored).attached(Kind.MOVED)))
         (own,) = (each for each in steps.split(curated) if each.split == self._snapshot.manifest.split)
-        rows = steps.encode(steps.pack(steps.tokenize(own)))
+        rows = self._encoded(steps, steps.pack(steps.tokenize(own)))
         layout = self._snapshot.manifest.layout
         if layout.is_a_corpus:
             by_stem = divided(stored.unit, stored.number, rows, layout, Tally())
@@ -143,7 +158,7 @@ class Rebuilder:
         tokenized = steps.tokenize(replace(block, split=split, documents=documents))
         staying = arrangement[np.array([place in only for place in places], bool)]
         packed = arranged(tokenized.chunks, staying, row_count, steps.job.packing)
-        return steps.encode(steps.in_rows(tokenized, *packed))
+        return self._encoded(steps, steps.in_rows(tokenized, *packed))
 
     def _arrangement(self, stored: StoredBlock, shard: int) -> Array:
         """Format 2 stored none. Then any snapshot's version of the shard can tell, if one is whole."""

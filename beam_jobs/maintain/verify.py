@@ -112,7 +112,7 @@ def _accounting_problems(snapshot: Snapshot, in_shards: Tally | None) -> Iterato
         ("tokens", manifest.tokens, "the inputs table", sum(row.tokens for row in snapshot.read_inputs())),
     ]
     if in_shards is not None:
-        for count in (Count.SEGMENTS, Count.TOKENS, Count.RECORDS_KEPT):
+        for count in (Count.SEGMENTS, Count.TOKENS, Count.RECORDS_KEPT, Count.IMAGES):
             sums.append((count.replace("_", " "), tally[count], "the shards", in_shards[count]))
     for what, claimed, where, found in sums:
         if claimed != found:

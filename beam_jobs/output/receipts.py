@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from beam_jobs.block import Origin, Reject, Unit
+from shard_format.images.files import images_path
 from shard_format.io import storage, stored_json
 from shard_format.tables.attachments import FOLDER, Attachment
 from shard_format.tables.shards import Shard
@@ -21,6 +22,11 @@ class PieceCounts(NamedTuple):
     positions: int  # its lines or records, if it ends in this block
     records_kept: int
     tokens: int
+
+
+class ImagesFile(NamedTuple):
+    path: str
+    bytes: int
 
 
 @dataclass(frozen=True)
@@ -40,14 +46,21 @@ class Receipt:
     dropped: list[tuple[int, str, int]] = field(default_factory=list)  # a piece, a stage's name and its records
     attachments: list[Attachment] = field(default_factory=list)
     more_shards: list[Shard] = field(default_factory=list)  # a corpus has one for each partition
+    image_bytes: int | None = None  # in the file beside its shard, if it has one
 
     @property
     def shards(self) -> list[Shard]:
         return [self.shard, *self.more_shards] if self.shard else []
 
     @property
-    def files(self) -> list[Shard | Attachment]:
-        return [*self.shards, *self.attachments]
+    def files_of_rows(self) -> list[Shard | ImagesFile]:
+        if self.shard and self.image_bytes is not None:
+            return [self.shard, ImagesFile(images_path(self.shard.path), self.image_bytes)]
+        return list(self.shards)
+
+    @property
+    def files(self) -> list[Shard | ImagesFile | Attachment]:
+        return [*self.files_of_rows, *self.attachments]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +138,7 @@ class FinishedBlocks:
                 receipts[split][receipt.block] = receipt
         return unit, FinishedUnit(receipts)
 
-    def _has(self, split: str, file: Shard | Attachment) -> bool:
+    def _has(self, split: str, file: Shard | ImagesFile | Attachment) -> bool:
         folder, _, name = file.path.partition("/")
         return self._sizes.get((split, folder), {}).get(name) == file.bytes
 

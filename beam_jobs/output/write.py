@@ -9,7 +9,7 @@ from beam_jobs.block import Block, Reject, RowBlock
 from beam_jobs.corpus import survey
 from beam_jobs.job import ROWS_VERSION, Job
 from beam_jobs.output.receipts import NewReceipt, PieceCounts, Receipt, load_receipt, receipt_path
-from beam_jobs.output.shard_files import divided, write_rows
+from beam_jobs.output.shard_files import divided, image_counts, write_rows
 from shard_format.io import storage, stored_json
 from shard_format.manifest import TokenizerInfo
 from shard_format.reasons import stage_of
@@ -30,7 +30,10 @@ def write_block(block: RowBlock, rows: list[bytes], job: Job) -> NewReceipt:
     attached = _attach(block, folder, _lists_of(block, job))  # first, so that a purge can judge any shard by its hashes
     tally = _count_block(block, job.layout, job.tokenizer)
     by_stem = divided(block.unit, block.number, rows, job.layout, tally)
-    shards = [write_rows(folder, stem, own, job.rules) for stem, own in by_stem.items()]
+    shards = [
+        write_rows(folder, stem, own, job.layout, job.rules, block.image_content) for stem, own in by_stem.items()
+    ]
+    tally.update(image_counts(job.layout, rows))
     of_the_first_pass = [each for each in block.first_pass or () if each.kind in (Kind.SIGNATURES, Kind.SURVEY)]
     receipt = Receipt(
         unit=block.unit,
@@ -39,6 +42,7 @@ def write_block(block: RowBlock, rows: list[bytes], job: Job) -> NewReceipt:
         is_last=block.is_last,
         shard=next(iter(shards), None),
         more_shards=shards[1:],
+        image_bytes=tally[Count.IMAGE_BYTES] if job.layout.images else None,
         tally=tally.bounded().stored(),
         pieces=_count_pieces(block),
         rejects=sorted(map(Reject.without_text, block.rejects), key=lambda reject: reject.place),

@@ -10,6 +10,7 @@ from beam_jobs.corpus import rows as corpus_rows
 from beam_jobs.curation.stages import stages_of
 from beam_jobs.job import ALGORITHMS_VERSION, ROWS_OF_0_2, Job
 from beam_jobs.plan.corpus_columns import corpus_columns
+from beam_jobs.plan.image_inputs import image_inputs
 from beam_jobs.plan.measured import wanted_measures
 from beam_jobs.plan.other_datasets import open_others, with_implied_dedup
 from beam_jobs.plan.preflight import first_sample, from_datasets, unused_settings
@@ -63,14 +64,18 @@ def resolve(
     files = _with_clear_splits(files, remarks, existing)
     others = open_others(recipe, remarks)
     recipe = with_implied_dedup(recipe, others, existing)
-    choice = recipe.select(TokenizerChoice, uses_templates=TASKS[recipe.task].uses_templates)
+    format_record = watched_formatter(recipe)
+    recipe, image_model, has_inline_images = image_inputs(recipe, files, format_record, fetcher, existing)
+    template = image_model.template if image_model else None
+    choice = recipe.select(
+        TokenizerChoice, uses_templates=TASKS[recipe.task].uses_templates, processors_template=template
+    )
     early_tokenizer = _early_tokenizer(recipe, files, choice, fetcher)
     tasks_for = partial(Tasks, recipe, early_tokenizer.info if early_tokenizer else None)
     measured = wanted_measures(recipe, tasks_for(reads_all=False), files, existing)
     stages = stages_of(recipe, measured)
     has_editors = any(stage.edits for stage in stages)
     tasks = tasks_for(reads_all=has_editors)
-    format_record = watched_formatter(recipe)
     assets = {stage.name: stage.assets(recipe, remarks) for stage in stages}
     has_datasets = any(file.format == prepared.FORMAT for file in files)
     if has_datasets:
@@ -81,6 +86,8 @@ def resolve(
         tokenizer = early_tokenizer or SavedTokenizer.fetch(choice, fetcher)
 
     layout = _layout(recipe, tokenizer.info, sample, files)
+    if image_model:
+        layout = replace(layout, images=image_model.policy(recipe, tokenizer))
     identity = _identity(recipe, tokenizer.info, sample, layout, files, has_editors)
     identity |= {"measured": list(measured)} if measured else {}
     for each in assets.values():
@@ -102,7 +109,11 @@ def resolve(
     for token in tokenizer.new_tokens:
         remarks.mark(Group.ADDED_TOKEN, token)
     other_datasets = {other.root: (other.manifest.id, other.manifest.snapshot) for other in others}
-    job = replace(job, may_read_pages=any(file.format in (*PAGE_FORMATS, *ARCHIVES) for file in files))
+    job = replace(
+        job,
+        may_read_pages=any(file.format in (*PAGE_FORMATS, *ARCHIVES) for file in files),
+        has_inline_images=has_inline_images,
+    )
     job = _with_dependencies(replace(job, remarks=remarks.bounded().stored(), other_datasets=other_datasets))
     if others or not is_for_training(recipe.split):  # they change the first pass, or the drops
         job = replace(job, unit_salt=digest([job.unit_salt, recipe.split, bool(others)]))
@@ -197,6 +208,7 @@ def _identity(
         "pair_rule": layout.row_kind.roles and WHOLE_PAIRS,
         "keeps_messages": layout.keeps_messages,
         "holdout_rule": _holdout_rule(recipe, files, has_editors),
+        "images": layout.images and layout.images.identity,
         "hashes": int(bool(recipe.dedup or recipe.fim_rate)),
     }
     return of_every_job | {key: value for key, value in rules.items() if value}
@@ -235,6 +247,7 @@ def _with_absolute_paths(recipe: BaseRecipe) -> BaseRecipe:
         "output": storage.locate(recipe.output),
         "exclude_removed": tuple(map(storage.locate, recipe.exclude_removed)),
         "dedup_against": tuple(map(storage.locate, recipe.dedup_against)),
+        "image_root": tuple(map(storage.locate, recipe.image_root)),
         "data_dir": storage.locate(recipe.data_dir) if recipe.data_dir else None,
     }
     return recipe.model_copy(update=paths)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from beam_jobs.block import Unit
+from beam_jobs.job import Job
 from beam_jobs.sources.formats.table import FORMATS, data_bytes, errors_naming_file
 from beam_jobs.sources.formats.text import PATH_COLUMN
 from beam_jobs.sources.reading import Range, ReadingOf
@@ -13,15 +14,17 @@ from shard_format.io import stored_json
 from shard_format.io.stored_json import digest
 from shard_format.tables.inputs import BlockLimits, Piece
 
+WORK_OF_A_PATH = 16  # a record that names an image file is about that many times the work of its own bytes
 _MIB = 1 << 20
 _SMALLEST_BLOCK = _MIB
 _LARGEST_BLOCK = 256 * _MIB
+_BLOCKS_OF_IMAGES = (32 * _MIB, 128 * _MIB)
 _BLOCK_BYTES_FOR_EACH_TOKEN = 8192
 _USUAL_ROW = 2048  # for a corpus, which has none
 _SLACK = 1.25  # a unit may be this much over the block size
 _MOST_PIECES = 4096  # in a unit: each costs an open, and on an object store that is most of a small file's time
 _KEYED_FIELDS = ("path", "format", "size", "version", "start", "stop", "address", "selection")
-_KEYED_IF_SET = ("changed_at", "settings", "index_version", "has_siblings")
+_KEYED_IF_SET = ("changed_at", "settings", "index_version", "has_siblings", "image_root")
 
 _SizedPiece = tuple[Piece, int]
 
@@ -34,9 +37,17 @@ class Sizing:
     block_bytes: int | None
     max_record_bytes: int
     max_nesting: int
+    has_inline_images: bool = False
+
+    @classmethod
+    def of(cls, job: Job) -> "Sizing":
+        return job.recipe.select(cls, has_inline_images=job.has_inline_images)
 
     def limits(self, total_bytes: int) -> BlockLimits:
         """Returns the limits for a run over that much data."""
+        if self.has_inline_images and not self.block_bytes:  # of which a row holds hundreds of times a text's bytes
+            size = min(max(_BLOCKS_OF_IMAGES[0], ceil_div(total_bytes, 4)), _BLOCKS_OF_IMAGES[1])
+            return BlockLimits(size, self.max_record_bytes, self.max_nesting)
         size = self.block_bytes or _default_block_bytes(self.max_target_length or _USUAL_ROW, total_bytes)
         return BlockLimits(size, self.max_record_bytes, self.max_nesting)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from beam_jobs.block import Unit
+from beam_jobs.block import Block, Unit
 from beam_jobs.job import MAIN, Job
 from beam_jobs.output.plan_files import base_of, load_plan, load_unit, save_plan
 from beam_jobs.output.receipts import FinishedBlocks
@@ -11,7 +11,7 @@ from beam_jobs.plan.append.corrected_sides import lots_to_move
 from beam_jobs.plan.append.existing import new_files
 from beam_jobs.plan.append.revival import Revivals
 from beam_jobs.plan.append.stored_sources import StoredSources
-from beam_jobs.plan.units import Sizing, plan_units, total_data_bytes
+from beam_jobs.plan.units import WORK_OF_A_PATH, Sizing, plan_units, total_data_bytes
 from beam_jobs.snapshots.corrections.old_versions import OldVersions, corrected_paths, save_moved_lots
 from beam_jobs.snapshots.corrections.orphans import Orphans
 from beam_jobs.snapshots.removal.removals import JobRemovals
@@ -36,8 +36,10 @@ class Work:
     sharer: int = 0  # workers that share a unit each read all of it, and take every so many of its blocks
     sharers: int = 1
 
-    def takes(self, block_number: int) -> bool:
-        return block_number % self.sharers == self.sharer
+    def takes(self, block: Block) -> bool:
+        """It takes a last block that is finished too, so that each unit which is handed out gives one."""
+        is_needed = block.is_last or block.number not in self.finished_blocks
+        return is_needed and block.number % self.sharers == self.sharer
 
     def unit(self) -> Unit:
         return load_unit(self.plan, self.place)
@@ -49,7 +51,7 @@ def plan_work(job: Job, reading_of: ReadingOf) -> tuple[list[Work], int]:
     files = new_files(job, existing)
     if existing and job.replaced:
         job = _compared_with_old_versions(job, existing, files, reading_of)
-    units = plan_units(files, job.recipe.select(Sizing), reading_of, job.fingerprint + job.unit_salt)
+    units = plan_units(files, Sizing.of(job), reading_of, job.fingerprint + job.unit_salt)
     if existing and job.is_correction:  # last, so that a record which the correction still has stays there
         units += Revivals.of(Orphans.of(existing, job.replaced), StoredSources(existing)).units(job)
     folders = {MAIN: job.root} if job.recipe.dedup else job.folders  # the first pass sees both splits together
@@ -63,7 +65,7 @@ def _compared_with_old_versions(job: Job, base: Snapshot, files: list[Piece], re
     if not job.may_move_lots:
         return job
     paths = corrected_paths(job.replaced)
-    corrected = plan_units([file for file in files if file.path in paths], job.recipe.select(Sizing), reading_of, "")
+    corrected = plan_units([file for file in files if file.path in paths], Sizing.of(job), reading_of, "")
     moved = lots_to_move(job, base, corrected)
     save_moved_lots(job, moved)
     return replace(job, unit_salt=digest([job.unit_salt, sorted(moved)]))
@@ -74,7 +76,8 @@ def hand_out(job: Job, units: list[Unit], base: int, folders: dict[str, str]) ->
     if not units:
         return [], 0
     plan, places = save_plan(job.root, job.run_id, base, units)
-    sizes = [total_data_bytes(list(unit.pieces)) for unit in units]
+    weight = WORK_OF_A_PATH if job.layout.images and not job.has_inline_images else 1
+    sizes = [total_data_bytes(list(unit.pieces)) * weight for unit in units]
     left, reused = [], 0
     for (unit, done), place, size in zip(FinishedBlocks(folders).of(units), places, sizes, strict=True):
         reused += len(done.in_every_split) * len(folders)

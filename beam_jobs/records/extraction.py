@@ -68,6 +68,7 @@ class Extraction:
     waits_for_stages: bool  # whether `finish` must, as one may edit
     surveyed_columns: Sequence[str]  # those with the text, for a corpus, whose report counts it
     keeps_language: bool  # that a corpus has found. A formatter may put another text in the record.
+    side_waits_for_images: bool = False  # which are read once the whole block has been gathered
     block_urls: Sequence[str] = ()
     named_split: str | None = None  # the one in the file's name
     is_from_a_holdout: bool = False
@@ -125,9 +126,8 @@ class Extraction:
 
     def finish(self, document: Document, tally: Tally) -> int:
         """Takes all else from its final text and columns, which it then loses. Returns the bytes that this adds."""
-        if self.holdout.holdout_fraction and not document.is_held_out:
-            document.lot = self.holdout.lot_of(document)
-            document.is_held_out = self.holdout.holds(document.lot)
+        if not self.side_waits_for_images:
+            self.choose_side(document)
         size = 0
         if self.encoders:
             stored = document.raw.payloads.items() if type(document.raw) is StoredDocument else ()
@@ -138,6 +138,11 @@ class Extraction:
             tally.note(Note.NO_ID)
         document.columns = document.raw = _NO_COLUMNS
         return size
+
+    def choose_side(self, document: Document) -> None:
+        if self.holdout.holdout_fraction and not document.is_held_out:
+            document.lot = self.holdout.lot_of(document)
+            document.is_held_out = self.holdout.holds(document.lot)
 
 
 def _as_address(its_id: object) -> str | None:

@@ -8,6 +8,7 @@ from beam_jobs.bad_records import BadRecord, Dropped
 from beam_jobs.block import Block, DocumentBlock, Origin, Unit
 from beam_jobs.columns import describe
 from beam_jobs.document import Document
+from beam_jobs.input_images import check_all
 from beam_jobs.job import MAIN
 from beam_jobs.records.extraction import Extraction
 from beam_jobs.records.formatter import RecordFormatter
@@ -82,6 +83,22 @@ class Gatherer:
                 size += self._add(block, document)
         block.is_last = True
         yield self._closed(block, records, size)
+
+    def with_checked_images(self, block: DocumentBlock) -> DocumentBlock:
+        """It is most of the work, so workers that share a unit do it only for their own blocks."""
+        check_all(image for document in block.documents for image in document.example.images())
+        for document in block.documents:
+            try:
+                for image in document.example.images():
+                    image.checked()
+            except BadRecord as bad:
+                document.problem = self.unless_unwanted(document) or bad.with_traceback(None)
+                continue
+            if (extraction := self.extractions[document.place.piece]).side_waits_for_images:
+                extraction.choose_side(document)
+        block.set_aside_marked()
+        self.enforce_budget(block)
+        return block
 
     def formatted(self, pieces: Pieces) -> Stream:
         """Yields the documents as they are before their task sees them."""

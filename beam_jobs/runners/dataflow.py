@@ -47,7 +47,7 @@ _IF_INSTALLED = {
 def configure(options: pipeline_options.PipelineOptions, job: Job | None) -> None:
     """Sets the options that the user, or the Flex Template's launcher, has not."""
     if job:
-        for path in (job.root, *(path for path, _ in job.recipe.inputs())):
+        for path in (job.root, *job.recipe.image_root, *(path for path, _ in job.recipe.inputs())):
             if path.startswith("/"):
                 raise UsageError(f"Dataflow's workers cannot reach the local path {path}. Use gs://.")
         cloud = options.view_as(pipeline_options.GoogleCloudOptions)
@@ -70,6 +70,8 @@ def worker_wheel(job: Job | None = None) -> Path:
     may_curate = job is None or job.has_filters or job.may_read_pages  # with no job, it may be a repair
     pinned = (*_PINNED, *(_FOR_CURATION if may_curate else ()))
     requirements = [*(f"{name}=={version(name)}" for name in pinned), *_FLOATING]
+    if job is None or job.layout.images:  # its version decides which images can be read
+        requirements += [f"pillow=={version('pillow')}"] if importlib.util.find_spec("PIL") else []
     for module, extra in _IF_INSTALLED.items():
         if importlib.util.find_spec(module):
             requirements += extra

@@ -10,8 +10,9 @@ from typing import Any
 
 from beam_jobs.job import Job
 from beam_jobs.output.failures import cause_of, mark_interrupted
+from beam_jobs.plan.image_inputs import starts_with_image_paths
 from beam_jobs.plan.launch import check
-from beam_jobs.plan.units import Sizing, total_data_bytes
+from beam_jobs.plan.units import WORK_OF_A_PATH, Sizing, total_data_bytes
 from beam_jobs.recipe import Recipe
 from beam_jobs.runners.choice import ForkedWorkers, InProcess, open_runner
 from beam_jobs.sources.discovery.listing import input_files
@@ -25,6 +26,7 @@ from shard_format.tally import Tally
 
 _TEXT_WORTH_A_PROCESS = 8 << 20
 _CHATS_WORTH_A_PROCESS = 2 << 20
+_SURELY_MUCH_WORK = 256 << 20
 _WORKER_BASE_BYTES = 1 << 30
 _WORKER_BYTES_FOR_EACH_BLOCK_BYTE = 12
 
@@ -111,8 +113,9 @@ def _useful_workers(recipe: Recipe, files: list[Piece]) -> int:
     """Returns no more workers than there are units, than the work repays, or than memory holds."""
     total = total_data_bytes(files)
     block_bytes = recipe.select(Sizing).limits(total).block_bytes
-    units = ceil_div(total, block_bytes)
-    work_bytes = sum(map(unpacked_bytes, files))  # a page takes its time by its HTML, and not by its text
+    weight = WORK_OF_A_PATH if total < _SURELY_MUCH_WORK and starts_with_image_paths(recipe, files) else 1
+    units = ceil_div(total * weight, block_bytes)
+    work_bytes = sum(map(unpacked_bytes, files)) * weight  # a page takes its time by its HTML, and not by its text
     repaid = work_bytes // (_TEXT_WORTH_A_PROCESS if recipe.task.row_kind.holds_documents else _CHATS_WORTH_A_PROCESS)
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     fitting = memory // (_WORKER_BASE_BYTES + _WORKER_BYTES_FOR_EACH_BLOCK_BYTE * block_bytes)

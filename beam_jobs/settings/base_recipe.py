@@ -14,7 +14,8 @@ from beam_jobs.settings.fields import FieldInfo, Input, flag
 from shard_format import UsageError
 from shard_format.rows.kinds import Task
 
-NO_TEMPLATE = "none"
+NO_TEMPLATE = NO_IMAGES = "none"
+IMAGE_SETTINGS = ("image_root", "image_args", "max_images_per_row")
 Settings = TypeVar("Settings")
 _NEEDS = {
     "formatter_args": "formatter",
@@ -25,7 +26,7 @@ _NEEDS = {
 _OF_AN_INPUT = (  # the settings that one input may have for itself
     *("columns", "format", "encoding", "text_unit", "header", "csv_quotes", "csv_backslashes", "records_key"),
     *("token_dtype", "extractor", "split", "dataset_config", "dataset_revision", "data_dir"),
-    *("system", "prompt_template", "completion_template", "reasoning_separator"),
+    *("system", "prompt_template", "completion_template", "reasoning_separator", "image_root"),
 )
 
 
@@ -42,6 +43,11 @@ class BaseRecipe(RecipeSettings):
     def prompt_length(self) -> int | None:
         """The most tokens in a prompt, or None if this task has no such limit."""
         return self.max_prompt_length or self.task.row_kind.default_prompt_length(self.max_target_length)
+
+    @property
+    def takes_images(self) -> bool:
+        """The launch gives a policy to a recipe whose records have images."""
+        return self.image_policy not in (None, NO_IMAGES)
 
     def inputs(self) -> Iterator[tuple[str, str]]:
         """Yields each input's path, and as JSON the settings that it has in place of the recipe's, or else ""."""
@@ -131,6 +137,8 @@ class BaseRecipe(RecipeSettings):
                 self._with(each.settings)
             except UsageError as error:
                 yield f"The input {each.path}: {error}"
+        if self.image_policy == NO_IMAGES and (given := self.first_given(*IMAGE_SETTINGS)):
+            yield f"{flag(given)} contradicts --image-policy none."
         if self.loss_mask and self.bos_every_chunk:
             yield "--loss-mask cannot be used with --bos-every-chunk."
         for name, needed in _NEEDS.items():

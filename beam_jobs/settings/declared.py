@@ -32,6 +32,7 @@ _reading = partial(_source, in_identity=False)
 _curation = partial(setting, "curation")
 _formatter = partial(setting, "your own code")
 _chat = partial(setting, "chats", only_for=(Chats, Pairs, Prompts))
+_images = partial(setting, "images", only_for=(Chats, Pairs, Prompts))
 
 
 class RecipeSettings(BaseModel):
@@ -193,6 +194,24 @@ class RecipeSettings(BaseModel):
         int | None,
         Field(ge=1),
         _chat("For dpo, gives prompts and answers fixed widths. For prompts, the limit.", only_for=(Pairs, Prompts)),
+    ] = None
+
+    image_root: Annotated[
+        Folders,
+        _images("The folder that images' paths start from. Default: the input file's.", each="DIR", in_identity=False),
+    ] = ()
+    image_policy: Annotated[
+        str | None,
+        Field(pattern="^(transformers|none|maxtext:.+)$"),
+        _images(
+            "transformers, maxtext:MODEL or none. Default: transformers, if the first records have images.",
+            value="POLICY",
+            in_identity=False,
+        ),
+    ] = None
+    image_args: Annotated[Arguments, _images('Settings for the image processor: {"max_pixels": 262144}.')] = {}
+    max_images_per_row: Annotated[
+        int | None, Field(ge=1, le=1 << 24), _images("The most images in a row. Default: as many as fit.")
     ] = None
 
     @field_validator("encoding")

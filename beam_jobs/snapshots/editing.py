@@ -16,17 +16,19 @@ import msgspec
 import numpy as np
 
 from beam_jobs.corpus.partitions import Folders
-from beam_jobs.output.shard_files import write_rows
+from beam_jobs.output.shard_files import image_counts, write_rows
 from beam_jobs.packing import cut, whole_documents
 from beam_jobs.settings.choices import Packing
 from beam_jobs.snapshots.search.record_tokens import shard_contents, tokens_by_record
 from beam_jobs.snapshots.tables import with_tables
 from shard_format import DataError
 from shard_format.arithmetic import Array
+from shard_format.images.files import images_in, read_image
 from shard_format.manifest import Manifest
 from shard_format.reasons import Drop, StageName
 from shard_format.rows.codec import decode_chunks, segment_counts, without_segments
 from shard_format.rows.layout import Layout
+from shard_format.rows.payloads.images import IMAGES, StoredImage, digests_in
 from shard_format.rows.places import Place, pieces_in, places_in
 from shard_format.rows.segments import TOKENS, Chunks
 from shard_format.snapshot import Snapshot
@@ -124,12 +126,19 @@ class Editor:
         for place, parts in tokens_by_record(chunks.take(gone)):
             tokens_by_place[place] = sum(map(len, parts))
             if place in records.places:
-                self.removed_tokens[unit, place] = [part.copy() for part in parts]
+                self.removed_tokens[unit, place] = parts.apart()
         shorter = list(rows)
         for row in set(np.repeat(np.arange(len(rows)), segment_counts(rows))[gone].tolist()):
             shorter[row] = without_segments(layout, rows[row], records)
-        shard = write_rows(split.root, split.shard(number).stem, shorter, split.manifest.rules)
+        stored = {image.digest: image for image in images_in(layout, rows)} if layout.images else {}
+
+        def old_image(image: StoredImage) -> bytes:
+            return read_image(split.shard_path(number), stored[image.digest])
+
+        shard = write_rows(split.root, split.shard(number).stem, shorter, layout, split.manifest.rules, old_image)
         change = _change_without(chunks.take(gone), len(tokens_by_place), layout, self._reason)
+        change.update(image_counts(layout, shorter))
+        change.subtract(image_counts(layout, rows))
         if folder := Folders(split.manifest).of(shard.stem):
             change[Group.PARTITION.key(folder)] -= len(tokens_by_place)
         return _EditedShard(shard, tokens_by_place, change)
@@ -222,4 +231,6 @@ def _segment_keys(chunks: Chunks) -> list[tuple[int, ...]]:
     tokens = chunks.values[TOKENS].astype("<u4")
     described = chunks.segments[["piece", "record", "offset", "length"]].tolist()
     starts = chunks.starts.tolist()
-    return [(*each, zlib.crc32(tokens[at : at + each[-1]].data)) for each, at in zip(described, starts, strict=True)]
+    images = [zlib.crc32("".join(digests_in(part)).encode()) for part in chunks.parts.get(IMAGES, [b""] * len(starts))]
+    segments = zip(described, starts, images, strict=True)
+    return [(*each, zlib.crc32(tokens[at : at + each[-1]].data, own)) for each, at, own in segments]

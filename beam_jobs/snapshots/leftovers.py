@@ -8,6 +8,7 @@ from typing import NamedTuple
 from beam_jobs.output.plan_files import load_plan
 from beam_jobs.snapshots.search.history import fullest_snapshots
 from shard_format.errors import MissingFile
+from shard_format.images.files import images_path
 from shard_format.io import storage
 from shard_format.manifest import HOLDOUT, committed_snapshots, load_manifest
 from shard_format.snapshot import Snapshot
@@ -17,6 +18,7 @@ _BLOCK = r"(?P<stem>(?P<unit>[0-9a-f]{16})-\d+)"
 # Only names that tokenmill itself writes are ever candidates. A name may tell its own kind.
 _OURS = {
     "shard": re.compile(rf"shards/{_BLOCK}(-[0-9a-f]{{12}})?-[0-9a-f]{{8}}\.(array_record|corpus)"),
+    "images": re.compile(rf"shards/{_BLOCK}-[0-9a-f]{{8}}\.images"),
     "receipt": re.compile(rf"receipts/{_BLOCK}\.json"),
     "attachment": re.compile(rf"records/{_BLOCK}-[0-9a-f]{{16}}\.(?P<kind>[a-z]+)\.zst"),
     "table": re.compile(r"tables/[a-z]+-[0-9a-f]{16}\..*"),
@@ -45,6 +47,8 @@ def find_leftovers(root: str) -> tuple[list[Leftover], set[str]]:
     for snapshot in fullest_snapshots(root):
         for split in snapshot.splits():
             needed.update(f"{split.root}/{name}" for name in split.index["path"].astype(str).tolist())
+            if split.manifest.layout.images:
+                needed.update(images_path(split.shard_path(shard)) for shard in range(len(split.index)))
             for line in split.read_inputs():
                 needed.update(f"{split.root}/{each.path}" for each in line.attachments)
                 committed.add(line.unit)

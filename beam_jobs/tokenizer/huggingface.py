@@ -35,6 +35,18 @@ class Fetcher:
             return fetch()
         return call_aside(fetch, self.meanwhile)
 
+    def file(self, name: str, revision: str | None, file: str) -> str | None:
+        """Returns a small file of a model on the hub, or None if it has no such file."""
+        be_quiet()
+        from transformers.utils import cached_file
+
+        try:
+            options = {"revision": revision, "token": self.token, "_raise_exceptions_for_missing_entries": False}
+            path = cached_file(name, file, **options)
+        except Exception as error:
+            raise _cannot_load(name, error) from None
+        return Path(path).read_text("utf-8-sig") if path else None
+
 
 def _fetch(name: str, revision: str | None, token: str | None, add_tokens: tuple[str, ...]) -> FetchedTokenizer:
     loaded = _load(name, revision, token)
@@ -62,19 +74,27 @@ def _fetch(name: str, revision: str | None, token: str | None, add_tokens: tuple
     )
 
 
-def _load(name: str, revision: str | None, token: str | None) -> Any:
+def be_quiet() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def _cannot_load(name: str, error: Exception) -> UsageError:
+    return UsageError(
+        f"Cannot load the tokenizer {name}: {textwrap.shorten(str(error), _LONGEST_CAUSE)}",
+        "Give a Hugging Face name (a gated one needs HF_TOKEN), a folder, or a SentencePiece or tiktoken file.",
+    )
+
+
+def _load(name: str, revision: str | None, token: str | None) -> Any:
+    be_quiet()
     from transformers import AutoTokenizer
 
     try:
         loaded = AutoTokenizer.from_pretrained(name, revision=revision, token=token, trust_remote_code=False)
     except Exception as error:  # transformers and the hub client raise many unrelated types
-        raise UsageError(
-            f"Cannot load the tokenizer {name}: {textwrap.shorten(str(error), _LONGEST_CAUSE)}",
-            "Give a Hugging Face name (a gated one needs HF_TOKEN), a folder, or a SentencePiece or tiktoken file.",
-        ) from None
+        raise _cannot_load(name, error) from None
     if not loaded.is_fast:
         raise UsageError(
             f"The tokenizer {name} has no {HuggingFaceModel.FILE}. Give its SentencePiece model or tiktoken file."

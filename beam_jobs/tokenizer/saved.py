@@ -48,6 +48,7 @@ class TokenizerChoice:
     uses_templates: bool  # if not, the tokenizer's own are left out, so that they are no part of the identity
     add_tokens: tuple[str, ...] = ()
     eos_token: str | None = None
+    processors_template: str | None = None  # for images, it takes the place of the tokenizer's
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,12 @@ class SavedTokenizer:
         if choice.eos_token is not None:  # the pad id stays as without the flag, so that the datasets mix
             fetched = _with_eos(fetched, choice.eos_token)
         files = fetched.files
-        if choice.chat_template or not choice.uses_templates:
+        if choice.chat_template or choice.processors_template or not choice.uses_templates:
             files = {name: content for name, content in files.items() if not name.endswith(".jinja")}
         if choice.chat_template and choice.chat_template != NO_TEMPLATE:
             files[CHAT_TEMPLATE] = _read_template(choice.chat_template).encode()
+        elif choice.processors_template and not choice.chat_template:
+            files[CHAT_TEMPLATE] = choice.processors_template.encode()
         return cls(_describe(fetched, files), files, fetched.new_tokens)
 
     @classmethod

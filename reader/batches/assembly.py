@@ -27,7 +27,7 @@ from shard_format.tally import Count
 _TILE = 1 << 15  # positions that are filled at a time, so that the temporaries stay in the cache
 Batch = dict[str, Array]
 KEYS = tuple(side + kind for side in ("inputs", "targets") for kind in ("", "_segmentation", "_position"))
-PROMPTS = "prompts"
+PROMPTS, SOURCE_IDS = "prompts", "source_ids"
 
 
 def batch_shapes(layout: Layout) -> dict[str, tuple[int, ...]]:

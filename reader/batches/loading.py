@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from reader.batches.assembly import (
+    SOURCE_IDS,
     Batch,
     arrays_by_role,
     as_one_segment,
@@ -19,16 +20,17 @@ from reader.batches.assembly import (
     with_payloads,
 )
 from reader.batches.cutting import cut_rows
-from reader.io.pool import ShardPool
+from reader.batches.images import SHOWN, PixelMaker, in_fixed_shapes, with_token_arrays
+from reader.io.pool import ImageAddress, ShardPool
 from reader.ordering.schedule import Schedule
 from reader.settings import Settings
 from reader.sources import RowAddress
 from shard_format.arithmetic import Array
-from shard_format.rows.codec import EMPTY_ROW, decode_rows
+from shard_format.io.native_calls import native_call
+from shard_format.rows.codec import EMPTY_ROW, decode_payloads, decode_rows
 from shard_format.rows.layout import Layout
+from shard_format.rows.payloads.images import IMAGES, Images, StoredImage
 from shard_format.rows.segments import Rows
-
-SOURCE_IDS = "source_ids"
 
 
 class _Slots:
@@ -51,6 +53,7 @@ class _Records:
         self.records = [EMPTY_ROW] * count
         self.starts = np.zeros(count, np.int64)  # in its record
         self.source_numbers = np.zeros(count, np.int32)
+        self.addresses: dict[int, RowAddress] = {}  # by slot
         self.slots_by_layout: dict[Layout, list[int]] = defaultdict(list)
 
 
@@ -75,9 +78,17 @@ class Batches:
         if slots.has_any_row:
             oldest_unfinished = self._first_step + max(0, index - self._settings.loading_threads)
             self._pool.look_ahead(self._schedule, self._settings.sources, oldest_unfinished)
-        batch = self._assemble(self._read(step, slots))
+        read = self._read(step, slots)
+        batch, whole = self._assemble(read), Batch()
+        if policy := self._layout.images:
+            maker = self._settings.pixel_maker(policy)
+            batch[SHOWN] = self._images(read, maker)
+            if self._settings.placement.has_fixed_shapes:
+                whole = in_fixed_shapes(batch, policy, self._layout.length, maker)
+                batch = with_token_arrays(batch, policy, maker.family, self._layout.pad_id) | whole
+                del batch[SHOWN]
         shaped = {key: array.reshape(*slots.own.shape, *array.shape[1:]) for key, array in batch.items()}
-        return self._settings.placement.deliver(shaped, slots.lead_shape, slots.own_rows)
+        return self._settings.placement.deliver(shaped, slots.lead_shape, slots.own_rows, whole)
 
     def _read(self, step: int, slots: _Slots) -> _Records:
         read = _Records(slots.own.size)
@@ -97,7 +108,23 @@ class Batches:
                 read.starts[ours] = drawn.starts[is_ours]
         for slot, record in zip(filled, self._records(addresses), strict=True):
             read.records[slot] = record
+        if self._layout.images:
+            read.addresses = dict(zip(filled, addresses, strict=True))
         return read
+
+    def _images(self, read: _Records, maker: PixelMaker) -> Array:
+        """Returns the list of each slot's. One that comes twice in the batch is fetched and processed once."""
+        by_slot: list[list[StoredImage]] = [[] for _ in read.records]
+        wanted: dict[bytes, ImageAddress] = {}
+        for slot, (source, shard, _) in read.addresses.items():
+            if source.layout.images:
+                parts = decode_payloads(source.layout, [read.records[slot]])[IMAGES]
+                by_slot[slot] = [image for own in Images(source.layout).values_of(parts) for image in own]
+                wanted |= {image.digest: (source, shard, image) for image in by_slot[slot]}
+        contents, sizes = self._pool.read_images(list(wanted.values())), [each.size for *_, each in wanted.values()]
+        made = self._pool.pixel_threads.map(native_call()(maker.shown), zip(contents, sizes, strict=True))
+        shown = dict(zip(wanted, made, strict=True))
+        return np.fromiter(([shown[image.digest] for image in images] for images in by_slot), object, len(by_slot))
 
     def _records(self, addresses: list[RowAddress]) -> list[bytes]:
         if not self._settings.cut_length:

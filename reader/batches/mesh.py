@@ -3,6 +3,7 @@
 import json
 import math
 import zlib
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,14 +52,16 @@ class OnMesh(Placement):
             held[index] = True
         return np.flatnonzero(held)
 
-    def deliver(self, batch: Batch, lead: tuple[int, ...], own_rows: Array) -> dict[str, Any]:
+    def deliver(
+        self, batch: Batch, lead: tuple[int, ...], own_rows: Array, whole: Container[str] = ()
+    ) -> dict[str, Any]:
         row_axis = len(lead) - 1  # it follows the microbatch axis, if there is one
         by_token = NamedSharding(self.mesh, PartitionSpec(*[None] * row_axis, *self.spec))
         by_row = NamedSharding(self.mesh, PartitionSpec(*[None] * row_axis, *self.spec[:1]))
 
-        def to_global(local: Array) -> jax.Array:
+        def to_global(key: str, local: Array) -> jax.Array:
             shape = (*lead, *local.shape[len(lead) :])
-            sharding = by_row if shape[len(lead)] == 1 else by_token
+            sharding = by_row if key in whole or shape[len(lead)] == 1 else by_token
             if len(own_rows) == 0:
                 return jax.make_array_from_single_device_arrays(shape, sharding, [], dtype=local.dtype)
 
@@ -71,7 +74,7 @@ class OnMesh(Placement):
 
             return jax.make_array_from_callback(shape, sharding, part_for_device)
 
-        return {key: local if local.dtype == object else to_global(local) for key, local in batch.items()}
+        return {key: local if local.dtype == object else to_global(key, local) for key, local in batch.items()}
 
     def agree(self, lead: tuple[int, ...], facts: dict[str, object]) -> None:
         """Compares the hosts' facts in one small collective. JAX would accept different data for two replicas."""

@@ -1,7 +1,8 @@
 """Which rows of the global batch this host reads, and what it hands over."""
 
+from collections.abc import Container
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from shard_format.arithmetic import Array
 class Placement:
     """The whole batch, as numpy, and the base of the other placements. `lead` is `Settings.lead_shape`."""
 
+    has_fixed_shapes: ClassVar[bool] = True
+
     def check(self, lead: tuple[int, ...], shapes: dict[str, tuple[int, ...]]) -> None:
         """Raises `UsageError` if arrays of these shapes cannot be divided among the hosts."""
 
@@ -21,8 +24,10 @@ class Placement:
         """Returns this host's rows along the last axis of `lead`, ascending."""
         return np.arange(lead[-1])
 
-    def deliver(self, batch: Batch, lead: tuple[int, ...], own_rows: Array) -> dict[str, Any]:
-        """Turns this host's rows into what the trainer is given."""
+    def deliver(
+        self, batch: Batch, lead: tuple[int, ...], own_rows: Array, whole: Container[str] = ()
+    ) -> dict[str, Any]:
+        """Turns this host's rows into what the trainer is given. The arrays in `whole` have no axis of tokens."""
         return batch
 
     def agree(self, lead: tuple[int, ...], facts: dict[str, object]) -> None:

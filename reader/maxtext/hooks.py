@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from functools import reduce
 from typing import Any
 
+import jax
+
 from reader.maxtext.iterators import TrainingIterator
 from reader.maxtext.pairs import train_exactly
 from reader.maxtext.resuming import go_to_step
@@ -33,7 +35,16 @@ def attach(iterator: TrainingIterator, config: Any) -> None:
 
     _wrap("maxtext.utils.train_utils", "prepare_before_run_start", before_maxtexts_loop)
     _wrap("tunix.sft.peft_trainer", "PeftTrainer.train", before_tunixs_loop)
+    _wrap("maxtext.layers.encoders", "VisionEncoder.__call__", _with_several_images_in_a_row)
     _wrap("maxtext.common.data_loader", "loader_exception_guard", _failing_on_errors)
+
+
+def _with_several_images_in_a_row(theirs: Callable[..., Any], encoder: Any, input_images: Any, **others: Any) -> Any:
+    """Qwen's encoder takes one image for each row. So it gets `[rows, images, ...]` as one long batch."""
+    if input_images.ndim < 6:
+        return theirs(encoder, input_images, **others)
+    features = theirs(encoder, input_images.reshape(-1, *input_images.shape[2:]), **others)
+    return jax.tree.map(lambda each: each.reshape(len(input_images), -1, each.shape[-1]), features)
 
 
 @contextmanager

@@ -1,11 +1,14 @@
 """MaxText's data settings that the adapter cannot honour. None of them is ignored."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from reader.run_file import RunFile
 from reader.sources import Source
 from shard_format import UsageError
+from shard_format.images.families.maxtext import MaxTextFamily
+from shard_format.images.families.table import family_of
 from shard_format.tally import Count
 
 # Each setting with MaxText's default, and what to do in place of another value.
@@ -14,8 +17,7 @@ UNSUPPORTED: dict[str, tuple[object, str]] = {
     "enable_rampup_batch_size": (False, "It loses rows, and more at each resume. Give a run file a `batch` schedule"),
     "colocated_python_data_input": (False, "Each host reads its own rows"),
     "num_data_replicas_per_process": (1, "Each process has one reader"),
-    "use_multimodal": (False, "A dataset has only tokens"),
-    "use_audio": (False, "A dataset has only tokens"),
+    "use_audio": (False, "A dataset has only tokens and images"),
     "training_objective": ("causal_lm", "The batches are for predicting the next token"),
     "mmap_npy_split": ("", "Prepare the dataset with --holdout-fraction"),
     "chat_template": ("", "Prepare the dataset with --chat-template"),
@@ -41,8 +43,14 @@ def refuse_unsupported(config: Any) -> None:
 
 def refuse_conflicts(config: Any, sources: list[Source]) -> None:
     """Refuses a setting that says other than how the rows were prepared."""
+    if getattr(config, "use_multimodal", False) and not any(source.layout.images for source in sources):
+        raise UsageError(f"{sources[0].name} has no images. Leave use_multimodal out.")
     for source in sources:
-        if conflicts := [*_with_the_task(config, source), *_with_the_recipe(config, source)]:
+        if conflicts := [
+            *_with_images(config, source),
+            *_with_the_task(config, source),
+            *_with_the_recipe(config, source),
+        ]:
             raise UsageError(f"{source.name} {conflicts[0]}")
 
 
@@ -55,6 +63,33 @@ def refuse_another_order(config: Any, run: RunFile) -> None:
     ):
         if getattr(config, name) not in (default, in_the_file):
             raise UsageError(f"The run file has its own `seed` and `epochs`. Leave {name}={getattr(config, name)} out.")
+
+
+def _with_images(config: Any, source: Source) -> Iterator[str]:
+    if (policy := source.layout.images) is None:
+        return
+    family = family_of(policy)
+    if not isinstance(family, MaxTextFamily) or config.model_name not in family.models:
+        yield f"has images for {family.name}. Prepare it with --image-policy maxtext:{config.model_name}."
+    elif not config.use_multimodal:
+        yield "has images. Set use_multimodal=true."
+    elif source.layout.row_kind.roles or "tunix.sft.peft_trainer" in sys.modules:
+        yield "has images, which only the `sft_native` trainer gives to the model."
+    elif config.image_size_for_vit != family.side:
+        yield f"has images of {family.side} pixels a side. Leave image_size_for_vit out."
+    elif config.max_num_images_per_example not in (-1, policy.most_in_a_row):
+        yield f"has up to {policy.most_in_a_row} images in a row. Leave max_num_images_per_example out."
+
+
+def _that_needs_packing_on(config: Any) -> str | None:
+    """MaxText refuses packing=true with images. Only these look at that: all else goes by the rows' segmentation."""
+    if config.attention not in ("dot_product", "autoselected", "flash") or (
+        config.hardware.startswith("gpu") and config.attention != "dot_product"
+    ):
+        return f"attention={config.attention}"
+    if config.ici_context_parallelism * config.dcn_context_parallelism != 1:
+        return "context parallelism"
+    return "multi-token prediction" if config.mtp_num_layers else None
 
 
 def _with_the_task(config: Any, source: Source) -> Iterator[str]:
@@ -78,7 +113,10 @@ def _with_the_recipe(config: Any, source: Source) -> Iterator[str]:
     manifest, kind = source.manifest, source.layout.row_kind
     most_segments = 1 if not source.is_packed else manifest.row_setting("max_segments_per_seq") or source.layout.length
     if most_segments > 1 and not getattr(config, "packing", True):
-        yield "has several examples in a row. Set packing=true, or prepare it with --packing none."
+        if not getattr(config, "use_multimodal", False):
+            yield "has several examples in a row. Set packing=true, or prepare it with --packing none."
+        elif setting := _that_needs_packing_on(config):
+            yield f"has several examples in a row, which {setting} would mix. Prepare it with --packing none."
     limit = getattr(config, "max_segments_per_seq", None) or -1
     if 0 < limit < most_segments:
         yield (

@@ -63,6 +63,8 @@ def prepare_datasets(config: Any, tokenizer: Any) -> tuple[Prompts, Prompts | No
         raise UsageError("Name the prompts with grain_train_files, and grain_eval_files unless num_test_batches=0.")
     refuse_unsupported(config)
     files = DataFiles(config.grain_train_files)
+    if files.builder.layout.images:
+        raise UsageError("MaxText's RL trainer gives the model no images. Prepare prompts that have none.")
     files.builder = _checked(files.builder, config, tokenizer)
     if files.run and config.data_shuffle_seed not in (_DEFAULT_SEED, files.run.seed):
         raise UsageError("The run file has its own `seed`. Leave data_shuffle_seed out.")

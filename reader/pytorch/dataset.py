@@ -285,6 +285,9 @@ def model_inputs(batch: Batch, settings: Settings) -> dict[str, Any]:
 
 
 def _as_tensor(value: Any) -> Any:
+    if isinstance(value, dict):  # masks, by the kind of layer. Two may be one array.
+        tensors = {id(each): torch.from_numpy(each) for each in value.values()}
+        return {key: tensors[id(each)] for key, each in value.items()}
     if not isinstance(value, np.ndarray):
         return value
     return value.tolist() if value.dtype == object else torch.from_numpy(value)

@@ -16,7 +16,9 @@ from typing import Any, cast
 import numpy as np
 
 from reader.batches.assembly import KEYS, Batch
+from reader.batches.images import SHOWN
 from reader.batches.placement import HostSlice
+from reader.pytorch.image_keys import IMAGE_KEYS, with_image_keys, with_stand_in
 from reader.settings import Settings
 from shard_format import UsageError
 from shard_format.arithmetic import Array, bounds_of, places_in_runs
@@ -33,6 +35,8 @@ MODEL_KEYS = {
 class ToTorch(HostSlice):
     """A rank's slice of each batch. `TorchDataset` gives it its keys."""
 
+    has_fixed_shapes = False
+
     padding_free: bool
     rank: int | None = None  # these two as they were given: see `_in_world` in `dataset.py`
     world_size: int | None = None
@@ -41,7 +45,7 @@ class ToTorch(HostSlice):
 
 def check_names(layout: Layout) -> None:
     for name in [column.name for column in layout.extra_columns] + [column.name for column in layout.kept_columns]:
-        if name in MODEL_KEYS:
+        if name in MODEL_KEYS or (layout.images and name in IMAGE_KEYS):
             raise UsageError(f"The column `{name}` would clash with a key of transformers. Rename it.")
 
 
@@ -52,6 +56,19 @@ def with_transformers_keys(batch: Batch, settings: Settings) -> dict[str, Any]:
         is_kept = batch["inputs_segmentation" if "inputs" in batch else "prompt_mask"].max(axis=1) > 0
         is_kept[0] |= not is_kept.any()  # no model takes an empty batch
         batch = batch if is_kept.all() else {key: array[is_kept] for key, array in batch.items()}
+    if (policy := layout.images) is None:
+        return _keyed(batch, settings, placement)
+    batch = dict(batch)
+    by_row = batch.pop(SHOWN)
+    images = [image for own in by_row for image in own] * (2 if layout.row_kind.roles else 1)
+    if not images and not settings.for_sampling:
+        images = [settings.pixel_maker(policy).stand_in]
+        batch = with_stand_in(batch, images[0], policy, layout.pad_id)
+    return with_image_keys(_keyed(batch, settings, placement), images, policy)
+
+
+def _keyed(batch: Batch, settings: Settings, placement: ToTorch) -> dict[str, Any]:
+    layout = settings.layout
     if "inputs" in batch:
         return _text_or_chats(batch, settings, placement)
     others = dict(batch)
@@ -105,20 +122,21 @@ def _pairs(prompt_ids: Array, prompt_mask: Array, others: Batch, layout: Layout,
         answers += [(ids[:size], trained[:size]) for ids, trained, size in arrays]
     # An empty row gets one pad token, so that it is still a sequence.
     lengths = np.array([max(1, len(prompt) + len(ids)) for prompt, (ids, _) in zip(prompts, answers, strict=True)])
-    edges = bounds_of(lengths) if padding_free else np.arange(len(lengths) + 1) * layout.length
+    width = max(layout.length, int(lengths.max()))  # more only with an image's stand-in
+    edges = bounds_of(lengths) if padding_free else np.arange(len(lengths) + 1) * width
     input_ids, completion_mask = np.full(edges[-1], layout.pad_id, np.int64), np.zeros(edges[-1], np.int64)
     for start, prompt, (ids, trained) in zip(edges.tolist(), prompts, answers, strict=False):
         middle = start + len(prompt)
         input_ids[start:middle] = prompt
         input_ids[middle : middle + len(ids)] = ids
         completion_mask[middle : middle + len(ids)] = trained
-    shape = (1, len(input_ids)) if padding_free else (len(lengths), layout.length)
+    shape = (1, len(input_ids)) if padding_free else (len(lengths), width)
     labels = np.where(completion_mask > 0, input_ids, NO_LOSS)
     flat = {"input_ids": input_ids, "labels": labels, "completion_mask": completion_mask}
     keyed = {key: values.reshape(shape) for key, values in flat.items()}
     if padding_free:
         return keyed | {"position_ids": places_in_runs(lengths)[None]} | _boundaries(edges, shape) | others
-    return keyed | {"attention_mask": (np.arange(layout.length) < lengths[:, None]).astype(np.int64)} | others
+    return keyed | {"attention_mask": (np.arange(width) < lengths[:, None]).astype(np.int64)} | others
 
 
 def _sizes(mask: Array) -> list[int]:

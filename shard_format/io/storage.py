@@ -54,6 +54,16 @@ def read(path: str) -> bytes:
     return bytes(_request(path, "read", lambda fs: fs.cat_file(path), fresh=True))
 
 
+def read_up_to(path: str, most: int) -> bytes:
+    """Reads a small remote file in one request, or the start of one that is larger than expected."""
+    try:
+        return request_range(path, 0, most)
+    except StorageError:
+        if info(path)["size"] == 0:  # which has no range
+            return b""
+        raise
+
+
 def read_dataset_file(path: str) -> bytes:
     """Reads a file that a dataset lists, or raises `MissingFile`."""
     try:

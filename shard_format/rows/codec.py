@@ -6,14 +6,15 @@ A record is, in little-endian order:
 """
 
 import struct
-from collections.abc import Container, Iterator, Mapping, Sequence
-from itertools import compress, pairwise
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, compress, pairwise
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from shard_format.arithmetic import Array, bounds_of, starts_of
 from shard_format.rows.layout import Column, Layout
+from shard_format.rows.payloads.images import IMAGES
 from shard_format.rows.payloads.table import payloads_of
 from shard_format.rows.places import Place, places_in
 from shard_format.rows.segments import SEGMENT, TOKENS, Chunks, Rows
@@ -24,10 +25,16 @@ EMPTY_ROW = _HEADER.pack(0, 0)
 Parts = Mapping[str, Mapping[Place, bytes]]  # each record's, by the payload's name
 
 
+def parts_of(name: str, chunks: Chunks, payloads: Parts) -> list[bytes]:
+    """Returns each segment's part of a payload."""
+    if name in chunks.parts:
+        return chunks.parts[name]
+    return [payloads[name][place] for place in places_in(chunks.segments)]
+
+
 def encode_rows(layout: Layout, chunks: Chunks, bounds: Array, payloads: Parts) -> Iterator[bytes]:
     """Yields a record for each row. Row r holds the segments `bounds[r]` to `bounds[r + 1]`."""
-    places = places_in(chunks.segments) if payloads_of(layout) else []
-    by_segment = [[payloads[each.name][place] for place in places] for each in payloads_of(layout)]
+    by_segment = [parts_of(each.name, chunks, payloads) for each in payloads_of(layout)]
     columns = [(_bytes(chunks.values[each.name], each.dtype), each.width) for each in layout.columns]
     table = _bytes(chunks.segments, SEGMENT)
     windows = list(zip(chunks.starts.tolist(), (chunks.starts + chunks.segments["length"]).tolist(), strict=True))
@@ -85,7 +92,7 @@ def _split(layout: Layout, tails: list[bytes], segments: Array, counts: Array) -
 
 
 def decode_chunks(layout: Layout, records: Sequence[bytes]) -> Chunks:
-    """Returns the records' segments end to end, with no padding and no payloads."""
+    """Returns the records' segments end to end, with no padding, and no payload but their images."""
     tables = []
     parts: dict[str, list[memoryview]] = {column.name: [] for column in layout.columns}
     for record in [memoryview(each) for each in records]:
@@ -100,7 +107,8 @@ def decode_chunks(layout: Layout, records: Sequence[bytes]) -> Chunks:
         column.name: np.frombuffer(b"".join(parts[column.name]), column.dtype).reshape(-1, *column.shape)
         for column in layout.columns
     }
-    return Chunks(values, starts_of(segments["length"]), segments)
+    images = {IMAGES: decode_payloads(layout, records)[IMAGES]} if layout.images else {}
+    return Chunks(values, starts_of(segments["length"]), segments, images)
 
 
 def segment_counts(records: Sequence[bytes]) -> list[int]:
@@ -128,6 +136,14 @@ def without_segments(layout: Layout, record: bytes, removed: Container[Place]) -
     for own in decode_payloads(layout, [record]).values():
         parts += compress(own, is_kept)
     return b"".join(parts)
+
+
+def with_parts(layout: Layout, record: bytes, name: str, change: Callable[[list[bytes]], Iterable[bytes]]) -> bytes:
+    """Returns a row with other parts of one payload."""
+    payloads = decode_payloads(layout, [record])
+    head = record[: len(record) - sum(len(part) for own in payloads.values() for part in own)]
+    payloads[name] = list(change(payloads[name]))
+    return b"".join([head, *chain.from_iterable(payloads.values())])
 
 
 def _padded_column(

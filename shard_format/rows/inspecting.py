@@ -10,6 +10,7 @@ from shard_format.rows.codec import decode_rows
 from shard_format.rows.kinds import Role
 from shard_format.rows.layout import Layout
 from shard_format.rows.payloads.completions import COMPLETIONS
+from shard_format.rows.payloads.images import IMAGES, StoredImage
 from shard_format.rows.payloads.table import as_columns, decoded_payloads
 from shard_format.rows.places import Place, places_in
 from shard_format.rows.segments import TOKENS, TRAINED
@@ -25,6 +26,7 @@ class StoredSegment(NamedTuple):
     place: Place
     offset: int
     columns: dict[str, Any]
+    images: Sequence[StoredImage]
 
 
 def segments_of_rows(layout: Layout, records: Sequence[bytes]) -> list[StoredSegment]:
@@ -53,6 +55,7 @@ def segments_of_rows(layout: Layout, records: Sequence[bytes]) -> list[StoredSeg
         places_in(rows.segments),
         rows.segments["offset"].tolist(),
         as_columns(layout, payloads, count),
+        payloads.get(IMAGES) or [()] * count,
         strict=True,
     )
     return list(map(StoredSegment._make, fields))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shard_format.errors import DatasetError
+from shard_format.images.policy import ImagePolicy
 from shard_format.rows.kinds import Role, RowKind, Task
 from shard_format.rows.segments import TOKENS, TRAINED
 
@@ -52,7 +53,8 @@ class Layout:
     columns: tuple[Column, ...]
     kept_columns: tuple[KeptColumn, ...] = ()
     keeps_messages: bool = False  # whether a prompt's messages and tools follow its kept values
-    payloads: tuple[str, ...] = ()  # the names of any beyond completions and kept values
+    payloads: tuple[str, ...] = ()  # the names of any that are made of a record's column
+    images: ImagePolicy | None = None
 
     @property
     def row_kind(self) -> RowKind:

@@ -1,6 +1,6 @@
 """Segments, and the forms that they take in memory: before they are stored, and decoded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -32,10 +32,12 @@ class Chunks:
     values: dict[str, Array]
     starts: Array
     segments: Array
+    parts: dict[str, list[bytes]] = field(default_factory=dict)  # of the payloads in which a record's segments differ
 
     def take(self, indices: Array) -> "Chunks":
         """Returns these segments in this order. The columns are shared, not copied."""
-        return Chunks(self.values, self.starts[indices], self.segments[indices])
+        parts = {name: [own[number] for number in indices.tolist()] for name, own in self.parts.items()}
+        return Chunks(self.values, self.starts[indices], self.segments[indices], parts)
 
     def count(self, flags: Array, first: int = 0) -> int:
         """Counts the flags of a column that are set inside the segments, from the `first` token of each."""

@@ -37,6 +37,7 @@ class Piece:
     index_version: str | None = None  # of the second file, in a format that has two
     name: str = ""  # a text file's path below its input's folder, which its records have as a column
     has_siblings: bool = False  # an archive that is only a part of its input, and whose name gives no split
+    image_root: tuple[str, ...] = ()  # the folders of its images, if they were given
 
     @property
     def hashed_bytes(self) -> tuple[int, int]:

@@ -172,7 +172,7 @@ def described(dataset):
         "layout": {
             key: value
             for key, value in manifest["layout"].items()
-            if key not in ("kept_columns", "keeps_messages", "payloads")
+            if key not in ("kept_columns", "keeps_messages", "payloads", "images")
         },
         "tally": {key: count for key, count in manifest["tally"].items() if not key.startswith(LATER_COUNTS)},
         "inputs": json.loads(
@@ -197,7 +197,11 @@ def expected(name):
 
 
 def _released(stored):
-    return {key: value for key, value in stored.items() if key not in {*LATER_KEYS, "split", "name", "has_siblings"}}
+    return {
+        key: value
+        for key, value in stored.items()
+        if key not in {*LATER_KEYS, "split", "name", "has_siblings", "image_root"}
+    }
 
 
 def _described_shard(dataset, entry):

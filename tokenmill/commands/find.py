@@ -1,4 +1,4 @@
-"""Find a document by its id or a phrase: its source record, its rows, and the steps that train on it."""
+"""Find a document by its id, a phrase or an image: its source record, its rows, and the steps that train on it."""
 
 import argparse
 import json
@@ -24,6 +24,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     by = parser.add_mutually_exclusive_group(required=True)
     by.add_argument("--id", help="A value of the dataset's --id-column.")
     by.add_argument("--text", help="A phrase, in any letter case. This decodes the whole dataset.")
+    by.add_argument("--image", metavar="FILE", help="An image, byte for byte. This reads every shard.")
     parser.add_argument("--state", metavar="FILE", help="A reader state as JSON, or a checkpoint's folder.")
     parser.add_argument("--json", action="store_true", help="Print JSON Lines.")
     parser.add_argument("--snapshot", type=int, metavar="N", help="Default: the newest.")
@@ -32,6 +33,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     from beam_jobs.snapshots.search.lookup import Lookup, rows_of
     from shard_format.snapshot import Snapshot
+    from tokenmill.image_files import hash_of_file
     from tokenmill.runs import RunSteps, load_state
 
     if options.text is not None and not options.text.strip():
@@ -40,7 +42,13 @@ def run(options: argparse.Namespace) -> None:
     steps = RunSteps(load_state(options.state), snapshot) if options.state else None
     lookup = Lookup(snapshot)
     count = 0
-    for record in lookup.by_ids({options.id}) if options.text is None else lookup.by_text(options.text):
+    if options.image is not None:
+        records, what = lookup.by_images({hash_of_file(options.image)}), "that image"
+    elif options.text is not None:
+        records, what = lookup.by_text(options.text), "that text"
+    else:
+        records, what = lookup.by_ids({options.id}), f"the id {options.id!r}"
+    for record in records:
         # Programs read these keys, so none may be removed.
         facts = record.source._asdict() | {"held_out": record.is_held_out, "reason": record.reason}
         facts["rows"] = list(dict.fromkeys(each.row for each in rows_of(record.block, record.place)))
@@ -49,7 +57,6 @@ def run(options: argparse.Namespace) -> None:
         print(json.dumps(facts) if options.json else _as_text(record, facts, options.snapshot))
         count += 1
     if not count:
-        what = f"the id {options.id!r}" if options.text is None else "that text"
         raise DataError(f"No record of {snapshot.root} has {what}.")
 
 

@@ -24,6 +24,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ids", action="append", default=[], metavar="FILE", help="A file with an id on each line.")
     help_text = "As `trace` and `find` print it."
     parser.add_argument("--record", action="append", default=[], metavar="FILE:N", help=help_text)
+    help_text = "An image, byte for byte. Every record that has it goes."
+    parser.add_argument("--image", action="append", default=[], metavar="FILE", help=help_text)
     parser.add_argument("--purge", action="store_true", help="Also erase them from older snapshots. It is for good.")
     help_text = "Look them up in this snapshot, to purge a file's version that was replaced. Default: the newest."
     parser.add_argument("--snapshot", type=int, metavar="N", help=help_text)
@@ -33,14 +35,16 @@ def run(options: argparse.Namespace) -> None:
     from beam_jobs.snapshots.removal.remove import remove
     from shard_format.io import storage
     from shard_format.snapshot import Snapshot
+    from tokenmill.image_files import hash_of_file
     from tokenmill.views.removal import near_copy_lines, removal_lines
 
     ids = [*options.id, *(line for path in options.ids for line in _lines_of(path))]
-    if not ids and not options.record:
-        raise UsageError("Say what to remove, with --id, --record or a file of --ids that is not empty.")
+    if not (ids or options.record or options.image):
+        raise UsageError("Say what to remove, with --id, --record, --image or a file of --ids that is not empty.")
     root = storage.locate(options.dataset)
     records = list(map(_file_and_number, options.record))
-    done = remove(root, ids, records, purge=options.purge, snapshot=options.snapshot, reread=_reread)
+    images = {hash_of_file(path): path for path in options.image}
+    done = remove(root, ids, records, images=images, purge=options.purge, snapshot=options.snapshot, reread=_reread)
     after = Snapshot(root, done.after)
     for line in chain(removal_lines(done, after), near_copy_lines(done, after)):
         print(printable(line), flush=True)

@@ -42,7 +42,7 @@ def removal_lines(done: Removal, snapshot: Snapshot) -> Iterator[str]:
 def near_copy_lines(done: Removal, snapshot: Snapshot) -> Iterator[str]:
     """A large dataset is read only for a purge, and not if deduplication has already compared its records."""
     found: Iterable[NearCopy] = matches_of(done.takedown.named, snapshot)
-    holders = holders_of([*done.tokens.values(), *done.takedown.evidence.tokens], _searched(snapshot, done))
+    holders = holders_of([*done.tokens.values(), *done.takedown.evidence.tokens], _searched(snapshot, done), snapshot)
     size = sum(split.manifest.bytes for split in snapshot.splits())
     if size <= _BYTES_SEARCHED_AT_ONCE:
         found = chain(found, holders)

@@ -1,5 +1,6 @@
 """The report. Its figures were counted during the job, so only its examples are read from shards."""
 
+import base64
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ import jinja2
 import numpy as np
 
 from reader.sources import Source
-from reader.tracing import row_segments
+from reader.tracing import Segment, row_segments
 from shard_format.snapshot import Snapshot
 from shard_format.tally import Count, Group
 from tokenmill.terminal import in_bytes, printable_lines
@@ -21,6 +22,8 @@ from tokenmill.views.summary import fates, figures, usage_lines
 
 _ROWS_SHOWN = 3
 _SEGMENTS_SHOWN = 6  # of a row
+_IMAGES_SHOWN = 8  # of a segment
+_THUMBNAIL = 192  # pixels
 _DOCUMENTS_SHOWN = 6
 _BYTES_SHOWN = 4000  # of each
 
@@ -59,7 +62,8 @@ def _of_a_dataset(snapshot: Snapshot) -> dict[str, Any]:
     numbers = np.unique(source.rows * np.arange(_ROWS_SHOWN if source.rows else 0) // _ROWS_SHOWN)
     sample_rows = source.numbering.stored_rows(numbers).tolist()
     return {
-        "runs_of": lambda segment: shown_runs(segment.model, segment.tokens, segment.trained),
+        "runs_of": lambda segment: shown_runs(segment.model, segment.tokens, segment.trained, segment.layout),
+        "thumbnails": _thumbnails,
         "holds_documents": source.layout.row_kind.holds_documents,
         "over": tally[Count.EXAMPLES_OVER_LENGTH],
         "lost": tally[Count.TOKENS_OVER_LENGTH],
@@ -67,6 +71,14 @@ def _of_a_dataset(snapshot: Snapshot) -> dict[str, Any]:
         "lengths": _histogram(tally.group(Group.LENGTHS)),
         "samples": {row: list(islice(row_segments(source, row), _SEGMENTS_SHOWN)) for row in sample_rows},
     }
+
+
+def _thumbnails(segment: Segment) -> Iterator[tuple[str, str]]:
+    """Yields a few of its images as the model gets them, each in base64 and with its size."""
+    for image, content in zip(segment.stored_images[:_IMAGES_SHOWN], segment.images, strict=False):
+        from shard_format.images.decoding import thumbnail
+
+        yield base64.b64encode(thumbnail(content, _THUMBNAIL)).decode(), f"{image.width}x{image.height}"
 
 
 def _of_a_corpus(snapshot: Snapshot) -> dict[str, Any]:

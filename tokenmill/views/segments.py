@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, cast
 from reader.tracing import Segment
 from shard_format.arithmetic import Array
 from shard_format.rows.layout import Layout
+from shard_format.rows.payloads.images import StoredImage
 from shard_format.saved_tokenizer import TokenizerModel
 from shard_format.tally import Group
 from tokenmill.terminal import printable, printable_lines
@@ -59,11 +60,12 @@ def print_segments(
             place = f"batch row {segment.batch_row} is {place} of {segment.dataset}"
         size = f"{segment.length} tokens at {segment.start}, {segment.trained.sum()} trained"
         source = f"{record_name(segment.file, segment.record, segment.part, segment.id)}, from token {segment.offset}"
-        runs = shown_runs(segment.model, segment.tokens, segment.trained, with_edges=with_edges)
+        runs = shown_runs(segment.model, segment.tokens, segment.trained, segment.layout, with_edges=with_edges)
         _print_text(f"{place}, {segment.role} of {size}: {source}", runs)
         if len(segment.completion):
             title = f"its reference completion, with a budget of {segment.completion_budget}"
             _print_text(title, [(segment.completion_text, False)])
+        _print_images(segment.stored_images)
         if segment.columns and segment.role in ("segment", "rejected"):  # once for a pair
             _print_columns(segment.columns)
 
@@ -76,9 +78,10 @@ def print_record(record: "PreviewedRecord", layout: Layout, model: TokenizerMode
     for number, segment in enumerate(shown, 1):
         name = segment.role.name if segment.role else f"segment {number} of {len(record.segments)}"
         title = f"{source}, {name}: {len(segment.tokens)} tokens, {segment.trained.sum()} trained"
-        _print_text(title, shown_runs(model, segment.tokens, segment.trained, with_edges=with_edges))
+        _print_text(title, shown_runs(model, segment.tokens, segment.trained, layout, with_edges=with_edges))
         if len(segment.completion):
             _print_text("its reference completion", [(model.decode(segment.completion.tolist()), False)])
+        _print_images(segment.images)
         if segment.columns and (segment.role is None or segment.role is layout.row_kind.roles[-1]):
             _print_columns(segment.columns)
     remarks = ["; ".join([f"{Group.DROPPED}: {why(drop)}", *hits(drop)]) for drop in record.drops]
@@ -88,29 +91,43 @@ def print_record(record: "PreviewedRecord", layout: Layout, model: TokenizerMode
         print(printable(f"── {source}, {remark}."))
 
 
+def _print_images(images: Sequence[StoredImage]) -> None:
+    if images:
+        lines = (
+            f"{each.width}x{each.height} pixels, {each.bytes:,} bytes, SHA-256 {each.digest.hex()}…" for each in images
+        )
+        print("── its images", *(f"│ {line}" for line in lines), sep="\n")
+
+
 def _print_columns(columns: dict[str, Any]) -> None:
     _print_text("its kept columns", [(json.dumps(columns, ensure_ascii=False), False)])
 
 
 def _as_json(segment: Segment, in_batch: bool) -> dict[str, object]:
     fields = {name: getattr(segment, name) for name in _JSON_PLACE + _JSON_RECORD}
+    if segment.layout.images:
+        described = (image._asdict() | {"digest": image.digest.hex()} for image in segment.stored_images)
+        fields["images"] = [{name: each[name] for name in ("width", "height", "bytes", "digest")} for each in described]
     if in_batch:
         fields["batch_row"] = segment.batch_row
     return fields | {name: getattr(segment, name).tolist() for name in _JSON_ARRAYS}
 
 
 def shown_runs(
-    model: TokenizerModel, tokens: Array, trained: Array, *, with_edges: bool = False
+    model: TokenizerModel, tokens: Array, trained: Array, layout: Layout, *, with_edges: bool = False
 ) -> list[tuple[str, bool]]:
-    """Returns the text in stretches, each with whether it is trained."""
+    """Returns the text in stretches, each with whether it is trained. A run of an image's features is its count."""
+    feature = layout.images.token_id if layout.images else None
     markers, spelling = _markers_of(cast(Hashable, model))
     ids = tokens.tolist()
     runs = []
     for is_trained, places in groupby(range(len(ids)), key=lambda place: bool(trained[place])):
         parts: list[str] = []
-        for is_marker, group in groupby(places, key=lambda place: ids[place] in markers):
+        for (is_marker, is_feature), group in groupby(places, key=lambda at: (ids[at] in markers, ids[at] == feature)):
             run = list(group)
-            if with_edges:  # which show a spelled marker for what it is
+            if is_feature:
+                parts.append(f"⟪{len(run):,} image tokens⟫")
+            elif with_edges:  # which show a spelled marker for what it is
                 parts += (text.replace(_EDGE, "\\xa6") + _EDGE for text in _token_texts(model, ids, run))
             else:
                 text = _decode(model, ids, run[0], run[-1] + 1).translate(_OUR_SIGNS)

@@ -21,6 +21,8 @@ _COUNTS = (
     Count.RECORDS_ADDED,
     Count.RECORDS_KEPT,
     Count.RECORDS_REMOVED,
+    Count.IMAGES,
+    Count.IMAGE_BYTES,
     Count.DOCUMENTS_WITH_FIM,
     Count.DOCUMENTS_TO_REFERENCE,
 )
@@ -59,6 +61,7 @@ def figures(manifest: Manifest) -> dict[str, Any]:
         "fingerprint": manifest.fingerprint,
         "task": layout.task,
         "max_target_length": layout.length,
+        "image_family": layout.images.family if layout.images else None,
         "operation": manifest.operation,
         "rows": manifest.rows_to_read,
         "rows_skipped": manifest.skipped_rows,
@@ -124,7 +127,9 @@ def _dataset_lines(manifest: Manifest, facts: dict[str, Any]) -> list[tuple[str,
     if to_reference := facts[Count.DOCUMENTS_TO_REFERENCE]:
         engines += f"; {to_reference:,} documents went to the reference"
     seconds = max(manifest.seconds, 0.01)
+    images = f"{facts[Count.IMAGES]:,} for {facts['image_family']}, stored in {in_bytes(facts[Count.IMAGE_BYTES])}"
     return [
+        *([("images", images)] if manifest.layout.images else []),
         ("tokens", "{tokens:,}, of which {tokens_trained:,} are trained; {tokens_cut:,} cut".format(**facts)),
         ("rows", "{rows:,} of length {max_target_length:,}, fill {fill:.2%}".format(**facts)),
         ("shards", f"{manifest.shards:,}, {manifest.bytes / 1e6:,.1f} MB"),

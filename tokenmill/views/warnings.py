@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
+from shard_format.images.policy import MARK
 from shard_format.manifest import Manifest
 from shard_format.reasons import Drop, LeftOut, Note, StageName, from_stage_on, stage_of
 from shard_format.rows.layout import Layout
@@ -16,9 +17,11 @@ _WARNED_EVEN_ONCE = {
     *LeftOut,
     Drop.TOOL_CALL_LEFT_OUT,
     Drop.PROMPT_LEFT_OUT,
+    Drop.IMAGE_LEFT_OUT,
     Drop.REASONING_LEFT_OUT,
     Note.TURN_WITHOUT_REASONING,
     Note.EMPTY_ANSWER,
+    Note.MARK_AS_TEXT,
     Note.GLUED,
     Note.NO_ID,
     Note.NO_KEPT_VALUE,
@@ -68,9 +71,10 @@ def warnings_for(manifest: Manifest) -> Iterator[str]:
     if unknown_share > 0.01:
         yield f"{unknown_share:.1%} of the tokens are the unknown token: the tokenizer may not fit this text."
     trained_share = tally[Count.TOKENS_TRAINED] / tokens
+    fewest_trained = 0 if layout.images else 0.1  # most tokens are the images' own
     if manifest.rows and not manifest.tokens:
         yield "Every record has been removed, so all the rows are empty."
-    elif manifest.rows and layout.row_kind.has_loss and not layout.is_a_corpus and trained_share < 0.1:
+    elif manifest.rows and layout.row_kind.has_loss and not layout.is_a_corpus and trained_share < fewest_trained:
         yield f"Few tokens are trained: only {trained_share:.1%}. Check the masks with `tokenmill inspect --row`."
 
 
@@ -123,7 +127,9 @@ def _about_usage(usage: Tally, *, holds_documents: bool) -> Iterator[str]:
             f"Use the model's own tokenizer, or --add-tokens '{','.join(markers)}'."
         )
     often = _LARGE_SHARE * usage[Count.RECORDS_READ]
-    if tokens := [name for name, count in usage.group(Group.AS_TEXT).items() if count > often and name != OTHERS]:
+    if tokens := [
+        name for name, count in usage.group(Group.AS_TEXT).items() if count > often and name not in (OTHERS, MARK)
+    ]:
         remedy = f"If they are meant as tokens, give --trust-tokens '{','.join(tokens)}'"
         yield f"The data often spells special tokens, which stay text. {remedy}."
     if files := usage.group(Group.MOSTLY_LOW_QUALITY):

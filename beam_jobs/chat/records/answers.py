@@ -4,12 +4,13 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from beam_jobs.chat.messages import END_THINK, Chat
+from beam_jobs.chat.messages import END_THINK, Chat, images_of
 from beam_jobs.chat.records.layouts import GROUND_TRUTHS, read_chat
 from beam_jobs.chat.records.message_reading import holds_messages
 from beam_jobs.chat.records.shapes import ColumnSettings
 from beam_jobs.chat.records.tracked_record import TrackedRecord, is_empty
 from beam_jobs.columns import Record, find
+from shard_format.images.policy import MARK
 from shard_format.rows.payloads.kept_values import ANSWER, QUESTION
 
 _ANSWERS = ("answer", "answers", "answers.text", "golden_answers")
@@ -32,7 +33,8 @@ def question_and_answer(shapes: ColumnSettings, record: Record, chat: Chat) -> d
         answer = _as_answer(find(record, name), shapes.reasoning_separator)
     elif chat.is_answered:
         answer = _without_reasoning(chat.messages[-1]["content"], None)
-    asked = [message["content"] for message in chat.messages if message["role"] == "user"]
+    questions = (message for message in chat.messages if message["role"] == "user")
+    asked = [each["content"].replace(MARK, "").strip() if images_of(each) else each["content"] for each in questions]
     return {QUESTION: asked[-1] if asked else None, ANSWER: answer}
 
 

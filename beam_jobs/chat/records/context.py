@@ -119,7 +119,10 @@ def _system_text(value: Any, record: TrackedRecord) -> str:
     """Reads a string, Anthropic's list of parts, or Gemini's object with parts."""
     parts = value.get("parts") if isinstance(value, dict) else value
     if isinstance(parts, list | dict):
-        return "".join(read_parts(as_list(parts), record).texts)
+        read = read_parts(as_list(parts), record)
+        if read.images:
+            raise BadRecord(Rejection.UNKNOWN_PART, "an image in the `system` column", "Make that a message")
+        return "".join(read.texts)
     return as_text(value, "system")
 
 

@@ -8,7 +8,9 @@ from beam_jobs.bad_records import Dropped
 from beam_jobs.chat.json_fields import from_cell
 from beam_jobs.chat.messages import ASSISTANT, Chat
 from beam_jobs.chat.records.context import REQUEST, with_context
-from beam_jobs.chat.records.message_reading import holds_messages, messages_in, starts_with_a_message
+from beam_jobs.chat.records.image_marks import with_images
+from beam_jobs.chat.records.image_values import image_columns
+from beam_jobs.chat.records.message_reading import holds_messages, messages_in, read_messages, starts_with_a_message
 from beam_jobs.chat.records.shapes import CONVERSATIONS, PROMPTS, ColumnSettings, followed_by
 from beam_jobs.chat.records.tools import read_calls
 from beam_jobs.chat.records.tracked_record import TrackedRecord
@@ -18,6 +20,8 @@ from shard_format.reasons import Drop
 _EXCHANGES = (("prompt", "completion"), ("prompt", "response"), ("question", "answer"), ("instruction", "output"))
 _LAST_TURNS = ("completion", "response", "output")
 _COMPLETIONS = ("completion", "response", "answer", "output", "solution", "targets")
+_CAPTIONS = ("txt", "caption", "text")
+_SIDES = ("user", ASSISTANT)
 _RUNS = ("history", "trajectory", f"{REQUEST}.input", "input")  # SWE-agent's `trajectory` is steps, and not messages
 _ROLLOUT = "response.output"
 _PREVIOUS = "previous_response_id"
@@ -82,6 +86,29 @@ class _Layouts:
         answer = {"role": ASSISTANT, "content": ""} | ({"tool_calls": calls} if calls else {})
         return followed_by(self.shapes.prompt(record, (prompt,)), Chat([answer]))
 
+    def exchanges(self) -> Chat | None:
+        """the_cauldron and FineVision, whose `texts` are pairs of a question and its answer."""
+        pairs = self.record.peek("texts")
+        if (
+            not isinstance(pairs, list)
+            or not pairs
+            or not all(isinstance(each, dict) and "user" in each for each in pairs)
+        ):
+            return None
+        turns = [{"role": role, "content": each.get(role)} for each in self.record.require("texts") for role in _SIDES]
+        return Chat(read_messages(turns, "texts", self.record))
+
+    def caption(self) -> Chat | None:
+        """An image and its text. The question is the image alone, or with --prompt-template."""
+        record, shapes = self.record, self.shapes
+        name = record.first(_CAPTIONS) if record.image_folders and image_columns(record.columns) else None
+        if name is None or (record.first(PROMPTS) and not shapes.prompt_template):
+            return None
+        asked = (
+            shapes.prompt(record, ()) if shapes.prompt_template else Chat([{"role": "user", "content": ""}], None, True)
+        )
+        return followed_by(asked, shapes.completion(record, self._answer_column(_COMPLETIONS) or name))
+
     def empty_chat(self) -> Chat | None:
         name = first_present(self.record.columns, CONVERSATIONS)
         return self._from(name) if name else None
@@ -130,6 +157,8 @@ LAYOUTS = {
     "prompt and completion": _Layouts.exchange,
     "trajectory": _Layouts.trajectory,
     "calls": _Layouts.calls,
+    "exchanges": _Layouts.exchanges,
+    "caption": _Layouts.caption,
     "empty chat": _Layouts.empty_chat,
     "prompt": _Layouts.prompt_alone,
     "template": _Layouts.template,
@@ -144,7 +173,8 @@ def read_chat(record: TrackedRecord, shapes: ColumnSettings, *, needs_answer: bo
     for name, read in LAYOUTS.items():
         if chat := read(layouts):
             record.layout = name
-            return with_context(record, shapes, chat)
+            in_answers = needs_answer and read is not _Layouts.exchanges
+            return with_images(record, with_context(record, shapes, chat), in_answers=in_answers)
     known = ", ".join((*CONVERSATIONS[:2], "contents", *map(" with ".join, _EXCHANGES)))
     problem = missing(f"no known shape ({known})", record.columns)
     if ids := record.first(("input_ids",)):

@@ -1,4 +1,4 @@
-"""Tells images, audio and video, which are not supported, from metadata that has such a name."""
+"""Tells images, audio and video from metadata that has such a name. A job that cannot take them rejects them."""
 
 import re
 from typing import Any
@@ -14,7 +14,9 @@ _MEDIA_FILE = re.compile(
 
 
 def not_supported(what: str) -> BadRecord:
-    return BadRecord(Rejection.MEDIA, what, "Keep only text")
+    is_an_image = "image" in what.lower()
+    for_images = "For images, give a vision-language model's --tokenizer and --image-policy transformers"
+    return BadRecord(Rejection.MEDIA, what, for_images if is_an_image else "Keep only text and images")
 
 
 def holds_media(value: Any) -> bool:

@@ -17,11 +17,16 @@ from beam_jobs.chat.messages import (
     Message,
     turns_loss_off,
 )
+from beam_jobs.chat.records.image_marks import Slot, with_own_images
+from beam_jobs.chat.records.image_values import image_columns, images_in, source_in
 from beam_jobs.chat.records.media import MEDIA, holds_media, not_supported
 from beam_jobs.chat.records.tools import Call, read_calls
 from beam_jobs.chat.records.tracked_record import TrackedRecord, is_empty
 from beam_jobs.columns import as_list, as_text, describe
+from beam_jobs.input_images import InputImage
+from shard_format.images.policy import MARK
 from shard_format.reasons import Drop, Rejection
+from shard_format.rows.payloads.images import IMAGES
 from shard_format.tally import Group
 
 _MEDIA_PARTS = (*MEDIA, "file", "document", "inline")
@@ -64,6 +69,7 @@ class Parts:
     thoughts: list[str] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)  # Anthropic and Gemini put these in the user's turn
+    images: list[Slot] = field(default_factory=list)  # `texts` has a mark for each
     keys: Message = field(default_factory=dict)  # for the message, from Harmony's settings
 
 
@@ -77,6 +83,11 @@ def read_parts(content: list[Any], record: TrackedRecord) -> Parts:
         key = next((key for key in (kind, *_VALUE_KEYS) if key in part), None)
         value = part.get(key) if key else None
         used = {"type", "thought", key}
+        if record.image_folders and _is_an_image(kind, part):
+            source, number = source_in(part), part.get("index")
+            parts.images.append(InputImage(source, record.image_folders) if source else _as_number(number))
+            parts.texts.append(MARK)
+            continue
         if any(media in kind for media in _MEDIA_PARTS):
             raise not_supported(f"a part of type {kind[:40]}")
         if kind in _CALLS:
@@ -104,6 +115,18 @@ def read_parts(content: list[Any], record: TrackedRecord) -> Parts:
     return parts
 
 
+def _is_an_image(kind: str, part: dict[str, Any]) -> bool:
+    """Qwen's parts may have no type, and Gemini's have only a MIME type."""
+    inline = part.get(kind) if kind.startswith("inline") else None
+    if isinstance(inline, dict):
+        return str(inline.get("mimeType") or inline.get("mime_type")).startswith("image/")
+    return "image" in kind or (part.keys() & {"type", "text", "image"}) == {"image"}
+
+
+def _as_number(index: Any) -> int | None:
+    return index if type(index) is int else None
+
+
 def _leave_others(part: dict[str, Any], used: set[Any], record: TrackedRecord) -> None:
     for key in part.keys() - used:
         if key in LOSS_KEYS and turns_loss_off(key, part[key]):
@@ -112,18 +135,20 @@ def _leave_others(part: dict[str, Any], used: set[Any], record: TrackedRecord) -
             record.leave(Group.UNREAD_MESSAGE_KEY, f"content.{key}")
 
 
-def _result_text(content: Any, record: TrackedRecord) -> str:
-    """Returns a tool's result as text. It may be typed parts, or any JSON value."""
-    if isinstance(content, str):
-        return content
+def _result_parts(content: Any, record: TrackedRecord) -> Parts:
+    """A tool's result may be text, typed parts, or any JSON value."""
     if _is_typed_parts(content):
-        return "".join(read_parts(content, record).texts)
-    return json.dumps(content, ensure_ascii=False, default=str)
+        return read_parts(content, record)
+    return Parts([content if isinstance(content, str) else json.dumps(content, ensure_ascii=False, default=str)])
+
+
+def _as_message(role: str, body: Parts) -> Message:
+    return {"role": role, "content": "".join(body.texts)} | ({IMAGES: tuple(body.images)} if body.images else {})
 
 
 def _result(content: Any, record: TrackedRecord, call_id: Any, name: Any = None) -> Message:
     names_of_its_call = without_nulls({"tool_call_id": call_id or None, "name": name or None})
-    return {"role": "tool", "content": _result_text(content, record)} | names_of_its_call
+    return _as_message("tool", _result_parts(content, record)) | names_of_its_call
 
 
 def _is_typed_parts(content: Any) -> bool:
@@ -131,7 +156,7 @@ def _is_typed_parts(content: Any) -> bool:
     if not content or not isinstance(content, list):
         return False
     kinds = [str(part.get("type")) if isinstance(part, dict) else "" for part in content]
-    return all(kind.endswith("text") or kind.startswith(MEDIA) for kind in kinds)
+    return all(kind.endswith(("text", "_image")) or kind.startswith(MEDIA) for kind in kinds)
 
 
 def _read_harmony_settings(part: dict[str, Any], record: TrackedRecord) -> tuple[str, Message]:
@@ -232,6 +257,10 @@ def _add_message(messages: list[Message], item: dict[str, Any], record: TrackedR
     if given_role not in _ROLES:
         detail = repr(given_role[:40]) if given_role else f"its keys are {', '.join(map(str, item))[:100]}"
         raise BadRecord(Rejection.UNKNOWN_ROLE, detail, "Use system, user, assistant or tool")
+    own_images = []
+    if record.image_folders:  # Ollama's
+        values = [item.pop(key) for key in image_columns(item) if key.startswith("image")]
+        own_images = list(images_in([*values, item.pop(IMAGES, None) or None], record.image_folders))
     for key, value in item.items():
         if key.startswith(MEDIA) and holds_media(value):
             raise not_supported(f"a message has `{key}`")
@@ -247,7 +276,9 @@ def _add_message(messages: list[Message], item: dict[str, Any], record: TrackedR
     if body.results and not body.texts:
         return
 
-    message: Message = {"role": role, "content": "".join(body.texts)}
+    message = _as_message(role, body)
+    if own_images:
+        message = with_own_images(message, own_images)
     if body.thoughts:
         message[REASONING] = "".join(body.thoughts)
     if body.calls:
@@ -296,7 +327,7 @@ def _read_body(item: dict[str, Any], given_role: str, record: TrackedRecord) -> 
     if given_role in _CALLING_ROLES:
         body = Parts(calls=read_calls(content or [], record))
     elif role == "tool" and "parts" not in item:
-        body = Parts(texts=[_result_text("" if content is None else content, record)])
+        body = _result_parts("" if content is None else content, record)
     elif isinstance(content, list) or (isinstance(content, dict) and "parts" in item):
         body = read_parts(as_list(content), record)
     else:

@@ -6,8 +6,9 @@ from itertools import pairwise
 from typing import Any
 
 from beam_jobs.bad_records import BadRecord
-from beam_jobs.chat.messages import ASSISTANT, SETTING_ROLES, Chat, Message, shared_length
+from beam_jobs.chat.messages import ASSISTANT, SETTING_ROLES, Chat, Message, images_of, shared_length
 from beam_jobs.chat.records.context import with_context
+from beam_jobs.chat.records.image_marks import with_images
 from beam_jobs.chat.records.message_reading import holds_messages, messages_in, read_messages
 from beam_jobs.chat.records.shapes import CONVERSATIONS, PAIR_PROMPTS, PAIR_SIDES, PROMPTS, ColumnSettings, followed_by
 from beam_jobs.chat.records.tracked_record import TrackedRecord
@@ -36,10 +37,11 @@ class Pair:
         return any(message["role"] == "tool" for message in answers)
 
     def later_questions(self) -> list[int]:
-        """Returns the numbers of the user's turns that follow an answer in the prompt."""
+        """Returns the numbers of the user's turns that follow an answer in the prompt, and no image."""
         roles = [message["role"] for message in self.chosen.messages[: self.shared]]
         spoken = [number for number, role in enumerate(roles) if role not in SETTING_ROLES]
-        return [at for before, at in pairwise(spoken) if roles[at] == "user" and roles[before] != "user"]
+        first_image = next((at for at in spoken if images_of(self.chosen.messages[at])), len(roles))
+        return [at for before, at in pairwise(spoken) if roles[at] == "user" != roles[before] and at <= first_image]
 
     def starting_at(self, question: int) -> "Pair":
         """Returns the pair without the turns before that one, but for its system turns."""
@@ -121,7 +123,11 @@ def read_pair(record: TrackedRecord, shapes: ColumnSettings) -> Pair:
     rejected = with_context(record, shapes, chats[1], is_of_a_pair=True)
     if not chosen.is_strings and not any(message["role"] == "user" for message in chosen.messages):
         raise missing("no prompt", record.columns)
-    return Pair(chosen, rejected, _shared_messages(chosen.messages, rejected.messages))
+    chosen, rejected = (with_images(record, chat, in_answers=False) for chat in (chosen, rejected))
+    shared = _shared_messages(chosen.messages, rejected.messages)
+    if any(images_of(each) for chat in (chosen, rejected) for each in chat.messages[shared:]):
+        raise BadRecord(Rejection.IMAGE_IN_ANSWER)
+    return Pair(chosen, rejected, shared)
 
 
 def _from_columns(

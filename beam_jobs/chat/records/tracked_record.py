@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from beam_jobs.columns import Record, find, require
+from beam_jobs.input_images import ImageFolders
 from beam_jobs.records.usage import Usage
 from shard_format.reasons import Note
 from shard_format.tally import Group
@@ -17,7 +18,8 @@ def is_empty(value: Any) -> bool:
 class TrackedRecord:
     """With `as_by_0_2`, what 0.2 could read gives the same example: its datasets know a record by that."""
 
-    def __init__(self, record: Record, *, as_by_0_2: bool = False) -> None:
+    def __init__(self, record: Record, *, as_by_0_2: bool = False, image_folders: ImageFolders | None = None) -> None:
+        self.image_folders = image_folders  # None in a job that takes no images
         self.as_by_0_2 = as_by_0_2
         # pandas writes NaN for an empty cell.
         self.columns = {name: "" if isinstance(cell, float) and cell != cell else cell for name, cell in record.items()}

@@ -9,10 +9,11 @@ from itertools import product
 
 from beam_jobs.bad_records import BadRecord
 from beam_jobs.chat.json_fields import checked_json, from_json_text, without_keys
-from beam_jobs.chat.messages import ASSISTANT, END_THINK, OWN_TOOL_KEYS, REASONING, THINK, Message
+from beam_jobs.chat.messages import ASSISTANT, END_THINK, OWN_TOOL_KEYS, REASONING, THINK, Message, as_parts
 from beam_jobs.chat.records.tools import Call, with_arguments, with_each_call
 from beam_jobs.chat.records.written_calls import RESULT_TAG, untagged, with_calls_parsed
 from beam_jobs.chat.templates import probes
+from beam_jobs.chat.templates.markers import IMAGE_SLOT
 from beam_jobs.chat.templates.probes import ANSWER_TURN, CALL_TURN, RESULT_TURN, Prober
 
 _NO_CONTENT: tuple[Message, ...] = ({"content": ""}, {"content": None}, {})
@@ -43,6 +44,7 @@ class Dialect:
     result_role: str = "tool"
     tags_results: bool = False  # it writes <tool_response> itself
     own_tool_keys: tuple[str, ...] = ()  # those under which it shows a message's own tools
+    placeholder: str | None = None  # an image's, for a template that has no parts for them
 
     def rewritten(self, message: Message, *, inlines_reasoning: bool) -> Message:
         """Returns the message itself, or what it must become for the template to show all of it, once."""
@@ -73,7 +75,11 @@ class Dialect:
                 message.setdefault(REASONING, "")
             if REASONING in message:
                 message |= dict.fromkeys(self.reasoning_keys, message[REASONING])
-            if self.typed_parts:
+            if self.placeholder:
+                message["content"] = message["content"].replace(IMAGE_SLOT, self.placeholder)
+            if IMAGE_SLOT in message["content"]:
+                message["content"] = as_parts(message["content"], IMAGE_SLOT)
+            elif self.typed_parts:
                 message["content"] = [{"type": "text", "text": message["content"]}]
             if "tool_calls" in message:
                 message["tool_calls"] = self._adapt_calls(message["tool_calls"], number)
@@ -140,6 +146,14 @@ def learn_dialect(prober: Prober) -> Dialect:
         needs_calls=bool(render(CALL_TURN, RESULT_TURN) and not render(ANSWER_TURN, RESULT_TURN)),
         own_tool_keys=tuple(key for key in OWN_TOOL_KEYS if _shows_own_tools(prober, dialect, key)),
     )
+
+
+def with_images_shown(prober: Prober, dialect: Dialect, placeholder: str) -> Dialect:
+    """A template for text alone prints a list of parts, or refuses it. So it gets the placeholder as text."""
+    question = probes.USER_TURN | {"content": IMAGE_SLOT + probes.QUESTION}
+    text = replace(prober, adapt=dialect.adapt_messages).text([question, ANSWER_TURN]) or ""
+    takes_parts = text.count(placeholder) == 1 and probes.QUESTION in text
+    return dialect if takes_parts else replace(dialect, placeholder=placeholder)
 
 
 def _learn_results(prober: Prober, dialect: Dialect) -> Dialect:

@@ -9,14 +9,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from beam_jobs.bad_records import BadRecord
+from beam_jobs.bad_records import BadRecord, Dropped
 from beam_jobs.chat.messages import shared_length
 from beam_jobs.chat.templates.formatting import Formatted
+from beam_jobs.chat.templates.image_tokens import ImageTokens, PlacedImage
 from beam_jobs.chat.templates.markers import Markers
 from beam_jobs.chat.templates.rendering import Span, no_span
+from beam_jobs.input_images import InputImage
 from beam_jobs.tokenizer.audited import AuditedTokenizer
 from shard_format.arithmetic import Array
 from shard_format.manifest import TokenizerInfo
+from shard_format.reasons import Drop
 from shard_format.tally import Tally
 
 _SEARCH_TOKENS = 64  # how far past its expected place a boundary is looked for
@@ -33,6 +36,24 @@ class Tokenized:
     starts_with_bos: bool
     is_glued: bool = False  # in plain text, one token holds the end of the prompt's last word and the answer's start
     trained: frozenset[int] = frozenset()  # as its text has them
+    images: Sequence[PlacedImage] = ()
+    most_images: int = 0  # in a row
+
+    def room(self, length: int) -> int:
+        """Returns how many tokens a row of that length can take: no part of an image, and not too many of them."""
+        unfit = (each for count, each in enumerate(self.images) if count == self.most_images or each.stop > length)
+        return min([length, *(each.start for each in unfit)])
+
+    def images_before(self, end: int) -> list[InputImage]:
+        return [each.image for each in self.images if each.stop <= end]
+
+    def why_too_long(self, prompt: int, otherwise: Drop) -> Dropped:
+        """Returns the reason for which a prompt with that many tokens has no room."""
+        images = [each for each in self.images if each.start < prompt]
+        if len(images) > self.most_images:
+            return Dropped(Drop.TOO_MANY_IMAGES)
+        is_mostly_images = sum(each.stop - each.start for each in images) > prompt / 2
+        return Dropped(Drop.IMAGES_FILL_ROW if is_mostly_images else otherwise)
 
 
 @dataclass(frozen=True)
@@ -46,8 +67,15 @@ class ChatEncoder:
     """`bos_id` and `eos_id` go around text that no template made. None adds nothing."""
 
     def __init__(
-        self, tokenizer: AuditedTokenizer, markers: Markers, info: TokenizerInfo, bos_id: int | None, eos_id: int | None
+        self,
+        tokenizer: AuditedTokenizer,
+        markers: Markers,
+        info: TokenizerInfo,
+        bos_id: int | None,
+        eos_id: int | None,
+        images: ImageTokens | None = None,
     ) -> None:
+        self.images = images
         self._tokenizer = tokenizer
         self._markers = markers
         self._bos_id = bos_id
@@ -68,7 +96,23 @@ class ChatEncoder:
             tail: ids if isinstance(ids, BadRecord) else ids.tolist()
             for tail, ids in zip(tails, encoded[len(chats) :], strict=True)
         }
-        return [self._locate(*parts, tail_ids) for parts in zip(chats, prepared, chat_ids, strict=True)]
+        located = [self._locate(*parts, tail_ids) for parts in zip(chats, prepared, chat_ids, strict=True)]
+        return list(map(self._as_by_the_processor, chats, located)) if self.images else located
+
+    def _as_by_the_processor(self, chat: Formatted, text: Tokenized | BadRecord) -> Tokenized | BadRecord:
+        """Gives each image all its tokens. A processor also adds its tokenizer's BOS where a template writes none."""
+        if isinstance(text, BadRecord) or self.images is None:
+            return text
+        before = [] if self._bos_id is None or text.starts_with_bos else [self._bos_id]
+        ids = np.concatenate([np.array(before, text.ids.dtype), text.ids])
+        try:
+            ids, moved, images = self.images.expanded(ids, np.flatnonzero(self._is_marker[ids]), chat.images)
+        except BadRecord as bad:
+            return bad
+        places = moved[len(before) :].tolist()
+        turns = {number: [(places[a], places[b]) for a, b in spans] for number, spans in text.turns.items()}
+        has_bos, most = self._starts_with_bos(ids), self.images.most_in_a_row
+        return replace(text, ids=ids, turns=turns, starts_with_bos=has_bos, images=images, most_images=most)
 
     def _prepare(self, chat: Formatted) -> _Prepared:
         """Rewrites the template's markers to their aliases, and notes an anchor for each boundary of a turn."""
@@ -79,8 +123,12 @@ class ChatEncoder:
         marker_count = 0
         last_marker = 0  # its place in `parts`
         start = 0
+        images = iter(chat.images)
         for boundary in [*boundaries, None]:
-            for number, part in enumerate(markers.pattern.split(chat.text[start:boundary])):
+            text = chat.text[start:boundary]
+            for number, part in enumerate(
+                markers.pattern.split(self.images.spelled(text, images) if self.images else text)
+            ):
                 if number % 2 == 0:  # `split` gives text and markers by turns
                     parts.append(markers.restore(part))
                     continue

@@ -7,24 +7,39 @@ from functools import cache, lru_cache
 from itertools import takewhile
 from typing import Any
 
-from beam_jobs.bad_records import BadRecord
-from beam_jobs.chat.messages import ASSISTANT, LOSS_KEYS, OWN_TOOL_KEYS, REASONING, SETTING_ROLES, Chat, Message
+from beam_jobs.bad_records import BadRecord, Dropped
+from beam_jobs.chat.json_fields import without_keys
+from beam_jobs.chat.messages import (
+    ASSISTANT,
+    LOSS_KEYS,
+    OWN_TOOL_KEYS,
+    REASONING,
+    SETTING_ROLES,
+    Chat,
+    Message,
+    images_of,
+)
+from beam_jobs.chat.records.image_marks import check_marks
 from beam_jobs.chat.records.tracked_record import is_empty
 from beam_jobs.chat.templates.dialect import (
     ArgumentForm,
     Dialect,
     learn_dialect,
+    with_images_shown,
     with_inline_reasoning,
     with_parsed_arguments,
 )
 from beam_jobs.chat.templates.left_out import find_left_out
-from beam_jobs.chat.templates.markers import Markers
+from beam_jobs.chat.templates.markers import IMAGE_SLOT, Markers
 from beam_jobs.chat.templates.probes import DOCUMENTS, EXCHANGE, Prober
 from beam_jobs.chat.templates.rendering import Render, Span, Template
 from beam_jobs.chat.templates.turns import TurnFinder
+from beam_jobs.input_images import InputImage
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import UsageError
-from shard_format.reasons import LeftOut, Rejection
+from shard_format.images.policy import MARK
+from shard_format.reasons import Drop, LeftOut, Rejection
+from shard_format.rows.payloads.images import IMAGES
 from shard_format.saved_tokenizer import CHAT_TEMPLATE, TOOL_TEMPLATE
 from shard_format.tally import Group, Tally
 
@@ -39,6 +54,7 @@ class TemplateSettings:
     template_args: dict[str, Any]
     template_date: datetime.date
     rewrites: bool = True  # what a template would leave out or repeat. 0.2 did not.
+    placeholder: str | None = None  # what a template writes for an image, if the job takes them
 
 
 @dataclass(frozen=True)
@@ -50,6 +66,7 @@ class Formatted:
     unused: set[tuple[Group, str]] = field(default_factory=set)  # variables and keys that nothing read
     is_rewritten: bool = False  # the messages as they are would give another text
     trained: frozenset[int] = frozenset()  # the answers that a task trains in this text, by their numbers
+    images: tuple[InputImage, ...] = ()  # one for each placeholder
 
 
 @dataclass(frozen=True)
@@ -94,18 +111,29 @@ class ChatFormatter:
         if not chat.is_strings:
             remedy = "Give --chat-template FILE or an instruct model's tokenizer"
             raise BadRecord(Rejection.NO_TEMPLATE, "messages, tools and reasoning need one", remedy)
-        parts = [self._markers.protect(_plain_text(message), self._markers.untrusted) for message in chat.messages]
+        chat, images = _with_slots(chat)
+        texts = (self._markers.protect(_plain_text(message), self._markers.untrusted) for message in chat.messages)
+        parts = [text.replace(IMAGE_SLOT, self._settings.placeholder or "") for text in texts]
         text = "".join(parts)
         turns = {}
         if chat.is_answered:
             answer_start = len(text) - len(parts[-1])
             turns[len(parts) - 1] = [(answer_start, len(text))]
-        return Formatted(text, turns, is_plain=True, unused=_unused(chat, set(), {}))
+        return Formatted(text, turns, is_plain=True, unused=_unused(chat, set(), {}), images=images)
 
     def format(self, chat: Chat, *, for_generation: bool = False) -> Formatted:
         """Renders a chat and locates its answers. `for_generation` adds the generation header, and locates none."""
         if not self.has_template:
             return self.plain(chat)
+        if not self._settings.placeholder:
+            return self._in_any_form(chat, for_generation)
+        chat, images = _with_slots(chat)
+        formatted = self._in_any_form(chat, for_generation)
+        if formatted.text.count(self._settings.placeholder) != len(images):
+            raise Dropped(Drop.IMAGE_LEFT_OUT)
+        return replace(formatted, images=images)
+
+    def _in_any_form(self, chat: Chat, for_generation: bool) -> Formatted:
         try:
             formatted = self._format(chat, for_generation)
             if _SETTING_TEXT.isdisjoint(formatted.left_out.values()) or not self._may_join_settings(chat):
@@ -200,12 +228,25 @@ class ChatFormatter:
         prober = Prober(self._template(name), self._markers.protect(json.loads(variables)), with_tools)
         prober = prober.with_system_turn_if_needed()
         dialect = learn_dialect(prober)
+        if self._settings.placeholder:
+            dialect = with_images_shown(prober, dialect, self._settings.placeholder)
         prober = replace(prober, adapt=dialect.adapt_messages)
         try:
             turns = TurnFinder(prober, self._markers, self._saved.info.named_tokens.get("eos_token"))
             return _Learned(dialect, turns, prober.render(EXCHANGE * 2).text)
         except BadRecord as bad:
             return bad
+
+
+def _with_slots(chat: Chat) -> tuple[Chat, tuple[InputImage, ...]]:
+    """Takes the images out. Their marks become slots, which no text can spell."""
+
+    def slotted(message: Message) -> Message:
+        check_marks(message)  # a stage may have edited it
+        return without_keys(message, {IMAGES}) | {"content": message["content"].replace(MARK, IMAGE_SLOT)}
+
+    images = tuple(image for message in chat.messages for image in images_of(message))
+    return replace(chat, messages=[slotted(each) if images_of(each) else each for each in chat.messages]), images
 
 
 def _unused(chat: Chat, keys: set[str], variables: dict[str, Any]) -> set[tuple[Group, str]]:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from beam_jobs.chat.messages import ASSISTANT, END_THINK, REASONING, THINK, Message
+from beam_jobs.chat.templates.markers import IMAGE_SLOT
 from beam_jobs.chat.templates.rendering import Render, no_span
 from beam_jobs.tokenizer.reference import KEY
 from shard_format.reasons import LeftOut
@@ -37,7 +38,7 @@ def find_left_out(
                 continue
         elif number == 0 and not whole.runs[0]:  # a system turn is often written before the loop
             own_text = whole.text_before_messages()
-        if content.strip() not in own_text:
+        if any(piece.strip() not in own_text for piece in content.split(IMAGE_SLOT)):
             out_of_place.add(number)
     return _follow_tags(messages, out_of_place, render) | left_out if out_of_place else left_out
 

@@ -12,6 +12,7 @@ from typing import Any
 from beam_jobs.chat.messages import END_THINK, THINK, Message
 from beam_jobs.tokenizer.reference import KEY, Reference, alias
 
+IMAGE_SLOT = f"i{KEY}i"  # in the text of a message, the mark of an image that it has
 _PLACEHOLDER = re.compile(rf"k{KEY}(\d+)k")
 _LOOKS_LIKE_ONE = re.compile(r"<[|｜][^<>\s]+?[|｜]>|<(?:start|end|beginning)_of_\w+>")
 
@@ -24,8 +25,15 @@ def _any_of(tokens: Iterable[str]) -> str:
 
 
 class Markers:
-    def __init__(self, reference: Reference, *, trust_content: bool, trust_tokens: tuple[str, ...]) -> None:
-        trusted = reference.trusted(trust_tokens)
+    def __init__(
+        self, reference: Reference, *, trust_content: bool, trust_tokens: tuple[str, ...], of_images: Iterable[str] = ()
+    ) -> None:
+        """The tokens `of_images` are never trusted, as a model needs an image for each."""
+        image_tokens = reference.markers.keys() & set(of_images)
+        trusted = reference.trusted(trust_tokens) - image_tokens
+        if trust_content:
+            trusted = reference.markers.keys() - image_tokens
+        specials = (reference.specials | image_tokens) - trusted
         self._reference = reference
         self.ids = reference.markers
         self.aliases = {text: alias(token_id) for text, token_id in self.ids.items()}
@@ -33,10 +41,9 @@ class Markers:
         self._spellings = {token_id: text for text, token_id in self.ids.items()}
         self._leading = re.compile(rf"\s*{self.pattern.pattern}")
         self._run = re.compile(rf"(?:{self.pattern.pattern})+")
-        self._trust_content = trust_content
         self.untrusted = re.compile(_any_of(self.ids.keys() - trusted))
-        self._specials = re.compile(_any_of(reference.specials - trusted))
-        in_answers = re.compile(_any_of(reference.specials - trusted - {THINK, END_THINK}))
+        self._specials = re.compile(_any_of(specials))
+        in_answers = re.compile(_any_of(specials - {THINK, END_THINK}))
         self._hidden_from = {"user": self.untrusted, "tool": self.untrusted, "assistant": in_answers}
 
     def lacking(self, text: str) -> list[str]:
@@ -73,8 +80,6 @@ class Markers:
 
     def protect(self, value: Any, pattern: re.Pattern[str] | None = None) -> Any:
         """Hides the special tokens, or what `pattern` matches, in every string of a JSON value."""
-        if self._trust_content:
-            return value
         if isinstance(value, str):
             return (pattern or self._specials).sub(self._placeholder, value)
         if isinstance(value, dict):

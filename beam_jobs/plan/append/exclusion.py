@@ -128,6 +128,7 @@ def _translated(theirs: Snapshot, job: Job, steps: Steps, files: Sequence[Piece]
         ids=stored.ids if has_same_ids else frozenset(),
         ids_in_files=unused_ids(stored.ids_in_files, theirs) if has_same_ids else frozenset(),
         contents=stored.contents,
+        images=stored.images,
         texts=stored.texts | set(filter(None, hashes.values())),
         text_keys=stored.text_keys | keys_of_removed(theirs),
         excluded_records=stored.excluded_records | _encoded(hashes),

@@ -27,6 +27,7 @@ _KEY_NAMES = {
     "benchmarks": "the hash of --decontaminate's items",
     "formatter_code": "the formatter's code",
     "kept_columns": "--keep-columns",
+    "images": "the image policy",
 }
 
 

@@ -140,7 +140,7 @@ class StoredSources:
         keys = replace(evidence.keys, ids_in_files=frozenset(ids))
         if job.edits_records:  # which may make distinct examples of records that have one text
             hasher = cache(Steps(job).raw_hasher)
-            wholes = (hasher(record.line.piece.settings)(raw)[:1] for record, raw in readable)
+            wholes = (hasher(job.settings_of(record.line.piece))(raw)[:1] for record, raw in readable)
             keys = replace(keys, texts=frozenset(chain.from_iterable(wholes)))
         return Evidence(keys, evidence.tokens, failures)
 

@@ -29,6 +29,7 @@ from beam_jobs.snapshots.search.record_tokens import content_of, text_key_in
 from beam_jobs.snapshots.tables import REJECTS_NAME, save_table
 from shard_format import DatasetError
 from shard_format.arithmetic import Array
+from shard_format.images.files import SUFFIX
 from shard_format.io import storage, stored_json
 from shard_format.manifest import FORMAT_VERSION, HOLDOUT, Manifest, Operation, committed_snapshots, load_manifest
 from shard_format.reasons import Drop, cause_without_text
@@ -41,6 +42,7 @@ from shard_format.tables.attachments import Attachment, Kind, load_array
 from shard_format.tally import Count
 
 _PENDING = "runs/purge.json"
+_OF_ROWS = ("shard", "images")
 
 
 @dataclass(frozen=True)
@@ -116,8 +118,9 @@ def _lost_shards(root: str, choice: Choice, removals: Removals) -> Iterator[tupl
     for block in lost_blocks(fullest):
         is_likely = block.number in choice[block.unit].blocks if block.unit in choice else block.unit in with_same_files
         if is_likely or not block.hashes or block.load_hashes(block.hashes).among(removals.texts):
-            paths_of = {block.split.shard_path(shard): block.split.shard(shard).path for shard in block.shards}
-            yield from (each for each in paths_of.items() if not storage.exists(each[0]))
+            split = block.split
+            lost = (shard for shard in block.shards if not all(map(storage.exists, split.files_of(shard))))
+            yield from ((split.shard_path(shard), split.shard(shard).path) for shard in lost)
 
 
 def _remembering(new: Manifest, old: Manifest) -> Manifest:
@@ -184,9 +187,10 @@ def _with_text(file: Leftover, files: list[Leftover], purged: Removals, layout: 
     attachment = Attachment(file.kind, 0, f"{attachments.FOLDER}/{name}", file.size, 0)
     with suppress(FileNotFoundError, DatasetError, RuntimeError, ValueError):  # what cannot be read goes too
         if file.kind == Kind.HASHES and Hashes.load(folder, attachment).places_with(purged.texts):
-            return [each.path for each in files if each.kind == "shard" and each.stem == file.stem]
-        if file.kind == "shard":
-            has_text = bool(purged.with_tokens(decode_chunks(layout, rows_in(storage.read(file.path), layout)), layout))
+            return [each.path for each in files if each.kind in _OF_ROWS and each.stem == file.stem]
+        if file.kind in _OF_ROWS:  # images are judged by their shard
+            shard = file.path if file.kind == "shard" else file.path.removesuffix(SUFFIX) + ".array_record"
+            has_text = bool(purged.with_tokens(decode_chunks(layout, rows_in(storage.read(shard), layout)), layout))
         elif file.kind in (Kind.DROPS, Kind.VERDICTS):
             stored = attachments.load(folder, attachment)
             has_text = attachments.encoded([drop.without_text() for drop in attachments.decode_drops(stored)]) != stored

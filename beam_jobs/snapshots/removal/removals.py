@@ -33,6 +33,7 @@ class Removals:
     lost_shards: frozenset[str] = frozenset()  # gone when a purge came for them. A repair must not bring them back.
     excluded: frozenset[str] = frozenset()  # the tables of other datasets that --exclude-removed has brought in
     excluded_records: frozenset[str] = frozenset()  # where those datasets read theirs, as JSON for each piece
+    images: frozenset[str] = frozenset()  # the hashes of those that the user named, which no record may have
 
     @classmethod
     def of(cls, snapshot: Snapshot | None) -> "Removals":
@@ -50,7 +51,7 @@ class Removals:
         return Removals(**{name: own - getattr(other, name) for name, own in vars(self).items()})
 
     def encode(self) -> bytes:
-        return stored_json.encode({name: sorted(entries) for name, entries in vars(self).items()})
+        return stored_json.encode({name: sorted(own) for name, own in vars(self).items() if own or name != "images"})
 
     def with_ids(self, ids: Mapping[Place, RecordId]) -> set[Place]:
         return {place for place, its_id in ids.items() if str(its_id) in self.ids} if self.ids else set()
@@ -67,12 +68,16 @@ class Removals:
         return own | {place for place, path in paths.items() if path in corrections}
 
     def with_tokens(self, chunks: Chunks, layout: Layout) -> set[Place]:
-        """Returns the records that have a removed one's tokens. Only those of a removed one's length are hashed."""
+        """Returns the records that have a removed one's tokens, or a removed image. Only likely ones are hashed."""
         lengths = {length for length, _ in self.contents}
-        if not lengths:
+        if not lengths and not self.images:
             return set()
-        alike = (each for each in tokens_by_record(chunks) if sum(map(len, each[1])) in lengths)
-        return {place for place, parts in alike if content_of(parts, layout) in self.contents}
+        return {
+            place
+            for place, parts in tokens_by_record(chunks)
+            if not self.images.isdisjoint(parts.images)
+            or (sum(map(len, parts)) in lengths and content_of(parts, layout) in self.contents)
+        }
 
 
 @lru_cache(maxsize=1)

@@ -11,8 +11,8 @@ from beam_jobs.snapshots.removal.purge import Erased, Purge, carry_out
 from beam_jobs.snapshots.removal.removals import Removals, with_removals
 from beam_jobs.snapshots.removal.takedown import Evidence, Reread, Takedown, distinct, other_versions, takedown_of
 from beam_jobs.snapshots.search.history import first_versions, undone_snapshots
-from beam_jobs.snapshots.search.lookup import Key, Located, Lookup
-from beam_jobs.snapshots.search.record_tokens import content_of
+from beam_jobs.snapshots.search.lookup import Key, Located, Lookup, by_block
+from beam_jobs.snapshots.search.record_tokens import content_of, images_among
 from shard_format import UsageError
 from shard_format.arithmetic import Array
 from shard_format.io import storage
@@ -36,6 +36,7 @@ def remove(
     ids: Sequence[str] = (),
     records: Sequence[tuple[str, int]] = (),
     *,
+    images: Mapping[str, str] | None = None,
     purge: bool = False,
     snapshot: int | None = None,
     reread: Reread = lambda *_: Evidence(),
@@ -43,7 +44,8 @@ def remove(
     """Removes the records with these ids, and these of the input files, from 1. Raises if any matches nothing.
 
     Their exact copies go too. They are looked up in the newest snapshot, or in the given one: a file may have had
-    another version there. `purge` also erases them, and their other versions, from every older snapshot.
+    another version there. `purge` also erases them, and their other versions, from every older snapshot. `images` are
+    the names of files by their hashes: every record that has one goes.
     """
     if load_manifest(root).split:
         raise UsageError(f"{root} is a held-out split, which follows its dataset. Remove from that.")
@@ -56,14 +58,16 @@ def remove(
             present = {str(each.id) for each in by_id if each.is_present_in(base)}
             old = [each for each in by_id if str(each.id) in present and not each.is_present_in(base)]
             by_id = [each for each in by_id if str(each.id) not in present or each.is_present_in(base)]
-        named = distinct([*by_id, *_by_records(looked_in[0], records)])
+        searched = list(first_versions(root)) if purge else [Lookup(base)]
+        with_images = _by_images(base.root, searched, images or {}, Removals.of(base))
+        named = distinct([*by_id, *_by_records(looked_in[0], records), *with_images])
         if snapshot is not None:  # another record of the newest snapshot may have the id, such as a corrected version
             going = {each.key for each in named}
             same_ids = Lookup(base).by_ids({str(each.id) for each in named if each.id is not None})
             kept_out -= {str(each.id) for each in same_ids if each.key not in going and not each.drop}
-        searched = list(first_versions(root)) if purge else [Lookup(base)]
         versions = distinct([*old, *other_versions(named, base, searched)]) if purge and snapshot is None else []
-        return takedown_of(named, versions, kept_out, searched, lineages, reread)
+        takedown = takedown_of(named, versions, kept_out, searched, lineages, reread)
+        return replace(takedown, removals=takedown.removals | Removals(images=frozenset(images or ())))
 
     if not purge:
         return _remove(root, find)
@@ -105,6 +109,17 @@ def _by_ids(root: str, snapshots: list[Snapshot], ids: Sequence[str]) -> list[Lo
         has_ids = any(attachments_of_kind(line.attachments, Kind.IDS) for line in snapshots[0].inputs)
         hint = "" if has_ids else " It was made with no --id-column, but `tokenmill find --text` gives a --record."
         raise UsageError(f"No record of {root} has the id {unknown[0]!r}{more}. Nothing was removed.{hint}")
+    return found
+
+
+def _by_images(root: str, searched: list[Lookup], images: Mapping[str, str], removed: Removals) -> list[Located]:
+    found = [each for lookup in searched for each in lookup.by_images(images)]
+    blocks = by_block(found)
+    seen = {digest for block in blocks for _, parts in block.records() for digest in images_among(parts)}
+    for digest in images.keys() - seen - removed.images:
+        raise UsageError(
+            f"No record of {root} has the image {images[digest]}. Nothing was removed. Only the very same bytes count."
+        )
     return found
 
 

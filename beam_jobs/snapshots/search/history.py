@@ -44,11 +44,11 @@ def lost_blocks(fullest: list[Snapshot]) -> Iterator[StoredBlock]:
     there = set[str]()
     for split in newest.splits():
         there.update(f"{split.root}/shards/{name}" for name in storage.sizes(f"{split.root}/shards"))
-        there.update(map(split.shard_path, range(len(split.index))))
+        there.update(path for shard in range(len(split.index)) for path in split.files_of(shard))
     for snapshot in older:
         for split in snapshot.splits():
             for shard in range(len(split.index)):
-                if split.shard_path(shard) not in there:
+                if not there.issuperset(split.files_of(shard)):
                     yield StoredBlock.of_shard(snapshot, split, shard)
 
 

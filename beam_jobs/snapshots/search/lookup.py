@@ -212,6 +212,13 @@ class Lookup:
             texts = ((place, decoded(parts, model, bos_every_chunk=has_more_bos)) for place, parts in block.records())
             yield from block.kept([place for place, text in texts if wanted in _plain(text)])
 
+    def by_images(self, digests: Collection[str]) -> Iterator[Located]:
+        """Reads every shard, but no image."""
+        wanted, layout = Removals(images=frozenset(digests)), self.snapshot.manifest.layout
+        for block in self.blocks() if digests and layout.images else ():
+            if chunks := block.chunks():
+                yield from block.kept(wanted.with_tokens(chunks, layout))
+
     def copies(self, removals: Removals, *, always_by_tokens: bool, but: Container[Key] = ()) -> Iterator[Located]:
         """Yields the kept records that have a removed text. Tokens are compared where a block has no hashes."""
 
@@ -222,7 +229,7 @@ class Lookup:
         blocks = list(self.blocks())
         with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
             for block, places in zip(blocks, pool.map(by_hashes, blocks), strict=True):
-                compares_tokens = removals.contents and (always_by_tokens or not block.hashes)
+                compares_tokens = removals.images or (removals.contents and (always_by_tokens or not block.hashes))
                 if compares_tokens and (chunks := block.chunks()):
                     places |= removals.with_tokens(chunks, self.snapshot.manifest.layout)
                 yield from block.kept([place for place in places if (block.unit, place) not in but])

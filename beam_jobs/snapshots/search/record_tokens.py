@@ -11,6 +11,7 @@ from beam_jobs.output.shard_files import read_rows
 from shard_format.arithmetic import Array
 from shard_format.rows.codec import decode_chunks
 from shard_format.rows.layout import Layout
+from shard_format.rows.payloads.images import IMAGES, digests_in
 from shard_format.rows.places import Place, places_in
 from shard_format.rows.segments import TOKENS, Chunks
 from shard_format.saved_tokenizer import TokenizerModel
@@ -26,7 +27,19 @@ def shard_contents(split: Snapshot, *shards: int) -> tuple[list[bytes], Chunks]:
     return rows, decode_chunks(split.manifest.layout, rows)
 
 
-def tokens_by_record(chunks: Chunks, among: Container[Place] | None = None) -> Iterator[tuple[Place, list[Array]]]:
+class RecordTokens(list[Array]):
+    """Each of its segments'. Images of one size have the same tokens, so only their hashes tell such records apart."""
+
+    images: tuple[str, ...] = ()
+
+    def apart(self) -> "RecordTokens":
+        """Returns a copy that does not keep its whole shard in memory."""
+        own = RecordTokens(part.copy() for part in self)
+        own.images = self.images
+        return own
+
+
+def tokens_by_record(chunks: Chunks, among: Container[Place] | None = None) -> Iterator[tuple[Place, RecordTokens]]:
     """Yields each record with its segments' tokens, in the order of those."""
     places = places_in(chunks.segments)
     found = defaultdict(list)
@@ -35,13 +48,22 @@ def tokens_by_record(chunks: Chunks, among: Container[Place] | None = None) -> I
             found[places[number]].append(number)
     tokens, starts, lengths = chunks.values[TOKENS], chunks.starts, chunks.segments["length"]
     for place in sorted(found):
-        yield place, [tokens[starts[number] : starts[number] + lengths[number]] for number in found[place]]
+        own = RecordTokens(tokens[starts[number] : starts[number] + lengths[number]] for number in found[place])
+        if images := chunks.parts.get(IMAGES):
+            own.images = tuple(
+                each for listed in sorted(digests_in(images[at]) for at in found[place]) for each in listed
+            )
+        yield place, own
+
+
+def images_among(parts: list[Array]) -> tuple[str, ...]:
+    return parts.images if isinstance(parts, RecordTokens) else ()
 
 
 def content_of(parts: list[Array], layout: Layout) -> Content:
     """Packing may cut a document anew, or reorder a chat's examples."""
     in_order = sorted(np.concatenate(text).astype("<u4").tobytes() for text in layout.row_kind.texts_in(parts))
-    return sum(map(len, parts)), xxhash.xxh3_128_hexdigest(b"".join(in_order))
+    return sum(map(len, parts)), xxhash.xxh3_128_hexdigest(b"".join([*in_order, *map(str.encode, images_among(parts))]))
 
 
 def decoded(parts: list[Array], model: TokenizerModel, *, bos_every_chunk: bool) -> str:
@@ -52,7 +74,7 @@ def decoded(parts: list[Array], model: TokenizerModel, *, bos_every_chunk: bool)
 def text_key(parts: list[Array], model: TokenizerModel, layout: Layout, *, bos_every_chunk: bool) -> int:
     """Hashes a record's text, whatever its case and spacing. Tokens are all that a dataset has of an old version."""
     texts = (decoded(each, model, bos_every_chunk=bos_every_chunk) for each in layout.row_kind.texts_in(parts))
-    return key_of("".join(sorted("".join(text.casefold().split()) for text in texts)))
+    return key_of("".join(sorted("".join(text.casefold().split()) for text in texts)) + "".join(images_among(parts)))
 
 
 def text_key_in(snapshot: Snapshot, parts: list[Array]) -> int:

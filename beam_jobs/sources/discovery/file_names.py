@@ -46,7 +46,8 @@ _PROGRAMS = re.compile(
 )
 _MARKUP = (".md", ".rst")
 _SCRIPTS_AND_NOTES = (".py", ".sh", ".ipynb", ".yaml", ".yml", ".toml", ".cff", ".bib")
-_PICTURES = (".png", ".jpg", ".jpeg", ".svg", ".gif")
+PHOTO_EXTENSIONS = ("png", "jpg", "jpeg", "jfif", "gif", "webp", "bmp", "tif", "tiff", "avif")
+_PHOTOS = tuple(f".{extension}" for extension in PHOTO_EXTENSIONS)
 # The words by which Hugging Face's `datasets` knows a split, and those for a holdout.
 _SPLITS = {
     **dict.fromkeys(("train", "training"), TRAIN),
@@ -93,8 +94,12 @@ def is_markup(name: str) -> bool:
     return name.lower().endswith(_MARKUP)
 
 
+def is_photo(name: str) -> bool:
+    return name[-8:].lower().endswith(_PHOTOS)
+
+
 def is_code_or_picture(name: str) -> bool:
-    return name.lower().endswith(_SCRIPTS_AND_NOTES + _PICTURES)
+    return name.lower().endswith((*_SCRIPTS_AND_NOTES, *_PHOTOS, ".svg"))
 
 
 class SplitName(NamedTuple):

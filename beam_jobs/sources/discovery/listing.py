@@ -40,6 +40,7 @@ class InputFiles(catalogues.Selection):
     given_split: str | None
     output: str  # its files are never inputs
     task: Task
+    image_root: tuple[str, ...] = ()
 
 
 def input_files(recipe: BaseRecipe, remarks: Tally | None = None) -> list[Piece]:
@@ -189,6 +190,7 @@ def _piece(url: str, found: Stat, given_format: Format | None, inputs: InputFile
         address=url if url != path else None,
         changed_at=found.changed_at,
         settings=settings,
+        image_root=tuple(map(storage.locate, inputs.image_root)),
         index_version=stat(megatron.index_of(url)).version if file_format is Format.MEGATRON else None,
     )
 

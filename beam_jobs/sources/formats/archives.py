@@ -13,6 +13,7 @@ from beam_jobs.bad_records import BadRecord
 from beam_jobs.settings.choices import ARCHIVES, TOKEN_FILES, Format
 from beam_jobs.sources.discovery.file_choice import SPLIT_OF_0_2, FileChoice, refuse_unclear_splits, split_given_for
 from beam_jobs.sources.discovery.file_names import format_of, is_bookkeeping, split_name, split_of
+from beam_jobs.sources.formats import webdataset
 from beam_jobs.sources.io.archive_entries import Allowance, ArchiveEntry, past_a_limit
 from beam_jobs.sources.io.streams import ArchiveMember, ShareHash, open_bytes, remarks_of
 from beam_jobs.sources.reading import Reading, Records
@@ -63,7 +64,11 @@ def read(read_member: ReadMember, list_entries: ListEntries, piece: Piece, readi
             member.remarks.add(Group.NO_RECORD, member.path)
 
     with open_bytes(piece) as stream:
-        chosen = _data_among(list_entries(stream, allowance), piece, reading)
+        entries = list_entries(stream, allowance)
+        if reading.takes_images and webdataset.is_webdataset([entry.name for entry in entries]):
+            yield from enumerate(webdataset.samples(entries, _content_of, reading))
+            return
+        chosen = _data_among(entries, piece, reading)
         yield from enumerate(chain.from_iterable(starmap(records_of, chosen)))
 
 
@@ -149,6 +154,12 @@ def _unpacked(packed: IO[bytes], size: int) -> Iterator[IO[bytes]]:
         except OSError as error:
             raise no_room if error.errno in (errno.ENOSPC, errno.EFBIG, errno.EDQUOT) else error from None
         yield file
+
+
+def _content_of(entry: ArchiveEntry) -> bytes:
+    assert entry.open is not None
+    with entry.open() as file:
+        return _exactly(file, entry.size)
 
 
 def _exactly(file: IO[bytes], count: int) -> bytes:

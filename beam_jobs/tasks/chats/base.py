@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast
@@ -19,9 +19,11 @@ from beam_jobs.chat.records.shapes import ColumnSettings
 from beam_jobs.chat.records.tracked_record import TrackedRecord
 from beam_jobs.chat.templates.encoding import ChatEncoder, Tokenized
 from beam_jobs.chat.templates.formatting import ChatFormatter, Formatted, TemplateSettings
+from beam_jobs.chat.templates.image_tokens import ImageTokens
 from beam_jobs.chat.templates.markers import Markers
 from beam_jobs.columns import Record, check_nesting
 from beam_jobs.document import Example, Extractor
+from beam_jobs.input_images import ImageFolders, InputImage
 from beam_jobs.job import Job
 from beam_jobs.records.usage import Usage
 from beam_jobs.settings.base_recipe import BaseRecipe
@@ -33,16 +35,19 @@ from beam_jobs.tokenizer.audited import AuditedTokenizer
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import UsageError
 from shard_format.arithmetic import Array, starts_of
+from shard_format.images.families.table import family_of
+from shard_format.io import storage
 from shard_format.reasons import Drop, LeftOut, Note
 from shard_format.rows.layout import LOSS_MASK, Layout
 from shard_format.rows.payloads.completions import Completions
+from shard_format.rows.payloads.images import Images
 from shard_format.rows.segments import TOKENS, TRAINED, Chunks
 from shard_format.tally import Count, Group, Tally
 
 Value = TypeVar("Value", Chat, Pair)
 
 _CHARACTERS_AT_ONCE = 1 << 22
-_MEDIA_COLUMNS = ("image", "images", "audio", "audios", "video", "videos")
+_OTHER_MEDIA = ("audio", "audios", "video", "videos")
 _NO_TOKENS = np.empty(0, np.uint32)
 _OF_AN_ANSWER = (LeftOut.REASONING, LeftOut.ASSISTANT_TEXT, LeftOut.WORDS_BESIDE_CALL)
 
@@ -53,6 +58,7 @@ class ChatSegment:
     trained: Array | None = None  # None if nothing in it is, or if the rows have no mask
     completion: Array = field(default_factory=lambda: _NO_TOKENS)  # a prompt's reference, which is not in the row
     offset: int = 0
+    images: Sequence[InputImage] = ()
 
 
 @dataclass
@@ -102,7 +108,14 @@ class ChatTask(TaskDefinition, Generic[Value]):
         if recipe.columns and len(recipe.columns) not in self.column_counts:
             raise UsageError(f"For --task {recipe.task}, --columns is {self.column_forms}.")
         self.shapes = recipe.select(ColumnSettings)
-        self.reading = recipe.select(Reading, wanted_columns=self.shapes.wanted_columns, reads_only_wanted=False)
+        self.reading = recipe.select(
+            Reading,
+            wanted_columns=self.shapes.wanted_columns,
+            reads_only_wanted=False,
+            takes_images=recipe.takes_images,
+        )
+        roots = tuple(map(storage.locate, recipe.image_root))
+        self._image_folders = recipe.select(ImageFolders, image_root=roots) if recipe.takes_images else None
 
     @abstractmethod
     def read_example(self, tracked: TrackedRecord) -> Value:
@@ -142,14 +155,23 @@ class ChatTask(TaskDefinition, Generic[Value]):
 
     def load_tokenizer(self, job: Job, saved: SavedTokenizer, engine: Engine) -> BlockTokenizer:
         self._job, recipe = job, self.recipe
-        tokenizer = AuditedTokenizer(saved.reference(for_chats=True), engine, for_chats=True)
+        policy = job.layout.images
+        of_images, placeholder = (family_of(policy).tokens, family_of(policy).placeholder) if policy else ((), None)
+        tokenizer = AuditedTokenizer(saved.reference(for_chats=True, markup=of_images), engine, for_chats=True)
         self._markers = Markers(
-            tokenizer.reference, trust_content=recipe.trust_content, trust_tokens=recipe.trust_tokens
+            tokenizer.reference,
+            trust_content=recipe.trust_content,
+            trust_tokens=recipe.trust_tokens,
+            of_images=of_images,
         )
-        settings = recipe.select(TemplateSettings, rewrites=not job.remakes_0_2)
+        settings = recipe.select(TemplateSettings, rewrites=not job.remakes_0_2, placeholder=placeholder)
+        images = ImageTokens(policy, self._markers) if policy else None
         self._formatter = ChatFormatter(saved, self._markers, settings)
-        self._encoder = ChatEncoder(tokenizer, self._markers, saved.info, job.bos_id, job.eos_id)
+        self._encoder = ChatEncoder(tokenizer, self._markers, saved.info, job.bos_id, job.eos_id, images)
         return self._tokenize
+
+    def tracked(self, record: Record, *, as_by_0_2: bool = False) -> TrackedRecord:
+        return TrackedRecord(record, as_by_0_2=as_by_0_2, image_folders=self._image_folders)
 
     def tokenized_now(self, texts: list[Formatted]) -> list[Tokenized]:
         """Returns the tokens of texts that are only being tried. Nothing is counted."""
@@ -157,14 +179,16 @@ class ChatTask(TaskDefinition, Generic[Value]):
 
     def _extract(self, usage: Usage, record: Record, *, as_by_0_2: bool) -> tuple[Conversation, bytes, int]:
         check_nesting(record, self.recipe.max_nesting)
+        refused = _OTHER_MEDIA if self._image_folders else (*_OTHER_MEDIA, "image", "images")
         for name, value in record.items():
-            if str(name).lower() in _MEDIA_COLUMNS and holds_media(value):
+            if str(name).lower() in refused and holds_media(value):
                 raise not_supported(f"the record has `{name}`")
-        tracked = TrackedRecord(record, as_by_0_2=as_by_0_2)
+        tracked = self.tracked(record, as_by_0_2=as_by_0_2)
         example = self.example_type(cast(Any, self.read_example(tracked)))
         tracked.report_to(usage)
         variables = example.chats()[0].variables
-        return example, example.measured(), len(str(variables)) if variables else 0
+        image_bytes = sum(image.bytes_in_a_block for image in example.images()) if self._image_folders else 0
+        return example, example.measured(), image_bytes + (len(str(variables)) if variables else 0)
 
     def _tokenize(self, block: DocumentBlock) -> Chunks:
         """Renders, encodes and masks a block's examples, a few million characters at a time."""
@@ -202,6 +226,8 @@ class ChatTask(TaskDefinition, Generic[Value]):
             value = cast(Conversation, document.example).value
             noted = ChatNotes(lengths, is_strict=not self._job.remakes_0_2)
             try:
+                if images := self._encoder.images:
+                    images.check(document.example.images())
                 texts = self.texts(value, noted)
             except (BadRecord, Dropped) as problem:
                 block.set_aside(document, problem)
@@ -244,4 +270,8 @@ def _as_chunks(block: DocumentBlock, kept: list[tuple[int, ChatSegment]], layout
     if layout.has_loss_mask:
         masks = (np.zeros(len(each.ids), np.uint8) if each.trained is None else each.trained for each in segments)
         values[TRAINED] = np.concatenate([np.empty(0, LOSS_MASK.dtype), *masks])
-    return Chunks(values, starts_of(sizes), table)
+    parts = {}
+    if (payload := Images(layout)).is_stored:
+        parts[payload.name] = [payload.part_of([image.checked() for image in each.images]) for each in segments]
+        block.images = {image.checked().digest: image for each in segments for image in each.images}
+    return Chunks(values, starts_of(sizes), table, parts)

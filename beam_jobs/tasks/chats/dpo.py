@@ -81,12 +81,15 @@ class Dpo(ChatTask[Pair]):
             raise Dropped(Drop.NO_SHARED_PROMPT)
         if any(side.is_glued for side in tokenized):
             noted.notes.add(Note.GLUED)
+        images = tokenized[0].images_before(len(whole.prompt))
+        if len(images) > tokenized[0].most_images:
+            raise Dropped(Drop.TOO_MANY_IMAGES)
         if self._job.remakes_0_2:
             tokens = self._with_fitting_answers(whole, noted)
             prompt = self._cut_on_the_left(tokens.prompt, noted)
         else:
             tokens = self._with_fitting_answers(self._with_fitting_turns(example, whole, noted), noted)
-            prompt = ChatSegment(tokens.prompt)
+            prompt = ChatSegment(tokens.prompt, images=images)
         sides = zip(tokens.answers, tokens.masks, strict=True)
         return [prompt, *(ChatSegment(ids, mask[: len(ids)], offset=len(tokens.prompt)) for ids, mask in sides)]
 

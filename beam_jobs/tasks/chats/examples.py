@@ -10,13 +10,14 @@ from typing import Any
 import orjson
 
 from beam_jobs.bad_records import BadRecord, bad_encoding, too_large
-from beam_jobs.chat.messages import ASSISTANT, SETTING_ROLES, Chat, Message, said_in
+from beam_jobs.chat.messages import ASSISTANT, SETTING_ROLES, Chat, Message, images_of, said_in
 from beam_jobs.chat.opening import opening_question
 from beam_jobs.chat.records.message_reading import read_messages
 from beam_jobs.chat.records.pairs import Pair
 from beam_jobs.chat.records.tracked_record import TrackedRecord
 from beam_jobs.columns import as_text, spelled
 from beam_jobs.document import Example, Wording
+from beam_jobs.input_images import InputImage
 from shard_format.reasons import Rejection
 
 
@@ -35,7 +36,10 @@ class Conversation(Example):
 
     def content(self) -> bytes:
         chats = [(chat.messages, chat.tools, chat.is_strings, chat.variables) for chat in self.chats()]
-        return json.dumps(chats, sort_keys=True, default=str).encode()
+        return json.dumps(chats, sort_keys=True, default=_as_content).encode()
+
+    def images(self) -> list[InputImage]:
+        return [image for turn in self.turns() for image in images_of(turn)]
 
     def measured(self) -> bytes:
         """Returns the bytes that stand for it in the block's size, and under the holdout's first rule."""
@@ -48,10 +52,15 @@ class Conversation(Example):
             return ascii(self.value).encode()  # a number past 64 bits
 
     def saved(self) -> bytes | None:
+        if self.images():
+            return None
         saved = json.dumps(self.value, default=lambda each: vars(each) if type(each) in (Chat, Pair) else None).encode()
         return saved if restored(saved).value == self.value else None  # a template tells a tuple from a list
 
     def tested_text(self) -> str:
+        """All that is asked about one image is on one side, and one question about many images on both."""
+        if first_images := next(filter(None, map(images_of, self.turns())), None):
+            return " ".join(sorted(set(map(_as_content, first_images))))
         return opening_question(self.chats())
 
     def second_rule_text(self, measured: str | bytes) -> str:
@@ -74,7 +83,7 @@ class Conversation(Example):
             setting,
             prompt=tuple(turn["content"] for turn in spoken if turn["role"] != ASSISTANT),
             answers=said_in(turn for turn in spoken if turn["role"] == ASSISTANT),
-            form=spelled([speakers, chat.tools or None, chat.variables]),
+            form=spelled([speakers, chat.tools or None, chat.variables, *map(_as_content, self.images())]),
         )
 
     def edited(self, before: Example, most_bytes: int) -> "Conversation":
@@ -159,6 +168,10 @@ def restored(saved: bytes) -> Conversation:
     if "chosen" in fields:
         return PairExample(Pair(Chat(**fields["chosen"]), Chat(**fields["rejected"]), fields["shared"]))
     return ChatExample(Chat(**fields))
+
+
+def _as_content(value: Any) -> str:
+    return value.checked().digest.hex() if isinstance(value, InputImage) else str(value)
 
 
 def _hashed_fields(value: Any) -> Any:

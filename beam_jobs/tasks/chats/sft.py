@@ -57,7 +57,7 @@ class Sft(ChatTask[Chat]):
         recipe, last = self.recipe, tokenized[-1]
         if self._is_judged and recipe.overlong is Overlong.WHOLE_TURNS and len(self._trained_turns(example)) > 1:
             _, end = last.turns[max(last.trained or last.turns)][-1]
-            if end > recipe.max_target_length:  # the verdict is not on a part of the answer
+            if end > last.room(recipe.max_target_length):  # the verdict is not on a part of the answer
                 raise Dropped(Drop.CHAT_TOO_LONG)
         segments, drops = [], []
         for text in tokenized:
@@ -81,12 +81,13 @@ class Sft(ChatTask[Chat]):
     def _windows(self, chat: Chat, tokenized: list[Tokenized], noted: ChatNotes) -> list[ChatSegment]:
         """Returns the segments for the turns that end past the first row."""
         length = self.recipe.max_target_length
-        late = [at for text in tokenized for at in text.trained if text.turns[at][-1][1] > length] + noted.far_turns
+        late = [at for text in tokenized for at in text.trained if text.turns[at][-1][1] > text.room(length)]
+        late += noted.far_turns
         if not late:
             return []
         noted.notes.add(Note.IN_WINDOWS)
         windows = Windows(chat, length, self._formatter, self.tokenized_now, noted).of(sorted(late))
-        return [ChatSegment(text.ids, self._mask(text, is_whole_chat=False)) for text in windows]
+        return [_start_of(text, self._mask(text, is_whole_chat=False), len(text.ids)) for text in windows]
 
     def _usable_turns(self, chat: Chat, noted: ChatNotes) -> list[int]:
         """Returns the turns to train, but for those that are empty or answer nothing. Drops a chat with none."""
@@ -124,22 +125,24 @@ class Sft(ChatTask[Chat]):
         return any(turn["role"] == ASSISTANT and turn.get("weight", 1) for turn in earlier)
 
     def _segment(self, text: Tokenized, noted: ChatNotes, *, is_whole_chat: bool) -> ChatSegment:
-        size, length = len(text.ids), self.recipe.max_target_length
+        size, length = len(text.ids), text.room(self.recipe.max_target_length)
         if text.is_glued:
             noted.notes.add(Note.GLUED)
         noted.lengths.append(size)
         mask = self._mask(text, is_whole_chat=is_whole_chat)
-        kept = size if size <= length else self._cut_place(text)
+        kept = size if size <= length else self._cut_place(text, length)
         if not mask[1:kept].any():  # a segment's first token is never a target
             if size <= length:
                 raise Dropped(Drop.NO_ANSWER)
-            raise Dropped(Drop.NO_TURN_FITS if mask[1:length].any() else Drop.PROMPT_FILLS_ROW)
+            if mask[1:length].any():
+                raise Dropped(Drop.NO_TURN_FITS)
+            raise text.why_too_long(int(mask[1:].argmax()) + 1, Drop.PROMPT_FILLS_ROW)
         if kept < size and self.recipe.overlong is not Overlong.WINDOWS:
             noted.notes.add(Note.CHAT_CUT)
             noted.tokens_cut += size - kept
         elif kept == size and text.unterminated:
             noted.notes.add(Note.UNTERMINATED)
-        return ChatSegment(text.ids[:kept], mask[:kept])
+        return _start_of(text, mask, kept)
 
     def _mask(self, text: Tokenized, *, is_whole_chat: bool) -> Array:
         """Returns 1 for each trained token. An answer with a weight of 0 gets no loss even when everything does."""
@@ -148,13 +151,19 @@ class Sft(ChatTask[Chat]):
         for number, spans in text.turns.items():
             for start, stop in spans:
                 mask[start:stop] = 1 if number in text.trained else 0
+        for start, stop, _ in text.images:
+            mask[start:stop] = 0
         return mask
 
-    def _cut_place(self, text: Tokenized) -> int:
+    def _cut_place(self, text: Tokenized, room: int) -> int:
         """Returns how many tokens to keep of a chat that is longer than a row."""
         if self.recipe.overlong is Overlong.DROP:
             raise Dropped(Drop.CHAT_TOO_LONG)
         if self.recipe.overlong is Overlong.TRUNCATE:
-            return self.recipe.max_target_length
+            return room
         turn_ends = [spans[-1][1] for number, spans in text.turns.items() if number in text.trained]
-        return max((end for end in turn_ends if end <= self.recipe.max_target_length), default=0)
+        return max((end for end in turn_ends if end <= room), default=0)
+
+
+def _start_of(text: Tokenized, mask: Array, length: int) -> ChatSegment:
+    return ChatSegment(text.ids[:length], mask[:length], images=text.images_before(length))

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from beam_jobs.bad_records import BadRecord
-from beam_jobs.chat.messages import ASSISTANT, SETTING_ROLES, Chat, Message
+from beam_jobs.chat.messages import ASSISTANT, SETTING_ROLES, Chat, Message, images_of
 from beam_jobs.chat.templates.encoding import Tokenized
 from beam_jobs.chat.templates.formatting import ChatFormatter, Formatted
 from beam_jobs.tasks.chats.base import ChatNotes
 from beam_jobs.tasks.chats.expansion import is_stripped, training
 from shard_format.reasons import Note, Rejection
+from shard_format.rows.payloads.images import IMAGES
 
 _Numbered = list[tuple[int, Message]]
 
@@ -86,7 +87,7 @@ class Windows:
                 raise
             text = self._format(kept := _with_questions_joined(kept))
         window = _Window([at for at, _ in kept], text, self.tokenize([text])[0])
-        return window if window.length <= self.length else None
+        return window if window.length <= window.tokens.room(self.length) else None
 
     def _format(self, kept: _Numbered) -> Formatted:
         return self.formatter.format(replace(self.chat, messages=[message for _, message in kept]))
@@ -116,7 +117,10 @@ def _with_questions_joined(kept: _Numbered) -> _Numbered:
     joined: _Numbered = []
     for at, message in kept:
         if joined and joined[-1][1]["role"] == message["role"] == "user":
-            message = message | {"content": f"{joined.pop()[1]['content']}\n\n{message['content']}"}
+            _, earlier = joined.pop()
+            message = message | {"content": f"{earlier['content']}\n\n{message['content']}"}
+            if images_of(earlier):
+                message[IMAGES] = images_of(earlier) + images_of(message)
         joined.append((at, message))
     return joined
 

@@ -47,7 +47,9 @@ def settings_of(data: Any, world: World) -> Settings:
         raise UsageError(f"This process has rank {world[0]} of {world[1]} in the trainer. Give to_torch() neither.")
     padding_free = has_targets(layout) and getattr(given, "padding_free", False)
     placement = ToTorch(*world, padding_free, *world, is_trimmed=True)
-    return replace(settings, placement=placement, shift=has_targets(layout), filled_size=None)
+    settings = replace(settings, placement=placement, shift=has_targets(layout), filled_size=None, images=layout.images)
+    settings.check_images()
+    return settings
 
 
 class TrainingFeed:

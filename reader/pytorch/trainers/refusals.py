@@ -7,12 +7,14 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from reader.batches.images import SHOWN
 from reader.pytorch.dataset import model_inputs, process_group
 from reader.pytorch.keys import ToTorch
 from reader.settings import Settings
 from reader.sources import Source
 from shard_format import UsageError
 from shard_format.arithmetic import Array
+from shard_format.images.families.table import family_of
 from shard_format.snapshot import Snapshot
 
 _TOKENS_COMPARED = 32
@@ -75,6 +77,28 @@ def refuse_another_tokenizer(source: Source, model: Any, processing_class: Any) 
         )
 
 
+def refuse_another_vision_model(settings: Settings, model: Any) -> None:
+    """A model that is not the policy's would fail late, or pass over the pixels and train on their placeholders."""
+    if (policy := settings.layout.images) is None:
+        return
+    family, config = family_of(policy), model.config
+    if config.model_type not in family.model_types:
+        raise UsageError(
+            f"The data has images for {family.name}, and the model is of type {config.model_type}. "
+            "Load it with AutoModelForImageTextToText, and prepare the data with its name as --tokenizer."
+        )
+    if not family.fits(config):
+        raise UsageError(
+            "The model's sliding window, or its attention to images, is not what the data was prepared for."
+        )
+    is_flash = "flash" in str(config.get_text_config()._attn_implementation)
+    if is_flash and family.two_way_layers:
+        raise UsageError(f'FlashAttention cannot mask {family.name}\'s images. Use attn_implementation="sdpa".')
+    is_flat = cast(ToTorch, settings.placement).padding_free
+    if is_flash and family.passes_lengths_on and settings.is_packed and not is_flat:
+        raise UsageError(f"With FlashAttention, {family.name} packs only one row. Call to_torch(padding_free=True).")
+
+
 def refuse_unknown_ids(batch: Mapping[str, Any], model: Any) -> None:
     """On a GPU, such an id would end in an assertion that names no cause."""
     highest = max(int(batch[key].max()) for key in ("input_ids", "shift_labels") if key in batch)
@@ -134,9 +158,10 @@ def _symptom(logits_of: LogitsOf, settings: Settings) -> str | None:
     """
     vocabulary = settings.layout.vocab_size  # its ends hold the special tokens
     first, second, third, other = np.random.default_rng(0).integers(vocabulary // 4, vocabulary // 2 + 1, (4, _EXAMPLE))
+    no_images = {SHOWN: np.fromiter([[]], object)} if settings.layout.images else {}
 
     def seconds_logits(*examples: Array) -> torch.Tensor:
-        return logits_of(model_inputs(_row(examples), settings))[0, _EXAMPLE : 2 * _EXAMPLE].float()
+        return logits_of(model_inputs(_row(examples) | no_images, settings))[0, _EXAMPLE : 2 * _EXAMPLE].float()
 
     try:
         logits = seconds_logits(first, second, third)

@@ -17,6 +17,7 @@ from accelerate.utils import gather_object
 from transformers.trainer_utils import unwrap_peft_model
 
 from reader.pytorch.dataset import TorchDataset, World
+from reader.pytorch.image_keys import IMAGE_KEYS
 from reader.pytorch.keys import MODEL_KEYS
 from reader.pytorch.trainers import feeds, refusals
 from reader.pytorch.trainers.feeds import EvaluationFeed, Inputs, TrainingFeed
@@ -202,11 +203,21 @@ class Trainer(transformers.Trainer):
         is_wanted = not self.args.remove_unused_columns
         return {key: value for key, value in batch.items() if key in usable or (is_wanted and key not in MODEL_KEYS)}
 
+    def _prepare_inputs(self, inputs: Inputs) -> Inputs:
+        """On a GPU, attention wants an additive mask in the type of its own numbers."""
+        inputs = super()._prepare_inputs(inputs)
+        mask = inputs.get("attention_mask")
+        if isinstance(mask, dict):
+            inputs["attention_mask"] = {kind: each.to(self.model.dtype) for kind, each in mask.items()}
+        elif mask is not None and mask.is_floating_point():
+            inputs["attention_mask"] = mask.to(self.model.dtype)
+        return inputs
+
     def _keys_of_the_model(self) -> set[str]:
         model = unwrap_peft_model(self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
         parameters = inspect.signature(model.forward).parameters
         takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        return {*parameters, *(MODEL_KEYS if takes_any else ())}
+        return {*parameters, *(MODEL_KEYS | IMAGE_KEYS if takes_any else ())}
 
     def _measure(self, compute_loss: Callable[..., Any], model: Any, inputs: Inputs) -> tuple[torch.Tensor, Measured]:
         """Returns this microbatch's own mean loss, and its other metrics."""
@@ -243,6 +254,7 @@ class Trainer(transformers.Trainer):
             remedy = "Use Trainer or SFTTrainer" if self._takes_pairs else "Use DPOTrainer"
             raise UsageError(f"{name} was prepared with --task {layout.task}. {remedy}.")
         refusals.refuse_another_tokenizer(settings.first_source, self.model, self.processing_class)
+        refusals.refuse_another_vision_model(settings, self.model)
 
     @property
     def _rows_in_a_step(self) -> int:

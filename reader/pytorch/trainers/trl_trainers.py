@@ -16,6 +16,7 @@ from reader.settings import Settings
 from shard_format import UsageError
 
 _DEFAULT_MAX_LENGTH = 1024  # of TRL's configs
+_BY_TOKEN = ("input_ids", "attention_mask", "completion_mask", "token_type_ids", "mm_token_type_ids")
 
 
 class _TrlTrainer(Trainer):
@@ -64,6 +65,19 @@ class SFTTrainer(_TrlTrainer, trl.SFTTrainer):
         with patch.object(args, "assistant_only_loss", False) if self._asks_for_answers_only else nullcontext():
             super().__init__(model, args, *arguments, **named)
 
+    def _measure(self, compute_loss: Callable[..., Any], model: Any, inputs: Inputs) -> tuple[torch.Tensor, Measured]:
+        """TRL counts tokens by the mask, or else by the positions. Those of images reach the model behind its back."""
+        mask, positions = inputs.get("attention_mask"), inputs["position_ids"]
+        own = {"position_ids": positions} if positions.ndim == 3 else {}
+        if isinstance(mask, dict) or (mask is not None and mask.ndim == 4):
+            own["attention_mask"] = mask
+        if not own:
+            return super()._measure(compute_loss, model, inputs)
+        plain = {key: value for key, value in inputs.items() if key not in own}
+        plain["position_ids"] = positions[0] if positions.ndim == 3 else positions
+        with model.register_forward_pre_hook(lambda _, given, named: (given, named | own), with_kwargs=True):
+            return super()._measure(compute_loss, model, plain)
+
     def _check(self, settings: Settings) -> None:
         super()._check(settings)
         answers_only = self._asks_for_answers_only or self.args.completion_only_loss
@@ -91,5 +105,5 @@ class DPOTrainer(_TrlTrainer, trl.DPOTrainer):
     def _for_the_model(self, batch: Inputs) -> Inputs:
         """TRL makes its own labels. The padding that all the sequences have is left out."""
         width = max(2, int(batch["attention_mask"].sum(dim=1).max()))
-        narrow = {key: batch[key][:, :width] for key in ("input_ids", "attention_mask", "completion_mask")}
+        narrow = {key: batch[key][:, :width] for key in _BY_TOKEN if key in batch}
         return super()._for_the_model({key: value for key, value in batch.items() if key != "labels"} | narrow)

@@ -8,12 +8,14 @@ from shard_format import DatasetError
 from shard_format.rows.layout import Layout
 from shard_format.rows.payloads.completions import Completions
 from shard_format.rows.payloads.corpus_columns import CorpusColumns
+from shard_format.rows.payloads.images import Images
 from shard_format.rows.payloads.kept_values import KeptValues
 from shard_format.rows.payloads.payload import Payload
 
 PAYLOADS: list[type[Payload]] = [
     Completions,
     CorpusColumns,
+    Images,
     KeptValues,  # last, as it has no stored size
 ]
 

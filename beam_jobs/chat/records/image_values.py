@@ -1,0 +1,109 @@
+"""Finds the images in a record's columns and in its messages' parts, in each form that people store them."""
+
+import base64
+import binascii
+import re
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+from beam_jobs.bad_records import BadRecord
+from beam_jobs.chat.json_fields import from_cell
+from beam_jobs.chat.records.media import holds_media
+from beam_jobs.columns import Record, describe
+from beam_jobs.input_images import ImageFolders, InputImage
+from beam_jobs.sources.discovery.file_names import PHOTO_EXTENSIONS, is_photo
+from shard_format.reasons import Rejection
+
+_COLUMNS = ("images", "image")
+_RARER_COLUMNS = re.compile(
+    r"(\w+_)?file_names?|(image|img)s?_?(\d+|paths?|files?|names?|urls?|bytes|base64|b64)?"
+    rf"|([\w.-]*\.)?({'|'.join(PHOTO_EXTENSIONS)})"  # a WebDataset's members
+)
+# In the order in which they are tried: Hugging Face's, TRL's and Axolotl's, OpenAI's, Anthropic's and Gemini's.
+_HOLDERS = ("bytes", "base64", "image", "path", "image_url", "url", "source", "inline_data", "inlineData", "data")
+_ADDRESS = re.compile(r"\s*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
+_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR|[\w+/=\s-]{300})[\w+/=\s-]*", re.ASCII)
+_ENCODED_KEYS = ("bytes", "base64", "data")
+
+
+def image_columns(record: Record, *, has_marks: bool = False) -> list[str]:
+    """Returns the columns that hold its images. With no marks, `image` may be something else, such as a container's."""
+    plain = {name: str(name).strip().lower() for name in record}
+    for wanted in _COLUMNS:
+        for name in (name for name in record if plain[name] == wanted):
+            if holds_media(record[name]) or _is_surely_an_image(record[name]) or (has_marks and record[name]):
+                return [name]
+    named = [name for name in record if _RARER_COLUMNS.fullmatch(plain[name]) and _is_surely_an_image(record[name])]
+    found = [name for name, value in record.items() if name in named or _is_hugging_faces(_first(value))]
+    return [name for name in found if not isinstance(_first(record[name]), str)] or found  # a path may only name it
+
+
+def images_in(value: Any, folders: ImageFolders) -> Iterator[InputImage]:
+    """Takes one image or a list of them, which a CSV file has as text."""
+    if isinstance(value, str) and value.startswith(("['", '["', "[{", "[]", "{'", '{"')):
+        value = from_cell(value, "images")
+    if isinstance(value, list | tuple):
+        for each in value:
+            yield from images_in(each, folders)
+    elif isinstance(value, InputImage):
+        yield value
+    elif value is not None:
+        source = source_in(value)
+        if source is None:
+            raise BadRecord(Rejection.IMAGE_MISSING, "it has neither bytes nor a path")
+        yield InputImage(source, folders)
+
+
+def source_in(value: Any) -> str | bytes | None:
+    """Returns an image's bytes or its path, or None for a part that only marks its place."""
+    if isinstance(value, dict):
+        key = next((key for key in _HOLDERS if value.get(key)), None)
+        if key is None and value.get("file_id"):
+            raise _an_address()
+        is_encoded = key in _ENCODED_KEYS and isinstance(value[key], str) and not value[key].startswith("data:")
+        return None if key is None else _decoded(value[key]) if is_encoded else source_in(value[key])
+    if isinstance(value, bytes | bytearray):
+        return bytes(value)
+    if not isinstance(value, str):
+        raise BadRecord(Rejection.IMAGE_UNREADABLE, f"it is {describe(value)}", "Give its file's bytes, or its path")
+    if value.startswith("data:"):
+        head, _, data = value.partition(",")
+        return _decoded(data) if head.endswith(";base64") else unquote_to_bytes(data)
+    if _BASE64.fullmatch(value):
+        return _decoded(value)
+    if _ADDRESS.match(value := value.removeprefix("file://")):
+        raise _an_address()
+    return value or None
+
+
+def _decoded(text: str) -> bytes:
+    try:
+        return base64.b64decode(text + "==", altchars="-_")
+    except (binascii.Error, ValueError):
+        raise BadRecord(Rejection.IMAGE_UNREADABLE, "its base64 is damaged") from None
+
+
+def _an_address() -> BadRecord:
+    return BadRecord(Rejection.IMAGE_IS_AN_ADDRESS, remedy="Download it, and give its path below --image-root")
+
+
+def _first(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and value else value
+
+
+def _is_hugging_faces(value: Any) -> bool:
+    is_a_file = isinstance(value, dict) and bool(value) and value.keys() <= {"bytes", "path"}
+    return is_a_file and (is_photo(str(value.get("path"))) or _has_a_photos_start(value.get("bytes")))
+
+
+def _has_a_photos_start(content: Any) -> bool:
+    return isinstance(content, bytes) and (content.startswith((b"\xff\xd8", b"\x89PNG")) or content[8:12] == b"WEBP")
+
+
+def _is_surely_an_image(value: Any) -> bool:
+    value = _first(value)
+    if not isinstance(value, str):
+        return isinstance(value, bytes) or (isinstance(value, dict) and any(map(value.get, _HOLDERS)))
+    is_a_path = is_photo(value.rstrip("'\"]}")) and not _ADDRESS.match(value)
+    return is_a_path or value.startswith("data:image/") or _BASE64.fullmatch(value) is not None
