@@ -27,8 +27,8 @@ TINY = (
 )
 
 
-def in_maxtext(*arguments, fails=False):
-    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "DECOUPLE_GCLOUD": "TRUE"}
+def in_maxtext(*arguments, fails=False, devices=2):
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "DECOUPLE_GCLOUD": "TRUE"}
     done = subprocess.run([PYTHON, *map(str, arguments)], capture_output=True, text=True, env=environment, cwd=ROOT)
     assert bool(done.returncode) == fails, re.sub(r"(?m)^I\d{4} .*\n", "", done.stderr)[-4000:]
     return done.stdout + done.stderr

@@ -94,7 +94,7 @@ def without_masked_next_tokens(chunks: Chunks) -> Chunks:
     going_on = np.flatnonzero(segments["next"] != NO_TOKEN)
     is_masked = chunks.values[TRAINED][(chunks.starts + segments["length"])[going_on]] == 0
     segments["next"][going_on[is_masked]] = NO_TOKEN
-    return Chunks(chunks.values, chunks.starts, segments)
+    return replace(chunks, segments=segments)
 
 
 def _truncate(documents: Joined, block: DocumentBlock, length: int) -> Chunks:
