@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import cached_property
 from typing import Any, Self
 from urllib.parse import quote
 
@@ -48,7 +48,7 @@ class ImageFolders:
             content = storage.read_up_to(path, self.max_record_bytes + 1)
         elif os.path.isfile(path):  # and no pipe or device
             try:
-                with open(path, "rb") as file:
+                with open(path, "rb", buffering=0) as file:
                     content = file.read(min(os.fstat(file.fileno()).st_size, self.max_record_bytes + 1))
             except PermissionError:
                 raise BadRecord(Rejection.IMAGE_UNREADABLE, "permission is denied", "Allow reading it") from None
@@ -65,12 +65,16 @@ class ImageFolders:
             is_outside = inner.startswith("/") or inner.split("/")[0] == ".." or "::" in inner
             return None if is_outside else f"{root}/{quote(inner) if root.startswith('http') else inner}"
         try:
-            real = Path(os.path.realpath(os.path.join(root, name)))
+            real = os.path.realpath(os.path.join(root, name))
         except ValueError:  # a null byte, or a lone surrogate
             return None
-        allowed = [os.path.realpath(each) for each in self.image_root if storage.is_local(each)]
-        allowed += [f"{found[1]}/blobs" for found in map(_IN_THE_HUBS_CACHE.fullmatch, allowed) if found]
-        return str(real) if any(map(real.is_relative_to, allowed)) else None
+        return real if real.startswith(self._allowed) else None
+
+    @cached_property
+    def _allowed(self) -> tuple[str, ...]:
+        folders = [os.path.realpath(each) for each in self.image_root if storage.is_local(each)]
+        folders += [f"{found[1]}/blobs" for found in map(_IN_THE_HUBS_CACHE.fullmatch, folders) if found]
+        return tuple(os.path.join(each, "") for each in folders)
 
 
 @dataclass(slots=True, repr=False)
@@ -91,7 +95,7 @@ class InputImage:
 
     def checked(self) -> StoredImage:
         """Reads and decodes it, once. Raises `BadRecord` for whatever would stop a reader."""
-        found = self._look()
+        found = self._found or self._look()
         if isinstance(found, BadRecord):
             raise found.with_traceback(None)
         return found

@@ -194,7 +194,7 @@ def _corpus(name: str, documents: Iterator[bytes]) -> Path:
     return draft.rename(folder)
 
 
-def _unpacked(package: str) -> Path:
+def unpacked(package: str) -> Path:
     folder = WORK / "packages" / package
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -206,16 +206,16 @@ def _unpacked(package: str) -> Path:
 
 def _prose() -> Iterator[bytes]:
     for package, patterns in PROSE.items():
-        root = _unpacked(package)
+        root = unpacked(package)
         for file in sorted(chain.from_iterable(root.rglob(pattern) for pattern in patterns)):
             if not file.is_symlink():
                 yield gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
-    dictionary = next(_unpacked("dict-gcide").rglob("*.dict.dz"))
+    dictionary = next(unpacked("dict-gcide").rglob("*.dict.dz"))
     yield from re.split(rb"\n\n(?=\S)", gzip.decompress(dictionary.read_bytes()))  # a document an entry
 
 
 def _linux() -> Iterator[bytes]:
-    with tarfile.open(next(_unpacked("linux-source-6.1").rglob("*.tar.xz")), "r|xz") as tree:
+    with tarfile.open(next(unpacked("linux-source-6.1").rglob("*.tar.xz")), "r|xz") as tree:
         for member in tree:
             content = tree.extractfile(member) if member.isfile() else None
             if content and member.name.endswith((".c", ".h", ".S", ".dts", ".dtsi")) and not _generated(member):

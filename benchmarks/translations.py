@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 from resiliparse.parse.html import HTMLTree
 
 from beam_jobs.curation.language.codes import ENGLISH, code_of
-from benchmarks.corpora import _unpacked
+from benchmarks.corpora import unpacked
 from benchmarks.measuring import WORK
 
 Pages = dict[str, list[str]]
@@ -28,8 +28,8 @@ def manuals() -> Pages:
     """The Debian Administrator's Handbook and GNOME's help, without the paragraphs that are still in English."""
     file = WORK / "manuals.json"
     if not file.exists():
-        handbook = _unpacked("debian-handbook") / "usr/share/doc/debian-handbook/html"
-        gnome = _unpacked("gnome-user-docs") / "usr/share/help"
+        handbook = unpacked("debian-handbook") / "usr/share/doc/debian-handbook/html"
+        gnome = unpacked("gnome-user-docs") / "usr/share/help"
         found: Pages = defaultdict(list)
         for root, original, pattern, read in [
             (handbook, "en-US", "*.html", _of_html),

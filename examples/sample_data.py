@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import sample_images
 import sample_pages
 from sample_crawl import write_warc
 
@@ -126,6 +127,7 @@ def main() -> None:
     reprints = [page | {"url": f"{page['url']}?again"} for page in monday[:5]]
     write("news/monday.jsonl", monday)
     write("news/tuesday.jsonl", pages("news.example/tuesday", 200) + reprints)
+    write("squares/chats.jsonl", sample_images.chats(Path("data/squares"), 60))
 
 
 if __name__ == "__main__":

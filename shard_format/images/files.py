@@ -45,6 +45,8 @@ def placed(layout: Layout, rows: Sequence[bytes]) -> list[bytes]:
 
 
 def write_images(shard_path: str, images: Sequence[StoredImage], source: ImageSource) -> None:
+    if storage.is_local(shard_path):  # then the images most likely are too, and threads would only contend
+        return storage.write_stream(images_path(shard_path), map(source, images))
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         groups = (pool.map(source, images[start : start + _AT_ONCE]) for start in range(0, len(images), _AT_ONCE))
         storage.write_stream(images_path(shard_path), chain.from_iterable(groups))

@@ -22,6 +22,8 @@ mesh = jax.sharding.Mesh(maxtext_utils.create_device_mesh(config), config.mesh_a
 table = datasets.load_dataset("parquet", data_files=examples, split="train", streaming=True)
 theirs = next(vision_sft_preprocessing_pipeline(table, config, 0, 1, mesh, ["query", "label"], "image", 2))
 ours = next(iter(GrainPipelineBuilder(unpacked).batch(2).shift().build()))
+for key in ("inputs_segmentation", "targets_position"):  # whose padding is the pad token's id there, and 0 here
+    theirs[key] = np.where(ours["inputs_segmentation"] > 0, theirs[key], 0)
 found = {"keys": sorted(ours.keys() ^ theirs.keys())}
 found["differ"] = [
     key for key in theirs if ours[key].dtype != theirs[key].dtype or not np.array_equal(ours[key], theirs[key])

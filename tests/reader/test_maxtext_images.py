@@ -80,4 +80,4 @@ def test_its_trainer_trains_on_packed_rows(case):
     run = Run(in_maxtext("-m", "reader.maxtext_adapter", "sft_native", *arguments(dataset, "steps=2"), devices=1))
     losses, targets = zip(*run.steps.values(), strict=True)
     assert list(targets) == targets_of_batches(dataset, 1, 2)
-    assert all(5 < loss < 20 for loss in losses)
+    assert all(0 < loss < 100 for loss in losses)

@@ -217,6 +217,8 @@ def read_messages(value: Any, name: str, record: TrackedRecord) -> list[Message]
             raise BadRecord(Rejection.MESSAGE_NOT_AN_OBJECT, f"it is {describe(item)}")
         if len(item) == 2 and item.get("role") in _PLAIN_ROLES and isinstance(item.get("content"), str):  # most are
             messages.append({"role": item["role"], "content": item["content"]})
+        elif len(item) == 2 and item.get("role") in _PLAIN_ROLES and (text := _only_text(item.get("content"))):
+            messages.append({"role": item["role"], "content": text})
         elif item.keys() == {"human", ASSISTANT}:  # ms-swift's form of ShareGPT
             exchange = [{"role": role, "content": item[role]} for role in ("human", ASSISTANT)]
             messages += read_messages(exchange, name, record)
@@ -226,6 +228,13 @@ def read_messages(value: Any, name: str, record: TrackedRecord) -> list[Message]
             item = without_nulls(item)
             _add_message(messages, _from_responses_item(item) if _is_responses_item(item) else item, record)
     return messages
+
+
+def _only_text(content: Any) -> str | None:
+    """Returns the words of one plain part, as most turns of a chat with images have."""
+    part = content[0] if type(content) is list and len(content) == 1 else None
+    is_plain = type(part) is dict and len(part) == 2 and part.get("type") == "text"
+    return part["text"] if is_plain and part and type(part.get("text")) is str else None
 
 
 def _is_responses_item(value: Any) -> bool:
@@ -258,7 +267,7 @@ def _add_message(messages: list[Message], item: dict[str, Any], record: TrackedR
         detail = repr(given_role[:40]) if given_role else f"its keys are {', '.join(map(str, item))[:100]}"
         raise BadRecord(Rejection.UNKNOWN_ROLE, detail, "Use system, user, assistant or tool")
     own_images = []
-    if record.image_folders:  # Ollama's
+    if record.image_folders and any(key.startswith("image") for key in item):  # Ollama's
         values = [item.pop(key) for key in image_columns(item) if key.startswith("image")]
         own_images = list(images_in([*values, item.pop(IMAGES, None) or None], record.image_folders))
     for key, value in item.items():
