@@ -16,7 +16,7 @@ import transformers
 from torch.utils.data import DataLoader
 
 action, source, model, cache, last = sys.argv[1:]
-CHATS_READ, BATCH = 4000, 8
+CHATS_READ, BATCH = 2000, 8
 os.chdir(os.path.dirname(source))
 
 
