@@ -31,19 +31,19 @@ class ImageFolders:
     image_root: tuple[str, ...]
     max_record_bytes: int
 
-    def read(self, name: str) -> bytes:
-        """Returns the file from the first folder that has it, or raises `BadRecord`."""
+    def find(self, name: str) -> tuple[str, bytes]:
+        """Returns the path and the content of the file in the first folder that has it, or raises `BadRecord`."""
         paths = [path for root in self.image_root if (path := self._inside(root, name.replace("\\", "/")))]
         if self.image_root and not paths:
             remedy = "Give --image-root, once for the folder that the paths start from, and for each that they link to"
             raise BadRecord(Rejection.IMAGE_OUTSIDE, name[:200], remedy)
         for path in paths:
             with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
-                return self._whole(path)
+                return path, self.read(path)
         remedy = "Give the folder that its path starts from as --image-root. Unpack an archive of images first"
         raise BadRecord(Rejection.IMAGE_MISSING, next(iter(paths), name)[:300], remedy)
 
-    def _whole(self, path: str) -> bytes:
+    def read(self, path: str) -> bytes:
         if not storage.is_local(path):
             content = storage.read_up_to(path, self.max_record_bytes + 1)
         elif os.path.isfile(path):  # and no pipe or device
@@ -81,6 +81,7 @@ class ImageFolders:
 class InputImage:
     source: str | bytes  # its path as the record has it, or its bytes
     folders: ImageFolders
+    _path: str = field(default="", compare=False)  # where it was found
     _found: StoredImage | BadRecord | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
@@ -104,17 +105,18 @@ class InputImage:
         """Returns the bytes that were checked."""
         if isinstance(self.source, bytes):
             return self.source
-        with suppress(BadRecord):
-            if digest_of(content := self.folders.read(self.source)) == self.checked().digest:
+        with suppress(BadRecord, FileNotFoundError):
+            if self.checked().digest == digest_of(content := self.folders.read(self._path)):
                 return content
         raise DataError(f"The image {self.source} changed while the job ran. Run the same command again.")
 
     def _look(self) -> StoredImage | BadRecord:
         if self._found is None:
             try:
-                self._found = _described(
-                    self.folders.read(self.source) if isinstance(self.source, str) else self.source
+                self._path, content = (
+                    self.folders.find(self.source) if isinstance(self.source, str) else ("", self.source)
                 )
+                self._found = _described(content)
             except BadRecord as bad:
                 self._found = bad.with_traceback(None)
         return self._found
@@ -130,7 +132,7 @@ def check_all(images: Iterable[InputImage]) -> None:
     with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(_FETCHED_AT_ONCE) as pool:  # Pillow's, on EXIF
         for own, found in zip(alike.values(), (pool.map if is_remote else map)(InputImage._look, firsts), strict=True):
             for image in own:
-                image._found = found
+                image._found, image._path = found, own[0]._path
 
 
 def _described(content: bytes) -> StoredImage:

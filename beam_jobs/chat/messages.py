@@ -41,9 +41,9 @@ class Chat:
 
 
 def images_of(message: Message) -> tuple[InputImage, ...]:
-    """Its text has a mark for each. No file can give a tuple, so a key of the data's own is not taken for them."""
+    """Its text has a mark for each. A key of the data's own may have the same name."""
     images = message.get(IMAGES)
-    return images if type(images) is tuple else ()
+    return images if type(images) is tuple and images and type(images[0]) is InputImage else ()
 
 
 def as_parts(text: str, mark: str) -> list[dict[str, str]]:

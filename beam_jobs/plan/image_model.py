@@ -1,13 +1,13 @@
 """Reads what a model's files say of images, and makes the policy that a dataset records."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.tokenizer.huggingface import Fetcher, be_quiet
-from beam_jobs.tokenizer.saved import SavedTokenizer
+from beam_jobs.tokenizer.saved import SavedTokenizer, TokenizerChoice
 from shard_format import UsageError
 from shard_format.images.families.family import Family, Model
 from shard_format.images.families.maxtext import MaxTextFamily
@@ -25,25 +25,36 @@ class NoImageProcessor(UsageError):
     pass
 
 
-@dataclass(frozen=True)
-class ImageModel:
-    family: Family
-    processor: str  # as a policy has it
-    template: str | None  # the processor's own, which may differ from the tokenizer's
+class ImageModel(NamedTuple):
+    policy: ImagePolicy
+    tokenizer: SavedTokenizer
 
-    def policy(self, recipe: BaseRecipe, tokenizer: SavedTokenizer) -> ImagePolicy:
-        family, ids = self.family, tokenizer.marker_ids()
-        known = family.known_ids if isinstance(family, MaxTextFamily) else {}
-        for token in (family.run_token, *family.other_tokens):
-            if token not in ids or ids[token] != known.get(token, ids[token]):
-                raise UsageError(f"The tokenizer {recipe.tokenizer} is not {family.name}'s: it lacks its {token}.")
-        most = recipe.max_images_per_row or max(1, family.most_images(recipe.max_target_length))
-        facts = json.dumps(asdict(family), sort_keys=True)
-        return ImagePolicy(family.name, facts, self.processor, family.feature_id or ids[family.run_token], most)
+
+class _Processor(NamedTuple):
+    family: Family
+    settings: str  # as a policy has them
+    template: str | None  # which may differ from the tokenizer's
 
 
 def image_model(recipe: BaseRecipe, fetcher: Fetcher) -> ImageModel:
     """Raises `UsageError` for a model that has not been proved."""
+    return fetcher.with_transformers(partial(_image_model, recipe, Fetcher(fetcher.token)))
+
+
+def _image_model(recipe: BaseRecipe, fetcher: Fetcher) -> ImageModel:
+    family, settings, template = _processor(recipe, fetcher)
+    choice = recipe.select(TokenizerChoice, uses_templates=True, processors_template=template)
+    tokenizer = SavedTokenizer.fetch(choice, fetcher)
+    ids, known = tokenizer.marker_ids(), family.known_ids if isinstance(family, MaxTextFamily) else {}
+    for token in (family.run_token, *family.other_tokens):
+        if token not in ids or ids[token] != known.get(token, ids[token]):
+            raise UsageError(f"The tokenizer {recipe.tokenizer} is not {family.name}'s: it lacks its {token}.")
+    most = recipe.max_images_per_row or max(1, family.most_images(recipe.max_target_length))
+    facts, token_id = json.dumps(asdict(family), sort_keys=True), family.feature_id or ids[family.run_token]
+    return ImageModel(ImagePolicy(family.name, facts, settings, token_id, most), tokenizer)
+
+
+def _processor(recipe: BaseRecipe, fetcher: Fetcher) -> _Processor:
     policy = recipe.image_policy or ""
     if not policy.startswith(_MAXTEXT):
         return _of_transformers(recipe, fetcher)
@@ -52,10 +63,10 @@ def image_model(recipe: BaseRecipe, fetcher: Fetcher) -> ImageModel:
         raise UsageError(f"--image-policy {policy}: only these have been proved: {', '.join(_OF_MAXTEXT)}.")
     if recipe.image_args:
         raise UsageError("--image-args are for a processor of transformers. MaxText's sizes are fixed.")
-    return ImageModel(kind(), "", kind.template)
+    return _Processor(kind(), "", kind.template)
 
 
-def _of_transformers(recipe: BaseRecipe, fetcher: Fetcher) -> ImageModel:
+def _of_transformers(recipe: BaseRecipe, fetcher: Fetcher) -> _Processor:
     be_quiet()
     name = recipe.tokenizer or ""
     read = partial(_model_file, recipe, fetcher)
@@ -82,7 +93,7 @@ def _of_transformers(recipe: BaseRecipe, fetcher: Fetcher) -> ImageModel:
     except Exception as error:  # transformers raises many unrelated types for a bad setting
         raise UsageError(f"The image processor of {name} cannot be used: {error}. See --image-args.") from None
     template = read("chat_template.jinja") or _parsed(read, "chat_template.json").get("chat_template")
-    return ImageModel(family, stored, template or of_processor.get("chat_template"))
+    return _Processor(family, stored, template or of_processor.get("chat_template"))
 
 
 def _family(name: str, model_type: str | None, processor: str | None) -> type[Family]:

@@ -66,11 +66,8 @@ def resolve(
     recipe = with_implied_dedup(recipe, others, existing)
     format_record = watched_formatter(recipe)
     recipe, image_model, has_inline_images = image_inputs(recipe, files, format_record, fetcher, existing)
-    template = image_model.template if image_model else None
-    choice = recipe.select(
-        TokenizerChoice, uses_templates=TASKS[recipe.task].uses_templates, processors_template=template
-    )
-    early_tokenizer = _early_tokenizer(recipe, files, choice, fetcher)
+    choice = recipe.select(TokenizerChoice, uses_templates=TASKS[recipe.task].uses_templates)
+    early_tokenizer = _early_tokenizer(recipe, files, choice, fetcher) or (image_model and image_model.tokenizer)
     tasks_for = partial(Tasks, recipe, early_tokenizer.info if early_tokenizer else None)
     measured = wanted_measures(recipe, tasks_for(reads_all=False), files, existing)
     stages = stages_of(recipe, measured)
@@ -87,7 +84,7 @@ def resolve(
 
     layout = _layout(recipe, tokenizer.info, sample, files)
     if image_model:
-        layout = replace(layout, images=image_model.policy(recipe, tokenizer))
+        layout = replace(layout, images=image_model.policy)
     identity = _identity(recipe, tokenizer.info, sample, layout, files, has_editors)
     identity |= {"measured": list(measured)} if measured else {}
     for each in assets.values():

@@ -19,6 +19,7 @@ _MIB = 1 << 20
 _SMALLEST_BLOCK = _MIB
 _LARGEST_BLOCK = 256 * _MIB
 _BLOCKS_OF_IMAGES = (32 * _MIB, 128 * _MIB)
+_LARGEST_BLOCK_OF_PATHS = 8 * _MIB  # about 2,500 images, all of which a removal copies
 _BLOCK_BYTES_FOR_EACH_TOKEN = 8192
 _USUAL_ROW = 2048  # for a corpus, which has none
 _SLACK = 1.25  # a unit may be this much over the block size
@@ -37,19 +38,21 @@ class Sizing:
     block_bytes: int | None
     max_record_bytes: int
     max_nesting: int
+    has_images: bool = False
     has_inline_images: bool = False
 
     @classmethod
     def of(cls, job: Job) -> "Sizing":
-        return job.recipe.select(cls, has_inline_images=job.has_inline_images)
+        return job.recipe.select(cls, has_images=bool(job.layout.images), has_inline_images=job.has_inline_images)
 
     def limits(self, total_bytes: int) -> BlockLimits:
         """Returns the limits for a run over that much data."""
-        if self.has_inline_images and not self.block_bytes:  # of which a row holds hundreds of times a text's bytes
+        size = _default_block_bytes(self.max_target_length or _USUAL_ROW, total_bytes)
+        if self.has_inline_images:  # of which a row holds hundreds of times a text's bytes
             size = min(max(_BLOCKS_OF_IMAGES[0], ceil_div(total_bytes, 4)), _BLOCKS_OF_IMAGES[1])
-            return BlockLimits(size, self.max_record_bytes, self.max_nesting)
-        size = self.block_bytes or _default_block_bytes(self.max_target_length or _USUAL_ROW, total_bytes)
-        return BlockLimits(size, self.max_record_bytes, self.max_nesting)
+        elif self.has_images:
+            size = min(size, _LARGEST_BLOCK_OF_PATHS)
+        return BlockLimits(self.block_bytes or size, self.max_record_bytes, self.max_nesting)
 
 
 def _default_block_bytes(row_length: int, total_bytes: int) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import orjson
 
@@ -19,6 +19,8 @@ from shard_format import UsageError
 from shard_format.saved_tokenizer import HuggingFaceModel, looks_like_markup
 
 _LONGEST_CAUSE = 230
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,12 @@ class Fetcher:
 
     def fetch(self, name: str, revision: str | None, add_tokens: tuple[str, ...]) -> FetchedTokenizer:
         """Loads a tokenizer from the hub or a folder, and returns its files as transformers saves them."""
-        fetch = partial(_fetch, name, revision, self.token, add_tokens)
+        return self.with_transformers(partial(_fetch, name, revision, self.token, add_tokens))
+
+    def with_transformers(self, function: Callable[[], T]) -> T:
         if self.meanwhile is None or "transformers" in sys.modules:
-            return fetch()
-        return call_aside(fetch, self.meanwhile)
+            return function()
+        return call_aside(function, self.meanwhile)
 
     def file(self, name: str, revision: str | None, file: str) -> str | None:
         """Returns a small file of a model on the hub, or None if it has no such file."""
@@ -100,6 +104,12 @@ def _load(name: str, revision: str | None, token: str | None) -> Any:
             f"The tokenizer {name} has no {HuggingFaceModel.FILE}. Give its SentencePiece model or tiktoken file."
         )
     return loaded
+
+
+def marker_ids(files: dict[str, bytes]) -> dict[str, int]:
+    """Returns what the model's `markers` would, in a fraction of the time that it takes to load."""
+    added = orjson.loads(files[HuggingFaceModel.FILE])["added_tokens"]
+    return {each["content"]: each["id"] for each in added if each["special"] or looks_like_markup(each["content"])}
 
 
 class HuggingFace(Reference):

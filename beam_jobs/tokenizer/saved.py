@@ -98,7 +98,7 @@ class SavedTokenizer:
         return MODELS[self.info.kind](self.files)
 
     def marker_ids(self) -> dict[str, int]:
-        return _marker_ids(self.model())
+        return _marker_ids(self.info.kind, self.files)
 
     def reference(self, *, for_chats: bool, markup: Iterable[str] = ()) -> Reference:
         """Loads the library that defines the right ids. For chats, the templates' markup and this is renamed too."""
@@ -106,12 +106,14 @@ class SavedTokenizer:
         return _REFERENCES[self.info.kind](self.files, templates)
 
 
-def _marker_ids(model: TokenizerModel) -> dict[str, int]:
-    return {text: token_id for token_id, text in model.markers().items()}
+def _marker_ids(kind: str, files: dict[str, bytes]) -> dict[str, int]:
+    if kind == HuggingFaceModel.KIND:
+        return huggingface.marker_ids(files)
+    return {text: token_id for token_id, text in MODELS[kind](files).markers().items()}
 
 
 def _with_eos(fetched: FetchedTokenizer, token: str) -> FetchedTokenizer:
-    ids = _marker_ids(MODELS[fetched.kind](fetched.files))
+    ids = _marker_ids(fetched.kind, fetched.files)
     if token not in ids:
         similar = "".join(f" Did you mean {text}?" for text in difflib.get_close_matches(token, ids, 1))
         raise UsageError(f"--eos-token: the tokenizer has no special token {token}.{similar} --add-tokens adds one.")
