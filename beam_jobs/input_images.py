@@ -40,7 +40,10 @@ class ImageFolders:
         for path in paths:
             with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
                 return path, self.read(path)
-        remedy = "Give the folder that its path starts from as --image-root. Unpack an archive of images first"
+        remedy = (
+            "Give the folder that its path starts from as --image-root, after unpacking any archive. If its column "
+            "only names a source, give --image-policy none"
+        )
         raise BadRecord(Rejection.IMAGE_MISSING, next(iter(paths), name)[:300], remedy)
 
     def read(self, path: str) -> bytes:

@@ -162,6 +162,8 @@ class ShardChecker:
         if rebuilt == records:
             return None
         differing = (row for row, (new, old) in enumerate(zip(rebuilt, records, strict=False)) if new != old)
+        if manifest.layout.images:
+            return f"differs at row {next(differing, len(rebuilt))} from its sources, where an image may have changed"
         return (
             f"differs at row {next(differing, len(rebuilt))} from what the reference tokenizer makes of its sources. "
             "Prepare the dataset anew, with --engine reference"

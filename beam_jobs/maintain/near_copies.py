@@ -7,7 +7,6 @@ import numpy as np
 
 from beam_jobs.snapshots.search.lookup import Located, StoredBlock
 from shard_format.arithmetic import Array
-from shard_format.images.families.table import family_of
 from shard_format.rows.places import Place, places_in
 from shard_format.rows.segments import TOKENS, Chunks
 from shard_format.snapshot import Snapshot
@@ -36,10 +35,9 @@ def matches_of(duplicates: Sequence[Located], snapshot: Snapshot) -> Iterator[Ne
                 yield from (NearCopy(kept, match.similarity) for kept in block.kept([match.place]))
 
 
-def holders_of(removed: Sequence[list[Array]], blocks: Iterable[StoredBlock], dataset: Snapshot) -> Iterator[NearCopy]:
+def holders_of(removed: Sequence[list[Array]], blocks: Iterable[StoredBlock]) -> Iterator[NearCopy]:
     """Reads each block's shard, and yields each record that has most of a removed one's runs of a few tokens."""
-    of_images = _image_tokens(dataset)
-    own_runs = [np.unique(_runs(np.concatenate(parts), without=of_images)) for parts in removed]
+    own_runs = [np.unique(_runs(np.concatenate(parts))) for parts in removed]
     runs, firsts = np.unique(np.concatenate([np.empty(0, np.uint64), *own_runs]), return_index=True)
     owners = np.repeat(np.arange(len(own_runs)), list(map(len, own_runs)))[firsts]  # a shared run counts for the first
     if np.bincount(owners).max(initial=0) < _FEWEST_RUNS:
@@ -81,26 +79,14 @@ def _found_runs(chunks: Chunks, runs: Array, may_be_there: Array) -> tuple[list[
     return list(places), pairs[:, 0], pairs[:, 1]
 
 
-def _image_tokens(dataset: Snapshot) -> list[int]:
-    """They say nothing of what an image shows."""
-    if (policy := dataset.manifest.layout.images) is None:
-        return []
-    return [
-        policy.token_id,
-        *(each for each, text in dataset.model.markers().items() if text in family_of(policy).tokens),
-    ]
-
-
-def _runs(tokens: Array, without: Sequence[int] = ()) -> Array:
-    """Returns a hash of each run of tokens that has none of those."""
+def _runs(tokens: Array) -> Array:
+    """Returns a hash of each run of tokens."""
     length = _RUN_OF_BYTES if tokens.itemsize == 1 else _RUN
     count = max(0, len(tokens) - length + 1)
     hashes = np.zeros(count, np.uint64)
     for start in range(length):
         hashes += tokens[start : start + count]
         hashes *= _MULTIPLIER
-    if without and count:
-        return hashes[np.convolve(np.isin(tokens, without), np.ones(length), "valid") == 0]
     return hashes
 
 

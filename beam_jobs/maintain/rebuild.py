@@ -136,8 +136,11 @@ class Rebuilder:
         if not stored.main.manifest.split:
             curated = curated.with_moved(lots_in(stored.main.root, _in_main(stored).attached(Kind.MOVED)))
         (own,) = (each for each in steps.split(curated) if each.split == self._snapshot.manifest.split)
-        rows = self._encoded(steps, steps.pack(steps.tokenize(own)))
         layout = self._snapshot.manifest.layout
+        if layout.images and stored.hashes:  # an image that was missing then may be there now
+            had = stored.load_hashes(stored.hashes).at(own.places())
+            own = own.only(lambda each: each.place in had)
+        rows = self._encoded(steps, steps.pack(steps.tokenize(own)))
         if layout.is_a_corpus:
             by_stem = divided(stored.unit, stored.number, rows, layout, Tally())
             rows = by_stem.get(self._snapshot.shard(shard).stem, [])

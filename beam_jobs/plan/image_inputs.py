@@ -13,8 +13,7 @@ from beam_jobs.plan.image_model import ImageModel, NoImageProcessor, image_model
 from beam_jobs.records.formatter import RecordFormatter
 from beam_jobs.settings.base_recipe import IMAGE_SETTINGS, NO_IMAGES, BaseRecipe
 from beam_jobs.settings.choices import ARCHIVES, Format
-from beam_jobs.sources.formats.table import first_members, read_piece
-from beam_jobs.sources.formats.webdataset import is_webdataset
+from beam_jobs.sources.formats.table import read_piece
 from beam_jobs.tasks import TASKS, Tasks
 from beam_jobs.tokenizer.huggingface import Fetcher
 from shard_format import DataError, UsageError
@@ -47,9 +46,11 @@ def image_inputs(
     if not TASKS[recipe.task].uses_templates or recipe.image_policy == NO_IMAGES:
         return ImageInputs(recipe)
     is_asked_for = recipe.first_given("image_policy", *IMAGE_SETTINGS)
-    stored = existing.manifest.recipe.get("image_policy") if existing and existing.manifest.layout.images else None
-    if existing and not stored and not is_asked_for:
-        return ImageInputs(recipe)
+    stored = existing.manifest.recipe.get("image_policy", NO_IMAGES) if existing else None  # 0.2 had no such setting
+    if existing and not existing.manifest.layout.images:
+        if is_asked_for:
+            raise UsageError(f"{existing.root} has only text. For images, choose another --output, and mix the two.")
+        return ImageInputs(recipe.model_copy(update={"image_policy": stored}) if stored else recipe)
     with_images = recipe.model_copy(update={"image_policy": recipe.image_policy or stored or _BY_DEFAULT})
     found = list(_early_images(with_images, files, format_record))
     if not (found or is_asked_for or stored or any(file.image_root for file in files)):
@@ -78,7 +79,7 @@ def _early_images(
     tasks, some = Tasks(recipe, None, reads_all=False), files[:: ceil_div(len(files), _FILES) or 1]
     for file in some:
         with suppress(DataError, UsageError):  # which the job reports in its turn
-            if file.format in _OF_RECORDS or (file.format in ARCHIVES and is_webdataset(first_members(file))):
+            if file.format in _OF_RECORDS or (file.format in ARCHIVES and file is some[0] and most_records > _TRIED):
                 records = islice(read_piece(file, tasks.reading_of(file)), most_records // len(some))
                 likely = (
                     each for at, each in records if isinstance(each, dict) and (at < _TRIED or _may_have_one(each))
@@ -90,12 +91,13 @@ def _images_of(
     records: Iterator[dict[str, Any]], tasks: Tasks, file: Piece, format_record: RecordFormatter | None
 ) -> Iterator[InputImage | None]:
     for record in records:
+        result: Any = record
         try:
             for result in format_record(record) if format_record else [record]:
                 if isinstance(result, dict) and (sample := tasks.with_settings(file.settings).sample(result)):
                     yield from sample.example.images()
         except BadRecord as bad:
-            if bad.reason in OF_AN_IMAGE:
+            if bad.reason in OF_AN_IMAGE or image_columns(result):
                 yield None
         except Dropped:
             continue

@@ -49,7 +49,7 @@ class Reading:
     add_eos: bool | None = None  # if given, a token file with no EOS is one document
     trusts_quotes: bool = False  # whether the user has said that quotes enclose cells
     extractor: PageExtractor = PageExtractor.RESILIPARSE
-    takes_images: bool = False  # then an archive of photos and their captions is a WebDataset
+    image_policy: str | None = None
     positions: Container[int] | None = None  # if given, a costly format gives any other record as a blank line
 
     def needs(self, position: int) -> bool:

@@ -17,6 +17,7 @@ import fsspec
 import pytest
 from PIL import Image
 
+from beam_jobs.chat.records.image_values import image_columns
 from shard_format import DataError, UsageError
 from tests.fixtures import DATA, masked_texts, needs_data, previewed, segments, summary, write_jsonl
 from tests.images.conftest import asked, contents
@@ -267,6 +268,50 @@ def test_images_that_the_first_records_do_not_show_are_never_passed_over(vision,
         vision(source)
     assert summary(vision(source, image_policy="transformers"))["images"] == 1
     assert summary(vision(write_jsonl(folder / "b.jsonl", [asked("why")])))["image_family"] is None
+
+
+@pytest.mark.parametrize("column", ["image_path", "image_url", "photo"])
+def test_no_column_of_images_is_left_out_in_silence(look, tokenizer, column):
+    value = {"image_path": "a.png", "image_url": "https://photos.example/a.png?w=1", "photo": {"path": "a.png"}}[column]
+    record = {"question": "what", "answer": "flour", column: value}
+    assert "--image-policy none" in look(record, tokenizer=tokenizer)[0]
+    assert look(record, image_policy="none") == ["user\nwhat\nassistant\n«flour»\n"]
+    assert ("never fetched" if column == "image_url" else "▧what") in look(record)[0]
+
+
+def test_the_images_themselves_come_before_their_names(look):
+    embedded = {"bytes": A, "path": "gone.png"}
+    question = {"question": "what", "answer": "flour"}
+    named = with_parts({"type": "image", "image": "gone.png"}, "", images=[in_base64(A)])
+    records = [question | {"image": "gone.png", "image_base64": in_base64(A)}, named]
+    assert look(*records) == ["user\n▧what\nassistant\n«flour»\n"] * 2
+    assert image_columns({"image": "gone.png", "decoded_image": embedded}) == ["decoded_image"]
+    assert image_columns({"image": embedded, "image2": embedded, "mask": embedded}) == ["image", "image2"]
+    assert look({"image": "a.png", "alt": "flour"}, columns="image,alt") == ["user\n▧\nassistant\n«flour»\n"]
+
+
+def test_an_answer_that_speaks_of_a_mark_does_not_get_the_questions_image(look):
+    assert look(asked("what", "a.png", answer="an <image> tag")) == ["user\n▧what\nassistant\n«an <image> tag»\n"]
+
+
+def test_a_pairs_sides_have_the_same_images_once(look):
+    prompt = [{"role": "user", "content": [{"type": "image", "path": "a.png"}, {"type": "text", "text": "what"}]}]
+    pair = {"prompt": prompt, "chosen": asked("what")["messages"], "rejected": asked("what", answer="no")["messages"]}
+    assert look(pair, task="dpo") == ["user\n▧what\nassistant\n|«flour»|«no»"]
+    other = asked("what", "a.png", rejected_response="no", rejected_images=[PATHS[1]])
+    assert "differ in more than their answers" in look(other, task="dpo")[0]
+
+
+def test_a_webdatasets_json_places_its_members_and_no_sample_is_lost(vision, folder):
+    about = json.dumps(asked("what", "7.before.png", "7.after.jpg")).encode()
+    members = [(f"./{number}.json", json.dumps(asked("why")).encode()) for number in range(10, 60)]
+    members += [("./7.json", about), ("./7.after.jpg", B), ("./7.before.png", A)]
+    members += [("./8.txt", b"a mill"), ("./8.png", A), ("./8.txt", b"a river"), ("./8.png", A)]
+    members += [(f"./{number}.png", A) for number in range(10, 60)]
+    write_tar(folder / "0.tar", members)
+    (folder / "0_stats.json").write_text('{"count": 53}')
+    (folder / "0.parquet").write_text("img2dataset's list of addresses")
+    assert [each.images for each in segments(vision(folder))] == [[A]] * 50 + [[A, B], [A], [A]]
 
 
 def test_a_model_that_is_not_proved_is_refused(vision, folder, model, tokenizer, tmp_path):

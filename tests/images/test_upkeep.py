@@ -71,6 +71,35 @@ def test_a_purge_erases_one_image_for_good_and_spares_the_records_with_its_token
         assert cli("verify", dataset, "--deep", "--snapshot", snapshot)[0] == 0
 
 
+def test_a_file_with_known_bytes_is_new_if_its_images_are(vision, alike, tmp_path):
+    settings = {"append": True, "output": tmp_path / "out"}
+    vision(alike, **settings)
+    other = shutil.copytree(alike, tmp_path / "other")
+    for number in range(12):
+        (other / f"{number}.png").write_bytes(photo(100 + number))
+    assert len(set(images_of(vision(other, **settings)))) == 24
+    for moved in (alike.rename(tmp_path / "first"), other.rename(tmp_path / "second")):
+        assert summary(vision(moved, **settings))["images"] == 24
+
+
+def test_a_run_that_cannot_add_the_images_says_so(vision, alike, tmp_path):
+    source = write_jsonl(tmp_path / "chats/a.jsonl", [asked("why"), asked("what", "0.png")])
+    dataset = vision(source, max_bad_records=1)
+    with pytest.raises(UsageError, match="with another --image-root"):
+        vision(source, output=dataset, image_root=alike)
+    text = vision(write_jsonl(tmp_path / "text.jsonl", [asked("why")]))
+    with pytest.raises(UsageError, match="has only text"):
+        vision(alike, output=text, append=True, image_policy="transformers")
+
+
+def test_a_removal_names_the_records_that_keep_its_image_and_no_others(vision, alike, cli):
+    write_jsonl(alike / "b.jsonl", [asked("why", "3.png", id="other")])
+    said = cli("remove", vision(alike, id_column="id"), "--id", 3, "--purge")[1]
+    assert [line for line in said.splitlines() if "stays" in line] == [
+        f"{alike}/b.jsonl, record 1, id other: has one of its images too, and stays"
+    ]
+
+
 def test_an_image_is_found_and_removed_by_its_file(vision, alike, cli, tmp_path):
     write_jsonl(alike / "b.jsonl", [asked("why", "1.png", "3.png")])
     dataset = vision(alike, append=True, output=tmp_path / "out")
@@ -100,6 +129,16 @@ def test_verify_finds_damage_and_repair_restores_the_bytes(vision, alike, cli, d
     (alike / "5.png").write_bytes(photo(5))
     assert cli("verify", dataset, "--repair")[0] == 0
     assert file.read_bytes() == whole
+
+
+def test_an_image_that_turns_up_later_does_not_hinder_a_repair(vision, alike, cli):
+    (alike / "5.png").unlink()
+    dataset = vision(alike, max_bad_records=1)
+    before = contents(dataset)
+    (alike / "5.png").write_bytes(photo(5))
+    shutil.rmtree(f"{dataset}/shards")
+    assert cli("verify", dataset, "--repair", "--deep")[0] == 0
+    assert contents(dataset) == before
 
 
 def test_a_corrected_file_takes_its_old_images_out_and_the_shard_can_be_repaired(vision, alike, cli, tmp_path):

@@ -8,6 +8,7 @@ from beam_jobs.settings.choices import Dedup
 from beam_jobs.snapshots.removal.remove import Removal
 from beam_jobs.snapshots.search.history import first_versions
 from beam_jobs.snapshots.search.lookup import Key, Located, Lookup, StoredBlock
+from beam_jobs.snapshots.search.record_tokens import images_among
 from shard_format.snapshot import Snapshot
 from tokenmill.terminal import counted
 from tokenmill.views.drops import record_name
@@ -42,8 +43,14 @@ def removal_lines(done: Removal, snapshot: Snapshot) -> Iterator[str]:
 def near_copy_lines(done: Removal, snapshot: Snapshot) -> Iterator[str]:
     """A large dataset is read only for a purge, and not if deduplication has already compared its records."""
     found: Iterable[NearCopy] = matches_of(done.takedown.named, snapshot)
-    holders = holders_of([*done.tokens.values(), *done.takedown.evidence.tokens], _searched(snapshot, done), snapshot)
+    removed = [*done.tokens.values(), *done.takedown.evidence.tokens]
+    holders = holders_of([each for each in removed if not images_among(each)], _searched(snapshot, done))
     size = sum(split.manifest.bytes for split in snapshot.splits())
+    if size <= _BYTES_SEARCHED_AT_ONCE or done.erased:  # a chat with images is known by those, and not by its words
+        sharing = list(Lookup(snapshot).by_images({image for each in removed for image in images_among(each)}))
+        yield from _first_few(f"{_name(record)}: has one of its images too, and stays" for record in sharing)
+        if sharing:
+            yield "To remove every record that has an image, give its file as --image."
     if size <= _BYTES_SEARCHED_AT_ONCE:
         found = chain(found, holders)
     elif done.after.row_setting("dedup") != Dedup.NEAR and not done.erased:

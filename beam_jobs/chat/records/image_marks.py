@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 from beam_jobs.bad_records import BadRecord
-from beam_jobs.chat.messages import ASSISTANT, Chat, Message, images_of
+from beam_jobs.chat.messages import SETTING_ROLES, Chat, Message, images_of
 from beam_jobs.chat.records.image_values import image_columns, images_in
 from beam_jobs.chat.records.tracked_record import TrackedRecord
 from beam_jobs.input_images import InputImage
@@ -35,6 +35,8 @@ def with_images(record: TrackedRecord, chat: Chat, *, in_answers: bool) -> Chat:
     slots = [slot for message in messages for slot in message.get(IMAGES, ())]
     if not all(isinstance(slot, InputImage) for slot in slots):
         messages = _with_slots_filled(messages, slots, column)
+    elif len(column) == len(slots) and _are_named_by(slots, column):
+        messages = _with_slots_filled([_emptied(each) for each in messages], [None] * len(slots), column)
     elif column and column != slots:
         messages = _at_their_marks(messages, column, in_answers)
     for message in messages:
@@ -51,6 +53,18 @@ def check_marks(message: Message) -> None:
         raise _unlike(marks, images, f"a {message['role']} turn")
 
 
+def _are_named_by(slots: list[InputImage], column: list[InputImage]) -> bool:
+    """Whether the parts have only the paths of the images that the column holds."""
+    return all(isinstance(each.source, str) for each in slots) and all(
+        isinstance(each.source, bytes) for each in column
+    )
+
+
+def _emptied(message: Message) -> Message:
+    own = images_of(message)
+    return message | {IMAGES: (None,) * len(own)} if own else message
+
+
 def _with_slots_filled(messages: list[Message], slots: list[Slot], column: list[InputImage]) -> list[Message]:
     unnumbered, numbers = slots.count(None), {slot for slot in slots if isinstance(slot, int)}
     if numbers | set(range(unnumbered)) != set(range(len(column))) or (numbers and unnumbered):
@@ -64,17 +78,17 @@ def _with_slots_filled(messages: list[Message], slots: list[Slot], column: list[
 
 
 def _at_their_marks(messages: list[Message], column: list[InputImage], in_answers: bool) -> list[Message]:
-    """An answer or a system turn may only speak of a mark. With none in the prompt, the images start the question."""
+    """An answer or a system turn may only speak of a mark. With none in a question, the images start the first."""
     marks = [0 if IMAGES in each else len(_ANY_MARK.findall(each["content"])) for each in messages]
     roles = [message["role"] for message in messages]
-    in_prompt = [count * (role != ASSISTANT) for count, role in zip(marks, roles, strict=True)]
-    by_the_user = [count * (role == "user") for count, role in zip(marks, roles, strict=True)]
-    choices = [marks, in_prompt, by_the_user] if in_answers else [in_prompt, by_the_user]
-    if not any(in_prompt) and "user" in roles and not any(IMAGES in each for each in messages):
-        choices.append([len(column) * (at == roles.index("user")) for at in range(len(roles))])
+    speakers = [("user", "tool"), ("user",), ("user", "tool", *SETTING_ROLES), *([roles] if in_answers else [])]
+    choices = [[count * (role in own) for count, role in zip(marks, roles, strict=True)] for own in speakers]
+    if not any(choices[0]) and "user" in roles and not any(IMAGES in each for each in messages):
+        choices = [[len(column) * (at == roles.index("user")) for at in range(len(roles))]]
     counts = next((each for each in choices if sum(each) == len(column)), None)
     if counts is None:
-        raise _unlike(sum(choices[0]), len(column))
+        in_parts = sum(len(images_of(each)) for each in messages)
+        raise _unlike(sum(choices[0]) + in_parts, len(column) + in_parts)
     waiting = iter(column)
     pairs = zip(messages, counts, strict=True)
     return [with_own_images(each, list(islice(waiting, count))) if count else each for each, count in pairs]

@@ -4,12 +4,14 @@ import base64
 import binascii
 import re
 from collections.abc import Iterator
+from enum import Enum, auto
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from beam_jobs.bad_records import BadRecord
 from beam_jobs.chat.json_fields import from_cell
-from beam_jobs.chat.records.media import holds_media
+from beam_jobs.chat.records.media import holds_media, is_decoded
 from beam_jobs.columns import Record, describe
 from beam_jobs.input_images import ImageFolders, InputImage
 from beam_jobs.sources.discovery.file_names import PHOTO_EXTENSIONS, is_photo
@@ -25,18 +27,43 @@ _HOLDERS = ("bytes", "base64", "image", "path", "image_url", "url", "source", "i
 _ADDRESS = re.compile(r"\s*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR|[\w+/=\s-]{300})[\w+/=\s-]*", re.ASCII)
 _ENCODED_KEYS = ("bytes", "base64", "data")
+_NUMBERED = re.compile(r"image_?\d+")
+
+
+class _Form(Enum):
+    ITSELF = auto()
+    PATH = auto()
+    ADDRESS = auto()
 
 
 def image_columns(record: Record, *, has_marks: bool = False) -> list[str]:
-    """Returns the columns that hold its images. With no marks, `image` may be something else, such as a container's."""
-    plain = {name: str(name).strip().lower() for name in record}
-    for wanted in _COLUMNS:
-        for name in (name for name in record if plain[name] == wanted):
-            if holds_media(record[name]) or _is_surely_an_image(record[name]) or (has_marks and record[name]):
-                return [name]
-    named = [name for name in record if _RARER_COLUMNS.fullmatch(plain[name]) and _is_surely_an_image(record[name])]
-    found = [name for name, value in record.items() if name in named or _is_hugging_faces(_first(value))]
-    return [name for name in found if not isinstance(_first(record[name]), str)] or found  # a path may only name it
+    """Returns the columns that hold its images. With no marks, `image` may be something else, such as a container's.
+
+    Of several, those with the images themselves come first, as a path or an address may only name them.
+    """
+    usual, rarer = _named_for_images(tuple(record))
+    usual = [
+        name
+        for name in usual
+        if holds_media(record[name]) or _is_an_image(record[name]) or (has_marks and record[name])
+    ]
+    rarer = [name for name in rarer if _is_an_image(record[name])]
+    others = [
+        name for name, value in record.items() if isinstance(value, dict | list) and _is_hugging_faces(_first(value))
+    ]
+    if not (usual or rarer or others):
+        return []
+    numbered = [name for name in rarer if _NUMBERED.fullmatch(str(name).strip().lower())]
+    choices = [usual[:1] + numbered, rarer, others] if usual else [rarer, others]
+    by_form = ([name for name in names if _form_of(record[name]) == form] for form in _Form for names in choices)
+    return next(filter(None, by_form))
+
+
+@lru_cache(maxsize=4096)
+def _named_for_images(keys: tuple[Any, ...]) -> tuple[list[str], list[str]]:
+    plain = {key: str(key).strip().lower() for key in keys}
+    usual = [key for wanted in _COLUMNS for key in keys if plain[key] == wanted]
+    return usual, [key for key in keys if key not in usual and _RARER_COLUMNS.fullmatch(plain[key])]
 
 
 def images_in(value: Any, folders: ImageFolders) -> Iterator[InputImage]:
@@ -89,21 +116,27 @@ def _an_address() -> BadRecord:
 
 
 def _first(value: Any) -> Any:
-    return value[0] if isinstance(value, list) and value else value
+    return next((each for each in value if each is not None), None) if isinstance(value, list | tuple) else value
+
+
+def _form_of(value: Any) -> _Form:
+    value = _first(value)
+    if not isinstance(value, str) or value.startswith("data:") or _BASE64.fullmatch(value):
+        return _Form.ITSELF
+    return _Form.ADDRESS if _ADDRESS.match(value) else _Form.PATH
 
 
 def _is_hugging_faces(value: Any) -> bool:
+    """Its audio and video have the same form, but a name that tells."""
     is_a_file = isinstance(value, dict) and bool(value) and value.keys() <= {"bytes", "path"}
-    return is_a_file and (is_photo(str(value.get("path"))) or _has_a_photos_start(value.get("bytes")))
+    return is_a_file and (is_photo(str(value["path"])) if value.get("path") else isinstance(value.get("bytes"), bytes))
 
 
-def _has_a_photos_start(content: Any) -> bool:
-    return isinstance(content, bytes) and (content.startswith((b"\xff\xd8", b"\x89PNG")) or content[8:12] == b"WEBP")
-
-
-def _is_surely_an_image(value: Any) -> bool:
+def _is_an_image(value: Any) -> bool:
     value = _first(value)
+    if isinstance(value, dict):
+        return any(map(value.get, _HOLDERS))
     if not isinstance(value, str):
-        return isinstance(value, bytes) or (isinstance(value, dict) and any(map(value.get, _HOLDERS)))
-    is_a_path = is_photo(value.rstrip("'\"]}")) and not _ADDRESS.match(value)
-    return is_a_path or value.startswith("data:image/") or _BASE64.fullmatch(value) is not None
+        return is_decoded(value) or isinstance(value, bytes)
+    is_a_file = is_photo(value.rstrip("'\"]}").partition("?")[0])
+    return is_a_file or value.startswith("data:image/") or _BASE64.fullmatch(value) is not None

@@ -104,9 +104,7 @@ class _Layouts:
         name = record.first(_CAPTIONS) if record.image_folders and image_columns(record.columns) else None
         if name is None or (record.first(PROMPTS) and not shapes.prompt_template):
             return None
-        asked = (
-            shapes.prompt(record, ()) if shapes.prompt_template else Chat([{"role": "user", "content": ""}], None, True)
-        )
+        asked = shapes.prompt(record, ())
         return followed_by(asked, shapes.completion(record, self._answer_column(_COMPLETIONS) or name))
 
     def empty_chat(self) -> Chat | None:

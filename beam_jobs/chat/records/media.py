@@ -15,7 +15,7 @@ _MEDIA_FILE = re.compile(
 
 def not_supported(what: str) -> BadRecord:
     is_an_image = "image" in what.lower()
-    for_images = "For images, give a vision-language model's --tokenizer and --image-policy transformers"
+    for_images = "For images, make a dataset with a vision-language model's --tokenizer and --image-policy transformers"
     return BadRecord(Rejection.MEDIA, what, for_images if is_an_image else "Keep only text and images")
 
 
@@ -23,4 +23,9 @@ def holds_media(value: Any) -> bool:
     """Returns whether a column or key with such a name holds the thing itself, or where to find it."""
     if isinstance(value, str):
         return _MEDIA_FILE.fullmatch(value) is not None
-    return isinstance(value, list | dict | bytes) and bool(value)
+    return is_decoded(value) or (isinstance(value, list | dict | bytes) and bool(value))
+
+
+def is_decoded(value: Any) -> bool:
+    """Whether it is one of Pillow's images, as a formatter may give."""
+    return hasattr(value, "getbands")

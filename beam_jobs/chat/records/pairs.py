@@ -13,7 +13,9 @@ from beam_jobs.chat.records.message_reading import holds_messages, messages_in, 
 from beam_jobs.chat.records.shapes import CONVERSATIONS, PAIR_PROMPTS, PAIR_SIDES, PROMPTS, ColumnSettings, followed_by
 from beam_jobs.chat.records.tracked_record import TrackedRecord
 from beam_jobs.columns import first_present, has, missing
+from shard_format.images.policy import MARK
 from shard_format.reasons import Rejection
+from shard_format.rows.payloads.images import IMAGES
 
 Sides = list[Chat]  # the chosen chat and the rejected one, each whole
 
@@ -123,6 +125,8 @@ def read_pair(record: TrackedRecord, shapes: ColumnSettings) -> Pair:
     rejected = with_context(record, shapes, chats[1], is_of_a_pair=True)
     if not chosen.is_strings and not any(message["role"] == "user" for message in chosen.messages):
         raise missing("no prompt", record.columns)
+    if record.first(("rejected_images",)) and record.require("rejected_images") != record.peek("images"):  # ms-swift's
+        raise BadRecord(Rejection.PAIR_DIFFERS_IN_PROMPT, "it has `rejected_images`")
     chosen, rejected = (with_images(record, chat, in_answers=False) for chat in (chosen, rejected))
     shared = _shared_messages(chosen.messages, rejected.messages)
     if any(images_of(each) for chat in (chosen, rejected) for each in chat.messages[shared:]):
@@ -163,14 +167,20 @@ def _with_unrepeated_prompt(record: TrackedRecord, name: str, chats: Sides) -> S
         return chats
     prompt = messages_in(record, name).messages
     given, own = _words(prompt), _words(chats[0].messages)
-    if any(own[at : at + len(given)] == given for at in range(len(own))):
+    at = next((at for at in range(len(own)) if own[at : at + len(given)] == given), None)
+    if at is not None and any(IMAGES in message for message in prompt):  # which the answers may repeat without
+        return [
+            replace(each, messages=[*each.messages[:at], *prompt, *each.messages[at + len(prompt) :]]) for each in chats
+        ]
+    if at is not None:
         return chats
     first_repeated = next(at for at in range(len(given) + 1) if given[at:] == own[: len(given) - at])
     return [followed_by(Chat(prompt[:first_repeated]), chat) for chat in chats]
 
 
 def _words(messages: list[Message]) -> list[tuple[Any, ...]]:
-    return [(message["role"], message["content"].strip(), message.get("tool_calls")) for message in messages]
+    texts = (each["content"].replace(MARK, "") if IMAGES in each else each["content"] for each in messages)
+    return [(each["role"], text.strip(), each.get("tool_calls")) for each, text in zip(messages, texts, strict=True)]
 
 
 def _shared_messages(first: list[Message], second: list[Message]) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 from beam_jobs.bad_records import BadRecord
 from beam_jobs.chat.messages import ASSISTANT, REASONING, Chat
+from beam_jobs.chat.records.image_values import image_columns
 from beam_jobs.chat.records.message_reading import holds_messages, read_messages
 from beam_jobs.chat.records.tracked_record import TrackedRecord
 from beam_jobs.columns import as_text, has, missing
@@ -59,6 +60,10 @@ class ColumnSettings:
         """Returns the prompt: the filled template, one column's messages, or the columns' texts as a user's turn."""
         if self.prompt_template:
             return _one_turn("user", _fill(self.prompt_template, record))
+        if record.image_folders:  # --columns may name the images too
+            of_images = {str(name).casefold() for name in image_columns(record.columns)}
+            if not (names := tuple(name for name in names if name.casefold() not in of_images)):
+                return _one_turn("user", "")
         value = record.require(names[0])
         if names[0] in CONVERSATIONS or holds_messages(value):
             return Chat(read_messages(value, names[0], record))

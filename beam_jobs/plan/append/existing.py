@@ -5,11 +5,13 @@ The launch lists and compares the inputs. Only if another run commits files mean
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 from beam_jobs.block import Unit
 from beam_jobs.corpus.data_folder import DATA
 from beam_jobs.job import Job, began_with_0_2
 from beam_jobs.plan.append.known_files import InputDiff, InputMatcher
+from beam_jobs.plan.append.same_images import names_the_same_images
 from beam_jobs.recipe import Recipe
 from beam_jobs.settings.fields import flag
 from beam_jobs.snapshots.append import has_the_same_inputs
@@ -113,7 +115,9 @@ def pending_files(job: Job, existing: Snapshot | None, files: list[Piece]) -> In
         files = [file for file in files if not file.split]
     if existing is None:
         return InputDiff(new=files)
-    found = InputMatcher(existing, files, job.recipe.likely_duplicates).diff()
+    found = InputMatcher(
+        existing, files, job.recipe.likely_duplicates, partial(names_the_same_images, job, existing)
+    ).diff()
     if found.changed and not job.recipe.replace_changed:
         if undone := found.changed - {file.path for file in files}:
             raise UsageError(

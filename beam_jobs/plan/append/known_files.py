@@ -9,7 +9,7 @@ import gzip
 import zlib
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -25,8 +25,10 @@ from beam_jobs.sources.formats import prepared
 from beam_jobs.sources.io.versions import is_at_version
 from shard_format import UsageError
 from shard_format.io import storage
+from shard_format.reasons import Rejection
 from shard_format.snapshot import Snapshot
 from shard_format.tables.inputs import Piece, as_table, from_table
+from shard_format.tally import Group
 
 _FILES_AT_ONCE = 4096
 _ALIASES = "runs/aliases.json.gz"
@@ -72,7 +74,14 @@ class InputDiff:
 
 
 class InputMatcher:
-    def __init__(self, dataset: Snapshot, files: list[Piece], likely_duplicates: LikelyDuplicates) -> None:
+    def __init__(
+        self,
+        dataset: Snapshot,
+        files: list[Piece],
+        likely_duplicates: LikelyDuplicates,
+        has_same_images: Callable[[Piece], bool],
+    ) -> None:
+        self._has_same_images = has_same_images
         self._dataset = dataset
         self._likely_duplicates = likely_duplicates
         self._files = {file.path: file for file in files}
@@ -92,6 +101,11 @@ class InputMatcher:
     @cached_property
     def _corpora(self) -> set[str]:
         return set(corpora_of(self._files))
+
+    @cached_property
+    def _lacks_images(self) -> bool:
+        rejected = self._dataset.manifest.counts.group(Group.REJECTED)
+        return Rejection.IMAGE_MISSING in rejected or Rejection.IMAGE_OUTSIDE in rejected
 
     def _name_in_a_corpus(self, file: Piece) -> str | None:
         return basename(file.path) if root_by_name(file.path) in self._corpora else None
@@ -137,7 +151,9 @@ class InputMatcher:
                 some = doubtful[start : start + _FILES_AT_ONCE]
                 matches = pool.map(lambda file: candidates[kind(file)].same_as(file), some)
                 for file, same in zip(some, matches, strict=True):
-                    if same:
+                    if same and not self._has_same_images(file):
+                        self._conclude(file, None, None)
+                    elif same:
                         self._conclude(file, same, vouched.get(same.file.key))
                     elif guessed := self._guess(file, candidates[kind(file)].looks_like(file)):
                         self._conclude(file, guessed, content_hash(file))
@@ -224,6 +240,11 @@ class InputMatcher:
             raise UsageError(
                 f"{file.path} went into {self._dataset.root} with {old.settings or 'no settings of its own'}, and now "
                 f"has {file.settings or 'none'}. Give it the same ones, or choose another --output."
+            )
+        if file.image_root != old.image_root and self._lacks_images:
+            raise UsageError(
+                f"{file.path} went into {self._dataset.root} with another --image-root, under which some images were "
+                "not found. It is not read again: choose another --output, or leave it out of --input."
             )
         self._unmatched.pop(file.path, None)
         self._matched.append(held.tag)

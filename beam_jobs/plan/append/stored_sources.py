@@ -15,6 +15,7 @@ from beam_jobs.curation.stages import stages_of
 from beam_jobs.job import ROWS_OF_0_2, Job, began_with_0_2
 from beam_jobs.plan.append.known_files import Alias, load_aliases
 from beam_jobs.recipe import Recipe
+from beam_jobs.settings.base_recipe import NO_IMAGES
 from beam_jobs.settings.choices import Engine
 from beam_jobs.snapshots.removal.removals import Removals
 from beam_jobs.snapshots.removal.takedown import Evidence
@@ -28,6 +29,7 @@ from shard_format import DataError, DatasetError
 from shard_format.arithmetic import Array
 from shard_format.errors import StorageError
 from shard_format.io import storage
+from shard_format.rows.kinds import Task
 from shard_format.snapshot import Snapshot
 from shard_format.tables.drop_lists import InputRecord
 from shard_format.tables.inputs import OWN_RECORDS, InputEntry, Piece
@@ -37,6 +39,8 @@ def job_of(snapshot: Snapshot) -> Job:
     """Returns the job that committed a snapshot, as far as it decides rows."""
     manifest = snapshot.manifest
     settings = {name: value for name, value in manifest.recipe.items() if name != "holdout_rule"}  # `rules` has it
+    if "image_policy" not in settings and manifest.layout.task != Task.PRETRAIN:  # as 0.2 knew no images
+        settings["image_policy"] = NO_IMAGES
     recipe = Recipe(**{"csv_quotes": True} | settings | {"output": snapshot.root})  # they were trusted then
     return Job(
         recipe,

@@ -123,6 +123,9 @@ class FileChoice:
             names = self.without(names, file_names.is_code_or_picture, Group.SIDE_FILE)
             names = self.without(names, is_program, Group.SIDE_FILE)
         metadata = {name.removesuffix(".npy") + ".csv.gz" for name in names if name.endswith(".npy")}  # as OLMo has
+        downloads = {name.removesuffix("_stats.json") for name in names if name.endswith("_stats.json")}
+        downloads &= {name.removesuffix(".tar") for name in names if name.endswith(".tar")}
+        metadata |= {stem + ending for stem in downloads for ending in ("_stats.json", ".parquet")}  # img2dataset's
         names = self.without(names, metadata.__contains__, Group.SIDE_FILE)
         others = [name for name in names if not file_names.is_about_the_data(name)]
         is_all_text = all(format_of(name, self.format) is Format.TEXT for name in others)

@@ -46,7 +46,7 @@ _PROGRAMS = re.compile(
 )
 _MARKUP = (".md", ".rst")
 _SCRIPTS_AND_NOTES = (".py", ".sh", ".ipynb", ".yaml", ".yml", ".toml", ".cff", ".bib")
-PHOTO_EXTENSIONS = ("png", "jpg", "jpeg", "jfif", "gif", "webp", "bmp", "tif", "tiff", "avif")
+PHOTO_EXTENSIONS = ("png", "jpg", "jpeg", "jfif", "gif", "webp", "bmp", "tif", "tiff", "avif", "heic", "heif", "jxl")
 _PHOTOS = tuple(f".{extension}" for extension in PHOTO_EXTENSIONS)
 # The words by which Hugging Face's `datasets` knows a split, and those for a holdout.
 _SPLITS = {

@@ -10,6 +10,7 @@ from itertools import chain, starmap
 from typing import IO, Any
 
 from beam_jobs.bad_records import BadRecord
+from beam_jobs.settings.base_recipe import NO_IMAGES
 from beam_jobs.settings.choices import ARCHIVES, TOKEN_FILES, Format
 from beam_jobs.sources.discovery.file_choice import SPLIT_OF_0_2, FileChoice, refuse_unclear_splits, split_given_for
 from beam_jobs.sources.discovery.file_names import format_of, is_bookkeeping, split_name, split_of
@@ -65,7 +66,8 @@ def read(read_member: ReadMember, list_entries: ListEntries, piece: Piece, readi
 
     with open_bytes(piece) as stream:
         entries = list_entries(stream, allowance)
-        if reading.takes_images and webdataset.is_webdataset([entry.name for entry in entries]):
+        may_have_images = not reading.task.row_kind.holds_documents and reading.image_policy != NO_IMAGES
+        if may_have_images and webdataset.is_webdataset([entry.name for entry in entries]):
             yield from enumerate(webdataset.samples(entries, _content_of, reading))
             return
         chosen = _data_among(entries, piece, reading)

@@ -134,13 +134,10 @@ def is_costly_to_read(piece: Piece) -> bool:
 @lru_cache(maxsize=1024)
 def _starts_with_pages(archive: Piece) -> bool:
     """Judges by the names of its first members."""
-    formats = [format_of(name) for name in first_members(archive) if format_of(name) or is_program(name)]
-    return sum(each in PAGE_FORMATS for each in formats) > len(formats) / 2
-
-
-def first_members(archive: Piece) -> list[str]:
     with errors_naming_file(archive), open_bytes(archive) as stream:
-        return first_names(stream, is_zip=archive.format == Format.ZIP)
+        names = first_names(stream, is_zip=archive.format == Format.ZIP)
+    formats = [format_of(name) for name in names if format_of(name) or is_program(name)]
+    return sum(each in PAGE_FORMATS for each in formats) > len(formats) / 2
 
 
 def counts_lines(piece: Piece, reading: Reading) -> bool:

@@ -1,8 +1,8 @@
 """WebDataset: an archive whose consecutive members share a stem, such as `7.jpg`, `7.txt` and `7.json`."""
 
 import json
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from itertools import groupby
 from typing import Any
 
 from beam_jobs.bad_records import BadRecord, bad_encoding, too_large
@@ -12,6 +12,7 @@ from beam_jobs.sources.reading import Reading
 from shard_format.reasons import Rejection
 
 KEY = "__key__"
+_OF_IMAGES = ("image", "images")
 _TEXTS = ("txt", "text", "caption", "cls")
 
 
@@ -26,15 +27,14 @@ def samples(
     entries: list[ArchiveEntry], content_of: Callable[[ArchiveEntry], bytes], reading: Reading
 ) -> Iterator[Any]:
     """Yields a record for each stem. A member's extension is its column, and a JSON object's keys are columns too."""
-    files = [each for each in entries if each.open and not each.is_superseded and not is_bookkeeping(each.name)]
-    first_places: dict[str, int] = {}
-    for entry in files:  # `tar` lists a folder's files in any order
-        first_places.setdefault(_stem(entry.name), len(first_places))
-    for stem, members in groupby(
-        sorted(files, key=lambda each: first_places[_stem(each.name)]), lambda each: _stem(each.name)
-    ):
+    files = [each for each in entries if each.open and not is_bookkeeping(each.name)]
+    by_sample, seen = defaultdict(list), Counter[str]()
+    for entry in files:  # `tar` lists a folder's files in any order, and joined archives may use a stem twice
+        by_sample[_stem(entry.name), seen[entry.name]].append(entry)
+        seen[entry.name] += 1
+    for (stem, _), members in by_sample.items():
         try:
-            yield _record(stem, list(members), content_of, reading)
+            yield _record(stem, members, content_of, reading)
         except BadRecord as bad:
             bad.cause = f"in {stem}: {bad.cause}"
             yield bad.with_traceback(None)
@@ -57,9 +57,29 @@ def _record(
         except (ValueError, RecursionError) as error:
             raise BadRecord(Rejection.BAD_JSON_FIELD, f"`{column}`: {error}") from None
     described = columns.pop("json") if isinstance(columns.get("json"), dict) else {}
-    if any(is_photo(f".{column}") for column in columns):  # which its JSON may also name
-        described = {name: value for name, value in described.items() if name not in ("image", "images")}
-    return {KEY: stem, **described, **dict(sorted(columns.items(), key=lambda each: (len(each[0]), each[0])))}
+    photos = {entry.name: entry.name[len(stem) + 1 :].lower() for entry in members if is_photo(entry.name)}
+    photos |= {name.rpartition("/")[2]: column for name, column in photos.items()} | {
+        each: each for each in photos.values()
+    }
+    used = set[str]()
+
+    def with_members(value: Any, is_an_image: bool) -> Any:
+        """Where the JSON names an image's member, it gives its place."""
+        if isinstance(value, dict):
+            is_a_part = is_an_image or (value is not described and "image" in str(value.get("type")))
+            return {name: with_members(each, is_a_part or name in _OF_IMAGES) for name, each in value.items()}
+        if isinstance(value, list):
+            return [with_members(each, is_an_image) for each in value]
+        if is_an_image and isinstance(value, str) and value in photos:
+            used.add(photos[value])
+            return columns[photos[value]]
+        return value
+
+    described = with_members(described, False)
+    if photos and not used:  # it may name the file that the image was made of
+        described = {name: value for name, value in described.items() if name not in _OF_IMAGES}
+    in_order = sorted(columns.keys() - used, key=lambda name: (len(name), name))  # 2.jpg before 10.jpg
+    return {KEY: stem, **described, **{name: columns[name] for name in in_order}}
 
 
 def _stem(name: str) -> str:

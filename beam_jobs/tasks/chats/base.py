@@ -13,6 +13,7 @@ import numpy as np
 from beam_jobs.bad_records import BadRecord, Dropped
 from beam_jobs.block import DocumentBlock
 from beam_jobs.chat.messages import Chat
+from beam_jobs.chat.records.image_values import image_columns
 from beam_jobs.chat.records.media import holds_media, not_supported
 from beam_jobs.chat.records.pairs import Pair
 from beam_jobs.chat.records.shapes import ColumnSettings
@@ -108,12 +109,7 @@ class ChatTask(TaskDefinition, Generic[Value]):
         if recipe.columns and len(recipe.columns) not in self.column_counts:
             raise UsageError(f"For --task {recipe.task}, --columns is {self.column_forms}.")
         self.shapes = recipe.select(ColumnSettings)
-        self.reading = recipe.select(
-            Reading,
-            wanted_columns=self.shapes.wanted_columns,
-            reads_only_wanted=False,
-            takes_images=recipe.takes_images,
-        )
+        self.reading = recipe.select(Reading, wanted_columns=self.shapes.wanted_columns, reads_only_wanted=False)
         roots = tuple(map(storage.locate, recipe.image_root))
         self._image_folders = recipe.select(ImageFolders, image_root=roots) if recipe.takes_images else None
 
@@ -183,6 +179,10 @@ class ChatTask(TaskDefinition, Generic[Value]):
         for name, value in record.items():
             if str(name).lower() in refused and holds_media(value):
                 raise not_supported(f"the record has `{name}`")
+        if self.recipe.image_policy is None and (names := image_columns(record)):
+            problem = not_supported(f"the record has an image in `{names[0]}`")
+            problem.remedy += ". To train without that column, give --image-policy none"
+            raise problem
         tracked = self.tracked(record, as_by_0_2=as_by_0_2)
         example = self.example_type(cast(Any, self.read_example(tracked)))
         tracked.report_to(usage)

@@ -77,7 +77,7 @@ def refuse_another_tokenizer(source: Source, model: Any, processing_class: Any) 
         )
 
 
-def refuse_another_vision_model(settings: Settings, model: Any) -> None:
+def refuse_what_images_cannot_use(settings: Settings, model: Any, args: Any) -> None:
     """A model that is not the policy's would fail late, or pass over the pixels and train on their placeholders."""
     if (policy := settings.layout.images) is None:
         return
@@ -91,6 +91,8 @@ def refuse_another_vision_model(settings: Settings, model: Any) -> None:
         raise UsageError(
             "The model's sliding window, or its attention to images, is not what the data was prepared for."
         )
+    if args.include_num_input_tokens_seen == "non_padding" and (family.two_way_layers or family.misreads_lengths):
+        raise UsageError(f'{family.name}\'s masks do not count tokens. Give include_num_input_tokens_seen="all".')
     is_flash = "flash" in str(config.get_text_config()._attn_implementation)
     if is_flash and family.two_way_layers:
         raise UsageError(f'FlashAttention cannot mask {family.name}\'s images. Use attn_implementation="sdpa".')

@@ -254,7 +254,7 @@ class Trainer(transformers.Trainer):
             remedy = "Use Trainer or SFTTrainer" if self._takes_pairs else "Use DPOTrainer"
             raise UsageError(f"{name} was prepared with --task {layout.task}. {remedy}.")
         refusals.refuse_another_tokenizer(settings.first_source, self.model, self.processing_class)
-        refusals.refuse_another_vision_model(settings, self.model)
+        refusals.refuse_what_images_cannot_use(settings, self.model, self.args)
 
     @property
     def _rows_in_a_step(self) -> int:
