@@ -18,6 +18,7 @@ from beam_jobs.tasks import TASKS, Tasks
 from beam_jobs.tokenizer.huggingface import Fetcher
 from shard_format import DataError, UsageError
 from shard_format.arithmetic import ceil_div
+from shard_format.images.policy import MARK
 from shard_format.reasons import OF_AN_IMAGE
 from shard_format.snapshot import Snapshot
 from shard_format.tables.inputs import Piece
@@ -94,13 +95,19 @@ def _images_of(
         result: Any = record
         try:
             for result in format_record(record) if format_record else [record]:
-                if isinstance(result, dict) and (sample := tasks.with_settings(file.settings).sample(result)):
+                is_telling = isinstance(result, dict) and not _may_mean_something_else(result)
+                if is_telling and (sample := tasks.with_settings(file.settings).sample(result)):
                     yield from sample.example.images()
         except BadRecord as bad:
             if bad.reason in OF_AN_IMAGE or image_columns(result):
                 yield None
         except Dropped:
             continue
+
+
+def _may_mean_something_else(record: dict[str, Any]) -> bool:
+    """As an agent's run does whose `image` is `ubuntu:24.04`."""
+    return image_columns(record, is_sure=True) != image_columns(record) and MARK not in str(record)
 
 
 def _may_have_one(record: dict[str, Any]) -> bool:

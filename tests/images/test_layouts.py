@@ -106,7 +106,7 @@ def test_a_layout_gives_the_processors_tokens_and_the_images_as_they_came(vision
     assert segments(dataset)[0].images == [A, B]
 
 
-@pytest.mark.parametrize("form", ["parquet", "arrow", "csv", "folder", "bucket"])
+@pytest.mark.parametrize("form", ["parquet", "arrow", "csv", "embedded.csv", "folder", "bucket"])
 def test_a_format_gives_the_same_rows(vision, folder, form):
     expected = contents(vision(write_jsonl(folder / "a.jsonl", [asked("what", *PATHS), asked("why")])))
     columns = {"question": ["what", "why"], "answer": ["flour"] * 2}
@@ -117,6 +117,9 @@ def test_a_format_gives_the_same_rows(vision, folder, form):
         table.to_parquet(source)
     elif form == "arrow":
         table.save_to_disk(source)
+    elif form == "embedded.csv":
+        with source.open("w", newline="") as file:
+            csv.writer(file).writerows([(*columns, "images"), *zip(*columns.values(), embedded["images"], strict=True)])
     elif form == "csv":
         with source.open("w", newline="") as file:
             csv.writer(file).writerows([(*columns, "images"), *zip(*columns.values(), [PATHS, []], strict=True)])
@@ -205,6 +208,8 @@ def too_many_pixels():
     ("record", "cause"),
     [
         (asked("what", "gone.png"), "an image is missing"),
+        (asked("what") | {"images": "no_extension"}, "an image is missing"),
+        ({"messages": [{"role": "user", "content": [{"image": "a.png"}], "images": ["a.png"]}]}, "1 mark and 2 images"),
         (asked("what", "sub"), "an image is missing"),
         (asked("what", "pipe.png"), "an image is missing"),
         (asked("what", {"bytes": None, "path": None}), "an image is missing"),
@@ -267,7 +272,9 @@ def test_images_that_the_first_records_do_not_show_are_never_passed_over(vision,
     with pytest.raises(DataError, match="line 2101.*--image-policy transformers"):
         vision(source)
     assert summary(vision(source, image_policy="transformers"))["images"] == 1
-    assert summary(vision(write_jsonl(folder / "b.jsonl", [asked("why")])))["image_family"] is None
+    assert (
+        summary(vision(write_jsonl(folder / "b.jsonl", [asked("why", image="ubuntu:24.04")])))["image_family"] is None
+    )
 
 
 @pytest.mark.parametrize("column", ["image_path", "image_url", "photo"])

@@ -20,6 +20,7 @@ import pyarrow as pa
 from array_record.python.array_record_module import ArrayRecordReader
 
 from beam_jobs import Recipe, prepare
+from beam_jobs.chat.records.media import not_supported
 from beam_jobs.plan import launch
 from beam_jobs.plan.append.existing import continuing
 from tests.fixtures import ROOT, TOKENIZERS
@@ -191,6 +192,7 @@ def expected(name):
         if "rejects" not in stored:
             return stored
         rejects = [re.sub(_QUOTING, r"\1", text) for text in stored["rejects"]]
+        rejects = [text.replace("Keep only text", not_supported("image").remedy) for text in rejects]
         return {key: value for key, value in stored.items() if key != "format_version"} | {"rejects": rejects}
 
     return json.loads((GOLDEN / "expected.json").read_text(), object_hook=as_now)[name]

@@ -3,8 +3,11 @@
 import json
 from functools import cache
 
-import datasets
 import pytest
+
+pytest.importorskip("torch", reason="`make test-torch` installs PyTorch")
+
+import datasets
 import torch
 import transformers
 import trl

@@ -20,8 +20,9 @@ _ANY_MARK = re.compile(r"<image>|<\|image\|>|<start_of_image>|<\|vision_start\|>
 
 def with_own_images(message: Message, slots: Sequence[Slot]) -> Message:
     """Takes images that come with no places. They go to the message's marks, or else before its text."""
+    slots = (*message.get(IMAGES, ()), *slots)  # with parts too, the marks will not match
     content, marks = _ANY_MARK.subn(MARK, message["content"])
-    return message | {"content": content if marks else MARK * len(slots) + content, IMAGES: tuple(slots)}
+    return message | {"content": content if marks else MARK * len(slots) + content, IMAGES: slots}
 
 
 def with_images(record: TrackedRecord, chat: Chat, *, in_answers: bool) -> Chat:
@@ -29,8 +30,7 @@ def with_images(record: TrackedRecord, chat: Chat, *, in_answers: bool) -> Chat:
     if record.image_folders is None:
         return chat
     messages = chat.messages
-    is_marked = any(IMAGES in each or _ANY_MARK.search(each["content"]) for each in messages)
-    names = image_columns(record.columns, has_marks=is_marked)
+    names = image_columns(record.columns, is_sure=True)
     column = [image for name in names for image in images_in(record.require(name), record.image_folders)]
     slots = [slot for message in messages for slot in message.get(IMAGES, ())]
     if not all(isinstance(slot, InputImage) for slot in slots):

@@ -1,9 +1,11 @@
 """Finds the images in a record's columns and in its messages' parts, in each form that people store them."""
 
+import ast
 import base64
 import binascii
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
@@ -27,6 +29,7 @@ _HOLDERS = ("bytes", "base64", "image", "path", "image_url", "url", "source", "i
 _ADDRESS = re.compile(r"\s*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR|[\w+/=\s-]{300})[\w+/=\s-]*", re.ASCII)
 _ENCODED_KEYS = ("bytes", "base64", "data")
+_AS_PYTHON_WRITES_IT = ("{'bytes': ", "[{'bytes': ")  # in a CSV file from `datasets`
 _NUMBERED = re.compile(r"image_?\d+")
 
 
@@ -36,16 +39,14 @@ class _Form(Enum):
     ADDRESS = auto()
 
 
-def image_columns(record: Record, *, has_marks: bool = False) -> list[str]:
-    """Returns the columns that hold its images. With no marks, `image` may be something else, such as a container's.
+def image_columns(record: Record, *, is_sure: bool = False) -> list[str]:
+    """Returns the columns that hold its images. Unless the job `is_sure` to have some, `image` may be a container's.
 
     Of several, those with the images themselves come first, as a path or an address may only name them.
     """
     usual, rarer = _named_for_images(tuple(record))
     usual = [
-        name
-        for name in usual
-        if holds_media(record[name]) or _is_an_image(record[name]) or (has_marks and record[name])
+        name for name in usual if holds_media(record[name]) or _is_an_image(record[name]) or (is_sure and record[name])
     ]
     rarer = [name for name in rarer if _is_an_image(record[name])]
     others = [
@@ -68,6 +69,9 @@ def _named_for_images(keys: tuple[Any, ...]) -> tuple[list[str], list[str]]:
 
 def images_in(value: Any, folders: ImageFolders) -> Iterator[InputImage]:
     """Takes one image or a list of them, which a CSV file has as text."""
+    if isinstance(value, str) and value.startswith(_AS_PYTHON_WRITES_IT):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            value = ast.literal_eval(value)
     if isinstance(value, str) and value.startswith(("['", '["', "[{", "[]", "{'", '{"')):
         value = from_cell(value, "images")
     if isinstance(value, list | tuple):
@@ -138,5 +142,5 @@ def _is_an_image(value: Any) -> bool:
         return any(map(value.get, _HOLDERS))
     if not isinstance(value, str):
         return is_decoded(value) or isinstance(value, bytes)
-    is_a_file = is_photo(value.rstrip("'\"]}").partition("?")[0])
-    return is_a_file or value.startswith("data:image/") or _BASE64.fullmatch(value) is not None
+    is_a_file = is_photo(value.rstrip("'\"]} ").partition("?")[0])
+    return is_a_file or value.startswith(("data:image/", *_AS_PYTHON_WRITES_IT)) or _BASE64.fullmatch(value) is not None

@@ -101,7 +101,7 @@ class _Layouts:
     def caption(self) -> Chat | None:
         """An image and its text. The question is the image alone, or with --prompt-template."""
         record, shapes = self.record, self.shapes
-        name = record.first(_CAPTIONS) if record.image_folders and image_columns(record.columns) else None
+        name = record.first(_CAPTIONS) if record.image_folders and image_columns(record.columns, is_sure=True) else None
         if name is None or (record.first(PROMPTS) and not shapes.prompt_template):
             return None
         asked = shapes.prompt(record, ())

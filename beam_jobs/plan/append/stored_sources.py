@@ -29,7 +29,6 @@ from shard_format import DataError, DatasetError
 from shard_format.arithmetic import Array
 from shard_format.errors import StorageError
 from shard_format.io import storage
-from shard_format.rows.kinds import Task
 from shard_format.snapshot import Snapshot
 from shard_format.tables.drop_lists import InputRecord
 from shard_format.tables.inputs import OWN_RECORDS, InputEntry, Piece
@@ -39,7 +38,7 @@ def job_of(snapshot: Snapshot) -> Job:
     """Returns the job that committed a snapshot, as far as it decides rows."""
     manifest = snapshot.manifest
     settings = {name: value for name, value in manifest.recipe.items() if name != "holdout_rule"}  # `rules` has it
-    if "image_policy" not in settings and manifest.layout.task != Task.PRETRAIN:  # as 0.2 knew no images
+    if "image_policy" not in settings and not manifest.layout.row_kind.holds_documents:  # as 0.2 knew no images
         settings["image_policy"] = NO_IMAGES
     recipe = Recipe(**{"csv_quotes": True} | settings | {"output": snapshot.root})  # they were trusted then
     return Job(
