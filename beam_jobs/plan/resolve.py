@@ -22,6 +22,7 @@ from beam_jobs.settings.choices import ARCHIVES, PAGE_FORMATS, TOKEN_FILES
 from beam_jobs.settings.fields import Input, flag
 from beam_jobs.sources.discovery import catalogues
 from beam_jobs.sources.discovery.file_choice import chosen_as_by_0_2, is_chosen_as_by_0_2, refuse_unclear_splits
+from beam_jobs.sources.discovery.file_names import is_photo
 from beam_jobs.sources.formats import prepared
 from beam_jobs.sources.marked_records import is_for_training
 from beam_jobs.sources.reading import DEFAULT_TEXT_COLUMN
@@ -85,6 +86,8 @@ def resolve(
     layout = _layout(recipe, tokenizer.info, sample, files)
     if image_model:
         layout = replace(layout, images=image_model.policy)
+        for path in filter(is_photo, remarks.group(Group.SIDE_FILE)):  # which the records are likely to name
+            del remarks[Group.SIDE_FILE.key(path)]
     identity = _identity(recipe, tokenizer.info, sample, layout, files, has_editors)
     identity |= {"measured": list(measured)} if measured else {}
     for each in assets.values():

@@ -62,7 +62,7 @@ def image_columns(record: Record, *, is_sure: bool = False) -> list[str]:
 
 @lru_cache(maxsize=4096)
 def _named_for_images(keys: tuple[Any, ...]) -> tuple[list[str], list[str]]:
-    plain = {key: str(key).strip().lower() for key in keys}
+    plain = {key: str(key).strip().lower().replace(" ", "_") for key in keys}
     usual = [key for wanted in _COLUMNS for key in keys if plain[key] == wanted]
     return usual, [key for key in keys if key not in usual and _RARER_COLUMNS.fullmatch(plain[key])]
 
