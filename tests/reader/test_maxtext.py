@@ -205,7 +205,7 @@ REFUSED_IN_PRETRAINING = {
     "enable_rampup_batch_size=true per_device_batch_size_start=1 per_device_batch_size_increment=1": "`batch` schedule",
     "colocated_python_data_input=true enable_single_controller=true": "cannot honour colocated_python_data_input",
     "num_data_replicas_per_process=2": "cannot honour num_data_replicas_per_process",
-    "use_multimodal=true": "cannot honour use_multimodal",
+    "use_multimodal=true": "has no images. Leave use_multimodal out",
     "mmap_npy_split=9,1": "--holdout-fraction",
     "chat_template=text": "cannot honour chat_template=",
     "chat_template_path=template.json": "cannot honour chat_template_path",
