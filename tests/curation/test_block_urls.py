@@ -150,7 +150,7 @@ def test_a_list_is_the_same_however_it_is_saved(listed, content, monkeypatch):
         *((line, "neither a domain nor") for line in (b"b\xfccher.example", "@@||a.example^", "me@a.example")),
         ("version https://git-lfs.github.com/spec/v1", "neither a domain nor"),
         (b"adult/domains" + bytes(80), "unpack it"),
-        (gzip.compress(b"a.example\n" * 99)[:-9], "is damaged"),
+        (gzip.compress(b"a.example\n" * 99, mtime=0)[:-9], "is damaged"),
         ("# nothing\n", "there is no entry"),
         ("", "there is no entry"),
     ],
