@@ -294,6 +294,7 @@ def test_the_images_themselves_come_before_their_names(look):
     assert look(*records) == ["user\n▧what\nassistant\n«flour»\n"] * 2
     assert image_columns({"image": "gone.png", "decoded_image": embedded}) == ["decoded_image"]
     assert image_columns({"image": embedded, "image2": embedded, "mask": embedded}) == ["image", "image2"]
+    assert image_columns({"Image": "a.png", "Image 2": "b.png"}) == ["Image", "Image 2"]
     assert look({"image": "a.png", "alt": "flour"}, columns="image,alt") == ["user\n▧\nassistant\n«flour»\n"]
 
 

@@ -44,7 +44,7 @@ def image_columns(record: Record, *, is_sure: bool = False) -> list[str]:
 
     Of several, those with the images themselves come first, as a path or an address may only name them.
     """
-    usual, rarer = _named_for_images(tuple(record))
+    usual, rarer, numbered = _named_for_images(tuple(record))
     usual = [
         name for name in usual if holds_media(record[name]) or _is_an_image(record[name]) or (is_sure and record[name])
     ]
@@ -54,17 +54,19 @@ def image_columns(record: Record, *, is_sure: bool = False) -> list[str]:
     ]
     if not (usual or rarer or others):
         return []
-    numbered = [name for name in rarer if _NUMBERED.fullmatch(str(name).strip().lower())]
+    numbered = [name for name in numbered if name in rarer]
     choices = [usual[:1] + numbered, rarer, others] if usual else [rarer, others]
     by_form = ([name for name in names if _form_of(record[name]) == form] for form in _Form for names in choices)
     return next(filter(None, by_form))
 
 
 @lru_cache(maxsize=4096)
-def _named_for_images(keys: tuple[Any, ...]) -> tuple[list[str], list[str]]:
+def _named_for_images(keys: tuple[Any, ...]) -> tuple[list[str], list[str], list[str]]:
+    """Returns the usual names, the rarer ones, and those of the rarer that are numbered."""
     plain = {key: str(key).strip().lower().replace(" ", "_") for key in keys}
     usual = [key for wanted in _COLUMNS for key in keys if plain[key] == wanted]
-    return usual, [key for key in keys if key not in usual and _RARER_COLUMNS.fullmatch(plain[key])]
+    rarer = [key for key in keys if key not in usual and _RARER_COLUMNS.fullmatch(plain[key])]
+    return usual, rarer, [key for key in rarer if _NUMBERED.fullmatch(plain[key])]
 
 
 def images_in(value: Any, folders: ImageFolders) -> Iterator[InputImage]:
