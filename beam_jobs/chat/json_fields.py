@@ -18,14 +18,14 @@ def from_json_text(value: Any, name: str) -> Any:
         raise BadRecord(Rejection.BAD_JSON_FIELD, f"`{name}`: {error}") from None
 
 
-def from_cell(value: Any, name: str) -> Any:
+def from_cell(value: Any, name: str, *, holds_bytes: bool = False) -> Any:
     """Parses a string as JSON, or as the Python literal that pandas writes for a list."""
     try:
         return from_json_text(value, name)
     except BadRecord:
         with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             if isinstance(parsed := ast.literal_eval(value.strip()), list | dict):
-                return checked_json(parsed, f"`{name}`")
+                return parsed if holds_bytes else checked_json(parsed, f"`{name}`")
         raise
 
 

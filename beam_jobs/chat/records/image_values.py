@@ -1,11 +1,9 @@
 """Finds the images in a record's columns and in its messages' parts, in each form that people store them."""
 
-import ast
 import base64
 import binascii
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
@@ -71,11 +69,8 @@ def _named_for_images(keys: tuple[Any, ...]) -> tuple[list[str], list[str], list
 
 def images_in(value: Any, folders: ImageFolders) -> Iterator[InputImage]:
     """Takes one image or a list of them, which a CSV file has as text."""
-    if isinstance(value, str) and value.startswith(_AS_PYTHON_WRITES_IT):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
-            value = ast.literal_eval(value)
     if isinstance(value, str) and value.startswith(("['", '["', "[{", "[]", "{'", '{"')):
-        value = from_cell(value, "images")
+        value = from_cell(value, "images", holds_bytes=value.startswith(_AS_PYTHON_WRITES_IT))
     if isinstance(value, list | tuple):
         for each in value:
             yield from images_in(each, folders)

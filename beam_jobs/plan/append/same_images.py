@@ -20,10 +20,8 @@ def names_the_same_images(job: Job, dataset: Snapshot, file: Piece) -> bool:
     """Returns whether its first records have the images that the dataset holds for some file of its size."""
     if not job.layout.images or job.has_inline_images:
         return True
-    steps, ours = (
-        Steps.for_looking(replace(job, stages=()), Engine.REFERENCE, where=None),
-        defaultdict[int, set[str]](set),
-    )
+    steps = Steps.for_looking(replace(job, stages=()), Engine.REFERENCE, where=None)
+    ours = defaultdict[int, set[str]](set)
     records = islice(read_piece(file, steps.reading_of(file)), _RECORDS_COMPARED)
     for document in steps.gather_some(file, records).documents:
         ours[document.place.record].update(image.checked().digest.hex() for image in document.example.images())

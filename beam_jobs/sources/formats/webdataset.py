@@ -58,13 +58,20 @@ def _record(
             raise BadRecord(Rejection.BAD_JSON_FIELD, f"`{column}`: {error}") from None
     described = columns.pop("json") if isinstance(columns.get("json"), dict) else {}
     photos = {entry.name: entry.name[len(stem) + 1 :].lower() for entry in members if is_photo(entry.name)}
-    photos |= {name.rpartition("/")[2]: column for name, column in photos.items()} | {
-        each: each for each in photos.values()
-    }
+    described, used = _with_named_members(described, photos, columns)
+    in_order = sorted(columns.keys() - used, key=lambda name: (len(name), name))  # 2.jpg before 10.jpg
+    return {KEY: stem, **described, **{name: columns[name] for name in in_order}}
+
+
+def _with_named_members(
+    described: dict[str, Any], photos: dict[str, str], columns: dict[str, Any]
+) -> tuple[dict[str, Any], set[str]]:
+    """Puts each photo where the JSON names it. Takes their columns by their members' names, and returns those used."""
+    by_file_name = {name.rpartition("/")[2]: column for name, column in photos.items()}
+    photos = photos | by_file_name | {column: column for column in photos.values()}
     used = set[str]()
 
     def with_members(value: Any, is_an_image: bool) -> Any:
-        """Where the JSON names an image's member, it gives its place."""
         if isinstance(value, dict):
             is_a_part = is_an_image or (value is not described and "image" in str(value.get("type")))
             return {name: with_members(each, is_a_part or name in _OF_IMAGES) for name, each in value.items()}
@@ -78,8 +85,7 @@ def _record(
     described = with_members(described, False)
     if photos and not used:  # it may name the file that the image was made of
         described = {name: value for name, value in described.items() if name not in _OF_IMAGES}
-    in_order = sorted(columns.keys() - used, key=lambda name: (len(name), name))  # 2.jpg before 10.jpg
-    return {KEY: stem, **described, **{name: columns[name] for name in in_order}}
+    return described, used
 
 
 def _stem(name: str) -> str:
