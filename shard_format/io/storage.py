@@ -4,7 +4,6 @@ import fcntl
 import os
 import re
 import shutil
-import sys
 import tempfile
 import time
 import uuid
@@ -18,15 +17,13 @@ from typing import Any, TypeVar
 
 import fsspec
 
-from shard_format.errors import MissingFile, StorageError, UsageError
+from shard_format.errors import MissingFile, StorageError
+from shard_format.io.storage_clients import client_for
 from shard_format.io.storage_errors import translated
 
 DRAFT_SUFFIX = ".draft"
 _UPLOAD_BLOCK = 256 << 20  # S3 takes 10,000 of them for a file
 _AT_A_COMMIT = re.compile(r"hf://[^@]*@[0-9a-f]{40}(/|$)")
-_EXTRAS = {"gs": "gcp", "gcs": "gcp", "s3": "s3", "s3a": "s3"}
-_clients_before_a_fork: list[Any] = []
-_inherited_clients: list[Any] = []
 
 T = TypeVar("T")
 Info = dict[str, Any]  # what fsspec says of a file: its name, size and type, and the store's own keys
@@ -330,31 +327,5 @@ def _request(path: str, action: str, call: Callable[[Any], T], *, fresh: bool = 
 
 
 def filesystem(path: str) -> Any:
-    """Returns the fsspec file system that holds a path. A process has one for each store, and so one client."""
-    if is_local(path):
-        return fsspec.filesystem("file")
-    try:
-        if _inherited_clients and path.startswith(("gs://", "gcs://")):
-            return sys.modules["gcsfs.core"].GCSFileSystem()
-        return fsspec.core.url_to_fs(path)[0]
-    except (ImportError, ValueError) as error:
-        extra = _EXTRAS.get(path.partition("://")[0])
-        remedy = f" Install tokenmill with its `{extra}` extra." if extra else ""
-        raise UsageError(f"Cannot reach {path}: {str(error).rstrip('.')}.{remedy}") from error
-
-
-def _after_a_fork() -> None:
-    """gcsfs's default class talks gRPC, which hangs in the child of a process that has used it.
-
-    So such a child, as a DataLoader's worker is, takes the class that has only HTTP. It holds its parent's clients, as
-    freeing them would call gRPC too.
-    """
-    _inherited_clients.extend(_clients_before_a_fork)
-
-
-def _before_a_fork() -> None:
-    default_class = getattr(sys.modules.get("gcsfs"), "GCSFileSystem", None)
-    _clients_before_a_fork[:] = default_class._cache.values() if default_class else ()
-
-
-os.register_at_fork(before=_before_a_fork, after_in_parent=_clients_before_a_fork.clear, after_in_child=_after_a_fork)
+    """Returns the fsspec file system that holds a path."""
+    return fsspec.filesystem("file") if is_local(path) else client_for(path)
