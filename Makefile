@@ -95,7 +95,9 @@ $(TOOLS)/levanter/.installed: | setup
 	$(BIN)/uv pip install --quiet --python $(@D) --compile-bytecode marin-levanter==0.2.227.dev40316220070
 	touch $@
 
-bench: setup $(TOOLS)/assets $(patsubst %,$(TOOLS)/%/.installed,maxtext peers decon torch levanter)
+# With no ROWS, it runs the headline's benchmarks, and writes their table and chart into docs/.
+PEERS := maxtext peers torch $(filter levanter,$(ROWS)) $(if $(filter decontamination,$(ROWS)),decon)
+bench: setup $(TOOLS)/assets $(PEERS:%=$(TOOLS)/%/.installed)
 	$(BIN)/python -m benchmarks $(ROWS)
 
 docs: setup

@@ -1,10 +1,8 @@
-"""`python -m benchmarks [ROW ...]` runs the named benchmarks, or all, and prints the table of the latest results."""
+"""`python -m benchmarks` runs the headline and publishes it. With names, it runs those benchmarks and prints them."""
 
-import json
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 
 from benchmarks import (
     buckets,
@@ -18,6 +16,7 @@ from benchmarks import (
     extraction,
     filters,
     growth,
+    headline,
     images,
     lanes,
     leaks,
@@ -29,32 +28,33 @@ from benchmarks import (
     steering,
     trainers,
 )
-from benchmarks.chart import chart
-from benchmarks.measuring import WORK, Result, median_of
+from benchmarks.measuring import ROOT, Result, median_of, table
+from benchmarks.publishing import publish
 
 Benchmark = Callable[[], Iterator[Result]]
 
-# Each with its rounds. One is enough for a count, and for a measure of growth that is far from its target.
-BENCHMARKS: dict[Benchmark, int] = {
-    preparing.gpt2_large: 5,
-    preparing.gzip_files: 5,
-    preparing.zstd_files: 5,
-    preparing.parquet_files: 5,
-    preparing.llama3: 5,
-    preparing.qwen3: 5,
-    preparing.gpt2_prose: 3,
+# Each with its rounds. One is enough for a count, for a measure of growth, and where the two sides are far apart.
+HEADLINE: dict[Benchmark, int] = {
+    headline.prepare_text: 5,
+    headline.bare_script: 5,
+    headline.start_up: 9,
+    headline.one_gzip_file: 3,
+    headline.curate_text: 3,
+    headline.from_a_crawl: 1,
+    headline.prepare_chats: 3,
+    headline.read_for_jax: 3,
+    headline.read_for_pytorch: 1,
+}
+OTHERS: dict[Benchmark, int] = {
+    preparing.formats: 3,
+    preparing.tokenizers: 3,
     preparing.sentencepiece: 3,
     preparing.t5: 3,
-    preparing.plain_script: 5,
     levanter.levanter: 3,
     efficiency.steady_state: 3,
     efficiency.one_file: 3,
     efficiency.scaling: 3,
-    efficiency.exactness: 5,
-    chats.sft: 3,
     chats.long_chats: 3,
-    curating.near_dedup: 3,
-    curating.all_curation: 3,
     curating.decontamination: 3,
     curating.curation_costs: 3,
     curating.web_curation: 3,
@@ -65,18 +65,17 @@ BENCHMARKS: dict[Benchmark, int] = {
     filters.block_list: 1,
     filters.scores: 3,
     curation_accuracy.quality: 1,
-    curation_accuracy.quality_speed: 3,
     curation_accuracy.languages: 1,
     curation_accuracy.boilerplate: 1,
     curation_accuracy.recall: 1,
-    crawl.fineweb_pipeline: 1,
     crawl.crawl_memory: 1,
     extraction.extraction: 1,
     leaks.contamination: 1,
     leaks.near_copies: 1,
-    reading.reader: 3,
+    reading.other_maxtext_inputs: 3,
+    reading.reader_since_the_release: 3,
+    reading.to_devices: 3,
     reading.trace: 3,
-    trainers.pytorch: 3,
     trainers.exports: 3,
     images.images: 1,
     images.image_memory: 1,
@@ -95,41 +94,27 @@ BENCHMARKS: dict[Benchmark, int] = {
 
 def measure(benchmark: Benchmark) -> list[Result]:
     """Runs a benchmark's rounds, and returns the median of each of its rows."""
-    rounds = [list(benchmark()) for _ in range(BENCHMARKS[benchmark])]
+    rounds = [list(benchmark()) for _ in range((HEADLINE | OTHERS)[benchmark])]
     return [median_of(row) for row in zip(*rounds, strict=True)]
 
 
-def save_results(benchmark: Benchmark) -> bool:
-    """Runs a benchmark, and returns whether it worked. One that fails leaves no result, and the others go on."""
-    print(f"Running {benchmark.__name__}", file=sys.stderr)
-    file = WORK / "results" / benchmark.__name__
-    file.unlink(missing_ok=True)
-    try:
-        results = measure(benchmark)
-    except Exception:
-        traceback.print_exc()
-        return False
-    file.write_text(json.dumps([asdict(result) for result in results]))
-    return True
-
-
 def main(names: list[str]) -> None:
-    known = {benchmark.__name__: benchmark for benchmark in BENCHMARKS}
-    if not set(names) <= {*known, "table"}:
-        sys.exit(f"The benchmarks are: {', '.join(known)}. `table` runs none.")
-    (WORK / "results").mkdir(parents=True, exist_ok=True)
-    (WORK / "performance.svg").unlink(missing_ok=True)
-    failed = [name for name in names or known if name != "table" and not save_results(known[name])]
-    saved = [WORK / "results" / name for name in known]
-    results = [Result(**fields) for file in saved if file.exists() for fields in json.loads(file.read_text())]
-    print(
-        "| Work | Against | Result | Target | Measured |\n|---|---|---|---|---|", *map(Result.line, results), sep="\n"
-    )
-    if all(file.exists() for file in saved):
-        (WORK / "performance.svg").write_text(chart(results))
-        print(f"The chart is {WORK / 'performance.svg'}", file=sys.stderr)
+    known = {benchmark.__name__: benchmark for benchmark in HEADLINE | OTHERS}
+    if not set(names) <= known.keys():
+        sys.exit(f"The benchmarks are: {', '.join(known)}.")
+    results, failed = [], []
+    for benchmark in [known[name] for name in names] or HEADLINE:
+        print(f"Running {benchmark.__name__}", file=sys.stderr, flush=True)
+        try:
+            results += measure(benchmark)
+        except Exception:  # the others go on
+            traceback.print_exc()
+            failed.append(benchmark.__name__)
+    print(table(results))
     if failed:
         sys.exit(f"These failed: {', '.join(failed)}")
+    if not names:
+        publish(results, ROOT / "docs/performance.md")
 
 
 main(sys.argv[1:])

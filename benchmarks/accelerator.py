@@ -41,7 +41,7 @@ def delivery(dataset: str) -> Iterator[Result]:
         to_numpy, to_devices = _rate(builder), _rate(on_devices)
         detail = f"{to_devices / 1e6:.0f}M against {to_numpy / 1e6:.0f}M tokens/s"
         work = f"reader, to {jax.device_count()} {jax.devices()[0].device_kind}"
-        yield Result(work, "the reader to numpy", to_devices / to_numpy, "×", None, detail)
+        yield Result(work, "the reader to numpy", to_devices / to_numpy, "×", detail)
 
 
 def waiting(dataset: str) -> Iterator[Result]:
@@ -51,7 +51,7 @@ def waiting(dataset: str) -> Iterator[Result]:
         share = float(re.search(r"([\d.]+)% of the time", output)[1])
         losses = re.findall(r"loss (\S+)", output)
         detail = f"the loss fell from {float(losses[0]):.1f} to {float(losses[-1]):.1f}"
-        yield Result("examples/train.py, waiting for data", "its whole step", share, "%", None, detail, True)
+        yield Result("examples/train.py, waiting for data", "its whole step", share, "%", detail)
 
 
 if __name__ == "__main__":

@@ -85,12 +85,12 @@ def _an_epoch(bucket: GeneratedBucket) -> Iterator[Result]:
     for name, order in (("unshuffled", "stored"), ("window 64", 64)):
         run = bucket.read(dataset, "--steps", steps, "--order", order, "--step-seconds", STEP_SECONDS)
         detail = f"{run['requests']} requests, {run['descriptors']} descriptors"
-        yield Result(f"200 shards, {name}, requests", "rows", run["requests"] / run["rows"] * 100, "%", 5, detail, True)
+        yield Result(f"200 shards, {name}, requests", "rows", run["requests"] / run["rows"] * 100, "%", detail)
         wait = run["longest_wait"]
-        yield Result("the same, longest wait", "a step", wait / STEP_SECONDS, "×", 1, f"{wait * 1000:.0f} ms", True)
+        yield Result("the same, longest wait", "a step", wait / STEP_SECONDS, "×", f"{wait * 1000:.0f} ms")
     run = bucket.read(dataset, "--steps", steps, "--order", 64, "--hosts", 8)
     share, detail = run["bytes"] / (200 * bucket.shard_bytes), f"{run['requests']} requests"
-    yield Result("one host of 8, window 64, bytes in an epoch", "the dataset", share, "×", None, detail)
+    yield Result("one host of 8, window 64, bytes in an epoch", "the dataset", share, "×", detail)
 
 
 def _at_full_scale(bucket: GeneratedBucket) -> Iterator[Result]:
@@ -98,17 +98,17 @@ def _at_full_scale(bucket: GeneratedBucket) -> Iterator[Result]:
     for name, paths, window in (("240,000 shards, window 64", one, 64), ("as 50 sources, window 2", fifty, 2)):
         run = bucket.read(*paths, "--steps", 2400, "--order", window, TOKENMILL_CACHE_BYTES=str(BUDGET))
         detail = f"{run['requests'] / run['rows']:.4f} requests a row, {run['descriptors']} descriptors"
-        yield Result(name, "", run["rows_a_second"] * 2048 / 1e6, "M tokens/s", 10, detail)
-        yield Result("the same, first batch", "", run["first_batch_seconds"], " s", None, "with an empty cache", True)
+        yield Result(name, "", run["rows_a_second"] * 2048 / 1e6, "M tokens/s", detail)
+        yield Result("the same, first batch", "", run["first_batch_seconds"], " s", "with an empty cache")
         growth = run["late_mb"] / run["early_mb"]
         shards = run["bytes"] // bucket.shard_bytes
         detail = f"{run['late_mb']:.0f} MB against {run['early_mb']:.0f} MB, over {shards:,} shards"
-        yield Result("the same, memory in the second half", "the first", growth, "×", 1.1, detail, True)
+        yield Result("the same, memory in the second half", "the first", growth, "×", detail)
         detail = f"{run['bytes'] / 2**30:.1f} GiB downloaded"
-        yield Result("the same, the cache at most", "its 1 GiB", run["cache_bytes"] / BUDGET, "×", 1, detail, True)
+        yield Result("the same, the cache at most", "its 1 GiB", run["cache_bytes"] / BUDGET, "×", detail)
     run = bucket.read(*one, "--steps", 20, "--order", "full")
     detail = (
         f"{run['requests'] / run['rows']:.1f} requests and {run['bytes'] / run['rows'] / 1000:.0f} KB a row, "
         f"{run['descriptors']} descriptors"
     )
-    yield Result("240,000 shards, full shuffle", "", run["rows_a_second"] * 2048 / 1e6, "M tokens/s", None, detail)
+    yield Result("240,000 shards, full shuffle", "", run["rows_a_second"] * 2048 / 1e6, "M tokens/s", detail)

@@ -1,6 +1,7 @@
-"""Builds the benchmark corpora from Debian packages: real text, none of it repeated.
+"""Builds the benchmark corpora: web-like pages from the public samples, and prose and code from Debian's packages.
 
-The fast engines cache words, so a corpus made larger by repeating it would give false figures.
+The fast engines cache words, so no document is repeated. The web-like pages have only the samples' words, and so suit
+those caches better than a real crawl does: the prose and code are the harder case.
 """
 
 import gzip
@@ -100,13 +101,12 @@ _WRITERS = {
 }
 
 
-def one_gzip_file() -> Path:
-    """The large corpus in a single file."""
-    folder = WORK / "one-file"
+def in_one_gzip_file(corpus: Path) -> Path:
+    folder = WORK / f"{corpus.name}-in-one"
     if not folder.exists():
         draft = Path(tempfile.mkdtemp(dir=WORK))
-        members = [file.read_bytes() for file in sorted(stored_as(".jsonl.gz").iterdir())]
-        (draft / "all.jsonl.gz").write_bytes(b"".join(members))
+        with gzip.open(draft / "all.jsonl.gz", "wb", 6) as output:
+            output.writelines(file.read_bytes() for file in sorted(corpus.iterdir()))
         draft.rename(folder)
     return folder
 
@@ -148,12 +148,14 @@ def one_line() -> Path:
     return _corpus("one-line", iter([b"Start-up alone."]))
 
 
-def chats(count: int = 150_000) -> Path:
-    """Chats of one to four exchanges, whose turns are the large corpus's paragraphs, each used once."""
-    folder = WORK / f"chats-{count}"
+def chats(count: int = 100_000) -> Path:
+    """Chats of one to four exchanges, whose turns are the web-like pages' paragraphs, each used once."""
+    folder = WORK / f"web-chats-{count}"
     if not folder.exists():
         rng = random.Random(0)
-        paragraphs = iter(dict.fromkeys(p for text in texts(large()) for p in text.split("\n\n") if 80 < len(p) < 3000))
+        paragraphs = iter(
+            dict.fromkeys(p for text in texts(web_pages()) for p in text.split("\n") if 80 < len(p) < 3000)
+        )
         with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=WORK, delete=False) as file:
             for _ in range(count):
                 turns = [

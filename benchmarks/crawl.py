@@ -55,19 +55,21 @@ def _ours(pages: int, *flags: object) -> tuple[Run, Path]:
     return prepare(crawl(pages), GPT2, "--workers", CORES, *_AS_FINEWEB, *flags)
 
 
-def fineweb_pipeline() -> Iterator[Result]:
-    """The peer has trafilatura in both rows. Its URL filter and language model need downloads, and are left out."""
-    for extractor, target in {"resiliparse": 20, "trafilatura": 3}.items():
-        ours, dataset = _ours(PAGES, "--extractor", extractor)
-        manifest = load_manifest(str(dataset))
-        settings = (fresh("peer"), tokenizer_json(dataset), manifest.tokenizer.named_tokens["eos_token"], CORES)
-        theirs = slow_peer("peers", "datatrove_fineweb", crawl(PAGES), *settings)
-        detail = (
-            f"{ours.seconds:.1f} s against {theirs.seconds:.0f} s; {manifest.counts[Count.RECORDS_KEPT]:,} and "
-            f"{theirs.json:,} kept, of {PAGES:,} pages"
-        )
-        work = f"WARC to packed rows, with {extractor}"
-        yield Result(work, "datatrove's FineWeb pipeline", theirs.seconds / ours.seconds, "×", target, detail)
+def warm_up() -> None:
+    """Compiles the loops, which a machine does only once."""
+    _ours(PAGES // 10)
+
+
+def against_fineweb(extractor: str) -> Result:
+    """The peer always has trafilatura. Its URL filter and language model need downloads, and are left out."""
+    ours, dataset = _ours(PAGES, "--extractor", extractor)
+    manifest = load_manifest(str(dataset))
+    settings = (fresh("peer"), tokenizer_json(dataset), manifest.tokenizer.named_tokens["eos_token"], CORES)
+    theirs = slow_peer("peers", "datatrove_fineweb", crawl(PAGES), *settings)
+    kept = f"{manifest.counts[Count.RECORDS_KEPT]:,} and {theirs.json:,} kept"
+    detail = f"{ours.seconds:.1f} s against {theirs.seconds:.0f} s; {kept}"
+    work = f"{PAGES:,} pages from WARC to rows, with {extractor}"
+    return Result(work, "datatrove's FineWeb pipeline", theirs.seconds / ours.seconds, "×", detail)
 
 
 def crawl_memory() -> Iterator[Result]:
@@ -75,4 +77,4 @@ def crawl_memory() -> Iterator[Result]:
     small, large = (_ours(pages, f"--block-bytes={1 << 20}")[0] for pages in (PAGES // 10, PAGES))
     detail = f"{large.worker_mb:,.0f} MB against {small.worker_mb:,.0f} MB"
     work, against = f"{PAGES:,} pages, a worker's memory", f"{PAGES // 10:,}"
-    yield Result(work, against, large.worker_mb / small.worker_mb, "×", 1.1, detail, True)
+    yield Result(work, against, large.worker_mb / small.worker_mb, "×", detail)

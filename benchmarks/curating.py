@@ -24,22 +24,15 @@ def _dropped(dataset: Path) -> str:
     return ", ".join(f"{count:,} {stage}" for stage, count in by_stage.items()) or "none"
 
 
-def _against_datatrove(work: str, against: str, target: float, flags: list[object], *peer_flags: object) -> Result:
-    ours, dataset = _ours(corpora.prose(), *flags)
-    eos = load_manifest(str(dataset)).tokenizer.named_tokens["eos_token"]
-    settings = (fresh("peer"), tokenizer_json(dataset), eos, CORES)
-    theirs = slow_peer("peers", "datatrove_curation", corpora.prose(), *settings, *peer_flags)
-    detail = f"{ours.seconds:.1f} s against {theirs.seconds:.0f} s; dropped {_dropped(dataset)}"
-    return Result(work, against, theirs.seconds / ours.seconds, "×", target, detail)
-
-
-def near_dedup() -> Iterator[Result]:
-    yield _against_datatrove("near dedup, prose", "datatrove's signatures, then its tokenizer", 20, ["--dedup=near"])
-
-
-def all_curation() -> Iterator[Result]:
+def all_against_datatrove(corpus: Path) -> Result:
     flags = ["--dedup=near", "--quality", _EVERY_RULE, "--decontaminate", corpora.gsm8k()]
-    yield _against_datatrove("quality, decontamination and near dedup, prose", "datatrove", 30, flags, corpora.gsm8k())
+    ours, dataset = _ours(corpus, *flags)
+    eos = load_manifest(str(dataset)).tokenizer.named_tokens["eos_token"]
+    settings = (fresh("peer"), tokenizer_json(dataset), eos, CORES, corpora.gsm8k())
+    theirs = slow_peer("peers", "datatrove_curation", corpus, *settings)
+    work = f"Filter, decontaminate, deduplicate and prepare {corpora.size(corpus) / 1e6:,.0f} MB"
+    detail = f"{ours.seconds:.1f} s against {theirs.seconds:.0f} s"
+    return Result(work, "datatrove", theirs.seconds / ours.seconds, "×", detail)
 
 
 def decontamination() -> Iterator[Result]:
@@ -59,19 +52,22 @@ def decontamination() -> Iterator[Result]:
     detail = (
         f"{ours.seconds:.1f} s against {theirs.seconds:.0f} s; {found} and {theirs.json} dropped, of {_PLANTED} planted"
     )
-    yield Result("decontamination and prepare, 1 GB", "decon", theirs.seconds / ours.seconds, "×", 3, detail)
+    yield Result("decontamination and prepare, 1 GB", "decon", theirs.seconds / ours.seconds, "×", detail)
 
 
 def curation_costs() -> Iterator[Result]:
     corpus = corpora.scored()
-    jobs = {"--dedup near": 3, "--dedup exact": 1.6, "--where": 1.2}
-    flags = {name: name.split() for name in jobs} | {"--where": ["--where", "score >= 1 AND meta.lang = 'en'"]}
+    jobs = {
+        "--dedup near": ["--dedup=near"],
+        "--dedup exact": ["--dedup=exact"],
+        "--where": ["--where", "score >= 1 AND meta.lang = 'en'"],
+    }
     plain, _ = _ours(corpus)
-    for name, target in jobs.items():
-        ours, dataset = _ours(corpus, *flags[name])
+    for name, flags in jobs.items():
+        ours, dataset = _ours(corpus, *flags)
         detail = f"{ours.seconds:.1f} s against {plain.seconds:.1f} s; {ours.peak_mb:,.0f} MB a process"
         detail += f"; dropped {_dropped(dataset)}"
-        yield Result(f"`{name}`, 1 GB, time", "a plain job", ours.seconds / plain.seconds, "×", target, detail, True)
+        yield Result(f"`{name}`, 1 GB, time", "a plain job", ours.seconds / plain.seconds, "×", detail)
 
 
 def web_curation() -> Iterator[Result]:
@@ -81,7 +77,7 @@ def web_curation() -> Iterator[Result]:
     ours, dataset = _ours(corpus, *flags)
     work = "all rules, near dedup and decontamination, web-like pages, time"
     detail = f"{ours.seconds:.1f} s against {plain.seconds:.1f} s; dropped {_dropped(dataset)}"
-    yield Result(work, "a plain job", ours.seconds / plain.seconds, "×", 2.5, detail, True)
+    yield Result(work, "a plain job", ours.seconds / plain.seconds, "×", detail)
 
     folder = fresh("corpus")
     curated = run(sys.executable, "-m", "tokenmill", "curate", "--input", corpus, "--output", folder, *flags)
@@ -90,18 +86,10 @@ def web_curation() -> Iterator[Result]:
         "that job",
         curated.seconds / ours.seconds,
         "×",
-        None,
         f"{curated.seconds:.1f} s",
-        True,
     )
     again, _ = _ours(folder, "--where", "words >= 100")
     detail = f"{again.seconds:.1f} s; the corpus takes {load_manifest(str(folder)).bytes / 1e6:.0f} MB"
     yield Result(
-        "preparing that corpus at another threshold, time",
-        "that job",
-        again.seconds / ours.seconds,
-        "×",
-        None,
-        detail,
-        True,
+        "preparing that corpus at another threshold, time", "that job", again.seconds / ours.seconds, "×", detail
     )

@@ -4,7 +4,6 @@ import gzip
 import json
 import random
 import re
-import sys
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +19,7 @@ from beam_jobs.curation.quality.rules import LINE_RULE, RULES, LineRule, RuleSet
 from beam_jobs.curation.quality.stage import Quality
 from beam_jobs.document import Document, Text
 from benchmarks import corpora, translations
-from benchmarks.measuring import GPT2, ROOT, Result, fresh, peer, prepare, release_code, run
+from benchmarks.measuring import GPT2, Result, fresh, peer, prepare
 from shard_format.rows.places import Place
 from shard_format.rules import QUALITY_BY_LANGUAGE, Rules
 from shard_format.snapshot import Snapshot
@@ -58,7 +57,7 @@ def _same(ours: Sequence[object], theirs: Sequence[object]) -> float:
     return 100 * fmean(first == second for first, second in zip(ours, theirs, strict=True))
 
 
-def _against_datatrove(name: str, texts: list[str], target: float | None, settings: object = None) -> Iterator[Result]:
+def _against_datatrove(name: str, texts: list[str], settings: object = None) -> Iterator[Result]:
     file = _saved(texts)
     file.with_name("settings.json").write_text(json.dumps(settings))
     theirs = peer("peers", "datatrove_quality", file, *[file.with_name("settings.json")] * bool(settings)).json
@@ -67,7 +66,7 @@ def _against_datatrove(name: str, texts: list[str], target: float | None, settin
     shares["the three"] = _same(ours := _kept(texts, _THREE_SETS), by_all)
     detail = ", ".join(f"{key} {share:.1f}%" for key, share in shares.items())
     detail += f"; of {len(texts):,} it keeps {sum(by_all):,}, and we {sum(ours):,}"
-    yield Result(f"the same verdict on {name}, at worst", "datatrove", min(shares.values()), "%", target, detail)
+    yield Result(f"the same verdict on {name}, at worst", "datatrove", min(shares.values()), "%", detail)
 
     shares = {}
     for key, kept in theirs["rules"].items():
@@ -77,7 +76,7 @@ def _against_datatrove(name: str, texts: list[str], target: float | None, settin
     worst = sorted(shares, key=shares.__getitem__)
     detail = f"{sum(share == 100 for share in shares.values())} of {len(shares)} agree on all; "
     detail += "; ".join(f"{key} {shares[key]:.1f}%" for key in worst[:3])
-    yield Result(f"each rule alone on {name}, at worst", "datatrove", shares[worst[0]], "%", None, detail)
+    yield Result(f"each rule alone on {name}, at worst", "datatrove", shares[worst[0]], "%", detail)
 
     off = dict.fromkeys(RULES[RuleSet.C4])
     shares = {
@@ -86,9 +85,7 @@ def _against_datatrove(name: str, texts: list[str], target: float | None, settin
     }
     if shares:
         detail = ", ".join(f"`{key}` {share:.1f}%" for key, share in shares.items())
-        yield Result(
-            f"the same text after c4 on {name}, at worst", "datatrove", min(shares.values()), "%", None, detail
-        )
+        yield Result(f"the same text after c4 on {name}, at worst", "datatrove", min(shares.values()), "%", detail)
 
 
 def _with_junk(pages: list[str]) -> list[str]:
@@ -104,34 +101,28 @@ def _with_junk(pages: list[str]) -> list[str]:
 
 def quality(size: int = 1500) -> Iterator[Result]:
     english = [text for text in corpora.texts(corpora.prose()) if text.isascii() and 2000 < len(text) < 30_000]
-    yield from _against_datatrove("C4", corpora.c4()[:size], 97)
-    yield from _against_datatrove("documentation", random.Random(1).sample(english, size), 97)
+    yield from _against_datatrove("C4", corpora.c4()[:size])
+    yield from _against_datatrove("documentation", random.Random(1).sample(english, size))
     lines = (corpora.samples() / "crawl/fineweb2_thresholds.jsonl").read_text().splitlines()
     for settings in (each for each in map(json.loads, lines) if each["language"] in _COMPARED):
         code = code_of(settings["language"])
         pages = (translations.manuals().get(code, []) + translations.declarations()[code])[: size // 5]
-        yield from _against_datatrove(
-            f"{_COMPARED[settings['language']]} and its junk", _with_junk(pages), None, settings
-        )
+        yield from _against_datatrove(f"{_COMPARED[settings['language']]} and its junk", _with_junk(pages), settings)
 
 
 def languages() -> Iterator[Result]:
     """Whether each page's language is found, and whether the rules keep as much of it as of English."""
     known = set(model().codes) - {UNDETERMINED}
     sources = {"manuals": translations.manuals(), "the declaration of human rights": translations.declarations()}
-    yield Result("English found in C4", "its labels", _same_language(corpora.c4(), ENGLISH), "%", None, "")
+    yield Result("English found in C4", "its labels", _same_language(corpora.c4(), ENGLISH), "%", "")
     for name, source in sources.items():
         pages = {code: own for code, own in source.items() if code in known}
         about = f"{sum(map(len, pages.values())):,} pages in {len(pages)} languages"
         found = {code: _same_language(own, code) for code, own in pages.items()}
-        yield Result(
-            f"languages found in {name}", "its labels", fmean(found.values()), "%", None, _lowest(about, found)
-        )
+        yield Result(f"languages found in {name}", "its labels", fmean(found.values()), "%", _lowest(about, found))
         kept = {code: 100 * fmean(_kept(own, _THREE_SETS)) for code, own in pages.items()}
         about = f"English {kept[ENGLISH]:.0f}%, Chinese {kept['zh']:.0f}%, Japanese {kept['ja']:.0f}%"
-        yield Result(
-            f"kept of {name}, in the mean language", "all", fmean(kept.values()), "%", None, _lowest(about, kept)
-        )
+        yield Result(f"kept of {name}, in the mean language", "all", fmean(kept.values()), "%", _lowest(about, kept))
 
 
 def _same_language(pages: list[str], code: str) -> float:
@@ -159,20 +150,12 @@ def boilerplate() -> Iterator[Result]:
             kept += [len(left & own) / len(own)] if own else []
             removed += [len(rest - left) / len(rest)] if rest else []
         detail = f"and {fmean(removed):.0%} of the rest is removed, on {len(pages)} pages"
-        yield Result(f"of an article kept by c4's `{rule}`", "its labels", 100 * fmean(kept), "%", None, detail)
+        yield Result(f"of an article kept by c4's `{rule}`", "its labels", 100 * fmean(kept), "%", detail)
 
 
 def _runs(text: str) -> set[tuple[str, ...]]:
     words = _WORD.findall(text)
     return {tuple(words[start : start + 4]) for start in range(len(words) - 3)}
-
-
-def quality_speed(pages: int = 16_000) -> Iterator[Result]:
-    command = (sys.executable, ROOT / "benchmarks/peers/quality_speed.py", corpora.web_pages(pages))
-    theirs, ours = run(*command, code=release_code("0.2")).json, run(*command).json
-    detail = f"{ours['speed']:.0f} against {theirs['speed']:.1f} MB, with the language; a worker's first block takes "
-    detail += f"{ours['first_block']:.1f} against {theirs['first_block']:.1f} s"
-    yield Result("the three rule sets, for each CPU second", "0.2", ours["speed"] / theirs["speed"], "×", 5, detail)
 
 
 def _shingles(text: str) -> Shingles:
@@ -211,12 +194,10 @@ def recall() -> Iterator[Result]:
     alike = _pairs_from(sets, 0.9)
     missed = [pair for pair in alike if matches.keys().isdisjoint(pair)]
     detail = f"{len(missed)} of {len(alike):,} pairs are both kept, in {len(texts):,} documents"
-    yield Result(
-        "pairs from 0.9 that lose a record", "brute force", 100 - 100 * len(missed) / len(alike), "%", None, detail
-    )
+    yield Result("pairs from 0.9 that lose a record", "brute force", 100 - 100 * len(missed) / len(alike), "%", detail)
     true = sorted(_jaccard(sets[dropped], sets[kept]) for dropped, kept in matches.items() if sets[dropped])
     false_drops = sum(1 for each in true if each < 0.6)
     detail = (
         f"of {len(true):,}; the least similar is {true[0]:.2f}, with {sum(each < 0.75 for each in true)} under 0.75"
     )
-    yield Result("drops below 0.6", "brute force", 100 * false_drops / len(true), "%", 0, detail, True)
+    yield Result("drops below 0.6", "brute force", 100 * false_drops / len(true), "%", detail)

@@ -47,7 +47,7 @@ def _cost(work: Callable[[], Iterable[Any]]) -> tuple[list[Any], Cost]:
 
 
 def _row(work: str, cost: Cost, more: str = "") -> Result:
-    return Result(work, "", cost[0], " s", _MOST_SECONDS, f"{cost[1]:,.0f} MB{more}", True)
+    return Result(work, "", cost[0], " s", f"{cost[1]:,.0f} MB{more}")
 
 
 def _blocks(root: str) -> list[BlockSignatures]:
@@ -112,7 +112,7 @@ def _divided(_: str) -> Iterator[Result]:
     ):
         divided = len(near_duplicates(texts, len(texts) // 100))
     detail = f"{divided:,} against {whole:,} of {len(texts):,} pages, which were edited again and again"
-    yield Result("dropped in 100 groups", "in one", 100 * divided / whole, "%", None, detail)
+    yield Result("dropped in 100 groups", "in one", 100 * divided / whole, "%", detail)
 
 
 def _at_full_size(root: str) -> Iterator[Result]:

@@ -38,12 +38,10 @@ def _duplicates(dataset: Path) -> int:
 
 def _growth(work: str, against: str, small: Run, large: Run, dropped: int) -> Iterator[Result]:
     detail = f"{large.seconds:.1f} s against {small.seconds:.1f} s; dropped {dropped:,}"
-    yield Result(f"{work}, time", against, large.seconds / small.seconds, "×", 11, detail, True)
+    yield Result(f"{work}, time", against, large.seconds / small.seconds, "×", detail)
     for whose, field in (("a worker's", "worker_mb"), ("the launcher's", "launcher_mb")):
         less, more = getattr(small, field), getattr(large, field)
-        yield Result(
-            f"the same, {whose} memory", against, more / less, "×", 1.1, f"{more:.0f} against {less:.0f} MB", True
-        )
+        yield Result(f"the same, {whose} memory", against, more / less, "×", f"{more:.0f} against {less:.0f} MB")
 
 
 def dedup_growth() -> Iterator[Result]:
@@ -75,7 +73,7 @@ def dedup_shuffle() -> Iterator[Result]:
             growth = counts[what] / counts["records"] / (first[what] / first["records"])
             detail = f"{counts[what]:,} from {counts['blocks']:,} blocks against {first[what]:,} from {first['blocks']}"
             work = f"{counts['records']:,} documents, shuffled {what} for each"
-            yield Result(work, f"{first['records']:,}", growth, "×", None, detail, True)
+            yield Result(work, f"{first['records']:,}", growth, "×", detail)
 
 
 @cache
@@ -111,11 +109,11 @@ def dedup_append() -> Iterator[Result]:
     def one_round() -> Result:
         (small, found), (large, also_found) = map(appended, datasets, nights)
         detail = f"{large:.1f} s against {small:.1f} s; dropped {also_found:,} and {found:,}"
-        return Result("appending 100,000 to 5,000,000, time", "to 500,000", large / small, "×", 2, detail, True)
+        return Result("appending 100,000 to 5,000,000, time", "to 500,000", large / small, "×", detail)
 
     yield median_of([one_round() for _ in range(3)])
     signatures, keys = (sum(file.stat().st_size for file in datasets[1].glob(each)) for each in ("*/*.sig*", "keys/*"))
     detail = f"{signatures / 5e6:.0f} of signatures and {keys / 5e6:.0f} of keys"
-    yield Result("stored for each of those documents", "", (signatures + keys) / 5e6, " bytes", None, detail, True)
+    yield Result("stored for each of those documents", "", (signatures + keys) / 5e6, " bytes", detail)
     for dataset in datasets:
         shutil.rmtree(dataset)

@@ -54,5 +54,5 @@ def extraction() -> Iterator[Result]:
         texts = extracted(crawl, extractor)
         detail = f"{len(texts)} pages; {len(texts) / (time.process_time() - started):.0f} pages a CPU second"
         precision, recall = precision_and_recall(crawl, texts)
-        yield Result(f"{extractor}, precision", "labelled articles", 100 * precision, "%", 100 * PRECISION, detail)
-        yield Result(f"{extractor}, recall", "labelled articles", 100 * recall, "%", 100 * RECALL, detail)
+        yield Result(f"{extractor}, precision", "labelled articles", 100 * precision, "%", detail)
+        yield Result(f"{extractor}, recall", "labelled articles", 100 * recall, "%", detail)

@@ -32,7 +32,7 @@ def block_list(entries: int = 5_000_000) -> Iterator[Result]:
         f"{found['pages_a_second']:,.0f} pages a CPU second"
     )
     work = f"memory of a block list of {entries:,} entries, with {_WORKERS} workers"
-    yield Result(work, "1 GB", total / 10, "%", 100, detail, lower_is_better=True)
+    yield Result(work, "", total, " MB", detail)
 
 
 def scores(buckets: int = 2_000_000) -> Iterator[Result]:
@@ -47,4 +47,4 @@ def scores(buckets: int = 2_000_000) -> Iterator[Result]:
     )
     work = f"--score with a model of {model.stat().st_size / 1e9:.1f} GB"
     model.unlink()
-    yield Result(work, "the fastText library", ours["mb_a_second"] / theirs["mb_a_second"], "×", None, detail)
+    yield Result(work, "the fastText library", ours["mb_a_second"] / theirs["mb_a_second"], "×", detail)

@@ -66,8 +66,8 @@ def appends() -> Iterator[Result]:
     late = _costs(raw, dataset, range(APPENDS // 10, APPENDS))
     for name, (cost, unit) in late.items():
         detail = f"{cost:.2f} {unit} against {early[name][0]:.2f} {unit}"
-        yield Result(f"after 1,000 appends, {name}", "after 100", cost / early[name][0], "×", 11, detail, True)
-    yield Result("the same state", "", late["a reader's state"][0], " KB", 100, "after 999 moves in one epoch", True)
+        yield Result(f"after 1,000 appends, {name}", "after 100", cost / early[name][0], "×", detail)
+    yield Result("the same state", "", late["a reader's state"][0], " KB", "after 999 moves in one epoch")
 
 
 def _prepare(source: Path, dataset: Path, *flags: object) -> Run:
@@ -77,9 +77,7 @@ def _prepare(source: Path, dataset: Path, *flags: object) -> Run:
 
 
 def _memory(work: str, measured: Run) -> Result:
-    return Result(
-        f"{work}, peak memory", "", measured.peak_mb, " MB", 1000, f"in one process, in {measured.seconds:.0f} s", True
-    )
+    return Result(f"{work}, peak memory", "", measured.peak_mb, " MB", f"in one process, in {measured.seconds:.0f} s")
 
 
 def _many_files() -> Iterator[Result]:

@@ -89,11 +89,11 @@ def images() -> Iterator[Result]:
     assert theirs.json == manifest.tokens
     detail = f"{ours.seconds:.1f} s against {theirs.seconds:.0f} s, for the same {manifest.tokens:,} tokens"
     against = "datasets.map with the processor, on torchvision"
-    yield Result("prepare, 20,000 image chats", against, theirs.seconds / ours.seconds, "×", 5, detail)
+    yield Result("prepare, 20,000 image chats", against, theirs.seconds / ours.seconds, "×", detail)
 
     own, stored = (sum(file.stat().st_size for file in top.rglob("*.*")) for top in (source.parent / "photos", dataset))
     detail = f"{stored / 1e6:,.0f} MB against {own / 1e6:,.0f} MB"
-    yield Result("the whole dataset's bytes", "the images' own", stored / own, "×", 1.05, detail, lower_is_better=True)
+    yield Result("the whole dataset's bytes", "the images' own", stored / own, "×", detail)
 
     rates = peer("torch", "vision", "read", source, folder, fresh("peer"), dataset).json
     (our_workers, our_rate), (their_workers, their_rate) = rates["ours"], rates["trl"]
@@ -102,9 +102,9 @@ def images() -> Iterator[Result]:
         f"{our_rate * trained:,.0f} against {their_rate * trained:,.0f} trained tokens/s "
         f"({our_workers} and {their_workers} workers)"
     )
-    yield Result("to_torch, image chats", "TRL's vision collator", our_rate / their_rate, "×", 1, detail)
+    yield Result("to_torch, image chats", "TRL's vision collator", our_rate / their_rate, "×", detail)
     fill = 100 * manifest.tokens / manifest.rows / LENGTH
-    yield Result("fill of its rows", "", fill, "%", 90, f"TRL's padded batches of 8 are {rates['trl fill']:.0%} full")
+    yield Result("fill of its rows", "", fill, "%", f"TRL's padded batches of 8 are {rates['trl fill']:.0%} full")
 
 
 def image_memory() -> Iterator[Result]:
@@ -115,4 +115,4 @@ def image_memory() -> Iterator[Result]:
         peaks.append((job.worker_mb, peer("torch", "vision", "hold", source, folder, fresh("peer"), dataset).peak_mb))
     for name, (few, many) in zip(("a worker", "a reader"), zip(*peaks, strict=True), strict=True):
         detail = f"{many:,.0f} MB against {few:,.0f} MB"
-        yield Result(f"memory of {name}, 200,000 photos", "20,000", many / few, "×", 1.2, detail, lower_is_better=True)
+        yield Result(f"memory of {name}, 200,000 photos", "20,000", many / few, "×", detail)

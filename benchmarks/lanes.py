@@ -42,7 +42,7 @@ def lane_downloads() -> Iterator[Result]:
         times, found = simulate(builder, hosts)
         most, waits = max(host.most_held for host in found), sum(host.waits for host in found)
         detail = f"at most {most} shards on a host, {waits} not fetched ahead"
-        yield Result(f"{work}, downloads in an epoch", "the data", times, "×", 1.3, detail, True)
+        yield Result(f"{work}, downloads in an epoch", "the data", times, "×", detail)
 
 
 def shuffle_quality() -> Iterator[Result]:
@@ -61,7 +61,7 @@ def shuffle_quality() -> Iterator[Result]:
     for window, lanes in ((2, None), (8, None), (64, None), (512, None), (4, 2), (4, 16), (4, 64), (4, 256)):
         found, order = distance(window, lanes), f"window {window}" + (f" in {lanes} lanes" if lanes else "")
         detail = f"{found:.1%} of a batch against {full:.1%}"
-        yield Result(f"{order}, distance from an even mix", "a full shuffle", found / full, "×", None, detail)
+        yield Result(f"{order}, distance from an even mix", "a full shuffle", found / full, "×", detail)
 
 
 def restoring() -> Iterator[Result]:
@@ -78,7 +78,7 @@ def restoring() -> Iterator[Result]:
 
     few, many, late = (min(seconds(*case) for _ in range(3)) for case in ((30, 0.5), (300, 0.5), (300, 1)))
     detail = f"{many * 1000:.0f} ms against {few * 1000:.1f} ms, and {late * 1000:.0f} ms once all have run out"
-    yield Result("restoring 300 capped sources, time", "30", many / few, "×", 15, detail, True)
+    yield Result("restoring 300 capped sources, time", "30", many / few, "×", detail)
 
     def seconds_to_a_late_batch(lanes: int | None) -> float:
         weights = {path: 1 + number % 5 for number, path in enumerate(paths)}
@@ -98,4 +98,4 @@ def restoring() -> Iterator[Result]:
             f"the first batch at 90% of 300 capped sources in {lanes} lanes",
             f"{laned:.2f} s against {plain:.2f} s",
         )
-        yield Result(f"{work}, time", "no lanes", laned / plain, "×", None, detail, True)
+        yield Result(f"{work}, time", "no lanes", laned / plain, "×", detail)

@@ -35,41 +35,41 @@ def _dropped(records: list[Any], stage: StageName, *flags: object) -> set[int]:
     return {each.record.source.record - 1 for each in drops if stage_of(each.drop.reason) == stage}
 
 
-def _share(work: str, names: list[str], dropped: set[int], target: float, *, is_a_fault: bool = False) -> Result:
+def _share(work: str, names: list[str], dropped: set[int]) -> Result:
     totals, found = Counter(names), Counter(name for number, name in enumerate(names) if number in dropped)
     detail = f"of {len(names):,}: " + ", ".join(f"{name} {found[name] / totals[name]:.1%}" for name in totals)
-    return Result(work, "what was planted", 100 * found.total() / len(names), "%", target, detail, is_a_fault)
+    return Result(work, "what was planted", 100 * found.total() / len(names), "%", detail)
 
 
-def _planted(name: str, forms: dict[str, Form], samples: Path, work: str, target: float) -> Result:
+def _planted(name: str, forms: dict[str, Form], samples: Path, work: str) -> Result:
     pages, items = corpora.c4(), BENCHMARKS[name].items(samples)
     printed = [(form, text) for form, printing in forms.items() for text in map(printing, items) if text]
     texts = [f"{pages[at % 1000][:500]}\n{text}\n{pages[at % 1000][500:900]}" for at, (_, text) in enumerate(printed)]
     dropped = _dropped(
         [*texts, "A clean page."], StageName.CONTAMINATED, "--decontaminate", samples / BENCHMARKS[name].file
     )
-    return _share(f"{name}'s items {work}", [form for form, _ in printed], dropped, target)
+    return _share(f"{name}'s items {work}", [form for form, _ in printed], dropped)
 
 
 def contamination() -> Iterator[Result]:
     samples = corpora.samples()
     for name, benchmark in BENCHMARKS.items():
-        yield _planted(name, benchmark.whole, samples, "that are found", 98)
-        yield _planted(name, benchmark.cut, samples, "found when cut off", 95)
+        yield _planted(name, benchmark.whole, samples, "that are found")
+        yield _planted(name, benchmark.cut, samples, "found when cut off")
     clean = {"C4": corpora.c4(), "Python's library": python_files(), "prose": list(corpora.texts(corpora.prose()))}
     flags = [f"--decontaminate={samples / benchmark.file}" for benchmark in BENCHMARKS.values()]
     dropped = _dropped([text for texts in clean.values() for text in texts], StageName.CONTAMINATED, *flags)
     detail = f"{len(dropped)} of " + ", ".join(f"{len(texts):,} in {name}" for name, texts in clean.items())
     share = 100 * len(dropped) / sum(map(len, clean.values()))
-    yield Result("clean documents that those three drop", "none", share, "%", 0, detail, True)
+    yield Result("clean documents that those three drop", "none", share, "%", detail)
 
 
-def _edited(work: str, kind: Kind, edits: dict[str, Edit], originals: list[Any], target: float) -> Result:
+def _edited(work: str, kind: Kind, edits: dict[str, Edit], originals: list[Any]) -> Result:
     names, before, after = zip(*kind.pairs(originals, edits), strict=True)
     dropped = _dropped([*before, *after], StageName.DUPLICATE, "--dedup=near")
     planted = [number for number in range(len(names)) if number not in dropped]  # an original may be a copy itself
     found = {place for place, number in enumerate(planted) if len(names) + number in dropped}
-    return _share(work, [names[number] for number in planted], found, target, is_a_fault=edits is kind.others)
+    return _share(work, [names[number] for number in planted], found)
 
 
 def near_copies() -> Iterator[Result]:
@@ -81,5 +81,5 @@ def near_copies() -> Iterator[Result]:
         ("code", CODE, [code for code in python_files() if 150 <= len(code.split()) < 10_000]),
         ("chats", CHATS, [turns for turns in chats + problems if len(turns) % 2 == 0]),
     ):
-        yield _edited(f"near copies of {name} that are dropped", kind, kind.copies, originals, 98)
-        yield _edited(f"edits of {name} that matter, and are dropped", kind, kind.others, originals, 1)
+        yield _edited(f"near copies of {name} that are dropped", kind, kind.copies, originals)
+        yield _edited(f"edits of {name} that matter, and are dropped", kind, kind.others, originals)

@@ -56,9 +56,9 @@ def limits() -> Iterator[Result]:
             runs.append(prepare(folder, GPT2)[0])
         small, large = runs
         detail = ", against ".join(f"{run.seconds:.1f} s and {run.peak_mb:,.0f} MB" for run in (large, small))
-        yield Result(f"{name}, time", "a tenth of it", large.seconds / small.seconds, "×", 11, detail, True)
+        yield Result(f"{name}, time", "a tenth of it", large.seconds / small.seconds, "×", detail)
     (folder := fresh("extreme")).mkdir()
     (folder / "a.jsonl.gz").write_bytes(gzip.compress(b"a" * (1 << 26)) * 1500)
     refusal, start_up = prepare(folder, GPT2, status=1)[0], prepare(corpora.one_line(), GPT2)[0]
     ratio, detail = refusal.seconds / start_up.seconds, f"{refusal.seconds:.1f} s and {refusal.peak_mb:,.0f} MB"
-    yield Result("refusing a gzip file of one 100 GB line, time", "a one-line job", ratio, "×", None, detail, True)
+    yield Result("refusing a gzip file of one 100 GB line, time", "a one-line job", ratio, "×", detail)

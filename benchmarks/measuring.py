@@ -19,7 +19,7 @@ TOOLS = ROOT / ".tools"
 TOKENIZERS = TOOLS / "assets/maxtext/assets/tokenizers"
 CORES = 2
 GPT2 = "openai-community/gpt2"
-RELEASES = {"0.1": "3a590b2b7348c345f669d9ac102afa6daada1dfa", "0.2": "2a01707ba437d386c133ec74357fca7a0f46a733"}
+RELEASE = "2a01707ba437d386c133ec74357fca7a0f46a733"  # 0.2
 
 
 @dataclass(frozen=True)
@@ -27,18 +27,10 @@ class Result:
     work: str
     against: str
     figure: float
-    unit: str  # × or %
-    target: float | None
+    unit: str
     detail: str
-    lower_is_better: bool = False
     low: float | None = None  # the range over the rounds, if there were several
     high: float | None = None
-
-    @property
-    def is_met(self) -> bool:
-        return self.target is None or (
-            self.figure <= self.target if self.lower_is_better else self.figure >= self.target
-        )
 
     def line(self) -> str:
         """Returns it as a row of a Markdown table."""
@@ -46,19 +38,19 @@ class Result:
         figure = f"{self.figure:.{digits}f}{self.unit}"
         if self.low is not None:
             figure += f" ({self.low:.{digits}f} to {self.high:.{digits}f})"
-        target = "" if self.target is None else f"{'≤' if self.lower_is_better else '≥'} {self.target:g}{self.unit}"
-        if not self.is_met:
-            target += ", **missed**"
-        return f"| {self.work} | {self.against} | {figure} | {target} | {self.detail} |"
+        return f"| {self.work} | {self.against} | {figure} | {self.detail} |"
+
+
+def table(results: Sequence[Result]) -> str:
+    return "\n".join(["| Work | Against | Result | Measured |", "|---|---|---|---|", *map(Result.line, results)])
 
 
 def median_of(rounds: Sequence[Result]) -> Result:
-    """Returns the middle round of one row, with the range of all. Of two in the middle, it takes the worse."""
+    """Takes an odd number of rounds of one row. Returns the middle one, with the range of all."""
     ordered = sorted(rounds, key=lambda result: result.figure)
     if len(ordered) == 1:
         return ordered[0]
-    middle = len(ordered) // 2 if ordered[0].lower_is_better else (len(ordered) - 1) // 2
-    return replace(ordered[middle], low=ordered[0].figure, high=ordered[-1].figure)
+    return replace(ordered[len(ordered) // 2], low=ordered[0].figure, high=ordered[-1].figure)
 
 
 @dataclass(frozen=True)
@@ -128,11 +120,11 @@ def fresh(name: str) -> Path:
     return path
 
 
-def release_code(version: str) -> Path:
-    """Returns a folder with a release's code."""
+def release_code() -> Path:
+    """Returns a folder with the last release's code."""
     folder = fresh("release")
     folder.mkdir()
-    archive = subprocess.run(["git", "archive", RELEASES[version]], cwd=ROOT, capture_output=True, check=True).stdout
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=True).stdout
     subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
     return folder
 

@@ -15,6 +15,7 @@ from benchmarks import corpora
 from benchmarks.measuring import CORES, GPT2, TOKENIZERS, WORK, Result, fresh, peer, prepare, tokenizer_json
 from shard_format.manifest import load_manifest
 
+_LARGE = "prose and code"
 _SPELLS_A_SPECIAL_TOKEN = re.compile(r"</s>|<unk>|<pad>|<extra_id_|<\|[a-z_]+\|>")
 
 
@@ -39,8 +40,8 @@ def _datatrove(corpus: Path, dataset: Path, model: Path | None = None) -> Theirs
 
 
 @cache
-def _datatrove_once(corpus: Path, dataset: Path, tokenizer: object, model: Path | None) -> Theirs:
-    """On 1 GB it takes about ten minutes, so one run serves every round."""
+def _datatrove_once(corpus: Path, dataset: Path, _tokenizer: object, model: Path | None) -> Theirs:
+    """It takes minutes, so one run serves every round."""
     return _datatrove(corpus, dataset, model)
 
 
@@ -51,7 +52,7 @@ def _transformers_checksums(corpus: Path, tokenizer: str) -> Counter[int]:
     return _theirs("transformers", run.seconds, folder).checksums
 
 
-def _check(dataset: Path, expected: Counter[int], corpus: Path) -> str:
+def _check(dataset: Path, expected: Counter[int], corpus: Path) -> None:
     """Every document must equal the peer's, but for those that spell a special token, which a peer misreads."""
     documents = (record for piece in prepared.pieces(str(dataset)) for _, record in prepared.read(piece, None))
     ours = Counter(zlib.crc32(record["tokens"].astype("<u4").tobytes()) for record in documents)
@@ -59,64 +60,56 @@ def _check(dataset: Path, expected: Counter[int], corpus: Path) -> str:
     excused = sum(1 for text in corpora.texts(corpus) if _SPELLS_A_SPECIAL_TOKEN.search(text)) if differing else 0
     if ours.total() != expected.total() or differing > excused:
         raise AssertionError(f"{differing} of {ours.total()} documents differ from the peer's {expected.total()}")
-    return f"{ours.total() - differing:,} of {ours.total():,} documents equal"
 
 
 def _against(
-    name: str,
-    corpus: Path,
-    tokenizer: object,
-    target: float | None,
-    run_peer: Callable[[Path], Theirs],
-    stored: Path | None = None,
-) -> Result:
-    """`run_peer` is given our dataset. `stored` is the corpus in the format that is read, if that is another."""
+    name: str, corpus: Path, tokenizer: object, run_peer: Callable[[Path], Theirs], stored: Path | None = None
+) -> tuple[Result, float, float]:
+    """Also returns both times. `run_peer` is given our dataset. `stored` is the corpus in another format."""
     ours, dataset = prepare(stored or corpus, tokenizer, "--no-add-bos", "--workers", CORES)
     theirs = run_peer(dataset)
-    checked = _check(dataset, theirs.checksums, corpus)
-    detail = f"{ours.seconds:.1f} s against {theirs.seconds:.1f} s; {ours.peak_mb:,.0f} MB a process; {checked}"
-    work = f"prepare, {name}, {corpora.size(corpus) / 1e6:,.0f} MB"
-    return Result(work, theirs.name, theirs.seconds / ours.seconds, "×", target, detail)
+    _check(dataset, theirs.checksums, corpus)
+    detail = f"{ours.seconds:.1f} s against {theirs.seconds:.1f} s"
+    work = f"Prepare {corpora.size(corpus) / 1e6:,.0f} MB of {name}"
+    return Result(work, theirs.name, theirs.seconds / ours.seconds, "×", detail), ours.seconds, theirs.seconds
 
 
-def _large(name: str, tokenizer: object, target: float, suffix: str = "", model: Path | None = None) -> Result:
-    stored = corpora.stored_as(suffix) if suffix else corpora.large()
-
+def against_datatrove(
+    name: str, corpus: Path, tokenizer: object, stored: Path | None = None, model: Path | None = None
+) -> Result:
     def run_peer(dataset: Path) -> Theirs:
-        return _datatrove_once(stored, dataset, tokenizer, model)
+        return _datatrove_once(stored or corpus, dataset, tokenizer, model)
 
-    return _against(name, corpora.large(), tokenizer, target, run_peer, stored)
-
-
-def gpt2_large() -> Iterator[Result]:
-    yield _large("GPT-2", GPT2, 20)
+    return _against(name, corpus, tokenizer, run_peer, stored)[0]
 
 
-def gzip_files() -> Iterator[Result]:
-    yield _large("GPT-2, from gzip", GPT2, 35, ".jsonl.gz")
+def against_a_script(name: str, corpus: Path, start_up: float) -> Iterator[Result]:
+    def run_peer(dataset: Path) -> Theirs:
+        folder = fresh("peer")
+        eos_id = load_manifest(str(dataset)).tokenizer.eos_id
+        run = peer(None, "gigatoken_script", corpus, folder, tokenizer_json(dataset), eos_id, CORES)
+        peer("peers", "datatrove_tokens", folder, 2)  # it writes datatrove's layout
+        return _theirs("a bare script over gigatoken", run.seconds, folder)
+
+    whole, ours, theirs = _against(name, corpus, GPT2, run_peer)
+    yield whole
+    detail = f"{ours - start_up:.1f} s against {theirs:.1f} s"
+    yield Result(
+        "The same, less a one-line job's time", "that script", (ours - start_up) / theirs, "× its time", detail
+    )
 
 
-def zstd_files() -> Iterator[Result]:
-    yield _large("GPT-2, from Zstandard", GPT2, 35, ".jsonl.zst")
+def formats() -> Iterator[Result]:
+    yield against_datatrove(_LARGE, corpora.large(), GPT2)
+    for suffix in (".jsonl.gz", ".jsonl.zst", ".parquet"):
+        yield against_datatrove(f"{_LARGE}, from {suffix}", corpora.large(), GPT2, corpora.stored_as(suffix))
 
 
-def parquet_files() -> Iterator[Result]:
-    yield _large("GPT-2, from Parquet", GPT2, 35, ".parquet")
-
-
-def llama3() -> Iterator[Result]:
-    ranks = TOKENIZERS / "tokenizer_llama3.tiktoken"
-    converted = WORK / "llama3.json"
+def tokenizers() -> Iterator[Result]:
+    ranks, converted = TOKENIZERS / "tokenizer_llama3.tiktoken", WORK / "llama3.json"
     peer(None, "llama3_as_json", ranks, converted)  # datatrove reads only tokenizer.json
-    yield _large("Llama 3", ranks, 20, model=converted)
-
-
-def qwen3() -> Iterator[Result]:
-    yield _large("Qwen3", TOKENIZERS / "qwen3-tokenizer", 20)
-
-
-def gpt2_prose() -> Iterator[Result]:
-    yield _against("GPT-2", corpora.prose(), GPT2, 14, lambda dataset: _datatrove(corpora.prose(), dataset))
+    yield against_datatrove(f"{_LARGE}, for Llama 3", corpora.large(), ranks, model=converted)
+    yield against_datatrove(f"{_LARGE}, for Qwen3", corpora.large(), TOKENIZERS / "qwen3-tokenizer")
 
 
 def t5() -> Iterator[Result]:
@@ -126,7 +119,7 @@ def t5() -> Iterator[Result]:
     def run_peer(dataset: Path) -> Theirs:
         return replace(_datatrove(prose, dataset), checksums=_transformers_checksums(prose, name))
 
-    yield _against("T5 (no fast engine)", prose, name, 1, run_peer)
+    yield _against("prose, for T5, which has no fast engine", prose, name, run_peer)[0]
 
 
 def sentencepiece() -> Iterator[Result]:
@@ -137,15 +130,4 @@ def sentencepiece() -> Iterator[Result]:
             run = peer(None, "sentencepiece_alone", corpora.medium(), folder, model, CORES)
             return _theirs("sentencepiece", run.seconds, folder)
 
-        yield _against(name, corpora.medium(), TOKENIZERS / file, 3, run_peer)
-
-
-def plain_script() -> Iterator[Result]:
-    def run_peer(dataset: Path) -> Theirs:
-        folder = fresh("peer")
-        eos_id = load_manifest(str(dataset)).tokenizer.eos_id
-        run = peer(None, "gigatoken_script", corpora.large(), folder, tokenizer_json(dataset), eos_id, CORES)
-        peer("peers", "datatrove_tokens", folder, 2)  # it writes datatrove's layout
-        return _theirs("a script over gigatoken", run.seconds, folder)
-
-    yield _against("GPT-2", corpora.large(), GPT2, None, run_peer)
+        yield _against(f"{_LARGE}, for {name}", corpora.medium(), TOKENIZERS / file, run_peer)[0]

@@ -33,7 +33,7 @@ def many_shards() -> Iterator[Result]:
     few, many = (peer(None, "our_first_batch", _generated(model, folder, entry, "all", n)) for n in (100, 100_000))
     mixed = peer(None, "our_first_batch", *(_generated(model, folder, entry, f"s{n}", 2000) for n in range(50)))
     detail = f"{many.json:.2f} s against {few.json:.2f} s"
-    yield Result("first batch of 100,000 shards, time", "100 shards", many.json / few.json, "×", 10, detail, True)
-    yield Result("the same, peak memory", "", many.peak_mb, " MB", 500, "with JAX and Grain loaded", True)
+    yield Result("first batch of 100,000 shards, time", "100 shards", many.json / few.json, "×", detail)
+    yield Result("the same, peak memory", "", many.peak_mb, " MB", "with JAX and Grain loaded")
     ratio, detail = mixed.peak_mb / many.peak_mb, f"{mixed.peak_mb:.0f} MB"
-    yield Result("the same as 50 sources, peak memory", "one source", ratio, "×", 2, detail, True)
+    yield Result("the same as 50 sources, peak memory", "one source", ratio, "×", detail)

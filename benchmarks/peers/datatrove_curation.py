@@ -19,18 +19,17 @@ def _rules() -> dict[str, object]:
     return {"gopher": GopherQualityFilter(), "repetition": GopherRepetitionFilter(), "fineweb": FineWebQualityFilter()}
 
 
-def job(corpus: str, output: str, tokenizer: str, eos: str, cores: str, benchmark: str = "") -> None:
+def job(corpus: str, output: str, tokenizer: str, eos: str, cores: str, benchmark: str) -> None:
     """It stops at the signatures: its three later stages of deduplication, and their cost, are left out."""
 
     def run(name: str, *steps: object) -> None:
         LocalPipelineExecutor(list(steps), int(cores), int(cores), f"{output}/logs/{name}").run()
 
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # faster, as there is already a process for each core
-    if benchmark:
-        _index(benchmark, Path(output, "index"))
-        filters = [*_rules().values(), NGramsDecontFilter(f"{output}/index")]
-        run("filter", JsonlReader(corpus), *filters, JsonlWriter(f"{output}/kept", compression=None))
-        corpus = f"{output}/kept"
+    _index(benchmark, Path(output, "index"))
+    filters = [*_rules().values(), NGramsDecontFilter(f"{output}/index")]
+    run("filter", JsonlReader(corpus), *filters, JsonlWriter(f"{output}/kept", compression=None))
+    corpus = f"{output}/kept"
     run("sign", JsonlReader(corpus), MinhashDedupSignature(f"{output}/signatures"))
     step = DocumentTokenizer(f"{output}/tokens", tokenizer, eos_token=eos, shuffle_documents=False, batch_size=1000)
     run("tokenize", JsonlReader(corpus), step)

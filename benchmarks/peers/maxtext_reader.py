@@ -1,4 +1,4 @@
-"""Prints the best rate, in tokens a second, that MaxText's Grain pipeline reaches over several settings."""
+"""Prints the best rate, in tokens a second, that MaxText's Grain pipeline reaches at one batch size."""
 
 import json
 import sys
@@ -67,15 +67,8 @@ def rate(*arguments, **settings) -> float:
 
 if __name__ == "__main__":
     flags.FLAGS.mark_as_parsed()
-    mode = sys.argv[1]
-    choices = [(0, 0, 64), (0, 2, 64), (0, 2, 256)]
-    if mode == "ids":
-        choices += [(0, 0, 16), (0, 2, 16), (0, 0, 256), (1, 0, 64)]
+    mode, files, tokenizer, size = sys.argv[1:]
     # Our chunks already fit a row, so truncating them loses nothing, and spares MaxText its slower way of cutting.
-    rates = {
-        f"{threads} threads, {workers} workers, batches of {batch}": rate(
-            *sys.argv[1:], threads, workers, batch=batch, truncates=mode == "ids"
-        )
-        for threads, workers, batch in choices
-    }
-    print(json.dumps(max(rates.items(), key=lambda item: item[1])))
+    settings = {"batch": int(size), "truncates": mode == "ids"}
+    choices = ((0, 0), (1, 0), (0, 1), (0, 2))  # of threads and workers
+    print(json.dumps(max(rate(mode, files, tokenizer, *each, **settings) for each in choices)))

@@ -1,4 +1,4 @@
-"""Prints tokenmill's rates in tokens a second, and that of bare reads of the same rows: medians of five epochs."""
+"""Prints the reader's tokens a second at each batch size: the median of five epochs. It runs on any release."""
 
 import json
 import statistics
@@ -9,39 +9,21 @@ import jax
 import numpy as np
 
 from reader import GrainPipelineBuilder
-from reader.ordering.cursor import Cursor
-from reader.ordering.order import Order, next_rows
-from reader.sources import Source
-from shard_format.io.array_records import open_local
 
-jax.config.update("jax_num_cpu_devices", 8)
-source = Source.open(sys.argv[1])
-builder = GrainPipelineBuilder(sys.argv[1]).shuffle(0).batch(256, drop_remainder=False).shift()
-shards, offsets = source.locate(next_rows(source, Cursor.at_start(source), source.rows, Order.of(0)))
-places = list(zip(shards.tolist(), offsets.tolist(), strict=True))
+dataset, destination, *sizes = sys.argv[1:]
+builder = GrainPipelineBuilder(dataset).shuffle(0).shift()
+tokens = sum(np.count_nonzero(each["inputs_segmentation"]) for each in builder.batch(64, drop_remainder=False).build())
+if destination == "mesh":
+    jax.config.update("jax_num_cpu_devices", 8)
+    builder = builder.to_mesh(jax.make_mesh((8,), ("data",)))
 
 
-def bare() -> None:
-    readers = [open_local(source.stored.shard_path(shard)) for shard in range(len(source.stored.index))]
-    for shard, offset in places:
-        readers[shard].read([offset])
+def epoch(size: int) -> float:
+    start = time.perf_counter()
+    for batch in builder.batch(size, drop_remainder=False).build():
+        if destination == "mesh":
+            jax.block_until_ready(batch)
+    return time.perf_counter() - start
 
 
-def to_numpy() -> None:
-    for _ in builder.build():
-        pass
-
-
-def to_mesh() -> None:
-    for batch in builder.to_mesh(jax.make_mesh((8,), ("data",))).build():
-        jax.block_until_ready(batch)
-
-
-assert sum(np.count_nonzero(batch["inputs_segmentation"]) for batch in builder.build()) == source.tokens
-times = {"bare": [], "numpy": [], "mesh": []}
-for _ in range(5):
-    for name, epoch in zip(times, (bare, to_numpy, to_mesh), strict=True):
-        start = time.perf_counter()
-        epoch()
-        times[name].append(time.perf_counter() - start)
-print(json.dumps({name: source.tokens / statistics.median(seconds) for name, seconds in times.items()}))
+print(json.dumps([int(tokens) / statistics.median(epoch(int(size)) for _ in range(5)) for size in sizes]))

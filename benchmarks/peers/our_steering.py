@@ -1,4 +1,4 @@
-"""Prints the reader's seconds for an epoch, with each option that is asked for: the medians of nine, taken in turns."""
+"""Prints the reader's seconds for an epoch, with each option: the medians of nine, taken in turns."""
 
 import json
 import statistics
@@ -7,11 +7,12 @@ import time
 
 from reader import GrainPipelineBuilder
 
-dataset, *options = sys.argv[1:]
-shuffled = GrainPipelineBuilder(dataset).shuffle(0).shift()
-builders = {"plain": shuffled.batch(256)}
-if options:
-    builders |= {"source ids": shuffled.batch(256).with_source_ids(), "split": shuffled.split_rows(512).batch(1024)}
+shuffled = GrainPipelineBuilder(sys.argv[1]).shuffle(0).shift()
+builders = {
+    "plain": shuffled.batch(256),
+    "with_source_ids": shuffled.batch(256).with_source_ids(),
+    "split_rows(512)": shuffled.split_rows(512).batch(1024),
+}
 times: dict[str, list[float]] = {name: [] for name in builders}
 for _ in range(9):
     for name, builder in builders.items():

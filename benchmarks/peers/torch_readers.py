@@ -41,16 +41,16 @@ def trl(workers: int):
     return DataLoader(packed, BATCH, shuffle=True, collate_fn=collator, **with_workers(workers))
 
 
-def megatron(workers: int, with_boundaries: bool):
-    """With boundaries, positions start again at each document, as ours and TRL's do."""
+def megatron(workers: int):
+    """At its fastest: it marks no document's end, where we and TRL do."""
     config = GPTDatasetConfig(
         random_seed=0,
         sequence_length=LENGTH,
         tokenizer=MegatronTokenizer.from_pretrained(metadata_path={"library": "null-text"}, vocab_size=VOCABULARY),
         path_to_cache=cache,
-        reset_position_ids=with_boundaries,
+        reset_position_ids=False,
         reset_attention_mask=False,
-        eod_mask_loss=with_boundaries,
+        eod_mask_loss=False,
         create_attention_mask=False,
     )
     assert config.tokenizer.eod == VOCABULARY - 1
@@ -68,16 +68,14 @@ def rate(loader, key: str) -> float:
     return statistics.median(rates[1:])  # the first epoch starts the workers
 
 
-def best(loader_with, key: str, **options) -> tuple[int, float]:
-    rates = {workers: rate(loader_with(workers, **options), key) for workers in (0, 1, 2)}
-    return max(rates.items(), key=lambda item: item[1])
+def best(loader_with, key: str, **options) -> float:
+    return max(rate(loader_with(workers, **options), key) for workers in (0, 1, 2))
 
 
 found = {
     "padding-free": best(ours, "input_ids", padding_free=True),
     "padded": best(ours, "input_ids", padding_free=False),
     "trl": best(trl, "input_ids"),
-    "megatron": best(megatron, "tokens", with_boundaries=False),
-    "megatron with boundaries": best(megatron, "tokens", with_boundaries=True),
+    "megatron": best(megatron, "tokens"),
 }
 print(json.dumps(found))
