@@ -20,6 +20,7 @@ from shard_format.images.policy import ImagePolicy
 from shard_format.rows.layout import Layout
 
 _LARGE_BATCH = 1 << 18  # positions on one host: a second loading thread is slower at half of this, and faster from here
+_MOST_ROWS_AT_ONCE = 128
 T = TypeVar("T")
 
 
@@ -169,12 +170,25 @@ class Settings:
     @cached_property
     def loading_threads(self) -> int:
         """Two load side by side where reads wait or the arrays are large. Else they would only contend for the GIL."""
-        reads_wait = (
-            self.limits.threads or self.layout.images or any(source.is_remote for source in self.sources.values())
-        )
+        return 2 if self._reads_wait or self._own_rows * self.layout.length >= _LARGE_BATCH else 1
+
+    @cached_property
+    def steps_at_once(self) -> int:
+        """Small batches are loaded several at a time, as each load has a fixed cost of about 20 rows'."""
+        if self._reads_wait or not self.limits.prefetch:
+            return 1
+        return max(1, min(_MOST_ROWS_AT_ONCE, _LARGE_BATCH // self.layout.length) // max(1, self._own_rows))
+
+    @property
+    def _reads_wait(self) -> bool:
+        is_remote = any(source.is_remote for source in self.sources.values())
+        return bool(self.limits.threads or self.layout.images or is_remote)
+
+    @property
+    def _own_rows(self) -> int:
+        """The most that this host has of a batch."""
         lead = self.lead_shape(max(self.batch_sizes.values))
-        own_positions = math.prod(lead[:-1]) * len(self.placement.own_rows(lead)) * self.layout.length
-        return 2 if reads_wait or own_positions >= _LARGE_BATCH else 1
+        return math.prod(lead[:-1]) * len(self.placement.own_rows(lead))
 
     def pixel_maker(self, policy: ImagePolicy) -> PixelMaker:
         """PyTorch's pixels are made as transformers makes them by default: on torchvision, if that is installed."""

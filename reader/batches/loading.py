@@ -1,4 +1,4 @@
-"""One step's batch for this host: its rows are found, read, decoded and placed."""
+"""This host's batches: their rows are found, read, decoded and placed."""
 
 import math
 import sys
@@ -42,8 +42,16 @@ class _Slots:
         count = math.prod(self.lead_shape)
         self.own = np.arange(count).reshape(self.lead_shape)[..., self.own_rows]
         self.has_any_row = bool((self.own < batch_size).any())
-        self.local = np.full(count, -1)  # by global slot; -1 where another host has it
-        self.local[self.own.ravel()] = np.arange(self.own.size)
+        self._local = np.full(count, -1)  # by global slot; -1 where another host has it
+        self._local[self.own.ravel()] = np.arange(self.own.size)
+        self._batch_size = batch_size
+
+    def own_among(self, slots: Array) -> tuple[Array, Array]:
+        """Takes slots that count through several steps. Returns which are this host's, and their local slots."""
+        steps, in_step = np.divmod(slots, self._batch_size)
+        local = self._local[in_step]
+        is_ours = local >= 0
+        return is_ours, (steps * self.own.size + local)[is_ours]
 
 
 class _Records:
@@ -63,7 +71,7 @@ class _Records:
 
 
 class Batches:
-    """A Grain source whose element i is the whole batch of step `first_step + i`. Row by row, Grain is far slower."""
+    """Element i is the batch of step `first_step + i`."""
 
     def __init__(self, settings: Settings, schedule: Schedule, pool: ShardPool, first_step: int) -> None:
         self._settings = settings
@@ -78,12 +86,20 @@ class Batches:
         return sys.maxsize if end is None else max(0, end - self._first_step)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        step = self._first_step + index
-        slots = self._slots[self._schedule.phase_at(step).batch_size]
+        (batch,) = self.several(range(index, index + 1))
+        return batch
+
+    def several(self, indices: range) -> list[dict[str, Any]]:
+        """Returns these elements, whose arrays may be parts of larger ones."""
+        steps = range(self._first_step + indices.start, self._first_step + indices.stop)
+        return [batch for in_a_phase in self._schedule.by_phase(steps) for batch in self._load(in_a_phase)]
+
+    def _load(self, steps: range) -> list[dict[str, Any]]:
+        slots = self._slots[self._schedule.phase_at(steps.start).batch_size]
         if slots.has_any_row:
-            oldest_unfinished = self._first_step + max(0, index - self._settings.loading_threads)
+            oldest_unfinished = max(self._first_step, steps.start - self._settings.loading_threads)
             self._pool.look_ahead(self._schedule, self._settings.sources, oldest_unfinished)
-        read = self._read(step, slots)
+        read = self._read(steps, slots)
         batch, whole = self._assemble(read), Batch()
         if policy := self._layout.images:
             maker = self._settings.pixel_maker(policy)
@@ -92,18 +108,17 @@ class Batches:
                 whole = in_fixed_shapes(batch, policy, self._layout.length, maker)
                 batch = with_token_arrays(batch, policy, maker.family, self._layout.pad_id) | whole
                 del batch[SHOWN]
-        shaped = {key: array.reshape(*slots.own.shape, *array.shape[1:]) for key, array in batch.items()}
-        return self._settings.placement.deliver(shaped, slots.lead_shape, slots.own_rows, whole)
+        by_step = [array.reshape(len(steps), *slots.own.shape, *array.shape[1:]) for array in batch.values()]
+        shaped = (dict(zip(batch, arrays, strict=True)) for arrays in zip(*by_step, strict=True))
+        return [self._settings.placement.deliver(each, slots.lead_shape, slots.own_rows, whole) for each in shaped]
 
-    def _read(self, step: int, slots: _Slots) -> _Records:
-        read = _Records(slots.own.size, self._layout.length)
+    def _read(self, steps: range, slots: _Slots) -> _Records:
+        read = _Records(len(steps) * slots.own.size, self._layout.length)
         addresses: list[RowAddress] = []
         filled: list[int] = []
-        for drawn in self._schedule.batch_rows(step, self._settings.sources):
+        for drawn in self._schedule.batch_rows(steps.start, self._settings.sources, len(steps)):
             source = drawn.source
-            local_slots = slots.local[drawn.slots]
-            is_ours = local_slots >= 0
-            ours = local_slots[is_ours]
+            is_ours, ours = slots.own_among(drawn.slots)
             shards, offsets = source.locate(drawn.rows[is_ours])
             addresses += [(source, shard, row) for shard, row in zip(shards.tolist(), offsets.tolist(), strict=True)]
             filled += ours.tolist()

@@ -1,5 +1,7 @@
 """A keyed permutation of range(size), for any positions at once, with no table.
 
+Grain's own shuffle is not always a permutation.
+
 Checkpoints depend on every detail here. A change needs a new `ORDER_VERSION`, with this one kept beside it.
 """
 

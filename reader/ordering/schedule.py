@@ -1,7 +1,8 @@
 """Which rows make up the batch at each step.
 
 A run is a short list of phases. A new one starts at a stage of a mixture or of the batch size, at a skip, and wherever
-a run resumed with other settings.
+a run resumed with other settings. After a skip or a removal, it carries on the interleave of the one before,
+so no other row changes its place.
 """
 
 import math
@@ -9,7 +10,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import pairwise, starmap
 
 import msgspec
 
@@ -70,6 +71,11 @@ class Schedule:
     def phase_at(self, step: int) -> Phase:
         return self.phases[self._number_at(step)]
 
+    def by_phase(self, steps: range) -> Iterator[range]:
+        """Cuts the steps wherever a phase begins."""
+        between = self.phases[self._number_at(steps.start) + 1 : self._number_at(steps[-1]) + 1]
+        return starmap(range, pairwise([steps.start, *sorted({phase.step for phase in between}), steps.stop]))
+
     def _number_at(self, step: int) -> int:
         return bisect_right(self.phases, step, key=lambda phase: phase.step) - 1
 
@@ -91,8 +97,8 @@ class Schedule:
                 break
         return step
 
-    def batch_rows(self, step: int, sources: Mapping[str, Source]) -> Iterator[SourceRows]:
-        """Yields each source in a step's global batch, with the rows that it gives."""
+    def batch_rows(self, step: int, sources: Mapping[str, Source], count: int = 1) -> Iterator[SourceRows]:
+        """Yields each source's rows in the global batches of `count` steps of one phase. Slots count through them."""
         number = self._number_at(step)
         phase = self.phases[number]
 
@@ -103,9 +109,11 @@ class Schedule:
             return sources[key]
 
         if self.order.lanes:
-            yield from self.laned_run.batch_rows(number, step, source_of)
+            for later in range(count):
+                for drawn in self.laned_run.batch_rows(number, step + later, source_of):
+                    yield drawn._replace(slots=drawn.slots + later * phase.batch_size)
             return
-        for key, cursor, slots in phase.draws(step, phase.batch_size):
+        for key, cursor, slots in phase.draws(step, count * phase.batch_size):
             if not len(slots):
                 continue
             source = source_of(key)

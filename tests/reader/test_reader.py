@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import random
 import shutil
 from contextlib import closing
 from pathlib import Path
@@ -61,6 +62,35 @@ def test_host_slices_make_up_the_global_batch_and_all_take_the_same_steps(web):
         assert same(batch, {key: np.concatenate([host[step][key] for host in hosts]) for key in batch})
     assert GrainPipelineBuilder(web).batch(96).trace(len(whole) - 1) == []
     assert not whole[-1]["targets_segmentation"][summary(web)["rows"] % 96 :].any()
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_batches_that_are_loaded_together_are_those_that_are_loaded_alone(web, seed):
+    rng = random.Random(seed)
+    builder = GrainPipelineBuilder(web).shuffle(seed, lanes=rng.choice([None, 2])).repeat(2).shift().with_source_ids()
+    builder = builder.split_rows(32) if seed % 4 == 3 else builder
+    builder = builder.batch({0: 8, rng.randrange(1, 30): 16, rng.randrange(30, 60): 24}, drop_remainder=seed < 4)
+    builder = builder.for_host(1, 2) if seed % 2 else builder
+    together, alone = builder, builder.reading(prefetch=0)
+    assert together._settings.steps_at_once > 1 == alone._settings.steps_at_once
+    first, second = iter(together.build()), iter(alone.build())
+    for batch, expected in zip(first, second, strict=True):
+        assert same(batch, expected)
+        if rng.random() < 0.03:
+            assert first.get_state() == second.get_state()
+            first.skip(3)
+            second.skip(3)
+    assert first.step > 20
+
+
+def test_a_missing_shard_stops_the_reader_at_the_first_step_that_needs_it(web, tmp_path):
+    copy = shutil.copytree(web, tmp_path / "copy")
+    snapshot = Snapshot.open(copy)
+    os.remove(snapshot.shard_path(2))
+    batches = iter(GrainPipelineBuilder(copy).batch(2).build())
+    take(batches, int(snapshot.index["rows"][:2].sum()) // 2)
+    with pytest.raises(DatasetError, match="missing"):
+        next(batches)
 
 
 def test_large_batches_that_two_threads_load_are_the_small_ones_joined(web, monkeypatch):
