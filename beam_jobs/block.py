@@ -46,6 +46,11 @@ class Unit(msgspec.Struct, frozen=True, omit_defaults=True):
     first_pass: tuple[Attachment, ...] | None = None  # its signatures and verdicts, once it has been deduplicated
     revival: Revival | None = None
 
+    @property
+    def full_block_bytes(self) -> int:
+        """It is above the size that units are planned for, so that most are one block."""
+        return self.limits.block_bytes * 3 // 2
+
 
 @dataclass(frozen=True)
 class Origin:

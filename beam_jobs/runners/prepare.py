@@ -88,12 +88,13 @@ def prepare(
 
 
 def _run(job: Job, pipeline: Any, submit_only: bool) -> Outcome:
-    from beam_jobs.runners.waiting import job_server_failure, progress_bar, wait_or_cancel
+    from beam_jobs.runners.progress import showing_progress
+    from beam_jobs.runners.waiting import job_server_failure, wait_or_cancel
     from beam_jobs.transforms import Prepare
 
     pipeline | Prepare(job)
     try:
-        with progress_bar(job.root, job.run_id):
+        with showing_progress(job):
             result = pipeline.run()
             is_only_a_template = not getattr(result, "has_job", True)
             state = None if submit_only or is_only_a_template else wait_or_cancel(result)

@@ -120,8 +120,9 @@ def data_bytes(file: Piece) -> int:
 
 
 def unpacked_bytes(file: Piece) -> int:
-    """Estimates a file's size once it is decompressed."""
-    return file.size * (compression.EXPANSION if compression.codec(file.path) else FORMATS[file.format].expansion)
+    """Estimates the size of a file, or of a range of one, once it is decompressed."""
+    start, stop = file.hashed_bytes
+    return (stop - start) * (compression.EXPANSION if compression.codec(file.path) else FORMATS[file.format].expansion)
 
 
 def is_costly_to_read(piece: Piece) -> bool:
