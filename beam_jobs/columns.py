@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+import msgspec
 import orjson
 
 from beam_jobs.bad_records import BadRecord, bad_encoding
@@ -15,6 +16,8 @@ from shard_format.tables.attachments import RecordId, valid_text
 Record = dict[str, Any]
 ADDRESS_COLUMNS = ("url", "meta.url", "metadata.url")
 
+# Unlike `str.encode`, this leaves the UTF-8 with the string, where the hashes and the tokenizer then find it.
+_keep_utf8 = msgspec.msgpack.Encoder(enc_hook=str).encode
 _WHOLE_NUMBER = re.compile(r"[+-]?(0|[1-9][0-9]{0,17})")
 _NUMBER = re.compile(r"[+-]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?")
 _TYPE_NAMES = {
@@ -127,7 +130,7 @@ def as_text(value: Any, name: str) -> str:
         raise BadRecord(Rejection.NOT_TEXT, f"`{name}` is {describe(value)}")
     try:
         if not value.isascii():
-            value.encode()  # fails on a lone surrogate
+            _keep_utf8(value)  # fails on a lone surrogate
     except UnicodeEncodeError as error:
         raise bad_encoding(f"`{name}` has a bad byte or a lone surrogate at {error.start + 1}") from None
     return value

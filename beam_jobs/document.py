@@ -8,7 +8,7 @@ import msgspec
 
 from beam_jobs.bad_records import BadRecord, Dropped, too_large
 from beam_jobs.columns import as_text
-from beam_jobs.hashes import UNKNOWN, essence_of
+from beam_jobs.hashes import UNKNOWN, essence_of, essences_of
 from beam_jobs.input_images import InputImage
 from shard_format.rows.places import Place
 from shard_format.tables.attachments import RecordId
@@ -176,3 +176,11 @@ class Document(msgspec.Struct, eq=False, gc=False):
 
     def copy(self, **changes: Any) -> Self:
         return msgspec.structs.replace(self, **changes)
+
+
+def essences_in(documents: Sequence[Document]) -> list[int]:
+    """Returns each one's `essence()`, which is quicker for many at once."""
+    unknown = [each for each in documents if each.known_essence == UNKNOWN]
+    for document, essence in zip(unknown, essences_of([each.example.tested_text() for each in unknown]), strict=True):
+        document.known_essence = essence
+    return [each.known_essence for each in documents]

@@ -2,15 +2,19 @@
 
 One is of its exact content, for removals. The other is its *essence*: a hash of what a model would be tested on, which
 is a document's text or a chat's opening question, whatever its case and spacing. That decides its side of the holdout.
+Every job stores essences, so that `verify` and --dedup-against can compare datasets with no shard decoded.
 """
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
 import xxhash
 
+from beam_jobs.compiled import compiled
+from beam_jobs.utf8 import CharacterSearch, batches_of
 from shard_format.arithmetic import Array
 from shard_format.rows.places import Place, packed, unpacked
 from shard_format.tables.attachments import Attachment, Kind, load_array
@@ -21,6 +25,8 @@ _FEW = 4  # characters that are quicker to replace one by one
 _ASCII = bytes(range(128))
 _SPACES = bytes(each for each in _ASCII if chr(each).isspace())
 _LOWER_CASE = bytes(range(256)).lower()
+_AS_LOWER_CASE, _IS_KEPT = np.frombuffer(_LOWER_CASE, np.uint8), ~np.isin(np.arange(256), list(_SPACES))
+_WORTH_LOADING_NUMBA = 4 << 20  # characters in a block, which suggest a long job
 # Each use has its own seed, or a sample would take just the documents that are rearranged.
 SAMPLE_SEED = 1
 FIM_SEEDS = range(2, 6)  # whether, in which order, and the two cuts
@@ -44,8 +50,37 @@ def essence_of(text: str) -> int:
     return xxhash.xxh3_64_intdigest(data.translate(_LOWER_CASE, _SPACES))
 
 
+def essences_of(texts: Sequence[str]) -> list[int]:
+    """Returns each one's `essence_of`, in a third of the time if they are many."""
+    if sum(map(len, texts)) < _WORTH_LOADING_NUMBA:
+        return list(map(essence_of, texts))
+    essences: list[int] = []
+    for batch in batches_of(texts):
+        kept, bounds = np.empty(len(batch.data), np.uint8), np.zeros(len(batch.bounds), np.int64)
+        _fold_ascii(batch.data, batch.bounds, kept, bounds)
+        view = kept.data
+        essences += [xxhash.xxh3_64_intdigest(view[start:stop]) for start, stop in pairwise(bounds.tolist())]
+        for number in _CHANGED_BY_FOLDING.texts_in(batch):
+            essences[number] = essence_of(texts[number])
+    return essences
+
+
+@compiled
+def _fold_ascii(data: Array, bounds: Array, kept: Array, kept_bounds: Array) -> None:
+    """It has no branch for a space, which is what makes `bytes.translate` slow. Unsigned indices have none either."""
+    size = np.uint64(0)
+    for text in range(1, len(bounds)):
+        for place in range(np.uint64(bounds[text - 1]), np.uint64(bounds[text])):
+            kept[size] = _AS_LOWER_CASE[data[place]]
+            size += np.uint64(_IS_KEPT[data[place]])
+        kept_bounds[text] = size
+
+
 def _folded(text: str) -> str:
     return "".join(text.casefold().split())
+
+
+_CHANGED_BY_FOLDING = CharacterSearch(lambda characters: [_folded(each) != each for each in characters])
 
 
 def as_raw(value: int) -> int:

@@ -13,12 +13,14 @@ from beam_jobs.corpus import survey
 from beam_jobs.curation.curator import Curator
 from beam_jobs.curation.dedup.signatures import DuplicateRule
 from beam_jobs.curation.where.stage import columns_of, screens_of
+from beam_jobs.document import essences_in
 from beam_jobs.hashes import UNKNOWN, Hashes
 from beam_jobs.job import ROWS_OF_0_2, Job
 from beam_jobs.output.receipts import NewReceipt
 from beam_jobs.output.rejects import BadRecordBudget
 from beam_jobs.output.write import write_block, write_scan
 from beam_jobs.packing import Budgets, pack
+from beam_jobs.records.block_ends import BlockEnds
 from beam_jobs.records.extraction import Extraction, RawHasher, encoded_column
 from beam_jobs.records.formatter import record_formatter, refusing_to_add
 from beam_jobs.records.gathering import Gatherer, Pieces, UnitReader, empty_block
@@ -117,7 +119,12 @@ class Steps:
         return cls(job.with_settings(max_bad_records=sys.maxsize, engine=engine, **changes), saved, assets, removals)
 
     def read(
-        self, unit: Unit, plan: str | None = None, only: set[Place] | None = None, is_wanted: Wanted = _any
+        self,
+        unit: Unit,
+        plan: str | None = None,
+        only: set[Place] | None = None,
+        is_wanted: Wanted = _any,
+        ends: BlockEnds | None = None,
     ) -> Iterator[DocumentBlock]:
         """Reads a unit into blocks: all its records, or `only` some. An unwanted block's images are not checked."""
         done = 0
@@ -135,8 +142,8 @@ class Steps:
             done += 1
         if unit.revival:
             only = attachments.load_places(self.job.root, [unit.revival.places])
-        reader = UnitReader(unit, self.reading_of, only)
-        for block in self.gather(unit, reader.pieces(), plan, only, is_wanted):
+        reader = UnitReader(unit, self.reading_of, only, ends)
+        for block in self.gather(unit, reader.pieces(), plan, only, is_wanted, ends):
             reader.vouch_for(block)
             if block.number >= done:
                 yield block
@@ -148,10 +155,11 @@ class Steps:
         plan: str | None = None,
         only: set[Place] | None = None,
         is_wanted: Wanted = _any,
+        ends: BlockEnds | None = None,
     ) -> Iterator[DocumentBlock]:
         """Gathers the numbered records of each of a unit's pieces into blocks of documents."""
         gatherer = self.gatherer(unit.pieces)
-        for block in gatherer.blocks(replace(self.origin, plan=plan), unit, records, only):
+        for block in gatherer.blocks(replace(self.origin, plan=plan), unit, records, only, ends):
             yield gatherer.with_checked_images(block) if self.job.layout.images and is_wanted(block) else block
 
     def gather_some(self, piece: Piece, records: Iterable[tuple[int, Any]]) -> DocumentBlock:
@@ -295,7 +303,7 @@ class Steps:
             others += [(each.place, each.lot) for each in documents if each.lot is not None]
         essences = np.full(len(documents), UNKNOWN, "<u8")
         if not self.job.rules.reads_ids or any(each.known_essence for each in documents):
-            essences[:] = [each.essence() for each in documents]
+            essences[:] = essences_in(documents)
         return Hashes.of(block.places(), (each.example.content() for each in documents), essences, others)
 
     def _signatures(self, block: DocumentBlock) -> Array:

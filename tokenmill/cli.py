@@ -8,11 +8,12 @@ import os
 import sys
 import textwrap
 from collections.abc import Container, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib import import_module
 from importlib.metadata import version
 
 from shard_format import TokenmillError
+from shard_format.io.machine_limits import usable_cores
 from shard_format.io.native_calls import teardown_may_hang
 from tokenmill.terminal import printable_lines, set_up_logging
 
@@ -72,10 +73,21 @@ def new_parsers(declared: Container[str]) -> tuple[argparse.ArgumentParser, dict
     return parser, commands.choices
 
 
+def _head_start(arguments: Sequence[str]) -> AbstractContextManager[None]:
+    """Lets a job's workers import their modules while this process imports its own."""
+    if arguments[:1] not in (["prepare"], ["curate"]) or usable_cores() == 1:
+        return nullcontext()
+    from beam_jobs.runners.worker_parent import spare_parent
+
+    return spare_parent(is_verbose="--verbose" in arguments)
+
+
 def script() -> int:
     """Runs the installed command, and skips the collection of Beam's objects at exit, which takes most of a second."""
+    gc.set_threshold(1_000_000)  # importing Beam makes most of that many objects, and none is garbage
     try:
-        status = main()
+        with _head_start(sys.argv[1:]):
+            status = main()
     finally:
         gc.freeze()
     if teardown_may_hang.is_set():

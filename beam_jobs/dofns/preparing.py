@@ -90,12 +90,15 @@ class ReadUnit(JobFn):
         """After another worker's failure it ends quietly, so that the runner reports that one's whole message."""
         if has_failed(self.job):
             return
-        for block in self.steps.read(work.unit(), work.plan, is_wanted=work.takes):
+        ends = work.block_ends()
+        for block in self.steps.read(work.unit(), work.plan, is_wanted=work.takes, ends=ends):
             block.is_finished = block.number in work.finished_blocks
             if work.takes(block):
                 yield block
             if not block.is_last and has_failed(self.job):
-                return
+                break
+        if ends:
+            ends.delete()
 
 
 class GatherBatch(JobFn):

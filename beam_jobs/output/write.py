@@ -1,4 +1,8 @@
-"""Writes what a pass makes of one block, and then its receipt, with the counts that the summary and the report need."""
+"""Writes what a pass makes of one block, and then its receipt, with the counts that the summary and the report need.
+
+Rows do not name their unit: the index does. So a shard is valid in any plan that has its unit, such as that of a rerun
+after more files have arrived.
+"""
 
 from collections import Counter
 from typing import Any

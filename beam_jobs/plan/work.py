@@ -12,6 +12,7 @@ from beam_jobs.plan.append.existing import new_files
 from beam_jobs.plan.append.revival import Revivals
 from beam_jobs.plan.append.stored_sources import StoredSources
 from beam_jobs.plan.units import WORK_OF_A_PATH, Sizing, plan_units, total_data_bytes
+from beam_jobs.records.block_ends import BlockEnds
 from beam_jobs.snapshots.corrections.old_versions import OldVersions, corrected_paths, save_moved_lots
 from beam_jobs.snapshots.corrections.orphans import Orphans
 from beam_jobs.snapshots.removal.removals import JobRemovals
@@ -23,7 +24,7 @@ from shard_format.snapshot import Snapshot
 from shard_format.tables.inputs import OWN_RECORDS, BlockLimits, Piece
 
 _NO_LIMIT = BlockLimits(block_bytes=1 << 62)
-_MOST_SHARERS = 8  # reading is about a fifth of the work, so more would gain little
+_MOST_SHARERS = 8  # each inflates the whole file, so more would gain little
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,13 +34,21 @@ class Work:
     plan: str
     place: tuple[int, int]
     finished_blocks: tuple[int, ...]  # these are read again only to find where the others start
-    sharer: int = 0  # workers that share a unit each read all of it, and take every so many of its blocks
+    sharer: int = 0  # workers that share a unit each go through all of it, and take every so many of its blocks
     sharers: int = 1
 
     def takes(self, block: Block) -> bool:
         """It takes a last block that is finished too, so that each unit which is handed out gives one."""
         is_needed = block.is_last or block.number not in self.finished_blocks
-        return is_needed and block.number % self.sharers == self.sharer
+        return is_needed and self._owns(block.number)
+
+    def block_ends(self) -> BlockEnds | None:
+        """Returns the notes that it leaves for those that share its unit, if any do."""
+        start = f"{self.plan.removesuffix('.plan')}-{self.place[0]}"
+        return BlockEnds(lambda block: f"{start}-{block}.end", self._owns) if self.sharers > 1 else None
+
+    def _owns(self, block: int) -> bool:
+        return block % self.sharers == self.sharer
 
     def unit(self) -> Unit:
         return load_unit(self.plan, self.place)

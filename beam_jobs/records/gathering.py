@@ -10,6 +10,7 @@ from beam_jobs.columns import describe
 from beam_jobs.document import Document
 from beam_jobs.input_images import check_all
 from beam_jobs.job import MAIN
+from beam_jobs.records.block_ends import BlockEnds, NeededPositions
 from beam_jobs.records.extraction import Extraction
 from beam_jobs.records.formatter import RecordFormatter
 from beam_jobs.records.usage import Usage
@@ -21,6 +22,7 @@ from shard_format.rows.places import Place
 from shard_format.tally import Count, Group, Tally
 
 _BYTES_FOR_EACH_RECORD = 8  # added to each record's size, so that a block of empty records has an end too
+_LOOKS_FOR_A_NOTE = 8  # in the course of another worker's block
 
 Pieces = Iterable[Iterable[tuple[int, Any]]]  # each piece's numbered records
 
@@ -64,21 +66,27 @@ class Gatherer:
     enforce_budget: Callable[[Block], None]  # raises if a block has too many bad records
 
     def blocks(
-        self, origin: Origin, unit: Unit, pieces: Pieces, only: Container[Place] | None
+        self, origin: Origin, unit: Unit, pieces: Pieces, only: Container[Place] | None, ends: BlockEnds | None
     ) -> Iterator[DocumentBlock]:
-        """With `only`, all other records are passed over, and not counted."""
-        full_size = unit.limits.block_bytes * 3 // 2  # above the size that units are planned for: most are one block
+        """With `only`, all other records are passed over, and not counted. So may be other workers' blocks."""
+        full_size = unit.full_block_bytes
         block, records, size = empty_block(origin, unit, 0), 0, 0
+        end, next_look = None, 0  # of a block that another worker has gathered
         for document in self.formatted(pieces):
             if isinstance(document, EndOfPiece):
                 self._end_piece(block, document)
                 continue
             if document.is_added:
                 block.tally[Count.RECORDS_ADDED] += 1
-            elif size + records * _BYTES_FOR_EACH_RECORD >= full_size:
+            elif document.place >= end if end else size + records * _BYTES_FOR_EACH_RECORD >= full_size:
+                if ends:
+                    ends.note(block.number, document.place)
                 yield self._closed(block, records, size)
                 block, records, size = empty_block(origin, unit, block.number + 1), 0, 0
-            if only is None or document.place in only:
+                end, next_look = None, 0
+            if ends and not end and size >= next_look:
+                end, next_look = ends.pass_over(block.number), size + full_size // _LOOKS_FOR_A_NOTE
+            if not end and (only is None or document.place in only):
                 records += 1
                 size += self._add(block, document)
         block.is_last = True
@@ -173,13 +181,15 @@ def empty_block(origin: Origin, unit: Unit, number: int) -> DocumentBlock:
 class UnitReader:
     """Reads the pieces of one unit, and vouches for each block that is made of them."""
 
-    def __init__(self, unit: Unit, reading_of: ReadingOf, only: Iterable[Place] | None = None) -> None:
+    def __init__(
+        self, unit: Unit, reading_of: ReadingOf, only: Iterable[Place] | None = None, ends: BlockEnds | None = None
+    ) -> None:
         """With `only`, every other record is given as a blank line, and a piece with none of those is not opened."""
         self._wanted: dict[int, set[int]] = {}  # the positions in each piece
         for place in () if only is None else only:
             self._wanted.setdefault(place.piece, set()).add(place.record)
         self._opened = range(len(unit.pieces)) if only is None else self._wanted.keys()
-        self._pieces, self._reading_of = unit.pieces, reading_of
+        self._pieces, self._reading_of, self._ends = unit.pieces, reading_of, ends
         self._remarks = Tally()
         self._contents: list[str | None] = []  # the hash of each piece that has been read to its end
 
@@ -202,6 +212,8 @@ class UnitReader:
         reading = self._reading_of(piece)
         if number in self._wanted:
             reading = replace(reading, positions=self._wanted[number])
+        elif self._ends:
+            reading = replace(reading, positions=NeededPositions(self._ends, number))
         records = read_piece(piece, reading, self._remarks) if number in self._opened else ()
         self._contents.append((yield from records))
 

@@ -2,6 +2,7 @@
 
 A record's *lot* is that hash, as a number below 2**64. The lowest lots are held out. In a new dataset the lot is the
 record's essence (see `hashes.py`), or the hash of its --holdout-key. The rest is for the earlier rules.
+The share that is held out is checked at the commit, as sorted input would mislead a look at the first records.
 """
 
 import hashlib

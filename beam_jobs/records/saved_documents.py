@@ -1,6 +1,7 @@
 """Keeps a block between the two passes of deduplication, so that a formatter or a stage runs once for a record.
 
-It is stored as plain data, and never pickled: a dataset's folder must not be able to run code.
+It is stored as plain data, and never pickled: a dataset's folder must not be able to run code. These files
+alone hold text, so the commit and any purge delete them. A pass that misses them reads the inputs again.
 """
 
 from collections.abc import Callable

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from beam_jobs.job import Job
-from beam_jobs.runners.worker_parent import WorkerParent, worker_parent
+from beam_jobs.runners.worker_parent import WorkerParent, end_spare_parent, worker_parent
 from shard_format import UsageError
 from shard_format.io.machine_limits import usable_cores
 from shard_format.io.native_calls import teardown_may_hang
@@ -85,9 +85,11 @@ def open_runner(beam_args: Sequence[str], asked_workers: int | None, useful_work
     addressable = _addressable_workers()
     workers = asked_workers or given.direct_num_workers or min(usable_cores(), useful_workers, addressable)
     if given.runner.lower().removesuffix("runner") not in ("direct", "fnapi"):
+        end_spare_parent()
         teardown_may_hang.set()  # Beam never closes its gRPC channel to a job server
         yield Runner(beam_args)
     elif workers <= 1 or given.direct_running_mode == "in_memory":
+        end_spare_parent()
         yield InProcess([*other_args, "--direct_num_workers=1"])
     elif workers > addressable:
         needed = _LAUNCHER_ADDRESS_BYTES + workers * _ADDRESS_BYTES_FOR_EACH_WORKER

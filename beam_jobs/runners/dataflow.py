@@ -23,11 +23,11 @@ EXTRAS = ("gcp", "s3", "tfds", "hf", "images")  # those of deploy/Dockerfile
 
 # Workers get the package's own requirements, but for these. Beam is in their image.
 _ONLY_FOR_THE_LAUNCHER = {"apache-beam", "grain", "jax", "packaging", "transformers", "wheel"}
-# These take 300 MB, and only a job that curates or reads pages gets them.
-_FOR_CURATION = {"fastwarc", "lxml", "numba", "py3langid", "resiliparse", "trafilatura", "w3lib"}
+# Only a job that curates or reads pages gets these.
+_FOR_CURATION = {"fastwarc", "lxml", "py3langid", "resiliparse", "trafilatura", "w3lib"}
 # These could change a row, so workers get the launcher's very versions.
 _PINNED = {"array-record", "duckdb", "fastokens", "gigatoken", "jinja2", "sentencepiece", "tiktoken", "tokenizers"}
-_PINNED |= {"pillow", *_FOR_CURATION}
+_PINNED |= {"numba", "pillow", *_FOR_CURATION}
 
 
 def configure(options: pipeline_options.PipelineOptions, job: Job | None) -> None:

@@ -17,7 +17,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import IO, NoReturn, cast
 from urllib.parse import quote
 
@@ -37,17 +37,16 @@ _M_ARENA_MAX = -8
 class WorkerParent(subprocess.Popen[str]):
     """Runs `_serve`. It forks a worker for each line of its input, and all end when that input does."""
 
-    def __init__(self, private_folder: str) -> None:
+    def __init__(self, private_folder: str, *, is_verbose: bool) -> None:
         self.address = f"unix:{quote(os.fsencode(private_folder))}/socket"  # where the workers find the runner
         self._has_workers = self._is_killed = False
-        is_verbose = logging.getLogger().isEnabledFor(logging.INFO)
         call = f"_serve({private_folder!r}, is_verbose={is_verbose})"
         super().__init__(
             python_command(f"from {__name__} import _serve; {call}"),
             stdin=subprocess.PIPE,
             stderr=None if is_verbose else subprocess.DEVNULL,  # Beam prints the traceback of each error it passes on
             text=True,
-            env={"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1", **os.environ},
+            env={"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1", "GRPC_VERBOSITY": "NONE", **os.environ},
         )
 
     def start_worker(self, control_address: str, worker_id: str) -> None:
@@ -65,23 +64,52 @@ class WorkerParent(subprocess.Popen[str]):
         return self.wait() != 0 and not self._is_killed
 
 
+_spare: list[WorkerParent] = []
+
+
+@contextmanager
+def spare_parent(*, is_verbose: bool) -> Iterator[None]:
+    """Starts a parent for `worker_parent` to take, before the launcher has even imported what tells if it needs one."""
+    with _new_parent(is_verbose=is_verbose) as parent:
+        _spare.append(parent)
+        try:
+            yield
+        finally:
+            _spare.clear()
+
+
+def end_spare_parent() -> None:
+    while _spare:
+        _spare.pop().end()
+
+
 @contextmanager
 def worker_parent() -> Iterator[WorkerParent]:
-    """Yields a new parent, and ends it afterwards. An error that follows a worker's death is reported as that."""
+    """Yields a parent, and ends it afterwards. An error that follows a worker's death is reported as that."""
+    is_verbose = logging.getLogger().isEnabledFor(logging.INFO)
     # glibc gives each of gRPC's many threads a heap, and each heap keeps the most that ever passed through it.
     with suppress(AttributeError):  # as on macOS
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
-    has_room = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER
-    with (
-        tempfile.TemporaryDirectory(prefix="tokenmill-", dir=None if has_room else "/tmp") as private_folder,
-        WorkerParent(private_folder) as parent,
-    ):
+    with nullcontext(_spare.pop()) if _spare else _new_parent(is_verbose=is_verbose) as parent:
         try:
             yield parent
         except Exception:
             if parent.end():
                 raise DataError(_DIED) from None
             raise
+        finally:
+            parent.end()
+
+
+@contextmanager
+def _new_parent(*, is_verbose: bool) -> Iterator[WorkerParent]:
+    has_room = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER
+    with (
+        tempfile.TemporaryDirectory(prefix="tokenmill-", dir=None if has_room else "/tmp") as private_folder,
+        WorkerParent(private_folder, is_verbose=is_verbose) as parent,
+    ):
+        try:
+            yield parent
         finally:
             parent.end()
 

@@ -50,7 +50,7 @@ class Reading:
     trusts_quotes: bool = False  # whether the user has said that quotes enclose cells
     extractor: PageExtractor = PageExtractor.RESILIPARSE
     image_policy: str | None = None
-    positions: Container[int] | None = None  # if given, a costly format gives any other record as a blank line
+    positions: Container[int] | None = None  # if given, a format may give any other record as a blank line
 
     def needs(self, position: int) -> bool:
         return self.positions is None or position in self.positions

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import orjson
 
 from beam_jobs.tokenizer.aside import call_aside
+from beam_jobs.tokenizer.kept import fetch_once
 from beam_jobs.tokenizer.reference import FetchedTokenizer, Reference, alias
 from shard_format import UsageError
 from shard_format.saved_tokenizer import HuggingFaceModel, looks_like_markup
@@ -32,7 +33,8 @@ class Fetcher:
 
     def fetch(self, name: str, revision: str | None, add_tokens: tuple[str, ...]) -> FetchedTokenizer:
         """Loads a tokenizer from the hub or a folder, and returns its files as transformers saves them."""
-        return self.with_transformers(partial(_fetch, name, revision, self.token, add_tokens))
+        fetch = partial(_fetch, name, revision, self.token, add_tokens)
+        return self.with_transformers(partial(fetch_once, fetch, name, revision, self.token, add_tokens))
 
     def with_transformers(self, function: Callable[[], T]) -> T:
         if self.meanwhile is None or "transformers" in sys.modules:

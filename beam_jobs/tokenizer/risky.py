@@ -4,19 +4,16 @@ A sample cannot find a rare character. So each character is judged when it is fi
 difference, and then by trying it. Nothing here knows a tokenizer or an engine, so it holds for new ones too.
 """
 
-import sys
 import unicodedata
 from collections.abc import Callable, Sequence
+from itertools import compress
 
 import numpy as np
 
-from shard_format.arithmetic import Array, bounds_of, groups, text_lengths
+from beam_jobs.utf8 import ASCII, CharacterSearch, batches_of
 
 SPACE_MARKER = "\u2581"  # SentencePiece writes a space as this, so an engine cannot tell the two apart
 _OLD_UNICODE = unicodedata.ucd_3_2_0  # no library's tables are older, and normalisation is stable from here on
-_ASCII = 128
-_CHARACTERS_AT_ONCE = 1 << 17
-_UNJUDGED, _SAFE, _RISKY = range(3)
 
 # Each shows whether a character is taken for a letter, a digit, a space or a mark, or has another case.
 _CONTEXTS = ("{0}", "a{0}b A{0}Bc", "{0}'s '{0}e 'l{0}", "12{0}34 {0}.b", "  {0}  {0}{0}\n{0}\n", "e\u0301{0}\u0323")
@@ -43,38 +40,21 @@ class RiskyCharacters:
         """`agree` says, for each text, whether the engine and the reference give the same tokens."""
         self._agree = agree
         self._is_normalised = is_normalised
-        self._verdicts = np.full(sys.maxunicode + 1, _UNJUDGED, np.uint8)
-        self._judge(np.arange(_ASCII))
-        self._risky_ascii = [chr(code) for code in range(_ASCII) if self._verdicts[code] == _RISKY]
+        self._search = CharacterSearch(self._are_risky)
+        plain = list(map(chr, range(ASCII)))
+        self._risky_ascii = list(compress(plain, self._are_risky(plain)))
 
     def texts_with_any(self, texts: Sequence[str]) -> set[int]:
         """Returns the numbers of the texts that hold a risky character."""
         found = {number for risky in self._risky_ascii for number, text in enumerate(texts) if risky in text}
         numbers = [number for number, text in enumerate(texts) if not text.isascii()]
-        first = 0
-        for group in groups([texts[number] for number in numbers], _CHARACTERS_AT_ONCE):
-            owners = np.searchsorted(bounds_of(text_lengths(group)), self._risky_places("".join(group)), "right") - 1
-            found.update(numbers[first + owner] for owner in np.unique(owners).tolist())
-            first += len(group)
+        for batch in batches_of([texts[number] for number in numbers]):
+            found.update(numbers[each] for each in self._search.texts_in(batch))
         return found
 
-    def _risky_places(self, text: str) -> Array:
-        codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
-        places = np.flatnonzero(codes >= _ASCII)
-        codes = codes[places]
-        verdicts = self._verdicts[codes]
-        if (verdicts == _UNJUDGED).any():
-            self._judge(np.unique(codes[verdicts == _UNJUDGED]))
-            verdicts = self._verdicts[codes]
-        return places[verdicts == _RISKY]
-
-    def _judge(self, codes: Array) -> None:
-        tried = []
-        for character in map(chr, codes.tolist()):
-            is_risky = has_known_risk(character, is_normalised=self._is_normalised)
-            self._verdicts[ord(character)] = _RISKY if is_risky else _SAFE
-            if not is_risky and _needs_a_trial(character):
-                tried.append(character)
+    def _are_risky(self, characters: list[str]) -> list[bool]:
+        risky = {each for each in characters if has_known_risk(each, is_normalised=self._is_normalised)}
+        tried = [each for each in characters if each not in risky and _needs_a_trial(each)]
         agreed = self._agree([context.format(character) for character in tried for context in _CONTEXTS])
-        passes = np.array(agreed, bool).reshape(-1, len(_CONTEXTS)).all(axis=1)
-        self._verdicts[np.array(list(map(ord, tried)), np.int64)[~passes]] = _RISKY
+        risky.update(compress(tried, ~np.array(agreed, bool).reshape(-1, len(_CONTEXTS)).all(axis=1)))
+        return [each in risky for each in characters]

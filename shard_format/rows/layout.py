@@ -25,7 +25,7 @@ class Column:
         return np.dtype(self.dtype).itemsize * math.prod(self.shape)
 
 
-LOSS_MASK = Column(TRAINED, "|u1")
+LOSS_MASK = Column(TRAINED, "|u1")  # Snappy shrinks it to almost nothing, and packers need not know of it
 
 
 @dataclass(frozen=True)

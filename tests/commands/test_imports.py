@@ -55,7 +55,7 @@ def test_that_module_is_loaded_only_to_fork_workers(tmp_path, tokenizer, workers
 
 
 @pytest.mark.slow
-def test_only_a_job_that_reads_words_loads_numba(tmp_path, tokenizer):
+def test_a_small_job_loads_numba_only_to_read_words(tmp_path, tokenizer):
     records = [
         {"text": f"The mill has turned {number} times since the harvest began.", "n": number} for number in range(9)
     ]

@@ -8,7 +8,7 @@ import tokenizers
 import transformers
 import xxhash
 
-from beam_jobs.hashes import essence_of
+from beam_jobs.hashes import essence_of, essences_of
 from shard_format import DataError, UsageError
 from tests.curation.helpers import prose, words
 from tests.fixtures import CASES, CHATML, chat, creating_under, documents, segments, summary, texts, write_jsonl
@@ -251,6 +251,16 @@ def test_a_rechunked_copy_keeps_a_holdout_that_was_empty_at_first(mill, tmp_path
         copy = mill(source, output=tmp_path / "copy", tokenizer=None, append=True)
         assert (summary(f"{copy}/holdout")["rows"] > 0) == (docs == DOCUMENTS)
     assert texts(f"{copy}/holdout") == texts(f"{source}/holdout")
+
+
+def test_the_essences_of_a_large_block_are_those_of_its_texts():
+    rng = random.Random(0)
+    plain = [*map(chr, range(128)), "’", "é", "中", "\ud800"]
+    texts = ["".join(rng.choices(plain, k=rng.choice([0, 1, 9, 700]))) for _ in range(3000)] * 9
+    texts = [text + rng.choice("\xa0\u3000ÉßİΣЖ\U00010400") if rng.random() < 0.1 else text for text in texts]
+    assert sum(map(len, texts)) > 4 << 20
+    folded = ("".join(text.casefold().split()).encode(errors="surrogatepass") for text in texts)
+    assert essences_of(texts) == list(map(xxhash.xxh3_64_intdigest, folded))
 
 
 def test_an_essence_is_the_hash_of_a_text_without_its_case_and_spacing():

@@ -90,7 +90,7 @@ def test_dataflow_translates_a_small_graph_with_a_fusion_break_and_no_token(emul
     assert options["number_of_worker_harness_threads"] == 1
     with zipfile.ZipFile(*options["extra_packages"]) as wheel:
         assert "beam_jobs/transforms.py" in wheel.namelist()
-        assert "numba" not in requirements_of(wheel)
+        assert "trafilatura" not in requirements_of(wheel)
 
 
 def test_the_launcher_takes_the_templates_parameters(tmp_path, tokenizer, monkeypatch):

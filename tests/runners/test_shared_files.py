@@ -3,6 +3,7 @@
 import gzip
 import random
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import apache_beam as beam
@@ -10,6 +11,8 @@ import pytest
 
 from beam_jobs import PlanInputs, Prepare, Recipe, launch
 from beam_jobs.dofns.preparing import METRICS_NAMESPACE
+from beam_jobs.sources.formats import json_records
+from beam_jobs.steps import Steps
 from tests import eager_runner
 from tests.fixtures import documents, summary, texts, write_jsonl
 
@@ -52,6 +55,53 @@ def test_each_block_is_written_once_and_as_one_worker_would(new_job, cli, settin
     assert shards(shared) == shards(alone)
     assert len(shards(shared)) > 6
     assert cli("verify", shared.root, "--deep", "--sample", "all")[0] == 0
+
+
+def gathered(job, work):
+    steps = Steps(job)
+    blocks = steps.read(work.unit(), work.plan, ends=work.block_ends())
+    return [
+        (each.number, each.places(), each.tally, each.positions, each.contents) for each in blocks if work.takes(each)
+    ]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_whichever_notes_a_worker_finds_it_gathers_the_same_blocks(new_job, tmp_path, seed):
+    """The notes of all three are there, and some are then lost, as if their workers were behind."""
+    rng = random.Random(seed)
+    records = [{"text": text, "keep": rng.random() < 0.8} for text in DOCUMENTS * 12]
+    lines = write_jsonl(tmp_path / "b", records).read_bytes().replace(b"}\n", b"}\n\n", 999)
+    (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress(lines))
+    job = new_job(
+        "out", input=tmp_path / "b.jsonl.gz", workers=3, block_bytes=40000, where="keep" if seed % 2 else None
+    )
+    works = list(eager_runner.Pipeline() | PlanInputs(job))
+    alone = gathered(job, replace(works[0], sharers=1))
+    for work in works:
+        gathered(job, work)
+    for note in sorted(Path(job.root).glob("runs/*.end")):
+        if rng.random() < 0.3:
+            note.unlink()
+    assert len(alone) > 9
+    assert sorted(block for work in works for block in gathered(job, work)) == alone
+
+
+def test_a_worker_does_not_parse_a_block_that_another_has_gathered(new_job, monkeypatch):
+    job = new_job("out", workers=2)
+    first, second = eager_runner.Pipeline() | PlanInputs(job)
+    gathered(job, first)
+    parsed = []
+    monkeypatch.setattr(
+        json_records, "_parse", lambda line, parse=json_records._parse: parsed.append(line) or parse(line)
+    )
+    own = sum(len(places) for _, places, *_ in gathered(job, second))
+    assert own < len(parsed) < 0.7 * len(DOCUMENTS)
+
+
+def test_no_note_outlasts_its_job(new_job):
+    run(job := new_job("out", workers=3))
+    assert len(shards(job)) > 6
+    assert not list(Path(job.root).rglob("*.end"))
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -1,7 +1,6 @@
 """Tokenize, chunk and pack input files into a dataset."""
 
 import argparse
-import gc
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -37,7 +36,6 @@ def run(options: argparse.Namespace, **fixed: str) -> None:
             parse_options(beam_args)  # a mistyped flag is among them
         _print_estimate(recipe)
         return
-    gc.set_threshold(200_000)  # importing Beam and transformers makes a million objects, and none is garbage
     from beam_jobs.runners.prepare import Status, prepare
     from shard_format.manifest import load_manifest
     from tokenmill.views.summary import summary_text

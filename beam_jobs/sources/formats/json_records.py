@@ -1,9 +1,13 @@
-"""JSON Lines, and JSON arrays. The content tells which, whatever the extension."""
+"""JSON Lines, and JSON arrays. The content tells which, whatever the extension.
+
+Lines are parsed one by one. That is faster than Arrow's reader, and a bad line costs only itself.
+"""
 
 import json
 import re
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import orjson
 
 from beam_jobs.bad_records import BadRecord, bad_encoding, too_large
@@ -19,6 +23,15 @@ from shard_format.tables.inputs import Piece
 _SPANS_LINES = re.compile(r'\s*(\[|\{[ \t\r]*\n\s*")')  # an array, or objects that are printed over several lines
 _LONGEST_FIRST_LIST = 1 << 19  # a first line that is a longer list is taken for the start of one array
 _DEEPEST = 900  # where Python's parser gives up depends on its version, and a record's fate must not
+
+
+def _values(depth: int) -> Any:
+    scalar = str | bool | Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | float | None
+    return scalar | dict[str, _values(depth - 1)] | list[_values(depth - 1)] if depth else scalar  # type: ignore[misc]
+
+
+# msgspec parses non-ASCII text twice as fast as orjson. It refuses deep nesting and huge numbers, where they differ.
+_parse_plain_record = msgspec.json.Decoder(dict[str, _values(3)]).decode
 
 
 def has_lines(piece: Piece, reading: Reading) -> bool:
@@ -101,16 +114,26 @@ def _streamed_values(piece: Piece, reading: Reading) -> Records:
 
 
 def _line_values(piece: Piece, reading: Reading) -> Records:
+    needed = None if reading.records_key else reading.positions  # which then count the items, and not the lines
     for position, line in enumerate(lines.read_lines(piece, reading)):
-        if isinstance(line, BadRecord):
+        if needed is not None and position not in needed:
+            yield position, None
+        elif isinstance(line, BadRecord):
             yield position, line
-            continue
-        try:
-            record = orjson.loads(line)
-        except orjson.JSONDecodeError:
-            yield position, _parse_as_python(line)
         else:
-            yield position, _null_record() if record is None else record
+            yield position, _parse(line)
+
+
+def _parse(line: bytes | str) -> Any:
+    try:
+        return _parse_plain_record(line)
+    except (msgspec.DecodeError, UnicodeError):
+        pass
+    try:
+        record = orjson.loads(line)
+    except orjson.JSONDecodeError:
+        return _parse_as_python(line)
+    return _null_record() if record is None else record
 
 
 def _parse_as_python(line: bytes | str) -> Any:

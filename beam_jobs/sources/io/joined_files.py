@@ -1,4 +1,8 @@
-"""Files of several parts, and the padding that tapes, `xz` and careless scripts add between those or at the end."""
+"""Files of several parts, and the padding that tapes, `xz` and careless scripts add between those or at the end.
+
+Python's readers of xz, bzip2, tar, zip and Arrow stop without a word at the end of a first part, so we join the parts
+or account for the bytes ourselves.
+"""
 
 import os
 from collections.abc import Callable

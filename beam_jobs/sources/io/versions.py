@@ -1,4 +1,8 @@
-"""A file's version: its size, and a stamp that changes when the file does."""
+"""A file's version: its size, and a stamp that changes when the file does.
+
+A local file's stamp includes its ctime, which no edit can put back. The version is checked when the file is opened and
+before each block leaves the reading step. A file with another stamp is compared by its hash.
+"""
 
 import os
 from typing import NamedTuple
