@@ -5,13 +5,24 @@ import dataclasses
 import enum
 import importlib
 import inspect
+import io
+import json
+from contextlib import redirect_stdout
 from unittest import mock
 
 from beam_jobs import Recipe
+from tests.fixtures import ROOT
 from tokenmill.cli import COMMANDS, main
 
 PACKAGES = ("beam_jobs", "reader", "shard_format")
 OURS = (*PACKAGES, "tokenmill")
+JSON_COMMANDS = {
+    "inspect": [],
+    "inspect --row": ["--row=0"],
+    "trace": ["--step=0", "--batch-size=2"],
+    "dropped": ["--reason=near"],
+    "find": ["--id=p0"],
+}
 
 
 def facts_about_name(name):
@@ -73,5 +84,10 @@ def flags():
     return facts
 
 
-def json_keys(shown):
-    return [f"{key}: {type(value).__name__}" for key, value in shown.items()]
+def printed_keys(name):
+    """Returns the keys and types of what a command prints with `--json`, on a stored dataset."""
+    dataset = ROOT / "tests/golden/writer-2/datasets/curated"
+    with redirect_stdout(io.StringIO()) as output:
+        main([name.split()[0], str(dataset), "--json", *JSON_COMMANDS[name]])
+    shown = json.loads(output.getvalue())
+    return [f"{key}: {type(value).__name__}" for key, value in (shown[0] if isinstance(shown, list) else shown).items()]

@@ -4,53 +4,51 @@ import json
 
 import pytest
 
+from tests.fixtures import ROOT
 from tests.pinned import interface
-from tests.pinned.second_release import GOLDEN
 
-RELEASED = json.loads((GOLDEN / "interface.json").read_text())
+RELEASED = {
+    name: json.loads((ROOT / f"tests/golden/writer-{name[-1]}/interface.json").read_text()) for name in ("0.2", "0.3")
+}
 # docs/upgrading.md has each of these.
-CHANGED = {"reader:GrainPipelineBuilder": ["to_torch takes rank = 0 at 1", "to_torch takes world_size = 1 at 2"]}
-GONE_FLAGS = [
-    f"{name} --holdout-rule takes None values, and defaults to ==SUPPRESS==" for name in ("prepare", "preview")
-]
+CHANGED = {
+    ("0.2", "reader:GrainPipelineBuilder"): ["to_torch takes rank = 0 at 1", "to_torch takes world_size = 1 at 2"],
+    ("0.2", "recipe"): ["holdout_rule = None"],
+    ("0.2", "flags"): [
+        f"{name} --holdout-rule takes None values, and defaults to ==SUPPRESS==" for name in ("prepare", "preview")
+    ],
+}
 
 
 def lost(released, present):
     return sorted(set(released) - set(present))
 
 
-@pytest.mark.parametrize("name", RELEASED["names"])
-def test_a_public_name_keeps_its_path_members_and_parameters(name):
-    assert lost(RELEASED["names"][name], interface.facts_about_name(name)) == CHANGED.get(name, [])
+@pytest.mark.parametrize(("release", "name"), [(each, name) for each in RELEASED for name in RELEASED[each]["names"]])
+def test_a_public_name_keeps_its_path_members_and_parameters(release, name):
+    assert lost(RELEASED[release]["names"][name], interface.facts_about_name(name)) == CHANGED.get((release, name), [])
 
 
-def test_the_packages_still_export_their_names():
+@pytest.mark.parametrize("release", RELEASED)
+def test_the_packages_still_export_their_names(release):
     for package in interface.PACKAGES:
-        released = [name.partition(":")[2] for name in RELEASED["names"] if name.startswith(f"{package}:")]
+        released = [name.partition(":")[2] for name in RELEASED[release]["names"] if name.startswith(f"{package}:")]
         assert released
         assert lost(released, __import__(package).__all__) == []
 
 
-def test_every_recipe_key_keeps_its_default():
+@pytest.mark.parametrize("release", RELEASED)
+def test_every_recipe_key_keeps_its_default(release):
     now = [*interface.recipe_keys()]
     now += [f"{key.partition(' = ')[0]} = PydanticUndefined" for key in now]  # one that was required may get a default
-    assert lost(RELEASED["recipe"], now) == ["holdout_rule = None"]
+    assert lost(RELEASED[release]["recipe"], now) == CHANGED.get((release, "recipe"), [])
 
 
-def test_every_command_keeps_its_flags():
-    assert lost(RELEASED["flags"], interface.flags()) == GONE_FLAGS
+@pytest.mark.parametrize("release", RELEASED)
+def test_every_command_keeps_its_flags(release):
+    assert lost(RELEASED[release]["flags"], interface.flags()) == CHANGED.get((release, "flags"), [])
 
 
-@pytest.mark.parametrize(
-    ("name", "arguments"),
-    [
-        ("inspect", []),
-        ("inspect --row", ["--row", 0]),
-        ("trace", ["--step", 0, "--batch-size", 2]),
-        ("dropped", ["--reason", "near"]),
-        ("find", ["--id", "p0"]),
-    ],
-)
-def test_json_output_keeps_its_keys(cli, name, arguments):
-    shown = json.loads(cli(name.split()[0], GOLDEN / "datasets/curated", "--json", *arguments)[1])
-    assert lost(RELEASED[name], interface.json_keys(shown[0] if isinstance(shown, list) else shown)) == []
+@pytest.mark.parametrize("name", interface.JSON_COMMANDS)
+def test_json_output_keeps_its_keys(name):
+    assert lost([key for each in RELEASED.values() for key in each[name]], interface.printed_keys(name)) == []

@@ -1,0 +1,2 @@
+def mill():
+    return 42

@@ -1,0 +1,2 @@
+def river():
+    return 42

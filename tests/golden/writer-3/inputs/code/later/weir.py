@@ -1,0 +1,2 @@
+def weir():
+    return 42
