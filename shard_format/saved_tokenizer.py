@@ -29,7 +29,9 @@ def read_tokenizer(root: str, info: TokenizerInfo) -> dict[str, bytes]:
         path = f"{root}/{info.folder}/{name}"
         files[name] = storage.read_dataset_file(path)
         if checksum(files[name]) != expected:
-            raise DatasetError(f"{path} is damaged: its checksum is not the manifest's.")
+            raise DatasetError(
+                f"{path} is damaged: its checksum does not match the manifest. Restore it from a copy of the dataset."
+            )
     return files
 
 
