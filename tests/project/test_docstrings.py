@@ -1,4 +1,4 @@
-"""The public docstrings: their examples run, and their `Args:` name the parameters."""
+"""The public docstrings' examples run, their `Args:` name the parameters, and the modules that pages name exist."""
 
 import inspect
 import re
@@ -12,11 +12,12 @@ import pytest
 import beam_jobs
 from beam_jobs import Document, Dropped, Prepare, Recipe, launch, prepare
 from beam_jobs.document import Text
+from beam_jobs.job import OUR_PACKAGES
 from reader import BatchIterator, GrainPipelineBuilder, maxtext_adapter
 from reader.progress import Progress
 from reader.tracing import trace_state
 from tests.curation.helpers import as_documents
-from tests.fixtures import documents, write_jsonl
+from tests.fixtures import ROOT, documents, write_jsonl
 
 METHODS = [
     method
@@ -63,3 +64,13 @@ def test_every_parameter_is_described():
         parameters = [name for name in inspect.signature(function).parameters if name != "self"]
         parameters = ["settings"] if function is Recipe else parameters
         assert re.findall(r"(?m)^\**(\w+):", section(function, "Args")) == parameters, function
+
+
+@pytest.mark.parametrize("page", ["docs/architecture.md", "docs/contributing.md", "docs/format.md", "pyproject.toml"])
+def test_every_module_that_is_named_exists(page):
+    modules = [
+        f"/{file.relative_to(ROOT)}" for each in (*OUR_PACKAGES, "tests") for file in (ROOT / each).rglob("*.py")
+    ]
+    named = re.findall(r"[\w/]+\.py\b", (ROOT / page).read_text())
+    assert named
+    assert [name for name in named if not any(module.endswith(f"/{name}") for module in modules)] == []
