@@ -11,6 +11,7 @@ from beam_jobs.block import DocumentBlock
 from beam_jobs.curation.edits import columns_set, lend, show_measures, take_columns, take_example
 from beam_jobs.curation.large_files import LargeFile
 from beam_jobs.curation.where.stage import Where, columns_of
+from beam_jobs.document import Document
 from beam_jobs.job import Job
 from beam_jobs.records.extraction import Extraction
 from beam_jobs.stage import Curate
@@ -72,15 +73,20 @@ class Curator:
             block.counted = Tally(load_counts(job.root, attachments_of_kind(block.first_pass or (), Kind.COUNTS)))
         block.tally.update(block.counted)
         if job.has_editing_stages:
-            for document in block.documents:
-                try:
-                    self.extraction_for(job.settings_of(block.pieces[document.place.piece])).finish(
-                        document, block.tally
-                    )
-                except BadRecord as bad:
-                    document.problem = bad.with_traceback(None)
-            block.set_aside_marked()
+            self._finish(block)
         return block
+
+    def _finish(self, block: DocumentBlock) -> None:
+        """Takes each document's side of the holdout and its payloads, which an edit could have changed until now."""
+        for document in block.documents:
+            try:
+                self._extraction_of(document, block).finish(document, block.tally)
+            except BadRecord as bad:
+                document.problem = bad.with_traceback(None)
+        block.set_aside_marked()
+
+    def _extraction_of(self, document: Document, block: DocumentBlock) -> Extraction:
+        return self.extraction_for(self.job.settings_of(block.pieces[document.place.piece]))
 
     def run(self, block: DocumentBlock, number: int) -> set[str]:
         """Takes a block through one stage, in place. Returns the columns of --where that this has set."""
@@ -89,18 +95,15 @@ class Curator:
         originals = [lend(document, to_edit_in_place=in_place) for document in documents] if stage.edits else []
         if documents:
             block.counted.update(self._loaded(number)(documents))
-        wanted = stage.wanted
-        for document in documents if wanted else ():
-            show_measures(document, wanted)
-        for document in documents:
-            if isinstance(document.problem, Dropped):
-                reason = excerpt_of(str(document.problem.reason)).removeprefix(f"{stage.name}: ")
-                document.problem.reason = f"{stage.name}: {reason}"
+        if wanted := stage.wanted:
+            for document in documents:
+                show_measures(document, wanted)
+        _name_the_stage_in_drops(documents, stage.name)
         tested = [name for name in columns_of(self.job.recipe.where) if in_place or name.casefold() in wanted]
         for document, before in zip(documents, originals, strict=False):
             if not (tested or in_place) and document.example is before.example:
                 continue
-            extraction = self.extraction_for(self.job.settings_of(block.pieces[document.place.piece]))
+            extraction = self._extraction_of(document, block)
             try:
                 changed |= columns_set(document, before, tested)
                 if in_place:
@@ -113,3 +116,10 @@ class Curator:
                 document.problem = dropped.with_traceback(None)
         block.set_aside_marked()
         return changed
+
+
+def _name_the_stage_in_drops(documents: list[Document], name: str) -> None:
+    for document in documents:
+        if isinstance(document.problem, Dropped):
+            reason = excerpt_of(str(document.problem.reason)).removeprefix(f"{name}: ")
+            document.problem.reason = f"{name}: {reason}"

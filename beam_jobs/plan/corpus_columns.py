@@ -33,9 +33,8 @@ def corpus_columns(job: Job, tasks: Tasks, files: list[Piece], trial: SideColumn
     records: list[Record] = []
     if job.users_code or any(set(stage.sets()) - set(stage.wanted) for stage in job.stages):
         edited = list(_as_stored(tasks, trial.edited_documents(), job))
-        records += (
-            _with_cells_as_numbers(edited) if {file.format for file in files} <= {*SPELL_THEIR_NUMBERS} else edited
-        )
+        are_tables = all(file.format in SPELL_THEIR_NUMBERS for file in files)
+        records += _with_cells_as_numbers(edited) if are_tables else edited
     if not job.users_code:
         records += _as_stored(tasks, _raw_documents(tasks, files), job)
     if not files:  # a user's own pipeline gives the records

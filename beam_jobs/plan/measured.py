@@ -41,8 +41,10 @@ def wanted_measures(recipe: BaseRecipe, tasks: Tasks, files: list[Piece], existi
 
 def _lacking(names: list[str], tasks: Tasks, files: list[Piece]) -> dict[str, str]:
     """Returns each that the first records of some file lack, with that file."""
+    if not names:
+        return {}
     found: dict[str, str] = {}
-    for file, records in early_records(tasks, files) if names else ():
+    for file, records in early_records(tasks, files):
         first = [record for _, record in islice(records, _RECORDS_OF_A_FILE) if isinstance(record, dict)]
         found |= {name: file.path for name in names if first and not any(has_plainly(each, name) for each in first)}
         if len(found) == len(names):

@@ -24,13 +24,13 @@ from shard_format.io import storage
 from shard_format.io.stored_json import digest
 
 _SYSTEM_FOLDERS = ("/dev/", "/etc/", "/proc/", "/run/", "/sys/", "/usr/lib/", "/usr/share/", "/var/run/")
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 
 _Watched = tuple[str, bool]  # a job's first formatter or stage, and whether they are being loaded
 _watched: ContextVar[_Watched | None] = ContextVar("the code that is running", default=None)
 # These are kept for the process, as a module is imported only once.
 _opened: dict[_Watched, set[str]] = defaultdict(set)
 _imported_here: set[str] = set()
-LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 
 _distributions = cache(metadata.packages_distributions)
 
@@ -52,7 +52,7 @@ def own_module(formatter: str) -> str:
 def dependencies(users_code: Sequence[str], named_files: tuple[str, ...]) -> dict[str, str]:
     """Returns a hash or a version for each thing that the code depends on, by a name that a message can show."""
     first, modules = users_code[0], [split_name(each)[0] for each in users_code]
-    found = {name: value for module in modules for name, value in imports_of(module)}
+    found = {name: value for module in modules for name, value in _imports_of(module)}
     folder = os.path.dirname(getattr(sys.modules.get(modules[0]), "__file__", None) or "")
     for path in filter(os.path.isfile, _opened[first, True] | _opened[first, False]):
         found[f"file {os.path.relpath(path, folder or None)}"] = _file_digest(path)
@@ -104,7 +104,7 @@ def _install_hook() -> None:
 def _is_data(path: str) -> bool:
     """Leaves out code, libraries' and the system's files, and hidden ones, which are caches and credentials."""
     parts = path.removeprefix(os.getcwd() + "/").split("/")
-    is_installed = path.startswith((f"{sys.base_prefix}/lib/", *_SYSTEM_FOLDERS)) or LIBRARY_FOLDERS & set(parts)
+    is_installed = path.startswith((f"{sys.base_prefix}/lib/", *_SYSTEM_FOLDERS)) or _LIBRARY_FOLDERS & set(parts)
     return not (is_installed or path.endswith((".py", ".pyc")) or any(part.startswith(".") for part in parts))
 
 
@@ -129,7 +129,7 @@ def _pattern_digest(pattern: str) -> str:
     return digest([[os.path.basename(file), _file_digest(file)] for file in sorted(files)])
 
 
-def imports_of(first: str) -> Iterator[tuple[str, str]]:
+def _imports_of(first: str) -> Iterator[tuple[str, str]]:
     """Follows the import statements from a module, through the user's own code and as far as installed packages."""
     own_package = first.partition(".")[0]
     waiting = list(_with_parents(first))
@@ -144,7 +144,7 @@ def imports_of(first: str) -> Iterator[tuple[str, str]]:
         spec = _spec_of(name)
         if spec is None or not spec.origin:  # a function that is imported from a module, or a namespace
             continue
-        if package != own_package and LIBRARY_FOLDERS & set(Path(spec.origin).parts):
+        if package != own_package and _LIBRARY_FOLDERS & set(Path(spec.origin).parts):
             yield from ((f"package {each}", metadata.version(each)) for each in _distributions().get(package, ()))
         elif spec.origin.endswith(".py"):
             with suppress(SyntaxError, OSError):  # then it is not being imported either

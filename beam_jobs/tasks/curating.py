@@ -77,7 +77,8 @@ class Curating(Pretrain):
         record = {name: columns[name] for name in free}
         for name, ours in clashing:
             value = columns[name]
-            is_ours = value is raw[name] and type(raw) is CorpusRecord if name in raw else value is measures.get(ours)
+            is_from_a_corpus = type(raw) is CorpusRecord and value is raw.get(name)
+            is_ours = is_from_a_corpus if name in raw else value is measures.get(ours)
             if not is_ours:
                 while ours in record or not ours.startswith(_DISPLACED):
                     ours = _DISPLACED + ours

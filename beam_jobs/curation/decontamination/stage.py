@@ -38,7 +38,8 @@ class Decontamination(Stage):
         return Assets(msgspec.msgpack.encode(items), {"benchmarks": digest})
 
     def load(self, assets: bytes, rules: Rules) -> Curate:
-        from beam_jobs.curation.decontamination.detector import Detector, Item
+        from beam_jobs.curation.decontamination.detector import Detector
+        from beam_jobs.curation.decontamination.evidence import Item
 
         detector = Detector(msgspec.msgpack.decode(assets, type=list[Item]), self.decontaminate_threshold)
 

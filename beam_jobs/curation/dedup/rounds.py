@@ -24,6 +24,7 @@ class Round(NamedTuple):
 
 
 def store(comparison: Comparison, partition: int, inbox: Inbox) -> Iterator[Mail]:
+    """Writes one file of the index, and passes on where the verdicts are."""
     buckets.write_tier_file(comparison, partition, inbox)
     yield Mail(inbox.take(choice.VERDICTS), 0)
 

@@ -57,11 +57,10 @@ class Language(Stage):
             file = LargeFile.at(self.language_model, recipe.output, "--language-model")
             _check_codes(self.language, UsersModel(file).codes, self.language_model)
             return Assets(file.encode(), {"language_model": file.digest})
-        if set(self.language) - {ENGLISH} and (
-            unknown := [code for code in self.language if code not in model().codes]
-        ):
-            if reads_a_corpus(recipe):  # which may have had another model
-                unknown = [code for code in unknown if not is_a_code(code)]
+        unknown = [code for code in self.language if code != ENGLISH and code not in model().codes]
+        if unknown and reads_a_corpus(recipe):  # which may have had another model
+            unknown = [code for code in unknown if not is_a_code(code)]
+        if unknown:
             _check_codes(unknown, model().codes, "the built-in model")
         return Assets()
 

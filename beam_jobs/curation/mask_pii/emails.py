@@ -61,9 +61,8 @@ _PORT_OR_PATH = re.compile(r":[0-9]|/\w")
 
 def for_emails(text: str) -> Iterator[Search]:
     for character, signs in _SIGNS.items():
-        for sign in signs if character in text else ():
-            if sign in text:
-                yield Search(partial(_with_sign, sign), _STAND_IN.format(sign))
+        if character in text:
+            yield from (Search(partial(_with_sign, sign), _STAND_IN.format(sign)) for sign in signs if sign in text)
 
 
 def _with_sign(sign: str, text: str) -> Iterator[Span]:

@@ -59,13 +59,17 @@ _INSIDE_ANOTHER = re.compile(r"\b(?:f[c-f][0-9a-f]{2}|2001:0?db8):[0-9a-f:]*\Z",
 
 
 def _public_ipv6(text: str) -> Iterator[Span]:
-    for found in _IPV6.finditer(text) if _MAY_HAVE_IPV6.search(text) else ():
+    if not _MAY_HAVE_IPV6.search(text):
+        return
+    for found in _IPV6.finditer(text):
         if not _is_after(_INSIDE_ANOTHER, found):
             yield found.span()
 
 
 def _public_ipv4(text: str) -> Iterator[Span]:
-    for found in _IPV4.finditer(text) if _MAY_HAVE_IPV4.search(text) else ():
+    if not _MAY_HAVE_IPV4.search(text):
+        return
+    for found in _IPV4.finditer(text):
         if not _NOT_PUBLIC.fullmatch(found[0]) and not _is_another_number(found):
             yield found.span()
 

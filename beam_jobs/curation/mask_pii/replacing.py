@@ -39,8 +39,9 @@ def replaced(text: str, searches: Sequence[Search]) -> tuple[str, list[Search]]:
 
 def _hidden(text: str, find: Finder, searches: Sequence[Search]) -> list[Span]:
     """Each may hold a plain address of any kind, but cuts none."""
-    seen = list(_as_it_looks(text, find))
-    plain = (span for each in (searches if seen else ()) for span in each.plain_spans(text))
+    if not (seen := list(_as_it_looks(text, find))):
+        return []
+    plain = (span for each in searches for span in each.plain_spans(text))
     inside = {at for start, end in plain for at in range(start + 1, end)}
     return [span for span in seen if inside.isdisjoint(span)]
 
@@ -56,6 +57,8 @@ def _with_stand_ins(text: str, spans: list[Span], stand_in: str) -> str:
 
 def _as_it_looks(text: str, find: Finder) -> Iterator[Span]:
     places = [at for run in _INSIDE_A_WORD.finditer(text) for at in range(*run.span())]
+    if not places:
+        return
     gaps = [at - number for number, at in enumerate(places)]  # in the text without them
-    for start, end in find(_INSIDE_A_WORD.sub("", text)) if places else ():
+    for start, end in find(_INSIDE_A_WORD.sub("", text)):
         yield start + bisect_right(gaps, start), end + bisect_right(gaps, end - 1)

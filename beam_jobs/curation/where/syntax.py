@@ -113,10 +113,8 @@ def limits_in(text: str) -> Iterator[tuple[str, float, bool]]:
             ascending = [term["left"], term["right"]][:: 1 if "LESS" in term["type"] else -1]
         for lower, higher in pairwise(ascending):
             for column, constant in ((lower, higher), (higher, lower)):
-                if column["class"] == "COLUMN_REF" and constant.get("literal", {}).get("kind") in (
-                    "INTEGER",
-                    "NUMERIC",
-                ):
+                is_a_number = constant.get("literal", {}).get("kind") in ("INTEGER", "NUMERIC")
+                if column["class"] == "COLUMN_REF" and is_a_number:
                     yield _name(column), float(constant["literal"]["text"].replace("_", "")), column is higher
 
 
@@ -228,8 +226,8 @@ def _columns_used_as_numbers(node: Node) -> Iterator[Node]:
         takes_numbers = any(map(_is_a_number, operands)) or (are_all_columns and is_by_size)
     else:
         takes_numbers = node.get("function_name") in _ARITHMETIC or _is_a_cast_to_a_number(node)
-    for operand in operands if takes_numbers else ():
-        yield from (each for each in _possible_values(operand) if each["class"] == "COLUMN_REF")
+    if takes_numbers:
+        yield from (each for operand in operands for each in _possible_values(operand) if each["class"] == "COLUMN_REF")
 
 
 def _operands(node: Node) -> list[Node]:
