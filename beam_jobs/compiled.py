@@ -1,5 +1,9 @@
 """`@compiled` turns a function into machine code with numba, which is imported only when the first one is called.
 
+So installing needs no compiler, a cluster's workers get the loops with the rest of the source, and a job with no
+curation never loads numba. Machine code is cached in `NUMBA_CACHE_DIR` if that is set, or in `__pycache__`, or else in
+`~/.cache/tokenmill/compiled`.
+
 This is the one module that uses numba's private interfaces, to give it another cache. Its own does not notice a change
 in another file, fails where no folder can be written, numbers its files so that two processes can mix them up, and
 loads the whole compiler to read one, which takes three times as long as all the rest.

@@ -1,4 +1,9 @@
-"""What a stage of curation declares. Each is one file in `curation/`, and one line in its `STAGES`."""
+"""What a stage of curation declares. Each is one file in `curation/`, and one line in its `STAGES`.
+
+Stages act on whole blocks after gathering, so blocks end at the same records whatever is dropped. Three filters are not
+stages with settings: `--where` also decides which columns are read, `--min-tokens` needs the tokens, and deduplication
+needs a shuffle.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, ClassVar, NamedTuple

@@ -1,6 +1,9 @@
 """A corpus's columns. Every file has the same ones, as `datasets` and DuckDB need, so the launch decides on them.
 
-A value that fits none goes into `other_columns`, as JSON, and is put back when the corpus is read as an input.
+A value that fits none goes into `other_columns`, as JSON, and is put back when the corpus is read as an input. A CSV
+file's numbers become numbers, and `other_columns` keeps a spelling such as `3.10`. Measures have 32 bits, times have
+microseconds, and a decimal is kept as text.
+
 A type is the name of a plain one, `{"list": type}` or `{"struct": [[name, type], ...]}`.
 """
 

@@ -2,6 +2,9 @@
 
 Workers write only to `shards/`, so no run that dies leaves a file here. A file is named by its place in the index. So
 its name stays when a removal rewrites it, and a dataset that was prepared from it sees a changed file, not a new one.
+
+The commit links or copies the shards, a file at a time, and the next command that changes the corpus finishes one that
+was cut short. Moving them would halve a bucket's size, but two commits at once could then lose a file.
 """
 
 import re
@@ -74,11 +77,12 @@ def files_in(path: str) -> list[str] | None:
     partition = Group.PARTITION.key(path.rpartition("/")[2])
     if any(load_manifest(root, number).counts[partition] for number in committed_snapshots(root)):
         raise UsageError(
-            f"An undo has taken all of {path} out of its corpus, and a dataset made from it still has those "
-            "documents. Append its other inputs alone, with --replace-changed. If it has no others, delete it."
+            f"An undo has taken all of {path} out of its corpus, but a dataset made from it still has those "
+            "documents. To drop them, run that dataset's append without this input, and with --replace-changed. If "
+            "the dataset has no other input, delete it."
         )
     folders = sorted({file.split("/")[-2] for file in files} - {DATA})
-    raise UsageError(f"The corpus {root} has no such partition as {path}. It has: {', '.join(folders) or 'none'}.")
+    raise UsageError(f"The corpus {root} has no partition {path}. It has: {', '.join(folders) or 'none'}.")
 
 
 def root_by_name(path: str) -> str | None:

@@ -1,4 +1,8 @@
-"""`--partition-by`: each value's folder, and the part of a shard's name that stands for it."""
+"""`--partition-by`: each value's folder, and the part of a shard's name that stands for it.
+
+A folder is not named `column=value`: Arrow refuses those if the files have the column too, and `datasets` finds the
+column only in the files. A null value goes to the folder `none`.
+"""
 
 import math
 import re
@@ -26,7 +30,7 @@ def folder_of(value: Any, column: str) -> str:
     if value is None or value == "" or (isinstance(value, float) and not math.isfinite(value)):
         return NO_VALUE
     if isinstance(value, list | dict | bytes):
-        raise BadRecord(Rejection.BAD_PAYLOAD, f"`{column}` is {describe(value)}, which names no folder")
+        raise BadRecord(Rejection.BAD_PAYLOAD, f"`{column}` is {describe(value)}, which cannot be a folder's name")
     text = str(math.floor(value + 0.5) if isinstance(value, float) else value)
     folder = _UNSAFE.sub(_escaped, text.lower() if isinstance(value, bool) else text)
     if len(folder.encode()) > _LONGEST_FOLDER:

@@ -1,1 +1,1 @@
-"""What decides which records stay: a condition, a sample, quality rules, benchmarks and deduplication."""
+"""The filters, edits and deduplication that come before tokenizing. `stages.py` has their order."""

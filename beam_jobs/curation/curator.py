@@ -1,4 +1,8 @@
-"""Takes a block through a job's stages, and brings the workers their assets."""
+"""Takes a block through a job's stages, and brings the workers their assets.
+
+A filter that only drops is not run again for a repair, or in the second pass of deduplication: its list of drops stands
+for it. If any stage edits, a document's side of the holdout and its payloads are taken after the last one.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -65,9 +69,9 @@ class Curator:
             for column in self.run(block, number):
                 if job.rules.where_after.get(column) not in names[number:]:
                     raise UsageError(
-                        f"The {stage.name} sets `{column}`, which --where has tested before it, as the first records "
-                        f"did not show that. Give its class the attribute `sets = [{column!r}]`. A dataset that has "
-                        "been made without that needs another --output."
+                        f"The {stage.name} sets `{column}`, but --where tested that column before the stage ran, as "
+                        f"the stage did not set it on the first records. Add `sets = [{column!r}]` to its class. If "
+                        "the dataset already exists, also choose another --output."
                     )
         if only_edits:
             block.counted = Tally(load_counts(job.root, attachments_of_kind(block.first_pass or (), Kind.COUNTS)))

@@ -1,6 +1,8 @@
 """Lends a document to a stage that may change it, and takes back what the stage has done.
 
-It may set the text or the turns, or edit the columns that they were read from.
+It may set the text or the turns, or edit the columns that they were read from, but not both: that is a bad record, also
+if an earlier stage made one of the edits. Only a formatter can add such a column, as a judge's `reasoning` or `label`
+may not be meant for training. Setting the text also sets its column, if it has just one, and no other.
 """
 
 from collections.abc import Sequence
@@ -72,7 +74,10 @@ def take_columns(document: Document, before: Document, extraction: Extraction) -
     """Those that the stage has deleted are null from here on."""
     columns = document.columns
     if not isinstance(columns, dict) or document.id is not before.id:
-        raise UsageError("A stage's `document.columns` must stay a dict, and `document.id` changes only by its column.")
+        raise UsageError(
+            "A stage must leave `document.columns` a dict, and must not set `document.id`. To change an id, set the "
+            "--id-column in `document.columns`."
+        )
     document.columns = dict(columns)
     for name in extraction.side_columns:
         if has_plainly(before.columns, name) and find(columns, name) is None:

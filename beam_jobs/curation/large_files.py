@@ -1,7 +1,8 @@
 """A stage's large file, such as a model. All the processes of a machine map one copy of it, and none reads it in.
 
-A local file is mapped where it is. Any other is fetched into the machine's cache, under the hash of its bytes. For
-workers elsewhere the launch puts a copy among the dataset's `runs/`, which later appends find, and `clean` deletes.
+A local file is mapped where it is. Any other is fetched into the machine's cache, under the hash of its bytes. An entry
+that has not been used for a week is deleted when another is fetched. For workers elsewhere the launch puts a copy among
+the dataset's `runs/`, which later appends find, and `clean` deletes.
 """
 
 import fcntl
@@ -119,7 +120,7 @@ class LargeFile:
                 raise DataError(f"{self.copy}, a copy of {self.name}, is damaged. Delete it, and run again.")
 
     def _changed(self) -> DataError:
-        return DataError(f"{self.name} has changed or gone since this run began. Run the same command again.")
+        return DataError(f"{self.name} was changed or deleted during this run. Run the same command again.")
 
 
 @contextmanager
@@ -147,7 +148,7 @@ def _fetched(url: str) -> Path:
     def fetch(part: Path) -> None:
         storage.download(url, part)
         if part.stat().st_size != found.size:
-            raise DataError(f"{url} has changed while it was fetched. Run the same command again.")
+            raise DataError(f"{url} changed during its download. Run the same command again.")
         with part.open("rb") as file:
             whole = _cached(_hash_of(file), part.replace)
         part.unlink(missing_ok=True)
@@ -191,7 +192,7 @@ def _explaining_the_cache() -> Iterator[None]:
         if error.errno is None:  # a store's, which has its own words
             raise
         remedy = "Set TOKENMILL_CACHE_DIR to a folder on a local disk with room."
-        raise DataError(f"This machine's cache cannot take a stage's file: {error}. {remedy}") from None
+        raise DataError(f"A model or a list could not be saved in this machine's cache: {error}. {remedy}") from None
 
 
 def _copy_in(output: str, its_digest: str) -> str:

@@ -1,4 +1,8 @@
-"""`--sample-fraction`: keeps the documents whose hashes are lowest, so a smaller sample is part of a larger."""
+"""`--sample-fraction`: keeps the documents whose hashes are lowest, so a smaller sample is part of a larger.
+
+The hash is of the text, so raw files give the sample that their dataset does. After an edit, as by `c4` in a corpus, it
+gives another.
+"""
 
 from typing import Annotated
 

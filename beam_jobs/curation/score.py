@@ -1,4 +1,8 @@
-"""`--score NAME=MODEL[:LABEL]`: a column with a fastText classifier's probability of one label."""
+"""`--score NAME=MODEL[:LABEL]`: a column with a fastText classifier's probability of one label.
+
+The model sees the whole text with its lines joined by spaces, or all that a chat's turns say but the system's. The
+probabilities are fastText's own, without the 0.00001 that it adds to each. The column replaces any of that name.
+"""
 
 import os
 from collections import Counter
@@ -71,7 +75,7 @@ class Score(Stage):
         BeforeValidator(_as_entries),
         setting(
             "curation",
-            "Adds a column with a fastText classifier's probability of a label.",
+            "Add a column with a fastText classifier's probability of a label. The label may also be mean or top.",
             each="NAME=MODEL[:LABEL]",
             in_identity=False,
         ),
@@ -85,7 +89,7 @@ class Score(Stage):
         entries = getattr(recipe, "score", ())
         for name, count in Counter(Entry.of(entry).column.casefold() for entry in entries).items():
             if count > 1:
-                raise UsageError(f"{_OPTION}: each needs a name of its own, and there is more than one `{name}`.")
+                raise UsageError(f"{_OPTION}: the name `{name}` is used twice. Give each score its own name.")
         return [cls.model_construct(score=(entry,)) for entry in entries]
 
     @property
@@ -106,7 +110,7 @@ class Score(Stage):
         measures = (name for kind in STAGES for name in kind.measures)
         taken = ("text", "url", DOMAIN, recipe.id_column or "", *recipe.columns, *measures)
         if column.casefold() in map(str.casefold, taken):
-            raise UsageError(f"{_OPTION}: the job has another use for the column `{column}`. Choose another name.")
+            raise UsageError(f"{_OPTION}: the column `{column}` is already used by this job. Choose another name.")
         file = LargeFile.at(model, recipe.output, _OPTION)
         label, _ = self._chosen(Classifier(file, _OPTION))
         return Assets(file.encode(), {f"the model or label of --{self.name}": [file.digest, label]})
@@ -139,7 +143,7 @@ class Score(Stage):
             grades = np.array(labels, np.float64)
             return label, lambda found: float((found * grades).sum())
         shown = ", ".join(labels[:_MOST_LABELS_SHOWN]) + (", …" if labels[_MOST_LABELS_SHOWN:] else "")
-        cause = f"has no label `{label}`" if given else "does not tell which of its labels is the good one"
+        cause = f"has no label `{label}`" if given else "needs a label, as it has no obvious positive one"
         remedy = f"Give {column}={model}:LABEL, with one of: {shown}. `{_TOP}` gives the likeliest one's name."
         if are_grades:
             remedy += f" If those are grades, `{_MEAN}` gives the expected grade."

@@ -1,4 +1,17 @@
-"""`--stage MODULE:CLASS`: a stage of the user's own."""
+"""`--stage MODULE:CLASS`: a stage of the user's own.
+
+Every column of a file is read for it, and counts towards a block's size. So shards may end at other records than they
+would with no stage.
+
+Like a formatter, it runs once for a record, and not for one that an earlier step has dropped. The exceptions:
+
+- The launch tries it on the first records that reach it: 8 as a rule, 200 to find the type of a kept column, and up to
+  10,000 to find a column that a flag names. If the filters keep none of those, it is tried on dropped ones.
+- A rerun after a kill repeats the unfinished work, and `verify --deep` and `--repair` repeat a shard's.
+- `--replace-changed` repeats the duplicates that come back, and with a holdout and ids, the corrected file.
+  `--exclude-removed` repeats the removed records.
+- With `--dedup`, chats that hold values which JSON lacks, such as tuples or dates, go through it in both passes.
+"""
 
 import traceback
 from collections import Counter
@@ -36,7 +49,7 @@ class UsersStage(Stage):
         stages: list[Stage] = [cls(stage=(path,)) for path in getattr(recipe, "stage", ())]
         for name, count in Counter(stage.name for stage in stages).items():
             if count > 1:
-                raise UsageError(f"--stage: each class needs a name of its own, and there is more than one {name}.")
+                raise UsageError(f"--stage: there is more than one {name}. Give each class its own name.")
         return stages
 
     @property
@@ -55,7 +68,9 @@ class UsersStage(Stage):
         try:
             return partial(self._curate, kind())
         except Exception as error:
-            raise UsageError(f"The stage {self.users_code} cannot be made with no arguments: {error!r}.") from None
+            raise UsageError(
+                f"Creating the stage {self.users_code} failed: {error!r}. Its `__init__` is called with no arguments."
+            ) from None
 
     def _class(self) -> type:
         kind = import_users_code(self.users_code, "stage", "module:Class")
@@ -71,7 +86,7 @@ class UsersStage(Stage):
             own, *inner = traceback.extract_tb(error.__traceback__)
             frame = next(iter(inner), own)
             start = f"The stage {self.users_code} failed, at line {frame.lineno} of {frame.filename}"
-            remedy = "Fix it. For a record that it cannot take, it should call document.drop(reason)."
+            remedy = "Fix it, or call document.drop(reason) for records that it cannot handle."
             raise QuotingError(f"{start}: {error!r}. {remedy}", f"{start}: {type(error).__name__}. {remedy}") from None
         if sorted(map(id, given)) != sorted(map(id, documents)) or not (result is None or result is given):
             raise UsageError(

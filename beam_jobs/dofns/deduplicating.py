@@ -1,4 +1,13 @@
-"""The first pass of deduplication, and the shuffles that lead from it to the second."""
+"""The first pass of deduplication, and the shuffles that lead from it to the second.
+
+Both passes follow one plan. The first runs the stages, and saves their verdicts and each block's signatures, with a
+receipt. To learn which records would be kept, it also tokenizes chats, and any records with `--min-tokens` or after a
+removal. The second is the usual job.
+
+After a formatter, an editing stage or the extraction of pages, the second starts from the documents that the first has
+saved (`records/saved_documents.py`). Those alone hold text, so the commit and any purge delete them, and a pass that
+misses them reads the files again.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace

@@ -1,4 +1,7 @@
-"""Decides on a new corpus's columns, from the first records of its inputs."""
+"""Decides on a new corpus's columns, from the first records of its inputs.
+
+From a user's own pipeline the launch sees no record. Then only the address, the id and the partition get columns.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator

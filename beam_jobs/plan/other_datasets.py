@@ -2,6 +2,9 @@
 
 A dataset gives its stored signatures, if it has any, and each block's essences. Those *bar* any new record
 with the text of one of its documents, or with the opening question of a chat that it holds out.
+
+Only shards with no stored essences are decoded: those of 0.2, and those made from token ids. The other datasets' keys
+join this one's index, so that an append does not shuffle them again.
 """
 
 from collections.abc import Iterator
@@ -37,15 +40,19 @@ def open_others(recipe: BaseRecipe, remarks: Tally) -> list[Snapshot]:
         except DatasetError as error:
             raise UsageError(f"--dedup-against: {error}") from None
         if other.main_root == storage.locate(recipe.output):
-            raise UsageError(f"--dedup-against {path} is the output itself. --dedup compares an append with that.")
+            raise UsageError(
+                f"--dedup-against {path} is the output itself. Use --dedup, which compares new records with it."
+            )
         layout, mode = other.manifest.layout, other.manifest.row_setting("dedup")
         if layout.row_kind.holds_documents != recipe.task.row_kind.holds_documents:
             raise UsageError(
-                f"--dedup-against {path}: a {layout.task} dataset has nothing to compare with --task {recipe.task}."
+                f"--dedup-against {path}: its task is {layout.task}, and this job's is {recipe.task}. Documents can "
+                "be compared only with documents, and chats only with chats. Leave this dataset out."
             )
         if not layout.row_kind.holds_documents and not mode and any(map(is_of_0_2, Lookup(other).blocks())):
             raise UsageError(
-                f"--dedup-against {path}: it has no signatures, as it is from an earlier release. Prepare it again."
+                f"--dedup-against {path}: an earlier release made it without --dedup, so it has no hashes to compare. "
+                "Prepare it again."
             )
         has_same_answers = layout.row_kind.answers == recipe.task.row_kind.answers
         are_near = mode == Dedup.NEAR and recipe.dedup is not Dedup.EXACT and has_same_answers
@@ -60,7 +67,7 @@ def with_implied_dedup(recipe: BaseRecipe, others: list[Snapshot], existing: Sna
     if recipe.dedup or not others:
         return recipe
     if existing and not existing.manifest.row_setting("dedup"):
-        raise UsageError(f"{existing.root} was made with no deduplication, so --dedup-against needs another --output.")
+        raise UsageError(f"{existing.root} was made without --dedup, so --dedup-against needs another --output.")
     modes = [each.manifest.row_setting("dedup") for each in ([existing] if existing else others)]
     return recipe.model_copy(update={"dedup": Dedup.NEAR if Dedup.NEAR in modes else Dedup.EXACT})
 

@@ -1,4 +1,12 @@
-"""What a formatter or a stage depends on, as far as that can be known: modules, packages and data files."""
+"""What a formatter or a stage depends on, as far as that can be known: modules, packages and data files.
+
+It follows the import statements through the user's modules, whose comments, docstrings and layout do not count, and
+takes the version of each installed package that those import. It notes the files that Python opens while the code is
+imported or created, or runs on the first records.
+
+It cannot see a module that is imported by a computed name, a package's own dependencies, or a file that is opened
+later, by C code, or by the program's own import before `prepare()`. It leaves out hidden files and the system's.
+"""
 
 import ast
 import glob

@@ -119,7 +119,7 @@ def _free_and_clashing(names: tuple[Any, ...], measured: tuple[str, ...]) -> tup
 
 
 def not_text(what: str) -> UsageError:
-    return UsageError(f"A corpus is of text, and {what} holds token ids. `tokenmill prepare` curates those.")
+    return UsageError(f"A corpus holds text, but {what} holds token ids. Use `tokenmill prepare` to curate those.")
 
 
 def _as_bytes(block: DocumentBlock) -> Chunks:

@@ -55,7 +55,7 @@ def test_partitions_are_deduplicated_together_and_prepared_apart(corpus, mill):
     for grade in range(3):
         expected = [n for n in KEPT if n % 3 == grade]
         assert ids_in(corpus, str(grade)) == expected == kept_ids(mill(corpus / f"data/{grade}", id_column="id"))
-    with pytest.raises(UsageError, match="no such partition.*It has: 0, 1, 2"):
+    with pytest.raises(UsageError, match="no partition.*It has: 0, 1, 2"):
         mill(corpus / "data/3")
 
 

@@ -187,7 +187,7 @@ def test_the_benchmark_may_move_but_not_change_and_is_not_needed_to_verify(mill,
         ("absent.jsonl", "No input file matches"),
         ("bench.jsonl:question", "no text in `question`; the columns are: q, n"),
         ("bench.jsonl:q,n", "no text in `n`"),
-        ("short.jsonl", "nothing to look for"),
+        ("short.jsonl", "enough text of its own"),
         ("cut.jsonl", "record 2: the line is not valid JSON"),
     ],
 )

@@ -103,7 +103,7 @@ def test_a_chat_has_the_language_of_its_turns(mill):
 
 @pytest.mark.parametrize("code", ["xx", "cn", "klingon", ""])
 def test_a_code_that_the_model_never_gives_is_refused(mill, code):
-    with pytest.raises(UsageError, match=f"never gives `{code}`. Its codes include: ace, af, "):
+    with pytest.raises(UsageError, match=f"cannot detect `{code}`. Its codes include: ace, af, "):
         mill(["mill"], language=f"en,{code}")
 
 
@@ -137,7 +137,7 @@ def test_a_users_model_gives_the_codes_and_scores_that_fasttext_does(users_model
 def test_a_users_model_decides_which_codes_there_are_and_is_part_of_the_recipe(users_model, mill, tmp_path):
     pages = numbered(text_like(label, random.Random(0)) for label in LABELS)
     source, settings = write_jsonl(tmp_path / "raw.jsonl", pages), {"id_column": "id", "output": tmp_path / "out"}
-    with pytest.raises(UsageError, match="never gives `de`. Its codes include: ceb, en, und, zh"):
+    with pytest.raises(UsageError, match="cannot detect `de`. Its codes include: ceb, en, und, zh"):
         mill(source, language="de", language_model=users_model)
     assert kept_ids(mill(source, language="ceb", language_model=users_model, dedup="exact", **settings)) == [2]
     other = train(tmp_path / "other.bin", LABELS, dim=4)

@@ -82,11 +82,11 @@ def test_a_corpus_has_the_score_and_its_report_plots_it(cli, model, grades, tmp_
         ("my score={model}", "must be NAME=MODEL"),
         ("q={model}:good", "no label `good`. Give q=.*:LABEL, with one of: cc, hq. `top` gives"),
         ("q={model}:mean", "no label `mean`"),
-        ("q={grades}", "does not tell which .* one of: 5, 2, 0. .* If those are grades, `mean`"),
+        ("q={grades}", "needs a label.* one of: 5, 2, 0. .* If those are grades, `mean`"),
         ("q={model}.gone", "no such file"),
         ("q={model.parent}", "it is a folder"),
-        ("Text={model}", "another use for the column"),
-        ("language={model}", "another use for the column"),
+        ("Text={model}", "already used by this job"),
+        ("language={model}", "already used by this job"),
         ("q=s3://me:secret@bucket/model.bin", "^(?!.*secret).*holds a password"),
     ],
 )
@@ -179,7 +179,7 @@ def test_a_damaged_or_missing_copy_stops_a_worker(tmp_path):
     with pytest.raises(DataError, match="is damaged. Delete it"):
         file.mapped()
     Path(file.copy).unlink()
-    with pytest.raises(DataError, match="own has changed or gone"):
+    with pytest.raises(DataError, match="own was changed or deleted"):
         file.mapped()
 
 
@@ -192,7 +192,7 @@ def test_a_file_that_is_written_over_while_mapped_is_noticed_and_a_replaced_one_
     (tmp_path / "new").replace(tmp_path / "replaced")
     replaced.check_unchanged()
     assert replaced.bytes.tobytes() == b"weights"
-    with pytest.raises(DataError, match="has changed"):
+    with pytest.raises(DataError, match="was changed"):
         edited.check_unchanged()
 
 

@@ -200,7 +200,7 @@ class TestWhere:
 
     def test_the_job_stops_if_only_later_records_show_that(self, mill):
         records = [{"text": "a", "score": 5}] * 50 + [{"text": "b", "score": 5, "code": "d.columns['score'] = 0"}]
-        with pytest.raises(UsageError, match="The stage Runs sets `score`, which --where has tested before it"):
+        with pytest.raises(UsageError, match="The stage Runs sets `score`, but --where tested that column before"):
             mill(records, stage=own("Runs"), where="score > 3")
 
     def test_a_column_that_few_documents_get_is_found_and_one_that_none_gets_is_refused(self, mill):
@@ -485,9 +485,9 @@ def test_a_stage_is_tracked_as_a_formatter_is(nightly, write_module, what):
     [
         (["nowhere:Tidy"], "", "Cannot import the stage nowhere:Tidy"),
         (own("halves"), "", "must be a class with a method `__call__"),
-        (own("NeedsAModel"), "", "cannot be made with no arguments: TypeError"),
-        (own("Runs"), "d.columns = None", "must stay a dict"),
-        (own("Runs"), "d.id = 'new'", "`document.id` changes only by its column"),
+        (own("NeedsAModel"), "", "NeedsAModel failed: TypeError"),
+        (own("Runs"), "d.columns = None", "must leave `document.columns` a dict"),
+        (own("Runs"), "d.id = 'new'", "must not set `document.id`"),
         (own("Runs"), "documents[0] = {}", "must change each document in place"),
         (own("Runs"), "d.text = 'b' * 2000", "line 51: a stage left the document unusable .*too large"),
         (own("Runs"), "d.text, d.columns['text'] = 'b', 'c'", "line 51: .*was edited, and so were they"),

@@ -1,7 +1,8 @@
 """The one spelling in which a list's entry and a document's address are compared.
 
 A key is a host, or a host without `www.` and a path. It is in lower case, with no scheme, user or port. It has a
-fragment only if that names a page, as in `a.org/#!/ann`.
+fragment only if that names a page, as in `a.org/#!/ann`. Percent-encoding is undone, and `bücher.de` and its punycode
+are one name. A listed IP address blocks pages with that number as their host, and no name that resolves to it.
 """
 
 import ipaddress

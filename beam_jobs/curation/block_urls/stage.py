@@ -1,4 +1,9 @@
-"""The stage. A machine's workers share one array of the lists' hashes."""
+"""The stage. A machine's workers share one array of the lists' hashes.
+
+A record's address is its `url`, `meta.url` or `metadata.url`, or else its id, if that starts with `http` or `www.`. A
+masked corpus has lost the hosts that were IP addresses, unless `url` was its `--id-column`. Those records are kept, and
+counted.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import partial

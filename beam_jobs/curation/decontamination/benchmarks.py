@@ -1,4 +1,7 @@
-"""Reads the benchmarks of `--decontaminate` at launch. Workers load the saved copy, and need not reach the files."""
+"""Reads the benchmarks of `--decontaminate` at launch. Workers load the saved copy, and need not reach the files.
+
+A text file has an item on each line. Benchmarks are known by their content, so they may move between appends.
+"""
 
 import os
 import re
@@ -86,7 +89,7 @@ class _Reader:
             raise UsageError(missing(f"no text in `{absent[0]}`", first_record or {}).cause + ".")
         items = evidence_of(found)
         if not items:
-            raise UsageError("No item has enough text of its own, so there is nothing to look for.")
+            raise UsageError("No item has enough text of its own to search for. Check the file and its columns.")
         self._remarks.add(Group.BENCHMARK, f"{name} ({', '.join(column[:40] for column in with_text)})", len(items))
         self._remarks.add(Group.SHORT_ITEM, name, len(found) - len(items))
         return items + _once_masked(found)
@@ -96,7 +99,7 @@ class _Reader:
         self.hashed.append(letters)
         self._letters += sum(map(len, letters))
         if self._letters > _MOST_LETTERS:
-            raise UsageError(f"The benchmarks have over {_MOST_LETTERS:,} letters. Name fewer columns.")
+            raise UsageError(f"The benchmarks have over {_MOST_LETTERS:,} letters. Name fewer columns, as in FILE:A,B.")
         return record
 
 

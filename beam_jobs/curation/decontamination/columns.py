@@ -1,4 +1,12 @@
-"""Tells a benchmark's questions from its other texts, by the columns' names or else by what they hold."""
+"""Tells a benchmark's questions from its other texts, by the columns' names or else by what they hold.
+
+Questions are in the columns with a name such as `question`, `prompt` or `turns`, and in a chat's user turns. With no
+such name, they are in the column that asks most often, or else in the longest. A test case's `input` is no question,
+and a programming task also counts without its examples. Each string of a list counts by itself, and so does each item
+of a nested list, as in SQuAD.
+
+Web addresses are no evidence, and neither are columns such as `id`, `topic` and `source`, unless the user names them.
+"""
 
 import re
 from collections import defaultdict

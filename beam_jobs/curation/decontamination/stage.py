@@ -22,7 +22,9 @@ class Decontamination(Stage):
         ),
     ] = ()
     decontaminate_threshold: Annotated[
-        float, Field(gt=0, le=1), setting("curation", "The share of a long question or answer that a record must hold.")
+        float,
+        Field(gt=0, le=1),
+        setting("curation", "The share of a long question that a record must hold. Raise it to drop less."),
     ] = 0.3
 
     changes_documents = False

@@ -4,6 +4,12 @@ A *root* is a record that has no such pair with any earlier one, so it is surely
 drops its roots' duplicates by itself, which are nearly all. The other records that have pairs are *undecided*. If A is
 like B and B like C, but A is not like C, then B goes and C stays: so those must be taken in order, with their like.
 They are divided into groups by the earliest record that is near them, and `groups.py` decides each group.
+
+Exact connected groups would need a number of shuffles that depends on the data, which a Beam graph cannot have, or one
+step that sees every pair. So a record's group follows from the earliest record within two buckets of it, and there is a
+group for each 4 million new records. One with over 2 million is sliced by their exact hashes. Exact copies always share
+a group. Near ones that do not both stay, so an error only ever keeps a record. To drop all but one of a connected group
+would be simpler, but would lose records that are unlike the one that stays.
 """
 
 from collections.abc import Iterator

@@ -1,5 +1,8 @@
 """A text's *details* are its *symbols* (operators, signs, brackets) and its *values*. One can change all that it says.
 
+A value is a word with a digit, a number's name, a variable such as `x`, a LaTeX command, `true`, `false` or `not`, and
+in a chat `yes` or `no`. Bold type, bullets, hyphens and dashes are no symbols.
+
 A sketch cannot show so small a change, so they are summed exactly. A *gap* is the place between two words, and is
 known by those. Values are no such words, so a formula lies in one gap. Each gap falls into one of
 32 bins, which sums its gaps, and the symbols and the values in them. If a bin's gaps are equal in two texts and its

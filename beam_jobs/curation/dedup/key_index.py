@@ -5,7 +5,8 @@ earlier tiers that are at most twice as large. So there are few, and a key is wr
 
 The index is a cache of what the signatures say, so no snapshot names it. A tier lists its blocks, each with its
 version. The entries of a block that has changed since, or was never committed, are passed over. A block that no tier
-has goes into the next one.
+has goes into the next one. That one rule serves an earlier release's dataset, an undo, a replacement, a purge, a lost
+file and another dataset.
 """
 
 import re
@@ -206,7 +207,8 @@ def _read_or_discard(root: str, tier: str, file: int) -> tuple[Array, Array]:
             return keys, numbers.view("<i8")
     storage.remove(path)
     raise _Unusable(
-        f"{path} has been replaced by another run, or is damaged. Nothing was harmed: run the same command again."
+        f"{path} has been replaced by another run, or is damaged. It is only a cache, so no data was lost: run the "
+        "same command again."
     )
 
 

@@ -1,5 +1,17 @@
 """Deduplication as a fixed list of rounds. In each, a receiver works on its own mail, and writes to the next round's.
 
+A *key* is a hash that similar records are likely to share, and the records that share one are a *bucket*.
+
+    Round           One receiver for each           What it does
+    scatter         block that is not in the index  Sends each bucket's first and last record to the key's partition
+    link            partition of the keys           Searches the index, and tells each new block how its buckets began
+    propose         new block                       Pairs each record with its buckets' first and previous ones
+    check           block with mail, new or old     Compares the proposed signatures with its own, which never move
+    tell, settle    new block                       Drops the duplicates of the records that are surely kept
+    divide, choose  group                           Takes the undecided records in order
+    conclude        block that is not in the index  Saves its verdicts, and sends its kept records' keys
+    store           file of the index               Writes it
+
 No receiver holds more than about a block's records or a partition's keys, however many there are.
 """
 

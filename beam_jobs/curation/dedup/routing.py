@@ -3,6 +3,9 @@
 An element from each sender to each receiver would be the square of their number. So rows go by way of a square grid of
 *relays*. A sender gives a parcel to each relay in its row of the grid, and a relay gives one to each receiver in its
 column. That takes two shuffles, and `width * (senders + receivers)` elements.
+
+The grid is 16 wide up to 38 million records, and grows to 256 at 8.6 billion. From there on, a block or a partition
+costs a round 256 elements, at any size.
 """
 
 import math

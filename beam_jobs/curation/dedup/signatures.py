@@ -1,7 +1,18 @@
 """A signature is all that is kept of a record to find its duplicates. A block's signatures are one array.
 
+A sketch cannot see one changed sign, so a signature also has exact sums of what lies between a text's words
+(`details.py`), and hashes of what it is about (`subjects.py`). Similar records both stay if they differ in:
+
+- a kept value, or a symbol between the same words;
+- a value between the same words. From halfway between the threshold and 1, documents may differ in one for each 300
+  words. Those of 50 words or more may differ in dates from 2010 to 2039;
+- the code after a licence that is most of the file;
+- any word of a chat's prompt, but for a greeting or thanks around it, and one mistyped letter in a long passage;
+- a chat's last answer, or either of a pair's, if it is under half alike;
+- the tools, which turns are trained, or the system turn, if both have one or it is longer than the rest.
+
 A field that is `UNKNOWN` in either of two signatures does not tell them apart. So those of 0.2, which have only a
-place, a hash and sketches, are still compared.
+place, a hash and sketches, are compared by the same code, with no version to keep.
 """
 
 from collections.abc import Sequence

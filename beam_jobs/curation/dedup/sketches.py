@@ -2,6 +2,9 @@
 
 It is one-permutation MinHash: each shingle's hash falls into one of 256 bins, and a bin keeps a byte of its smallest.
 So a shingle is hashed once, where classic MinHash hashes it a hundred times. An empty bin is 0.
+
+Case, accents and punctuation do not count, and in a script with no spaces each character is a word. A text of under
+about twelve words, or with under a tenth of letters, is like only those that differ from it in case and spacing.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""One code for each language: ISO 639-1 where there is one, and else ISO 639-3."""
+"""One code for each language: ISO 639-1 where there is one, and else ISO 639-3.
+
+A code names no script, so `zh` is both simplified and traditional Chinese. `no` is Bokmål, and `nn` is Nynorsk.
+"""
 
 import re
 from functools import cache

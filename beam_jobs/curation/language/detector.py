@@ -1,6 +1,9 @@
 """Finds a text's language with py3langid's model: naive Bayes over runs of bytes, which an automaton finds.
 
 The model is applied here, compiled and in integers. That is over ten times as fast, and the same on every machine.
+
+It reads eight windows spread over the text, of 48 characters, or of 320 where it is unsure. A text that is dense with
+`the`, `of` and the like is English at once, with a score of 1. It takes Tibetan for Dzongkha and Yiddish for Hebrew.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""`--language`: finds each document's language, and keeps only some."""
+"""`--language`: finds each document's language, and keeps only some.
+
+A record's own `language` column stands in `--where`, but this stage and the quality rules take only a corpus's. Even
+that is detected again if the user gives a model.
+"""
 
 import difflib
 from collections.abc import Collection
@@ -30,7 +34,7 @@ class Language(Stage):
     language_model: Annotated[
         File | None,
         setting(
-            "curation", "A fastText model that finds the languages, such as GlotLID.", in_identity=False, value="FILE"
+            "curation", "A fastText model to detect languages with, such as GlotLID.", in_identity=False, value="FILE"
         ),
     ] = None
 
@@ -84,7 +88,7 @@ def _check_codes(codes: Collection[str], known: list[str], model: str) -> None:
     for code in codes:
         if code not in known:
             shown = known if len(known) <= _CODES_SHOWN else difflib.get_close_matches(code, known, 20, 0)
-            raise UsageError(f"--language: {model} never gives `{code}`. Its codes include: {', '.join(shown)}.")
+            raise UsageError(f"--language: {model} cannot detect `{code}`. Its codes include: {', '.join(shown)}.")
 
 
 def reads_a_corpus(recipe: BaseRecipe) -> bool:

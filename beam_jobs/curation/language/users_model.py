@@ -1,4 +1,4 @@
-"""Finds languages with a user's fastText model, such as lid.176 or GlotLID."""
+"""Finds languages with a user's fastText model, such as lid.176 or GlotLID. It reads up to 16,000 characters."""
 
 from collections.abc import Sequence
 

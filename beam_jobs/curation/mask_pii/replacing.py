@@ -1,4 +1,8 @@
-"""Puts a stand-in in place of addresses, also where characters that nobody sees lie inside one."""
+"""Puts a stand-in in place of addresses, also where characters that nobody sees lie inside one.
+
+That holds for addresses in Latin, Greek or Cyrillic letters. A word that only such a character parts from one is masked
+with it. A stand-in is never masked again.
+"""
 
 import re
 from bisect import bisect_right

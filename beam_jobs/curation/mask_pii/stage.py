@@ -1,4 +1,8 @@
-"""The stage. It masks the columns too, as a kept one, or any of a corpus, may hold a copy of the text."""
+"""The stage. It masks the columns too, as a kept one, or any of a corpus, may hold a copy of the text.
+
+Later stages, deduplication and the holdout see the masked text. `--where` tests the masked text too, but other columns
+as they were read. The counts are of records whose text or turns were masked.
+"""
 
 import copy
 import operator

@@ -1,4 +1,21 @@
-"""The lines that `c4` removes from a page."""
+"""The lines that `c4` removes from a page.
+
+A *menu* is a run of more than `max_menu_lines` items with no prose between them. An *item* has under five words, and
+ends in no stop, comma or semicolon: `Home | News | Contact` is three. A line of up to nine words goes only from among
+items, where those are at least half the lines. These stay:
+
+- Headings, a title that stands out at a menu's end, and Markdown tables.
+- Hard-wrapped prose. Articles keep over 99% when they are wrapped at 40 to 72 columns.
+- Most verse, lines of code with a call or an assignment, and dialogue in the form `Ann: yes`.
+- A list of up to 30 items after a sentence that ends in a colon, or of up to 12 beside an amount such as `2 eggs`.
+
+A *notice* has under 50 words. It asks for JavaScript, or it names cookies or a policy and either is a link or speaks as
+a site does. So an article's sentence that quotes such words goes too.
+
+The rule `fineweb` instead removes the lines of under three words, and any that names JavaScript or a policy. `original`
+also removes each line that ends no sentence. All three remove citation marks, and a line with a word of over 1,000
+characters.
+"""
 
 import re
 from collections.abc import Iterator, Sequence

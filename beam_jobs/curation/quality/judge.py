@@ -1,4 +1,8 @@
-"""Applies the quality rules to a block's documents, those of one language at a time."""
+"""Applies the quality rules to a block's documents, those of one language at a time.
+
+A document is counted under the first rule that it breaks. A chat is judged by its turns, without the system turn. A
+dataset that began with 0.2 goes on judging everything as English.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,14 @@
-"""How each language is judged: as FineWeb 2 does, by the figures in `fineweb2.tsv`."""
+"""How each language is judged: as FineWeb 2 does, by the figures in `fineweb2.tsv`.
+
+Where it has several scripts for a language, as for Serbian, the text's own script decides. Some rules are left out:
+
+- Those on word length, in scripts without spaces and in Korean, even if the user gives a threshold.
+- `max_short_lines`, but for languages such as Khmer, in which no other rule would drop a menu.
+- Any that FineWeb 2 turns off, such as `min_punctuated_lines` in Thai and German.
+- Those on word length, letters, stop words and punctuation, in a language that FineWeb 2 lacks.
+
+`usage.rules_left_out` in `inspect --json` counts the records by language and rule.
+"""
 
 from dataclasses import dataclass
 from functools import cache, lru_cache

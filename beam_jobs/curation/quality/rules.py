@@ -2,6 +2,16 @@
 
 Each is `min_` or `max_` and the name of a measure, with datatrove's threshold for English. A rule's name is stored in
 each drop's reason, so never change one.
+
+Most measures are what their names say. Of the others:
+
+- `words` counts those that are not only punctuation, but in `words_with_letters` a mark counts as a word.
+- `stop_words` is how many of the language's it has: in English the, be, to, of, and, that, have and with.
+- `sentences` takes each line for at least one. With the default `c4_lines`, a page of ten times as many words as
+  `min_sentences` passes with fewer.
+- `short_lines` have 30 characters or fewer, and `ellipsis_lines` end in `...`.
+- `top_N_gram` is the share of characters in the commonest run of N words, and `repeated_N_grams` the share in runs that
+  came before.
 """
 
 from collections.abc import Mapping

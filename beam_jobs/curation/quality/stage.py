@@ -93,7 +93,7 @@ class Quality(Stage):
         if name not in known:
             similar = difflib.get_close_matches(name, known, 1)
             hint = f" Did you mean `{similar[0]}`?" if similar else ""
-            hint += f" They are: {', '.join(known)}."
+            hint += f" The rules of your --quality are: {', '.join(known)}."
             raise UsageError(f"--quality-thresholds: no chosen rule is called `{name}`.{hint}")
 
     def load(self, assets: bytes, rules: Rules) -> Curate:
@@ -111,14 +111,16 @@ def _check_language(code: str, recipe: BaseRecipe) -> None:
     from beam_jobs.curation.quality.languages import has_norms
 
     if code == UNDETERMINED:
-        raise UsageError(f"--quality-thresholds: a text in no language is judged as English. Name `{ENGLISH}`.")
+        raise UsageError(f"--quality-thresholds: a text in no language is judged as English. Use `{ENGLISH}` instead.")
     if has_norms(code) or (is_a_code(code) and (getattr(recipe, "language_model", None) or reads_a_corpus(recipe))):
         return
-    fault = "is no language's code that this job can give a text"
-    raise UsageError(f"--quality-thresholds: `{code}` has thresholds of its own, but {fault}.")
+    raise UsageError(
+        f"--quality-thresholds: `{code}` is not a language that this job can detect, so its thresholds would never "
+        "apply. Fix the code, or give a --language-model that knows it."
+    )
 
 
 def _cannot_edit(what: str) -> UsageError:
     return UsageError(
-        f"--quality c4 removes lines from a text, and cannot edit {what}. Leave out c4: the others can judge it."
+        f"--quality c4 removes lines from a text, and cannot edit {what}. Leave out c4: the other rules still work."
     )

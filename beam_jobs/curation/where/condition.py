@@ -2,6 +2,10 @@
 
 A record's fate depends on that record alone. So records are grouped by the types of their values, and one odd value
 changes nothing for the others.
+
+Text that spells a number is that number wherever the condition treats it as one. `4,5` has a decimal comma, but `1,234`
+could have either kind, and is a bad record. An empty cell and NaN are null, as is `0 / 0`. A float32 is taken for its
+shortest decimal, so 0.7 in such a column passes `>= 0.7`.
 """
 
 import json
@@ -119,11 +123,11 @@ class Condition:
     def _failure(self, row: tuple[Any, ...], error: Exception) -> BadRecord:
         texts = [name for name, value in zip(self.columns, row, strict=True) if isinstance(value, str)]
         name = next((name for name in texts if name in self._parsed.numeric_columns), None)
-        cause = f"{name} is no number" if name and isinstance(error, duckdb.BinderException) else first_line(error)
+        cause = f"{name} is not a number" if name and isinstance(error, duckdb.BinderException) else first_line(error)
         detail = f"where {self._shown(row)}: {cause}"
         if isinstance(error, UnicodeError):
             return bad_encoding("a column of --where has a bad byte or a lone surrogate")
-        remedy = "Fix the condition or the record. TRY_CAST(x AS DOUBLE) makes null of what is no number"
+        remedy = "Fix the condition or the record. TRY_CAST(x AS DOUBLE) turns a value that is not a number into null"
         return BadRecord(Rejection.CONDITION_FAILED, detail, remedy)
 
     def _shown(self, row: tuple[Any, ...]) -> str:

@@ -2,6 +2,10 @@
 
 A *part* is those of the terms between its outermost ANDs that wait for the same stage. The parts that wait for none, or
 only for the formatter, screen the records as they are read. DuckDB is imported only if there is a condition.
+
+A column that the files have is tested before the formatter, and one that they lack after the formatter or the stage
+that sets it. With a stage, the text is tested as the last one leaves it. The launch learns which stage sets or writes
+over each column by trying the first records, and from each stage's `sets`. The dataset keeps that.
 """
 
 from collections import defaultdict

@@ -44,7 +44,7 @@ _EQUALITIES = {"COMPARE_EQUAL", "COMPARE_NOTEQUAL", "COMPARE_DISTINCT_FROM", "CO
 _SPELLED_NUMBER = re.compile(r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
 _DEEPEST = 64  # each of `a + b + c` is a level
 _MOST_GROWTH = 1000
-_TOO_DEEP = f"--where is nested over {_DEEPEST} levels deep, which is the limit. A --formatter can test more."
+_TOO_DEEP = f"--where is nested over {_DEEPEST} levels deep, which is the limit. Simplify it, or use a --formatter."
 
 Node = dict[str, Any]
 
@@ -79,14 +79,14 @@ def parse(database: Any, text: str, only_terms: Sequence[int] | None = None) -> 
         _check(node)
     if _growth(condition)[0] > _MOST_GROWTH:
         raise UsageError(
-            f"--where replaces its own replacements, and could make a text over {_MOST_GROWTH:,} times as long, which "
-            "is the limit. A --formatter can test more."
+            f"--where has nested replacements that could make a text over {_MOST_GROWTH:,} times as long, which is "
+            "the limit. Simplify it, or use a --formatter."
         )
     numeric = frozenset(_name(column) for node in nodes for column in _columns_used_as_numbers(node))
     references = [node for node in nodes if node["class"] == "COLUMN_REF"]
     columns = tuple(dict.fromkeys(map(_name, references)))
     if not columns:
-        raise UsageError(f"--where {text!r} names no column. Text goes in single quotes, and a name in double or none.")
+        raise UsageError(f"--where {text!r} names no column. Single quotes are for text, and not for a name.")
     for node in references:
         node["column_names"] = [f"c{columns.index(_name(node))}"]
     has_times = _has_times(condition)
@@ -135,7 +135,7 @@ def _condition_in(database: Any, text: str) -> Node:
     del plain["statements"][0]["node"]["where_clause"]
     condition: Node = tree["statements"][0]["node"].pop("where_clause", None)
     if tree != plain:
-        raise UsageError(f"--where {text!r} is more than one condition.")
+        raise UsageError(f"--where {text!r} is more than one condition. Join conditions with AND or OR.")
     return condition
 
 
