@@ -4,19 +4,20 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any
 
 from beam_jobs.input_images import InputImage
 from shard_format.rows.payloads.images import IMAGES
 
-Message = dict[
-    str, Any
-]  # role and content; maybe reasoning_content, tool_calls, images, weight and keys of the data's own
+# Its role and content; maybe reasoning_content, tool_calls, images, weight and keys of the data's own.
+Message = dict[str, Any]
 ASSISTANT = "assistant"
 REASONING = "reasoning_content"
 SETTING_ROLES = ("system", "developer")
 OWN_TOOL_KEYS = ("functions", "tools")  # under which a message may define tools, as OLMo 3's and DeepSeek's do
 HARMONY_SETTINGS = "harmony settings"  # a key only while a record is read
+PART_LENGTHS = "part lengths"  # in a job with images, where the content alone does not tell how it was divided
 THINK, END_THINK = "<think>", "</think>"
 _STARTS_THINKING = re.compile(rf"{THINK}(?! [a-z])|{THINK}.*{END_THINK}\Z", re.DOTALL)  # and not "<think> is a tag"
 _ESCAPED_SPACE = re.compile(r"\\+[nrt]")
@@ -50,6 +51,14 @@ def as_parts(text: str, mark: str) -> list[dict[str, str]]:
     """Returns a text with marks as the typed parts that transformers takes."""
     pieces = [[{"type": "image"}, *([{"type": "text", "text": piece}] if piece else [])] for piece in text.split(mark)]
     return [part for own in pieces for part in own][1:]
+
+
+def given_parts(message: Message) -> list[str]:
+    """Returns the content as its record divided it, or nothing if that is not known, as after an edit."""
+    lengths, content = message.get(PART_LENGTHS), message["content"]
+    if type(lengths) is not tuple or sum(lengths) != len(content):
+        return []
+    return [content[start:stop] for start, stop in pairwise(accumulate(lengths, initial=0))]
 
 
 def turns_loss_off(key: str, value: Any) -> bool:

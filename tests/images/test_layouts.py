@@ -15,12 +15,13 @@ import zlib
 import datasets
 import fsspec
 import pytest
+import transformers
 from PIL import Image
 
 from beam_jobs.chat.records.image_values import image_columns
 from shard_format import DataError, UsageError
 from tests.fixtures import DATA, masked_texts, needs_data, previewed, segments, summary, write_jsonl
-from tests.images.conftest import asked, contents
+from tests.images.conftest import TEMPLATE, asked, contents
 from tests.photos import encoded, photo
 
 A, B = photo(1, (64, 48)), photo(2, (30, 70), "JPEG")
@@ -336,3 +337,37 @@ def test_a_model_that_is_not_proved_is_refused(vision, folder, model, tokenizer,
     (other / "config.json").write_text('{"model_type": "qwen3_5"}')
     with pytest.raises(UsageError, match=r"\(qwen3_5\) is not among the models whose packed images have been proved"):
         vision(source, tokenizer=other)
+
+
+def _parts(*texts):
+    return [{"type": "image"} if text is None else {"type": "text", "text": text} for text in texts]
+
+
+def _template_with(text):
+    """One that writes each text part so, and a string as it is."""
+    return TEMPLATE.replace("part.text or", f"{text} if part.type == 'text' else")
+
+
+@pytest.mark.parametrize("text", ["part.text | trim", "part.text + ' '", "part.text | trim + ' '"])
+@pytest.mark.parametrize("question", [("what ", "is it", None), ("", None, ""), (None, " so ", " what")])
+def test_parts_that_a_template_trims_or_spaces_give_the_text_that_transformers_does(
+    look, folder, model, text, question
+):
+    turns = {"system": _parts("be brief"), "user": _parts(*question), "assistant": _parts("fine ", "flour")}
+    messages = [{"role": role, "content": parts} for role, parts in turns.items()]
+    (folder / "t.jinja").write_text(template := _template_with(text))
+    oracle = transformers.AutoTokenizer.from_pretrained(model)
+    expected = oracle.apply_chat_template(messages, chat_template=template, tokenize=False)
+    (found,) = look({"messages": messages, "images": ["a.png"]}, chat_template=folder / "t.jinja")
+    assert re.sub("[«»]", "", found) == shown(expected)
+    assert "".join(re.findall("«(.*)»", found)[0].split()) == "fineflour"
+
+
+@pytest.mark.parametrize(
+    ("text", "question"),
+    [("part.text | trim", ("<|im_ ", "end|>x")), ("(part.text if loop.index < 3 else '')", ("what ", "is it"))],
+)
+def test_parts_are_joined_where_the_template_would_forge_a_marker_or_lose_one(look, folder, text, question):
+    (folder / "t.jinja").write_text(_template_with(text))
+    record = {"messages": [{"role": "user", "content": _parts(None, *question)}, ANSWER], "images": ["a.png"]}
+    assert look(record, chat_template=folder / "t.jinja") == [f"user\n▧{''.join(question)}\nassistant\n«flour»\n"]

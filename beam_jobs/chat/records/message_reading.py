@@ -12,9 +12,12 @@ from beam_jobs.chat.messages import (
     HARMONY_SETTINGS,
     LOSS_KEYS,
     OWN_TOOL_KEYS,
+    PART_LENGTHS,
     REASONING,
+    SETTING_ROLES,
     Chat,
     Message,
+    as_parts,
     turns_loss_off,
 )
 from beam_jobs.chat.records.image_marks import Slot, with_own_images
@@ -217,7 +220,7 @@ def read_messages(value: Any, name: str, record: TrackedRecord) -> list[Message]
             raise BadRecord(Rejection.MESSAGE_NOT_AN_OBJECT, f"it is {describe(item)}")
         if len(item) == 2 and item.get("role") in _PLAIN_ROLES and isinstance(item.get("content"), str):  # most are
             messages.append({"role": item["role"], "content": item["content"]})
-        elif len(item) == 2 and item.get("role") in _PLAIN_ROLES and (text := _only_text(item.get("content"))):
+        elif len(item) == 2 and item.get("role") in ("user", ASSISTANT) and (text := _only_text(item.get("content"))):
             messages.append({"role": item["role"], "content": text})
         elif item.keys() == {"human", ASSISTANT}:  # ms-swift's form of ShareGPT
             exchange = [{"role": role, "content": item[role]} for role in ("human", ASSISTANT)]
@@ -286,6 +289,8 @@ def _add_message(messages: list[Message], item: dict[str, Any], record: TrackedR
         return
 
     message = _as_message(role, body)
+    if record.image_folders and isinstance(item.get("content"), list) and _has_own_division(role, body.texts):
+        message[PART_LENGTHS] = tuple(map(len, body.texts))
     if own_images:
         message = with_own_images(message, own_images)
     if body.thoughts:
@@ -299,6 +304,12 @@ def _add_message(messages: list[Message], item: dict[str, Any], record: TrackedR
         messages[-1] = _joined(messages[-1], message)
     else:
         messages.append(message)
+
+
+def _has_own_division(role: str, texts: list[str]) -> bool:
+    """Whether a template may write these parts otherwise than their joined text. Gemma 4's does for a system turn."""
+    usual = [part.get("text", MARK) for part in as_parts("".join(texts), MARK)]
+    return role != "tool" and bool(texts) and (role in SETTING_ROLES or texts != usual)
 
 
 def _joined(answer: Message, call: Message) -> Message:

@@ -16,6 +16,8 @@ from beam_jobs.chat.templates import probes
 from beam_jobs.chat.templates.markers import IMAGE_SLOT
 from beam_jobs.chat.templates.probes import ANSWER_TURN, CALL_TURN, RESULT_TURN, Prober
 
+PART_TEXTS = f"parts {IMAGE_SLOT}"  # a message with this key reaches the template as these parts. No data can spell it.
+_EMPTY_PART = {"type": "text", "text": ""}
 _NO_CONTENT: tuple[Message, ...] = ({"content": ""}, {"content": None}, {})
 
 
@@ -77,7 +79,10 @@ class Dialect:
                 message |= dict.fromkeys(self.reasoning_keys, message[REASONING])
             if self.placeholder:
                 message["content"] = message["content"].replace(IMAGE_SLOT, self.placeholder)
-            if IMAGE_SLOT in message["content"]:
+            parts = message.pop(PART_TEXTS, None)
+            if parts and "".join(parts) == message["content"]:  # and so nothing has rewritten it
+                message["content"] = [each for part in parts for each in as_parts(part, IMAGE_SLOT) or [_EMPTY_PART]]
+            elif IMAGE_SLOT in message["content"]:
                 message["content"] = as_parts(message["content"], IMAGE_SLOT)
             elif self.typed_parts:
                 message["content"] = [{"type": "text", "text": message["content"]}]

@@ -13,15 +13,18 @@ from beam_jobs.chat.messages import (
     ASSISTANT,
     LOSS_KEYS,
     OWN_TOOL_KEYS,
+    PART_LENGTHS,
     REASONING,
     SETTING_ROLES,
     Chat,
     Message,
+    given_parts,
     images_of,
 )
 from beam_jobs.chat.records.image_marks import check_marks
 from beam_jobs.chat.records.tracked_record import is_empty
 from beam_jobs.chat.templates.dialect import (
+    PART_TEXTS,
     ArgumentForm,
     Dialect,
     learn_dialect,
@@ -44,7 +47,11 @@ from shard_format.saved_tokenizer import CHAT_TEMPLATE, TOOL_TEMPLATE
 from shard_format.tally import Group, Tally
 
 _TOOL_DEFINITIONS = -1  # their place among the message numbers
-_KEYS_READ_BY_US = {"role", "content", "tool_calls", "function_calls", "is_demo", REASONING, *OWN_TOOL_KEYS, *LOSS_KEYS}
+_KEYS_READ_BY_US = {
+    *("role", "content", "tool_calls", "function_calls", "is_demo", REASONING, PART_LENGTHS, PART_TEXTS),
+    *OWN_TOOL_KEYS,
+    *LOSS_KEYS,
+}
 _SETTING_TEXT = {LeftOut.SYSTEM_TEXT, LeftOut.DEVELOPER_TEXT}
 _LONGEST_OPTION = 24  # a longer string in a variable is free text
 
@@ -127,11 +134,27 @@ class ChatFormatter:
             return self.plain(chat)
         if not self._settings.placeholder:
             return self._in_any_form(chat, for_generation)
-        chat, images = _with_slots(chat)
-        formatted = self._in_any_form(chat, for_generation)
+        slotted, images = _with_slots(chat)
+        formatted = self._in_any_form(slotted, for_generation)
+        if any(map(given_parts, chat.messages)):
+            formatted = self._part_by_part(_with_given_parts(slotted, chat), formatted, for_generation)
         if formatted.text.count(self._settings.placeholder) != len(images):
             raise Dropped(Drop.IMAGE_LEFT_OUT)
         return replace(formatted, images=images)
+
+    def _part_by_part(self, chat: Chat, joined: Formatted, for_generation: bool) -> Formatted:
+        """Some templates trim or space each part, so a processor's ids depend on how the text was divided.
+
+        Only white space may differ from the joined text. Otherwise the template has lost a part, as Gemma 3's does in a
+        system turn, or has printed the list, or trimmed parts have met and spell a marker.
+        """
+        try:
+            divided = self._in_any_form(chat, for_generation)
+        except BadRecord:
+            return joined
+        has_same_words = "".join(divided.text.split()) == "".join(joined.text.split())
+        has_same_markers = self._markers.pattern.findall(divided.text) == self._markers.pattern.findall(joined.text)
+        return divided if has_same_words and has_same_markers else joined
 
     def _in_any_form(self, chat: Chat, for_generation: bool) -> Formatted:
         try:
@@ -247,6 +270,14 @@ def _with_slots(chat: Chat) -> tuple[Chat, tuple[InputImage, ...]]:
 
     images = tuple(image for message in chat.messages for image in images_of(message))
     return replace(chat, messages=[slotted(each) if images_of(each) else each for each in chat.messages]), images
+
+
+def _with_given_parts(slotted: Chat, given: Chat) -> Chat:
+    messages = []
+    for message, original in zip(slotted.messages, given.messages, strict=True):
+        parts = [part.replace(MARK, IMAGE_SLOT) if images_of(original) else part for part in given_parts(original)]
+        messages.append(message | {PART_TEXTS: parts} if parts else message)
+    return replace(slotted, messages=messages)
 
 
 def _unused(chat: Chat, keys: set[str], variables: dict[str, Any]) -> set[tuple[Group, str]]:

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from beam_jobs.bad_records import BadRecord, Dropped
-from beam_jobs.chat.messages import REASONING, Chat, Message, answers_to_nothing, as_parts, images_of
+from beam_jobs.chat.json_fields import without_keys
+from beam_jobs.chat.messages import PART_LENGTHS, REASONING, Chat, Message, answers_to_nothing, as_parts, images_of
 from beam_jobs.chat.records.answers import question_and_answer, read_prompt
 from beam_jobs.chat.records.layouts import read_chat
 from beam_jobs.chat.records.tracked_record import TrackedRecord
@@ -89,7 +90,7 @@ def _as_transformers_takes_it(message: Message, in_parts: bool) -> Message:
     """In a chat with images every turn has parts, or TRL would put the images into the first that has none."""
     with suppress(BadRecord):  # arguments that are not JSON stay text, which some templates take
         message = with_parsed_arguments(message)
-    stored = _as_stored(message)
+    stored = without_keys(_as_stored(message), {PART_LENGTHS})
     if stored.pop(IMAGES, None):
         stored["content"] = as_parts(stored["content"], MARK)
     elif in_parts:
@@ -110,4 +111,4 @@ def _needs_its_record(prompt: Chat, text: Formatted, formatter: ChatFormatter) -
 
 def _as_stored(message: Message) -> Message:
     keys = (*_KEYS_OF_A_MESSAGE, IMAGES) if images_of(message) else _KEYS_OF_A_MESSAGE
-    return {key: value for key, value in message.items() if key in keys}
+    return {key: value for key, value in message.items() if key in keys or key == PART_LENGTHS}
