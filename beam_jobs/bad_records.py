@@ -36,7 +36,7 @@ class Dropped(Exception):
 
 
 class QuotingError(DataError):
-    """Stops a job with a message that may quote a record. The dataset's folder gets only the other."""
+    """Stops a job with a message that may quote a record. The dataset's folder gets only `without_text`."""
 
     def __init__(self, message: str, without_text: str = "") -> None:
         super().__init__(message)

@@ -1,4 +1,8 @@
-"""An image as a record gives it: its bytes, or a path that may not leave its folder. No address is ever fetched."""
+"""An image as a record gives it: its bytes, or a path that may not leave its folder. No address is ever fetched.
+
+Images are decoded once a block is gathered, so workers that share a file decode only their own. One in a file of its
+own is not held: it is read again when the shard is written.
+"""
 
 import os
 import posixpath
@@ -35,7 +39,7 @@ class ImageFolders:
         """Returns the path and the content of the file in the first folder that has it, or raises `BadRecord`."""
         paths = [path for root in self.image_root if (path := self._inside(root, name.replace("\\", "/")))]
         if self.image_root and not paths:
-            remedy = "Give --image-root, once for the folder that the paths start from, and for each that they link to"
+            remedy = "Give --image-root, for the folder that the paths start from, and again for each that they link to"
             raise BadRecord(Rejection.IMAGE_OUTSIDE, name[:200], remedy)
         for path in paths:
             with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
@@ -54,7 +58,9 @@ class ImageFolders:
                 with open(path, "rb", buffering=0) as file:
                     content = file.read(min(os.fstat(file.fileno()).st_size, self.max_record_bytes + 1))
             except PermissionError:
-                raise BadRecord(Rejection.IMAGE_UNREADABLE, "permission is denied", "Allow reading it") from None
+                raise BadRecord(
+                    Rejection.IMAGE_UNREADABLE, "permission is denied", "Give the job permission to read it"
+                ) from None
         else:
             raise FileNotFoundError(path)
         if len(content) > self.max_record_bytes:

@@ -1,17 +1,4 @@
-"""The steps as Beam transforms. Each takes the `Job` that `launch` returns.
-
-    pipeline | Prepare(job)
-
-is these, and `BatchRecords` takes the place of `ReadInputs` for records of your own:
-
-    pipeline | ReadInputs(job) | TokenizeAndChunk(job) | Pack(job) | WriteShards(job) | CommitDataset(job)
-
-All but the first and the last fuse into one step, so tokens never pass through a shuffle. The first includes the
-recipe's curation, and is itself one of these:
-
-    pipeline | PlanInputs(job) | DeduplicateInputs(job) | ReadUnits(job) | FilterRecords(job)
-    records | GatherRecords(job) | DeduplicateRecords(job) | FilterRecords(job)
-"""
+"""The steps as Beam transforms. Each takes the `Job` that `launch` returns, and docs/pipelines.md shows their order."""
 
 from typing import Any
 
@@ -41,14 +28,14 @@ class ReadInputs(_Transform):
 
 
 class PlanInputs(_Transform):
-    """Gives the work that the recipe's input files need. Work that has receipts is not done again."""
+    """Divides the recipe's input files into work units, less those that an earlier run finished."""
 
     def expand(self, begin: Any) -> Any:
         return begin | beam.Impulse() | "Plan" >> beam.ParDo(preparing.PlanWork(self.job))
 
 
 class DeduplicateInputs(_Transform):
-    """With `dedup`, reads the work a first time, and gives it again with its drops. Only hashes cross a shuffle."""
+    """With `dedup`, reads the units once, and marks each one's duplicates. Only hashes cross a shuffle."""
 
     def expand(self, work: Any) -> Any:
         if not self.job.recipe.dedup:
@@ -57,7 +44,7 @@ class DeduplicateInputs(_Transform):
 
 
 class ReadUnits(_Transform):
-    """Reads the work as blocks. `where` and the formatter act here, as they need the whole record."""
+    """Reads the units as blocks. `where` and the formatter act here, as they need the whole record."""
 
     def expand(self, work: Any) -> Any:
         spread = work | "Spread" >> beam.Reshuffle()  # without this, one worker would get every unit
@@ -74,10 +61,7 @@ class FilterRecords(_Transform):
 
 
 class BatchRecords(_Transform):
-    """Gathers your own records (dicts, or strings of text) into blocks, without those that the curation drops.
-
-    This path is safe under retries and commits whole, but promises no row order, resume or append.
-    """
+    """Gathers your own records (dicts, or strings of text) into blocks, without those that the curation drops."""
 
     def expand(self, records: Any) -> Any:
         return records | GatherRecords(self.job) | DeduplicateRecords(self.job) | FilterRecords(self.job)
@@ -88,7 +72,7 @@ class GatherRecords(_Transform):
 
     def expand(self, records: Any) -> Any:
         if self.job.recipe.append or self.job.recipe.input:
-            raise UsageError("A recipe for your own PCollection has neither `input` nor `append`.")
+            raise UsageError("To read your own PCollection, leave `input` and `append` out of the recipe.")
         size = self.job.recipe.block_bytes or _OWN_BLOCK_BYTES
         batching = beam.BatchElements(size, size, element_size_fn=lambda each: 8 + len(str(each)), record_metrics=False)
         return records | batching | beam.ParDo(preparing.GatherBatch(self.job)).with_output_types(Block)

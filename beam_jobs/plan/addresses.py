@@ -22,18 +22,22 @@ def check_addresses(job: Job, saved: SavedTokenizer, files: list[Piece]) -> None
     if not getattr(job.recipe, "block_urls", None):
         return
     steps = Steps.for_looking(replace(job, stages=()), Engine.REFERENCE, saved, where=None)
-    lacking: dict[tuple[str, str], str | None] = {}
+    lacking: dict[tuple[str, str], str] = {}
+    with_addresses = set()
     for file, records in early_records(Tasks(job.recipe, job.tokenizer, reads_all=False), files):
         group = (file.path.rpartition("/")[0], file.format)
-        for address in _addresses(steps, file, records) if lacking.get(group, True) else ():
-            lacking[group] = None if address else file.path
+        if group in with_addresses:
+            continue
+        for address in _addresses(steps, file, records):
             if address:
+                with_addresses.add(group)
                 break
-    for path in filter(None, lacking.values()):
+            lacking[group] = file.path
+    if path := next((path for group, path in lacking.items() if group not in with_addresses), None):
         raise UsageError(
             f"--block-urls cannot filter {path}: its first records have no address in `url`, `meta.url`, "
             "`metadata.url` or the --id-column. If another column has addresses that start with http, name it with "
-            "--id-column. Or let a --formatter add `url`, or prepare this input apart."
+            "--id-column. Or let a --formatter add `url`, or prepare this input separately."
         )
 
 

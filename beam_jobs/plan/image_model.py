@@ -1,6 +1,7 @@
 """Reads what a model's files say of images, and makes the policy that a dataset records."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple
@@ -37,7 +38,7 @@ class _Processor(NamedTuple):
 
 
 def image_model(recipe: BaseRecipe, fetcher: Fetcher) -> ImageModel:
-    """Raises `UsageError` for a model that has not been proved."""
+    """Raises `UsageError` for a model that is not supported."""
     return fetcher.with_transformers(partial(_image_model, recipe, Fetcher(fetcher.token)))
 
 
@@ -48,7 +49,10 @@ def _image_model(recipe: BaseRecipe, fetcher: Fetcher) -> ImageModel:
     ids, known = tokenizer.marker_ids(), family.known_ids if isinstance(family, MaxTextFamily) else {}
     for token in (family.run_token, *family.other_tokens):
         if token not in ids or ids[token] != known.get(token, ids[token]):
-            raise UsageError(f"The tokenizer {recipe.tokenizer} is not {family.name}'s: it lacks its {token}.")
+            raise UsageError(
+                f"The tokenizer {recipe.tokenizer} lacks {family.name}'s token {token}, or has it under another id. "
+                "Give the model's own --tokenizer."
+            )
     most = recipe.max_images_per_row or max(1, family.most_images(recipe.max_target_length))
     facts, token_id = json.dumps(asdict(family), sort_keys=True), family.feature_id or ids[family.run_token]
     return ImageModel(ImagePolicy(family.name, facts, settings, token_id, most), tokenizer)
@@ -60,9 +64,9 @@ def _processor(recipe: BaseRecipe, fetcher: Fetcher) -> _Processor:
         return _of_transformers(recipe, fetcher)
     kind = _OF_MAXTEXT.get(policy.removeprefix(_MAXTEXT))
     if kind is None:
-        raise UsageError(f"--image-policy {policy}: only these have been proved: {', '.join(_OF_MAXTEXT)}.")
+        raise UsageError(f"--image-policy {policy} is not supported. The models are: {', '.join(_OF_MAXTEXT)}.")
     if recipe.image_args:
-        raise UsageError("--image-args are for a processor of transformers. MaxText's sizes are fixed.")
+        raise UsageError("--image-args cannot be used with a MaxText policy, whose sizes are fixed. Leave it out.")
     return _Processor(kind(), "", kind.template)
 
 
@@ -99,12 +103,13 @@ def _of_transformers(recipe: BaseRecipe, fetcher: Fetcher) -> _Processor:
 def _family(name: str, model_type: str | None, processor: str | None) -> type[Family]:
     """One processor may serve several models, and one model several processors, so each that is named must fit."""
     kinds = [kind for kind in FAMILIES if kind.model_types]
-    for kind in kinds if model_type or processor else ():
-        if model_type in (None, *kind.model_types) and processor in (None, *kind.processors):
+    for kind in kinds:
+        fits = model_type in (None, *kind.model_types) and processor in (None, *kind.processors)
+        if fits and (model_type or processor):
             return kind
     raise UsageError(
-        f"{name} ({model_type or processor or 'of no known type'}) is not among the models whose packed images have "
-        f"been proved: {', '.join(kind.name for kind in kinds)}. For text alone, give --image-policy none."
+        f"{name} ({model_type or processor or 'of no known type'}) is not a supported vision-language model. The "
+        f"families are: {', '.join(kind.name for kind in kinds)}. For text alone, give --image-policy none."
     )
 
 
@@ -118,7 +123,7 @@ def _try(family: Family, processor: Any) -> None:
             raise ValueError(f"it gives {found} features for {size.width}x{size.height} pixels, and not {expected}")
 
 
-def _parsed(read: Any, file: str) -> dict[str, Any]:
+def _parsed(read: Callable[[str], str | None], file: str) -> dict[str, Any]:
     try:
         return dict(json.loads(read(file) or "{}"))
     except (ValueError, TypeError) as error:

@@ -74,7 +74,7 @@ def first_sample(
     if len(paths) > 1:
         raise UsageError(
             f"Some inputs hold token ids and others text, as {paths[True]} and {paths[False]} do. Give --input only "
-            "one kind. For both, prepare them apart, and mix the datasets."
+            "one kind. For both, prepare them separately, and mix the datasets."
         )
     recipe = tasks.common.recipe
     if recipe.token_columns and not samples:
@@ -140,12 +140,12 @@ def from_datasets(
     if name := recipe.first_given("where", "id_column", "keep_columns"):
         raise UsageError(f"The dataset {roots[0]} has no columns for {flag(name)}. Its own ids and values are kept.")
     if not choice.tokenizer and (name := recipe.first_given("add_tokens", "eos_token")):
-        raise UsageError(f"The dataset {roots[0]} is tokenized already, so {flag(name)} cannot apply.")
+        raise UsageError(f"The dataset {roots[0]} is already tokenized, so leave out {flag(name)}.")
     manifests = [load_manifest(root) for root in roots]
     for root, manifest in zip(roots, manifests, strict=True):
         if is_new and manifest.row_setting("fim_rate"):
             raise UsageError(
-                f"{root} was rearranged with --fim-rate, and new rows or a new holdout would part its markers. "
+                f"{root} was rearranged with --fim-rate, and new rows or a new holdout would separate its markers. "
                 "Prepare it again from its own inputs."
             )
     info = SavedTokenizer.fetch(choice, fetcher).info if choice.tokenizer else manifests[0].tokenizer
@@ -157,7 +157,7 @@ def from_datasets(
         )
     kept, payloads = manifests[0].layout.kept_columns, manifests[0].layout.payloads
     if any((each.layout.kept_columns, each.layout.payloads) != (kept, payloads) for each in manifests):
-        raise UsageError(f"The kept columns of {', '.join(roots)} differ. Prepare each by itself.")
+        raise UsageError(f"The kept columns of {', '.join(roots)} differ. Prepare each separately.")
     has_loss_mask = any(each.rules.loss_mask for each in manifests)
     sample = InputSample(
         reads_ids=True, extra_columns=extra_columns, has_loss_mask=has_loss_mask, kept_columns=kept, payloads=payloads

@@ -125,7 +125,9 @@ class SideColumns:
         if votes or (kind and (not self._first or (self._editors and name in self._seen))):
             return KeptColumn(name, is_number=bool(kind) or sum(votes) > len(votes) / 2)
         if not self._first:
-            raise UsageError(f"--keep-columns: with no record to look at, give {name}:{NUMBER} or {name}:{JSON}.")
+            raise UsageError(
+                f"--keep-columns: no record shows the type of `{name}`. Give {name}:{NUMBER} or {name}:{JSON}."
+            )
         if kind is None and ":" in name:
             column = name.rpartition(":")[0]
             raise UsageError(

@@ -94,7 +94,7 @@ class BaseRecipe(RecipeSettings):
 
     @model_validator(mode="after")
     def _refuse_conflicts(self) -> Self:
-        for conflict in self._conflicts():
+        if conflict := next(self._conflicts(), None):
             raise ValueError(conflict)
         return self
 
@@ -119,13 +119,13 @@ class BaseRecipe(RecipeSettings):
         if self.bos_every_chunk and self.add_bos is False:
             yield "--bos-every-chunk contradicts --no-add-bos."
         if length < 2 and (self.bos_every_chunk or not kind.holds_documents):
-            yield f"--max-target-length {length} leaves no room for this task."
+            yield f"--max-target-length {length} is too short for this task. Give at least 2."
         if self.max_prompt_length and self.max_prompt_length > kind.longest_prompt(length):
             yield f"--max-prompt-length {self.max_prompt_length} leaves no room in --max-target-length {length}."
         if self.expand_turns and self.train_on is not TrainOn.ASSISTANT:
-            yield "--expand-turns trains one turn an example, so --train-on must stay assistant."
+            yield "--expand-turns trains one answer in each example, so leave --train-on out."
         if self.overlong is Overlong.WINDOWS and (kind.roles or self.train_on is TrainOn.EVERYTHING):
-            yield "--overlong windows trains the assistant's turns of --task sft, and neither pairs nor everything."
+            yield "--overlong windows needs --task sft, and cannot be used with --train-on everything."
         if self.dedup_threshold != BaseRecipe.model_fields["dedup_threshold"].default and self.dedup is not Dedup.NEAR:
             yield "--dedup-threshold needs --dedup near."
         if self.fim_tokens and len(set(self.fim_tokens)) != 3:

@@ -48,29 +48,27 @@ class RecipeSettings(BaseModel):
         Location | None,
         _tokenizer("A Hugging Face name or folder, a SentencePiece model or a tiktoken file.", value="NAME"),
     ] = None
-    tokenizer_revision: Annotated[str | None, _tokenizer("The branch, tag or commit of a Hugging Face tokenizer.")] = (
-        None
-    )
+    tokenizer_revision: Annotated[str | None, _tokenizer("A Hugging Face tokenizer's branch, tag or commit.")] = None
     tiktoken_encoding: Annotated[
-        str | None, _tokenizer("llama3, r50k_base, cl100k_base or o200k_base. Default: known by the number of ranks.")
+        str | None, _tokenizer("llama3, r50k_base, cl100k_base or o200k_base. Default: by the file's vocabulary size.")
     ] = None
     add_tokens: Annotated[Names, _tokenizer("Special tokens to add to the tokenizer: A[,B...].")] = ()
-    engine: Annotated[Engine, _tokenizer("auto uses a fast, audited tokenizer engine where one agrees.")] = Engine.AUTO
+    engine: Annotated[Engine, _tokenizer("auto uses a faster library where it gives the same tokens.")] = Engine.AUTO
     partition_by: Annotated[
-        str | None, setting("job", "Gives each of its values a folder.", only_for=(Corpus,), value="COLUMN")
+        str | None, setting("job", "Write a folder for each value of this column.", only_for=(Corpus,), value="COLUMN")
     ] = None
-    max_bad_records: Annotated[int, Field(ge=0), _job("How many bad records may go to the rejects file.")] = 0
+    max_bad_records: Annotated[int, Field(ge=0), _job("How many bad records a run may skip. It lists them.")] = 0
     append: Annotated[bool, _job("Add only the new input files, as a new snapshot.")] = False
-    replace_changed: Annotated[
-        bool, _job("With --append, let a file that has changed take the place of its old version.")
-    ] = False
+    replace_changed: Annotated[bool, _job("With --append, replace the old version of a file that has changed.")] = False
     exclude_removed: Annotated[
         Folders, _job("A dataset whose removed records must stay out of this one.", each="DIR")
     ] = ()
     likely_duplicates: Annotated[
-        LikelyDuplicates, _job("What becomes of a file that looks like one that was added with no content hash.")
+        LikelyDuplicates, _job("What to do with a file that looks like one that was added with no content hash.")
     ] = LikelyDuplicates.REFUSE
-    workers: Annotated[int | None, Field(ge=1), _job("Worker processes. Default: the machine's cores.")] = None
+    workers: Annotated[
+        int | None, Field(ge=1), _job("Worker processes. Default: one for each core, if memory allows.")
+    ] = None
 
     task: Annotated[Task, setting("rows", "What the rows are for. `tokenmill curate` is --task corpus.")] = (
         Task.PRETRAIN
@@ -78,20 +76,25 @@ class RecipeSettings(BaseModel):
     max_target_length: Annotated[int, Field(ge=1, le=1 << 24), _rows("Tokens in a row.")] = 0
     packing: Annotated[Packing, _rows("How segments share rows. DPO pairs never do.")] = Packing.BEST_FIT
     max_segments_per_seq: Annotated[int | None, Field(ge=1), _rows("The most segments in a row.")] = None
-    use_truncation: Annotated[bool, _pretrain("Cut long documents at one row, where the default chunks them.")] = False
+    use_truncation: Annotated[bool, _pretrain("Keep only the first row of a long document.")] = False
     add_bos: Annotated[
-        bool | None, _rows("Start plain text with BOS. Default: as the tokenizer does.", in_identity=False)
+        bool | None,
+        _rows("Start plain text with BOS. Default: as the tokenizer does; off for token ids.", in_identity=False),
     ] = None
-    add_eos: Annotated[bool | None, _rows("End plain text with EOS. Default: on.", in_identity=False)] = None
-    eos_token: Annotated[str | None, _rows("The special token to use as EOS. Default: the tokenizer's.")] = None
+    add_eos: Annotated[
+        bool | None, _rows("End plain text with EOS. Default: on, but off for token ids.", in_identity=False)
+    ] = None
+    eos_token: Annotated[
+        str | None, _rows("The special token to use as EOS, in a template too. Default: the tokenizer's.")
+    ] = None
     fim_rate: Annotated[
         float, Field(ge=0, le=1), _pretrain("The share of documents to rearrange for filling in the middle.")
     ] = 0.0
     fim_tokens: Annotated[
-        Names, _pretrain("Its markers: PREFIX,SUFFIX,MIDDLE. Default: those that the tokenizer has.")
+        Names, _pretrain("The markers for that: PREFIX,SUFFIX,MIDDLE. Default: those that the tokenizer has.")
     ] = ()
     bos_every_chunk: Annotated[bool, _pretrain("Start every chunk with BOS, as Gemma needs.")] = False
-    trust_tokens: Annotated[Names, _rows("Special tokens that the data may spell: A[,B...].")] = ()
+    trust_tokens: Annotated[Names, _rows("Special tokens that stay tokens where the data spells them: A[,B...].")] = ()
     loss_mask: Annotated[
         bool | None,
         _rows("Mask labels of -100, and tools' results in pairs. Default: on.", only_for=(Documents, Pairs)),
@@ -105,35 +108,40 @@ class RecipeSettings(BaseModel):
     ] = None
 
     columns: Annotated[Names, _source("The columns to read. Default: text, or recognised from the records.")] = ()
-    token_columns: Annotated[Names, _pretrain("Per-token columns beside token ids, each NAME or NAME:DTYPE.")] = ()
+    token_columns: Annotated[
+        Names, _pretrain("Per-token columns beside token ids: NAME (int32 or float32) or NAME:DTYPE.")
+    ] = ()
     keep_columns: Annotated[
         Names,
         _source(
             "Values to keep with each example, such as a reward: NAME, NAME:number or NAME:json.", only_for=_TOKENIZED
         ),
     ] = ()
-    format: Annotated[Format | None, _source("The files' format, where their names do not tell.")] = None
+    format: Annotated[
+        Format | None, _source("The format of files, or of an archive's members, whose names do not tell.")
+    ] = None
     extractor: Annotated[
-        PageExtractor, _source("What finds a web page's main text. trafilatura is more precise, and far slower.")
+        PageExtractor,
+        _source("The library that finds a page's main text. trafilatura is more precise, and far slower."),
     ] = PageExtractor.RESILIPARSE
-    encoding: Annotated[str, _source("The encoding of JSON, CSV and text files.")] = "utf-8"
+    encoding: Annotated[str, _source("The encoding of JSON, CSV and text files. Web pages give their own.")] = "utf-8"
     text_unit: Annotated[TextUnit, _source("What one document of a text file is.")] = TextUnit.FILE
     header: Annotated[Names, _source("Column names for CSV or TSV files that have no header row.")] = ()
     csv_quotes: Annotated[bool, _source("Whether double quotes enclose CSV and TSV cells. Default: on.")] = True
     csv_backslashes: Annotated[bool, _source('Whether a quote in a cell is \\", as Spark writes it.')] = False
-    records_key: Annotated[str | None, _source("The key under which a JSON object holds its list of records.")] = None
+    records_key: Annotated[
+        str | None, _source("The key of the records in a file like {KEY: [...]}, which is read whole.")
+    ] = None
     token_dtype: Annotated[TokenDtype, _source("The ids' type in a token file with no header.")] = TokenDtype.UINT32
     split: Annotated[
         str,
-        _reading(
-            "The split of a dataset, or of files by their names. all also trains records that are marked as test data."
-        ),
+        _reading("The split to read, of a dataset or by files' names. all includes test and validation data."),
     ] = "train"
     dataset_config: Annotated[str | None, _reading("The config of a Hugging Face dataset.")] = None
     dataset_revision: Annotated[str | None, _reading("The revision of a Hugging Face dataset.")] = None
     data_dir: Annotated[Location | None, _reading("Where tfds:NAME is looked up.")] = None
     max_record_bytes: Annotated[int, Field(ge=1), _reading("The limit on a record's size.")] = 128 << 20
-    max_nesting: Annotated[int, Field(ge=1, le=250), _reading("The limit on a column's nesting.")] = 64
+    max_nesting: Annotated[int, Field(ge=1, le=250), _reading("The limit on a chat's nesting, up to 250.")] = 64
 
     id_column: Annotated[str | None, _curation("The column with each record's own id or URL, which is kept.")] = None
     where: Annotated[
@@ -162,25 +170,26 @@ class RecipeSettings(BaseModel):
     ] = ()
     accept_formatter: Annotated[
         str | None,
-        _formatter("Declares a change to those harmless, by the code in its refusal.", value="CODE", in_identity=False),
+        _formatter("Accept a change to your code, by the code in its error.", value="CODE", in_identity=False),
     ] = None
 
     chat_template: Annotated[
         Location | None, _chat("A Jinja file, or none for plain text. Default: the tokenizer's.", in_identity=False)
     ] = None
     template_args: Annotated[Arguments, _chat('Variables for the template: {"enable_thinking": false}.')] = {}
-    template_date: Annotated[datetime.date, _chat("The template's today.")] = datetime.date(2025, 1, 1)
+    template_date: Annotated[datetime.date, _chat("Today's date, for a template.")] = datetime.date(2025, 1, 1)
     trust_content: Annotated[bool, _chat("Let special tokens spelled in messages become those tokens.")] = False
     system: Annotated[str | None, _chat("A system turn for each chat that has none.", value="TEXT")] = None
     template_strings: Annotated[
         bool, _chat("Needed only to append to a dataset that 0.2 made with it.", only_for=(Pairs,))
     ] = False
-    prompt_template: Annotated[str | None, _chat("Makes the prompt from columns: 'Solve: {question}'.")] = None
+    prompt_template: Annotated[str | None, _chat("Make the prompt from columns: 'Solve: {question}'.")] = None
     completion_template: Annotated[
-        str | None, _chat("Makes the completion from columns, {reasoning} and {answer}.", only_for=(Chats, Prompts))
+        str | None, _chat("Make the completion from columns, {reasoning} and {answer}.", only_for=(Chats, Prompts))
     ] = None
     reasoning_separator: Annotated[
-        str | None, _chat("Splits a completion into reasoning and answer: ####.", only_for=(Chats, Prompts))
+        str | None,
+        _chat("Split a completion into reasoning and answer at this, such as ####.", only_for=(Chats, Prompts)),
     ] = None
     keep_answers: Annotated[
         bool, _chat("Keep each prompt's question and accepted answer as plain text, for rewards.", only_for=(Prompts,))
@@ -188,12 +197,12 @@ class RecipeSettings(BaseModel):
     train_on: Annotated[TrainOn, _chat("Which tokens are trained.", only_for=(Chats,))] = TrainOn.ASSISTANT
     expand_turns: Annotated[bool, _chat("Make one example for each assistant turn.", only_for=(Chats,))] = False
     overlong: Annotated[
-        Overlong, _chat("What becomes of a chat or answer that is too long.", only_for=(Chats, Pairs))
+        Overlong, _chat("What to do with a chat or pair that is longer than a row.", only_for=(Chats, Pairs))
     ] = Overlong.WHOLE_TURNS
     max_prompt_length: Annotated[
         int | None,
         Field(ge=1),
-        _chat("For dpo, gives prompts and answers fixed widths. For prompts, the limit.", only_for=(Pairs, Prompts)),
+        _chat("The longest prompt. For dpo, each answer must then fit the rest of the row.", only_for=(Pairs, Prompts)),
     ] = None
 
     image_root: Annotated[

@@ -19,7 +19,9 @@ def load_processor(configuration: str, allowed: tuple[str, ...], *, on_torchvisi
     settings = json.loads(configuration)
     name = class_name(settings)
     if name not in allowed:
-        raise UsageError(f"The image processor {name} has not been proved. These have: {', '.join(allowed)}.")
+        raise UsageError(
+            f"The image processor {name} is not supported for this model. Use one of: {', '.join(allowed)}."
+        )
     try:
         import transformers
     except ImportError:

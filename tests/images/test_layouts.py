@@ -329,13 +329,13 @@ def test_a_model_that_is_not_proved_is_refused(vision, folder, model, tokenizer,
         vision(source, tokenizer=tokenizer, image_policy="transformers")
     with pytest.raises(UsageError, match="no setting `max_pixel`"):
         vision(source, image_args={"max_pixel": 5})
-    with pytest.raises(UsageError, match="only these have been proved: gemma3-4b"):
+    with pytest.raises(UsageError, match="The models are: gemma3-4b"):
         vision(source, image_policy="maxtext:llama4-17b-16e")
     with pytest.raises(UsageError, match="is not maxtext-qwen3-vl's"):
         vision(source, image_policy="maxtext:qwen3-vl-2b")
     other = shutil.copytree(model, tmp_path / "other")
     (other / "config.json").write_text('{"model_type": "qwen3_5"}')
-    with pytest.raises(UsageError, match=r"\(qwen3_5\) is not among the models whose packed images have been proved"):
+    with pytest.raises(UsageError, match=r"\(qwen3_5\) is not a supported vision-language model"):
         vision(source, tokenizer=other)
 
 

@@ -186,5 +186,5 @@ def test_the_holdout_is_plain_and_a_rearranged_dataset_is_not_chunked_again(mill
     dataset = mill(CODE, fim_rate=1, **settings)
     assert all(MARKERS[2] in segment.text for segment in segments(dataset))
     assert same(everything(f"{dataset}/holdout"), everything(f"{mill(CODE, **settings)}/holdout"))
-    with pytest.raises(UsageError, match="would part its markers"):
+    with pytest.raises(UsageError, match="would separate its markers"):
         mill(dataset, tokenizer=None, max_target_length=32)

@@ -1,4 +1,8 @@
-"""What a reward function compares a sample with: a prompt's accepted answer, as plain text or a list of texts."""
+"""What a reward function compares a sample with: a prompt's accepted answer, as plain text or a list of texts.
+
+It is the first that the record has of: the last of --columns, a ground truth, `answer` and its like, a list in
+`solution` or `targets`, and the reference completion. What comes before --reasoning-separator or `</think>` is cut.
+"""
 
 import json
 from dataclasses import replace

@@ -1,4 +1,8 @@
-"""What a record's other columns add to its chat: a system turn, history, tools, context, reasoning and variables."""
+"""What a record's other columns add to its chat: a system turn, history, tools, context, reasoning and variables.
+
+A chat's own system turn replaces the `system` column, and follows `system_prompt` and its like. A passage follows a
+string prompt after a blank line. Neither passages nor reasoning are read with --columns or a template of the user's.
+"""
 
 import re
 from contextlib import suppress
@@ -121,7 +125,7 @@ def _system_text(value: Any, record: TrackedRecord) -> str:
     if isinstance(parts, list | dict):
         read = read_parts(as_list(parts), record)
         if read.images:
-            raise BadRecord(Rejection.UNKNOWN_PART, "an image in the `system` column", "Make that a message")
+            raise BadRecord(Rejection.UNKNOWN_PART, "an image in the `system` column", "Put it in a system message")
         return "".join(read.texts)
     return as_text(value, "system")
 

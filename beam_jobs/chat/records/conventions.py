@@ -1,4 +1,15 @@
-"""Turns each publisher's conventions into the plain form of a chat."""
+"""Turns each publisher's conventions into the plain form of a chat.
+
+- Harmony: `analysis` is reasoning, a message with a `recipient` is a call, and the rest is content. They join into one
+  turn. Code for `python` is its argument `code`. `model_identity` and `reasoning_effort` become template variables.
+- The Responses API: reasoning, messages and calls join likewise. A summary stands for reasoning that is not given,
+  encrypted reasoning is left out, and an `incomplete` item is not trained.
+- Hermes: if the system turn lists the tools, they are not listed again and calls stay as they are written. Otherwise
+  `<tool_call>` is parsed. Each result is in `<tool_response>` at most once.
+- OLMo 3: `functions`, `function_calls` and `environment` are tools, calls and results. Its own templates get them
+  unchanged.
+- SWE-agent: demonstrations and a last "Exit due to" are not trained.
+"""
 
 import re
 from collections.abc import Callable

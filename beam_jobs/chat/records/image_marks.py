@@ -1,4 +1,8 @@
-"""Gives each message its own images, with one mark in its text for each."""
+"""Gives each message its own images, with one mark in its text for each.
+
+So a message is still text, and curation needs no second form. A mark in a message that has no image stays text, even
+with --trust-content. Marks in answers and system turns count only if the questions have some, but too few.
+"""
 
 import re
 from collections.abc import Sequence

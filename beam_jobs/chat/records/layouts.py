@@ -89,11 +89,8 @@ class _Layouts:
     def exchanges(self) -> Chat | None:
         """the_cauldron and FineVision, whose `texts` are pairs of a question and its answer."""
         pairs = self.record.peek("texts")
-        if (
-            not isinstance(pairs, list)
-            or not pairs
-            or not all(isinstance(each, dict) and "user" in each for each in pairs)
-        ):
+        are_pairs = isinstance(pairs, list) and all(isinstance(each, dict) and "user" in each for each in pairs)
+        if not are_pairs or not pairs:
             return None
         turns = [{"role": role, "content": each.get(role)} for each in self.record.require("texts") for role in _SIDES]
         return Chat(read_messages(turns, "texts", self.record))

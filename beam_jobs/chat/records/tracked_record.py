@@ -1,4 +1,8 @@
-"""A record as it is being read: which of its columns have been taken, and what was left inside them."""
+"""A record as it is being read: which of its columns have been taken, and what was left inside them.
+
+`records/usage.py` counts records by the keys that they had and those that were used, so nothing is ignored in silence.
+A dataset that began with 0.2 also reads each new chat as 0.2 did, as its holdout and its removals go by that form.
+"""
 
 from copy import copy
 from functools import lru_cache

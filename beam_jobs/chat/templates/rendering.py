@@ -26,7 +26,7 @@ from shard_format.reasons import Rejection
 Span = tuple[int, int]
 _TRACER = "tokenmill_tracer"
 _OURS = {"messages", "tools", "add_generation_prompt"}  # the variables that no user can set
-_REMEDY = "Mend the record, or give another --chat-template"
+_REMEDY = "Fix the record, or give another --chat-template"
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _HARMLESS = {

@@ -2,6 +2,10 @@
 
 <|im_start|>assistant\\n Hello.<|im_end|> \\n
 └─ the header          └─ trained       └─ after the terminator
+
+A header is what the generation prompt and the answers agree on, and a template on which they do not is refused. A token
+that straddles its end is trained. GLM has no terminator: the next turn's role token ends an answer and is trained, and
+the last answer has none.
 """
 
 import re

@@ -1,4 +1,10 @@
-"""Chooses the data among the files of a folder, a glob or an archive, and notes each that it passes over."""
+"""Chooses the data among the files of a folder, a glob or an archive, and notes each that it skips.
+
+A folder with programs is source code if it has no data but its tests' fixtures, unless it has ten Markdown files for
+each program. With data, it is code if over three programs outnumber and outweigh data that is not named `train`. It is
+data if under ten programs stand beside files of records or of a split, or if they neither outnumber nor outweigh it, or
+if up to three do only one. Any other is refused.
+"""
 
 import json
 import re
@@ -101,11 +107,11 @@ class FileChoice:
     def only_data(self, names: list[str]) -> list[str]:
         return self._without_side_files(self.without(names, file_names.is_bookkeeping, Group.BOOKKEEPING))
 
-    def without(self, names: list[str], is_passed_over: Callable[[str], bool], why: Group) -> list[str]:
+    def without(self, names: list[str], is_skipped: Callable[[str], bool], why: Group) -> list[str]:
         """Returns the other names, and notes these."""
         kept = []
         for name in names:
-            if is_passed_over(name):
+            if is_skipped(name):
                 self._note([name], why)
             else:
                 kept.append(name)
@@ -194,7 +200,7 @@ class FileChoice:
             found = ", ".join(sorted({split for split in map(split_of, names) if split}))
             if not found:
                 raise UsageError(
-                    f"These are plain files in {self.folder}, whose names have no --split. Leave it out. "
+                    f"No file's name in {self.folder} tells its split, so leave --split out. "
                     "To choose records by a column, give --where."
                 )
             raise UsageError(

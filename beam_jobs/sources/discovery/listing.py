@@ -44,7 +44,7 @@ class InputFiles(catalogues.Selection):
 
 
 def input_files(recipe: BaseRecipe, remarks: Tally | None = None) -> list[Piece]:
-    """Lists the recipe's input files. `remarks` is told of those that were passed over."""
+    """Lists the recipe's input files. `remarks` is told of those that were skipped."""
     inputs = []
     for path, settings in recipe.inputs():
         own = recipe.for_input(settings)
@@ -147,7 +147,7 @@ def _plain_files(pattern: str, inputs: InputFiles, remarks: Tally) -> list[Piece
     for path, name, found, its_format in matches:
         if path.endswith(_FIRST_SNAPSHOT):
             dataset = path.removesuffix(_FIRST_SNAPSHOT)
-            raise UsageError(f"{pattern} takes in the dataset {dataset}. Give a dataset as an --input of its own.")
+            raise UsageError(f"{pattern} includes the dataset {dataset}. Give that as an --input of its own.")
         if not its_format:
             unnamed = unnamed or path
             continue
@@ -217,7 +217,7 @@ def _matching_files(pattern: str, inputs: InputFiles, remarks: Tally) -> Iterabl
     is_glob = _is_remote_glob(pattern)
     if not is_glob and storage.is_file(pattern):
         folder, _, name = pattern.rpartition("/")
-        if inputs.split not in ("train", ALL_SPLITS) and format_of(name, inputs.format) not in ARCHIVES:
+        if inputs.split not in (TRAIN, ALL_SPLITS) and format_of(name, inputs.format) not in ARCHIVES:
             FileChoice(folder, inputs.format, inputs.split, remarks).choose([name])  # refuses one of another split
         its_format = format_of(name, inputs.format) or (Format.CODE if is_program(name) else None)
         return [(pattern, name, stat(pattern), its_format)]

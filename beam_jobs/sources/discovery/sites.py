@@ -1,4 +1,8 @@
-"""HTML files in a folder. They are its data where it holds pages, and never beside other data without a word."""
+"""HTML files in a folder. They are its data where it holds pages, and never beside other data without a word.
+
+Styles, scripts and pictures beside pages are skipped, and so are up to three other programs if there are ten pages for
+each. With more programs, or as many scripts as pages, the folder is source code.
+"""
 
 import re
 

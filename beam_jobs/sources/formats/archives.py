@@ -1,4 +1,9 @@
-"""Reads an archive as the folder that it would unpack to. Its records are numbered through all its members."""
+"""Reads an archive as the folder that it would unpack to. Its records are numbered through all its members.
+
+Of two members with one name the later counts, unless they are from archives that were joined. A member with several
+names is read once, and links to folders are not followed. Up to 32 MiB of one member is in memory, beside the
+decompressor's window, though a zip's bzip2 or LZMA member may be expanded whole.
+"""
 
 import errno
 import shutil
@@ -102,8 +107,10 @@ def _data_among(entries: list[ArchiveEntry], piece: Piece, reading: Reading) -> 
     for _, entry in sorted(by_place.items()):
         found = format_of(entry.name, choice.format) or reading.format  # which may say that a member is an archive too
         if found is None or found in TOKEN_FILES:
-            remedy = "Give --format, or unpack it."
-            raise DataError(f"its member {entry.name} has no format that can be read there. {remedy}")
+            raise DataError(
+                f"its member {entry.name} is of no known format, or is a token file. Give --format for the first, "
+                "or unpack the archive and give its folder."
+            )
         chosen.append((entry, entry.name.removeprefix(top), found))
     return chosen
 

@@ -1,4 +1,7 @@
-"""CSV and TSV. Every cell is text, so `007` and `NA` stay as they are."""
+"""CSV and TSV. Every cell is text, so `007` and `NA` stay as they are.
+
+The header may be below a title. The delimiter is a comma, semicolon, bar or tab, perhaps with a space after each.
+"""
 
 import csv
 import re

@@ -1,4 +1,7 @@
-"""HTML files, as a page a file. Its `url` and `date` are what the page says of itself, or null."""
+"""HTML files, as a page a file. Its `url` and `date` are what the page says of itself, or null.
+
+The `url` is its canonical link, `og:url` or a browser's "saved from" note. The `date` must be in ISO 8601.
+"""
 
 import re
 from collections.abc import Iterator

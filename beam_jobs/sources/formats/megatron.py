@@ -115,7 +115,7 @@ class _MegatronIndex:
 
     def check_unchanged(self) -> None:
         if self._piece.index_version and not is_at_version(self._path, self._piece.index_version):
-            raise DataError(f"The index of {self._piece.path} has changed since it was listed. Run again.")
+            raise DataError(f"The index of {self._piece.path} has changed since it was listed. Run the command again.")
 
     def bytes_before(self, document: int) -> int:
         """Returns where the sequences of the documents before this one end."""

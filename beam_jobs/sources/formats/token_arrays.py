@@ -1,4 +1,8 @@
-"""Files of bare token ids, as OLMo's are, in which EOS ends each document. A range owns those that start in it."""
+"""Files of bare token ids, as OLMo's are, in which EOS ends each document. A range owns those that start in it.
+
+A file of the other width is refused, and so is a label mask, which cannot be applied. One that `numpy.save` or llm.c
+wrote gives its own type. Zeros after the last EOS are a bad record, and so is a file with no EOS, without --add-eos.
+"""
 
 import io
 import struct

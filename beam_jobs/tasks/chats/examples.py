@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 
 from beam_jobs.bad_records import BadRecord, bad_encoding, too_large
-from beam_jobs.chat.messages import ASSISTANT, SETTING_ROLES, Chat, Message, images_of, said_in
+from beam_jobs.chat.messages import ASSISTANT, END_THINK, SETTING_ROLES, Chat, Message, images_of, said_in
 from beam_jobs.chat.opening import opening_question
 from beam_jobs.chat.records.message_reading import read_messages
 from beam_jobs.chat.records.pairs import Pair
@@ -67,7 +67,7 @@ class Conversation(Example):
         """Returns the turns' words. Layouts differ in their roles, white space, system turns and reasoning."""
         messages = [message for chat in self.chats() for message in chat.messages]
         turns = [message["content"] for message in messages if message["role"] not in SETTING_ROLES]
-        spoken = "".join(turn.rpartition("</think>")[2] for turn in turns)
+        spoken = "".join(turn.rpartition(END_THINK)[2] for turn in turns)
         return "".join(spoken.split())
 
     def wording(self) -> Wording:

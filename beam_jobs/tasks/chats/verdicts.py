@@ -1,4 +1,8 @@
-"""A record's own verdict on its answer. A bad answer is not trained, unless a kept column tells the trainer of it."""
+"""A record's own verdict on its answer. A bad answer is not trained, unless a kept column tells the trainer of it.
+
+`kto_tag` decides over `label`. A `label` of 0 is a verdict only in KTO's layout, beside `prompt` and `completion`.
+Elsewhere 0, -1 or `bad` may be a class, so the record is rejected, unless --where tests `label`.
+"""
 
 from beam_jobs.bad_records import BadRecord, Dropped
 from beam_jobs.chat.records.tracked_record import TrackedRecord

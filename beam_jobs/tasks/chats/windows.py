@@ -1,4 +1,8 @@
-"""`--overlong windows`: each late answer of a long chat, after the system turn, the task and the latest history."""
+"""`--overlong windows`: each late answer of a long chat, after the system turn, the task and the latest history.
+
+A window also has the tools and the latest question. A turn is left out, and counted, only if it does not fit with
+what it replies to.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""LLaVA 1.5: every image is one square, with no markers round it."""
+"""LLaVA 1.5: every image is one square, with no markers around it."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -27,7 +27,7 @@ class Llava(Family):
         if not patch or not size.get("height"):
             raise ValueError("it needs a patch_size in processor_config.json, and images of one fixed size")
         if model.config and getattr(model.config.text_config, "sliding_window", None):
-            raise ValueError("a language model with a sliding window has not been proved")
+            raise ValueError("a language model with a sliding window is not supported")
         is_dropped = settings.get("vision_feature_select_strategy") == "default"
         more_features = settings.get("num_additional_image_tokens", 0) - is_dropped
         return cls(patch, (size["height"] // patch) * (size["width"] // patch), more_features)

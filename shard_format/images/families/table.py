@@ -1,4 +1,4 @@
-"""The families that have been proved: a packed row gives the logits of its examples, one by one."""
+"""The supported families. For each, a test shows that a packed row gives the logits of its examples, one by one."""
 
 import json
 from functools import lru_cache
