@@ -1,11 +1,12 @@
 """Runs real chat templates against oracles.
 
-`python -m tests.chat.conformance` prints the tables in docs/templates.md.
+`python -m tests.chat.conformance` prints the table in template_results.md, and one for templates from elsewhere.
 Given a folder, it runs `FOLDER/*/*.jinja` alone.
 
 Tokens are compared with transformers. Masks are checked three ways, none of which shares code with tokenmill:
 each word of a chat says whose it is; the generation prompt shows where an answer starts; and, where it renders
-alike, TRL's twin of the template marks the trained text with `{% generation %}` tags.
+alike, TRL's twin of the template marks the trained text with `{% generation %}` tags. Some twins also train white
+space or EOS after the terminator, or a part of the generation prompt, which tokenmill does not.
 """
 
 import datetime

@@ -16,6 +16,10 @@ from tokenmill.cli import COMMANDS, main
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 TOPICS = [
     "recipes",
+    "rows",
+    "holdout",
+    "tokenizers",
+    "pipelines",
     "curation",
     "quality",
     "corpus",
