@@ -331,7 +331,7 @@ def test_a_model_that_is_not_proved_is_refused(vision, folder, model, tokenizer,
         vision(source, image_args={"max_pixel": 5})
     with pytest.raises(UsageError, match="The models are: gemma3-4b"):
         vision(source, image_policy="maxtext:llama4-17b-16e")
-    with pytest.raises(UsageError, match="is not maxtext-qwen3-vl's"):
+    with pytest.raises(UsageError, match="lacks maxtext-qwen3-vl's token"):
         vision(source, image_policy="maxtext:qwen3-vl-2b")
     other = shutil.copytree(model, tmp_path / "other")
     (other / "config.json").write_text('{"model_type": "qwen3_5"}')

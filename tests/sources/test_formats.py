@@ -235,5 +235,5 @@ def test_a_row_of_data_is_not_taken_for_the_header(mill, tmp_path):
 
 
 def test_a_split_is_refused_where_it_would_choose_nothing(mill):
-    with pytest.raises(UsageError, match="have no --split"):
+    with pytest.raises(UsageError, match="so leave --split out"):
         mill(["a"], split="test")

@@ -191,7 +191,7 @@ def test_a_bad_line_of_a_member_is_named_and_the_advised_format_reads_the_member
         in look(pack(tmp_path / "a.zip", {"b.jsonl": b'{"text": "a"}\n{'}))[0][1]
     )
     source = pack(tmp_path / "b.tar", {"one": b"1", "two": b"2"})
-    with pytest.raises(DataError, match="member one has no format .* Give --format"):
+    with pytest.raises(DataError, match="member one does not tell its format. Give --format"):
         look(source)
     assert look(source, format="text")[0] == ["1", "2"]
     with pytest.raises(UsageError, match="Give the archive itself"):

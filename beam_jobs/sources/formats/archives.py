@@ -106,11 +106,10 @@ def _data_among(entries: list[ArchiveEntry], piece: Piece, reading: Reading) -> 
     chosen = []
     for _, entry in sorted(by_place.items()):
         found = format_of(entry.name, choice.format) or reading.format  # which may say that a member is an archive too
-        if found is None or found in TOKEN_FILES:
-            raise DataError(
-                f"its member {entry.name} is of no known format, or is a token file. Give --format for the first, "
-                "or unpack the archive and give its folder."
-            )
+        if found is None:
+            raise DataError(f"the name of its member {entry.name} does not tell its format. Give --format.")
+        if found in TOKEN_FILES:
+            raise DataError(f"its member {entry.name} is a token file. Unpack the archive, and give its folder.")
         chosen.append((entry, entry.name.removeprefix(top), found))
     return chosen
 
