@@ -7,7 +7,7 @@ from shard_format import DatasetError, UsageError
 
 if TYPE_CHECKING:
     from reader.builder import GrainPipelineBuilder
-    from reader.io.remote.rows import SlowReadWarning
+    from reader.io.remote.working_sets import SlowReadWarning
     from reader.iterator import BatchDataset, BatchIterator
     from reader.ordering.state import RemovalWarning
     from reader.tracing import Segment
@@ -26,7 +26,7 @@ _MODULES = {
     "RemovalWarning": "ordering.state",
     "GrainPipelineBuilder": "builder",
     "Segment": "tracing",
-    "SlowReadWarning": "io.remote.rows",
+    "SlowReadWarning": "io.remote.working_sets",
 }
 
 

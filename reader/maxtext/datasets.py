@@ -12,7 +12,7 @@ from jax.sharding import Mesh, PartitionSpec
 from reader.arguments import is_run_file
 from reader.batches.assembly import has_targets
 from reader.builder import GrainPipelineBuilder, mixture_of, shuffled_and_repeated
-from reader.io.remote.rows import is_large, lanes_for, window_for
+from reader.io.remote.working_sets import is_large, lanes_for, window_for
 from reader.iterator import BatchDataset
 from reader.maxtext.refusals import refuse_another_order, refuse_conflicts
 from reader.ordering.order import STRANDS_A_LANE

@@ -12,7 +12,7 @@ import pytest
 
 from beam_jobs.snapshots.removal.remove import remove
 from reader import GrainPipelineBuilder, UsageError
-from reader.io.remote import rows as remote_rows
+from reader.io.remote import working_sets
 from reader.maxtext import resuming, rl
 from reader.maxtext_adapter import create_data_iterator
 from reader.sources import Source
@@ -42,7 +42,7 @@ def other(mill):
 @pytest.fixture
 def large(web, monkeypatch):
     """The bucket, and `web` in it. A usual window is made so small that this is too large for a full shuffle."""
-    monkeypatch.setattr(remote_rows, "_USUAL_WINDOW", 3)
+    monkeypatch.setattr(working_sets, "_USUAL_WINDOW", 3)
     with as_cloud_storage(Bucket()) as bucket:
         yield bucket, bucket.upload(web, "large")
 
@@ -110,8 +110,8 @@ def test_only_a_new_run_on_a_large_remote_dataset_gets_a_window(large, web, othe
 
 def test_the_usual_window_is_64_shards_or_as_many_as_fit(web):
     sources = [Source.open(web)]
-    assert remote_rows.window_for(sources) == 64
-    assert remote_rows.window_for(sources, 5 * remote_rows._mean_shard_bytes(sources[0])) == 5
+    assert working_sets.window_for(sources) == 64
+    assert working_sets.window_for(sources, 5 * working_sets._mean_shard_bytes(sources[0])) == 5
 
 
 def test_a_trainer_that_saves_no_state_goes_on_from_its_step_even_with_another_batch_size(web, tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from reader import GrainPipelineBuilder, UsageError, maxtext_adapter
-from reader.io.remote import rows as remote_rows
+from reader.io.remote import working_sets
 from reader.maxtext import resuming
 from reader.maxtext.datasets import Datasets
 from tests.fixtures import documents, same, take
@@ -22,7 +22,7 @@ def local(mill):
 @pytest.fixture
 def remote(local, monkeypatch):
     """A usual window is made so small that the dataset is too large for a full shuffle."""
-    monkeypatch.setattr(remote_rows, "_USUAL_WINDOW", 12)
+    monkeypatch.setattr(working_sets, "_USUAL_WINDOW", 12)
     with as_cloud_storage(Bucket()) as bucket:
         yield bucket.upload(local, "large")
 
@@ -80,7 +80,7 @@ def test_there_are_two_lanes_for_each_run_of_rows_that_a_host_holds(remote, host
 def test_under_a_single_controller_the_devices_tell_the_hosts_and_small_caches_still_get_lanes(
     remote, monkeypatch, window, lanes
 ):
-    monkeypatch.setattr(remote_rows, "_USUAL_WINDOW", window)
+    monkeypatch.setattr(working_sets, "_USUAL_WINDOW", window)
     devices = np.array([SimpleNamespace(process_index=0, id=number) for number in range(64)])
     sizes = {"global_batch_size_to_train_on": 64, "global_batch_size_to_load": 64, "colocated_python_data_input": True}
     config = SimpleNamespace(max_target_length=64, vocab_size=512, data_sharding=["data"], **sizes)
