@@ -341,7 +341,9 @@ class GrainPipelineBuilder:
                 raise UsageError("Prompts have no labels to train on. Call for_sampling() before to_torch().")
             from reader.pytorch.dataset import TorchDataset
 
-            return TorchDataset(settings)
+            # Only `shift_labels` can hold the target after a chunk's last token, so text always gets them.
+            has_text = any(source.layout.row_kind.holds_documents for source in settings.sources.values())
+            return TorchDataset(replace(settings, shift=settings.shift or has_text))
         from reader.iterator import BatchDataset
 
         return BatchDataset(settings)

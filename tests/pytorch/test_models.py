@@ -58,8 +58,8 @@ def test_packed_chats_have_the_loss_of_each_alone(model, tokenizer, made, paddin
 
 
 @pytest.mark.parametrize("padding_free", [False, True])
-def test_shifted_text_trains_every_token_but_a_documents_first(model, tokenizer, made, padding_free):
-    batch, segments = whole(made, "pretrain", padding_free, shift=True)
+def test_text_trains_every_token_but_a_documents_first(model, tokenizer, made, padding_free):
+    batch, segments = whole(made, "pretrain", padding_free)
     records = records_of(made, "pretrain")
     alone = []
     for number in {segment.record for segment in segments}:
