@@ -1,6 +1,7 @@
 """The iterators that MaxText's trainers are given, and the parts of them that its checkpoints save."""
 
 import json
+import warnings
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import grain
 
 from reader.iterator import BatchDataset
 from reader.maxtext.datasets import Shuffle
-from reader.ordering.state import parse_state
+from reader.ordering.state import RemovalWarning, parse_state
 from shard_format import UsageError
 
 
@@ -76,7 +77,10 @@ class TrainingIterator(MaxTextIterator):
             self.batches.close()
             self._shuffle = Shuffle(order.window, order.lanes)
             self._open(self._shuffled(self._shuffle))
-        super().restore(state)
+        with warnings.catch_warnings():
+            if self._takes_newest:  # which is what that warning asks for
+                warnings.filterwarnings("ignore", ".*move_to_snapshot", RemovalWarning)
+            super().restore(state)
         self.is_restored = True
         if self._takes_newest:
             self.batches.move_to_snapshot()

@@ -1,7 +1,6 @@
 """Prompts for MaxText's RL trainer, which takes strings and tokenizes them itself."""
 
 import json
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -22,6 +21,7 @@ from shard_format.io import storage
 from shard_format.rows.payloads.kept_values import ANSWER, QUESTION
 
 _DEFAULT_SEED = 42  # of rl.yml
+_PROMPTS_COMPARED = 8
 
 
 @dataclass(frozen=True)
@@ -115,11 +115,22 @@ def _checked(builder: GrainPipelineBuilder, config: Any, tokenizer: Any) -> Grai
             f"{name} has prompts of up to {layout.prompt_length} tokens, but max_prefill_predict_length is "
             f"{config.max_prefill_predict_length}. Raise that, or prepare it with a lower --max-prompt-length."
         )
-    first = next(iter(builder.batch(1).build()))
-    stored_ids = first["prompt_ids"][first["prompt_mask"] > 0].tolist()
-    if tokenizer.encode(first[PROMPTS][0], add_special_tokens=False) != stored_ids:
-        warnings.warn(f"The model's tokenizer gives other ids than {name} has. Is it the same one?", stacklevel=3)
+    first = next(_reader(builder, _PROMPTS_COMPARED))
+    for text, ids, mask in zip(first[PROMPTS], first["prompt_ids"], first["prompt_mask"], strict=True):
+        if mask.any() and not _agrees(text, ids[mask > 0].tolist(), tokenizer):
+            raise UsageError(
+                f"{name} was prepared with another tokenizer than the model's, so its prompts may be in another "
+                "model's chat format. Prepare it again, with MaxText's tokenizer_path as --tokenizer."
+            )
     return builder
+
+
+def _agrees(text: str, ids: list[int], tokenizer: Any) -> bool:
+    """Even the right tokenizer may give other ids, with a space after a special token. Then decoding tells."""
+    if tokenizer.encode(text, add_special_tokens=False) == ids:
+        return True
+    decoded = tokenizer.decode(ids, clean_up_tokenization_spaces=False) if max(ids) < len(tokenizer) else ""
+    return "".join(decoded.split()) == "".join(text.split())
 
 
 def _as_given(value: Any) -> Any:

@@ -223,4 +223,5 @@ def _warn_of_removals(source: Source, cursor: Cursor, newest: Source) -> None:
         warnings.warn(f"{message} Their rows are shorter, and all else is as it was.", RemovalWarning, stacklevel=4)
     if (still_there := newest.stored.manifest.counts[Count.RECORDS_REMOVED] - removed) > 0:
         message = f"Records were removed from {source.name} after the state's snapshot: {still_there:,}."
-        warnings.warn(f"{message} Call move_to_snapshot() to go on without them.", RemovalWarning, stacklevel=4)
+        remedy = "Call move_to_snapshot() to go on without them, or give MaxText's adapter --newest-snapshots."
+        warnings.warn(f"{message} {remedy}", RemovalWarning, stacklevel=4)

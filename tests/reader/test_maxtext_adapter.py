@@ -240,6 +240,14 @@ def test_the_rl_trainer_keeps_its_snapshot_once_it_has_a_checkpoint(mill, oracle
         questions(batch_size=2)
 
 
+def test_the_rl_trainer_is_refused_the_prompts_of_another_tokenizer(mill, oracle):
+    records = [{"question": "why does the mill turn?", "answer": "a"}]
+    dataset = mill(records, task="prompts", packing="none", keep_answers=True)
+    config = SimpleNamespace(grain_train_files=dataset, num_test_batches=0, max_prefill_predict_length=64)
+    with pytest.raises(UsageError, match="another tokenizer than the model's"):
+        rl.prepare_datasets(config, oracle.train_new_from_iterator(["grain and flour"], len(oracle)))
+
+
 def test_a_run_whose_history_file_is_lost_needs_its_window_named(large, web, tmp_path):
     _, remote = large
     expected = take(iter(GrainPipelineBuilder(web).shuffle(0, window=5).batch(8).shift().build()), 4)[3]
@@ -293,12 +301,12 @@ def test_a_run_file_gives_the_order_the_batch_schedule_and_the_evaluation(mill, 
         iterators(str(run), used=16, loaded=16)
 
 
-@pytest.mark.filterwarnings("ignore::reader.RemovalWarning")
 @pytest.mark.parametrize("newest", [False, True])
-def test_a_restored_run_takes_up_a_removal_only_when_asked(mill, newest):
+def test_a_restored_run_takes_up_a_removal_only_when_asked(mill, newest, recwarn):
     dataset = mill([{"text": text, "id": number} for number, text in enumerate(documents(20))], id_column="id")
     state = iterators(dataset)[0].local_iterator.get_state()
     remove(dataset, ["3"])
     training, _ = iterators(dataset, newest_snapshots=newest)
     training.local_iterator.set_state(state)
     assert (3 in {segment.id for step in range(9) for segment in training.batches.trace(step)}) != newest
+    assert any("--newest-snapshots" in str(each.message) for each in recwarn) != newest
