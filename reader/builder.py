@@ -1,4 +1,4 @@
-"""The reader's public face."""
+"""`GrainPipelineBuilder`, whose calls check their arguments and collect them as `Settings`."""
 
 import os
 from collections.abc import Mapping
@@ -61,12 +61,18 @@ class GrainPipelineBuilder:
         max_epochs: Mapping[Any, float] | None = None,
         max_tokens: Mapping[Any, float | str] | None = None,
     ) -> Self:
-        """Mixes datasets. Each repeats for ever, or up to its cap.
+        """Mixes datasets by a fixed interleave. Each repeats for ever, or up to its cap.
+
+        A source ends at a whole stored row, and the others then share its weight. The run ends when a stage has no
+        source left, even if a later stage has one. The sources must have the same tokenizer and types of token
+        columns, and the same length unless `split_rows` is called. Sources of text must have the same EOS and BOS.
 
         Args:
             weights: Each path's share.
             stages: Other weights from a step on, such as `1000`, or from a number of tokens on, such as `"20B"`.
-            by: What the weights are shares of: `"tokens"` or `"examples"`.
+                A source that a stage leaves out is not read in it.
+            by: What the weights are shares of: `"tokens"`, without padding, or `"examples"`, which are documents,
+                chats or pairs.
             max_epochs: For some paths, the most epochs to read.
             max_tokens: For some paths, the most tokens to read.
 
@@ -109,14 +115,15 @@ class GrainPipelineBuilder:
         return [source.name for source in self._settings.sources.values()]
 
     def shuffle(self, seed: int = 0, *, window: int | None = None, lanes: int | None = None) -> Self:
-        """Puts all rows in a new order each epoch.
+        """Puts all rows in a new order each epoch. A run cannot change these arguments when it resumes.
 
         Args:
             seed: The same seed gives the same order, on any hosts.
             window: Keeps only that many shards in use at a time, as suits a bucket. By default all are. With
                 lanes, it counts the shards of one lane, and is at least 4: by default, enough for 64 in all.
             lanes: Fills each part of the batch from shards of its own, so that any number of hosts up to this many
-                each download only their share of a bucket.
+                each download only their share of a bucket. If the mesh gives a host several separate runs of rows,
+                count each run as a host.
 
         Example:
             GrainPipelineBuilder("out/web").shuffle(seed=0, window=4, lanes=8).batch(64).for_host(0, 8)
@@ -125,8 +132,8 @@ class GrainPipelineBuilder:
         order = Order.of(whole("seed", seed, 0), window, lanes)
         if order.strands > _MOST_STRANDS:
             raise UsageError(
-                f"{lanes:,} lanes with this window would read {order.strands:,} shards at once, and the most is "
-                f"{_MOST_STRANDS:,}. Give as many lanes as there may be hosts, and a window such as 4."
+                f"{lanes:,} lanes with this window would read {order.strands:,} shards at once, and the limit is "
+                f"{_MOST_STRANDS:,}. Set lanes to the most hosts that the run may have, and window to 4."
             )
         return self._then("shuffle", order=order)
 
@@ -144,9 +151,11 @@ class GrainPipelineBuilder:
         """Sets the size of the global batch.
 
         Args:
-            size: The rows, or the rows from each step on. A key such as `"2B"` is in tokens.
+            size: The rows, or the rows from each step on. A key such as `"2B"` or `"5000 tokens"` is in tokens,
+                padding included. No row is skipped or repeated at a change, but JAX compiles again for the new shape.
             drop_remainder: If false, the last batch is filled with rows that have no loss.
-            microbatches: Makes the arrays `[microbatches, size / microbatches, ...]`.
+            microbatches: Makes the arrays `[microbatches, size / microbatches, ...]`. With lanes, the batch's row r
+                is at `[r % microbatches, r // microbatches]`.
 
         Example:
             GrainPipelineBuilder("out/web").batch({0: 64, 1000: 128, "2B": 256}, microbatches=4)
@@ -175,7 +184,7 @@ class GrainPipelineBuilder:
     def pad_forever(self) -> Self:
         """After the last row, gives batches with no loss, as MaxText's `generate_padding_batch` does."""
         if self._settings.ending is Ending.DROP_REMAINDER or not (self._settings.epochs or self._settings.caps):
-            raise UsageError("pad_forever() follows batch(size, drop_remainder=False), on data that ends.")
+            raise UsageError("Call pad_forever() after batch(size, drop_remainder=False), on data that ends.")
         return self._then("pad_forever", ending=Ending.PAD_FOREVER)
 
     def shift(self) -> Self:
@@ -189,8 +198,12 @@ class GrainPipelineBuilder:
     def split_rows(self, length: int) -> Self:
         """Delivers each stored row of text as several shorter ones, with the same trained pairs.
 
+        The pieces follow each other, or with lanes come in successive steps. Positions start again in each, and
+        `batch` counts them. Chats and pairs are never split, but can be in the mixture if they have this length.
+
         Args:
-            length: The tokens in a delivered row.
+            length: The tokens in a delivered row. Unless it divides the stored length, each row's last piece is
+                padded. A piece that holds only padding is delivered empty.
         """
         length = whole("the length of split rows", length, 1)
         for source in self._settings.sources.values():
@@ -198,7 +211,10 @@ class GrainPipelineBuilder:
         return self._then("split_rows", cut_length=length)
 
     def with_source_ids(self) -> Self:
-        """Adds `source_ids` to each batch: for each token its source's place in `mix()`, and -1 on padding."""
+        """Adds `source_ids` to each batch: for each token its source's place in `mix()`, and -1 on padding.
+
+        The array is int32, of `[batch, length]`, or `[batch, 1]` for pairs.
+        """
         return self._then("with_source_ids", with_source_ids=True)
 
     def for_sampling(self, *, with_text: bool = False) -> Self:
@@ -211,7 +227,10 @@ class GrainPipelineBuilder:
         return self._then("for_sampling", for_sampling=True, with_text=with_text)
 
     def held_out(self) -> Self:
-        """Returns a new builder, for one pass over every source's holdout. It keeps `split_rows` and the source ids."""
+        """Returns a new builder, for one pass over every source's holdout. It keeps `split_rows` and the source ids.
+
+        A source that has no holdout is named in a warning.
+        """
         calls = ("split_rows",) if self._settings.cut_length else ()
         return self._of(held_out_settings(self._settings), calls)
 
@@ -224,10 +243,10 @@ class GrainPipelineBuilder:
         return self._then("start_at", first_step=whole("step", step, 0))
 
     def allow_rebuilt(self, *paths: Path) -> Self:
-        """Lets a state be restored although some sources of the mixture were made anew.
+        """Lets a state be restored although some sources of the mixture were deleted and prepared again.
 
         Args:
-            *paths: Those sources. Each starts afresh.
+            *paths: Those sources. Each starts from its first row.
         """
         if not self._settings.is_mixture:
             raise UsageError("allow_rebuilt() is for a mixture. To read a rebuilt dataset alone, restore no state.")
@@ -251,12 +270,14 @@ class GrainPipelineBuilder:
         """Tunes I/O. No batch depends on it.
 
         Args:
-            threads: The rows to read at once. By default 64 from a bucket, and one from a disk.
+            threads: The rows to read at once. By default 64 from a bucket, and one from a disk. Set it for a network
+                mount too.
             prefetch: The batches to load ahead.
-            max_open_shards: The local shards to keep open. By default up to 512.
+            max_open_shards: The local shards to keep open. By default 512, or an eighth of the limit on open files if
+                that is less. With more shards than that, a full shuffle is slow: give `shuffle` a window.
             timeout: The seconds to wait for a bucket's answer, or with `threads` for a disk's.
-            attempts: How often such a read is tried.
-            cache_dir: Where a bucket's shards are kept.
+            attempts: How often such a read is tried, before a `DatasetError` names the shard.
+            cache_dir: Where a bucket's shards are kept. The file system must have hard links and `flock`.
             cache_bytes: The most that they may take there.
         """
         if not timeout > 0:
@@ -287,6 +308,8 @@ class GrainPipelineBuilder:
     def to_mesh(self, mesh: "Mesh", spec: "PartitionSpec | None" = None, *, colocated: bool = False) -> Self:
         """Delivers `jax.Array`s. Each host reads only the rows that its devices hold.
 
+        A model axis may span hosts, and a host may hold no rows. The builder can be pickled, with its mesh.
+
         Args:
             mesh: The trainer's.
             spec: How `[rows, sequence]` are sharded. By default, rows over all the mesh's axes.
@@ -310,8 +333,9 @@ class GrainPipelineBuilder:
         """Delivers this rank's slice of each global batch as tensors, under the keys of transformers' models.
 
         Args:
-            rank: By default the process group's.
-            world_size: By default the process group's.
+            rank: By default the process group's, or before there is one, torchrun's `RANK`. Where processes share a
+                model's layers, give the rank and the world size of data parallelism.
+            world_size: By default the process group's, or torchrun's `WORLD_SIZE`.
             padding_free: Lays a slice's tokens end to end, as `[1, tokens]`.
         """
         rank, world_size = optional_whole("rank", rank, 0), optional_whole("world_size", world_size, 1)
@@ -352,7 +376,7 @@ class GrainPipelineBuilder:
         """Returns the number of batches in one pass over the rows."""
         settings = self._batched("steps_per_epoch")
         if settings.is_mixture and settings.epochs is None:
-            raise UsageError("A mixture that repeats for ever has no epoch. epochs_in(steps) gives each source's.")
+            raise UsageError("A mixture that repeats for ever has no epoch. Use epochs_in(steps) instead.")
         ending = Ending.DROP_REMAINDER if settings.ending is Ending.DROP_REMAINDER else Ending.FILL_LAST
         return Schedule.begin(replace(settings, epochs=1, ending=ending)).end(ending) or 0
 

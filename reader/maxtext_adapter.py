@@ -3,7 +3,8 @@
     python -m reader.maxtext_adapter [TRAINER] [--window N|none] [--lanes N] MAXTEXT_ARGUMENTS...
 
 `grain_train_files` and `grain_eval_files` name the datasets, and `dataset_type=grain` makes MaxText save the reader's
-state with the model.
+state with the model. MaxText's trainers are programs, and cannot be subclassed: `maxtext/hooks.py` wraps the few
+functions in which a trainer's step is known, or its errors are swallowed.
 """
 
 import argparse
@@ -46,10 +47,13 @@ def create_data_iterator(
     Args:
         config: MaxText's.
         mesh: The trainer's.
-        window: The shuffle's, for a new run. By default only a large remote dataset gets one, and lanes with it.
-        lanes: The shuffle's, for a new run. A `window` that is given without them has none, unless a run file has.
-        allow_rebuilt: The sources of a mixture that were made anew, and start afresh.
-        newest_snapshots: Moves a restored run on to those, and so leaves out the records that were removed.
+        window: The shuffle's, for a new run; `None` is a full shuffle. By default only a large dataset in a bucket
+            gets a window, and lanes with it.
+        lanes: The shuffle's, for a new run. The default is two for each host, or more on a few hosts, up to 16 in
+            all. It is lower if a host would read more than 8 GiB of shards at once. Under a single controller, every
+            four devices count as a host. If `window` is given, the default is none, or the run file's.
+        allow_rebuilt: The sources of a mixture that were prepared again, and start from their first row.
+        newest_snapshots: Moves a restored run on to those, so that it takes up removals and appends.
     """
     if config.dataset_type != "grain":
         raise UsageError("Set dataset_type=grain: MaxText saves an iterator's state only for that type.")
@@ -104,7 +108,7 @@ def main(arguments: Sequence[str]) -> None:
     )
     parser.add_argument("--window", type=_window, default="auto", help="The shards that a new run shuffles together.")
     parser.add_argument("--lanes", type=int, metavar="N", help="The most hosts that each download only their share.")
-    help_text = "A source of the mixture that was made anew, and starts afresh. May be repeated."
+    help_text = "A source of the mixture that was prepared again, and starts from its first row. May be repeated."
     parser.add_argument("--allow-rebuilt", action="append", default=[], metavar="PATH", help=help_text)
     help_text = "On resuming, move to each dataset's newest snapshot, as after a removal or an append."
     parser.add_argument("--newest-snapshots", action="store_true", help=help_text)
@@ -113,9 +117,7 @@ def main(arguments: Sequence[str]) -> None:
     sys.argv[1:] = rest
     if trainer == "rl":
         if options != parser.parse_args([]):
-            parser.error(
-                "The RL trainer keeps the order and the snapshots that it began with, and takes none of these."
-            )
+            parser.error("The `rl` trainer keeps the order and the snapshots that it began with. Remove the flags.")
         _run_rl()
         return
     install(

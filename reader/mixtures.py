@@ -3,7 +3,7 @@
 import json
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -26,9 +26,9 @@ Weights = Mapping[Any, float]  # by path
 def mixture_settings(weights: Weights, later_stages: Mapping[Any, Weights], by: str) -> Settings:
     """Returns the settings of a mixture that starts with these weights, and takes others from later moments on."""
     if by not in tuple(WeightsBy):
-        raise UsageError(f"A mixture's weights are by {' or '.join(WeightsBy)}, not {by!r}.")
+        raise UsageError(f"A mixture can be weighted by {' or '.join(WeightsBy)}, not {by!r}.")
     if 0 in later_stages:
-        raise UsageError("a stage's step must be a whole number from 1 up, not 0.")
+        raise UsageError("A stage must start at step 1 or later. The mixture's own weights apply from step 0.")
     stages = {0: weights, **later_stages}
     opened = {path: Source.open(path) for path in dict.fromkeys(path for stage in stages.values() for path in stage)}
     timeline = Timeline.of({key: _weights_by_id(stage, opened) for key, stage in stages.items()}, "stages")
@@ -107,31 +107,31 @@ def _weights_by_id(weights: Weights, opened: dict[Any, Source]) -> dict[str, flo
 def _check_mixable(sources: Iterable[Source]) -> None:
     first_seen: dict[str, tuple[Source, object]] = {}
     for source in sources:
-        for name, value in _traits(source).items():
+        for name, value, flags in _traits(source):
             first, first_value = first_seen.setdefault(name, (source, value))
             if value != first_value:
-                raise UsageError(f"{first.name} and {source.name} have different {name}: {first_value} and {value}.")
+                raise UsageError(
+                    f"{first.name} and {source.name} have different {name}: {first_value} and {value}. "
+                    f"To mix them, prepare both with the same {flags}."
+                )
 
 
-def _traits(source: Source) -> dict[str, object]:
-    """Returns what the sources of a mixture must share. split_rows may yet make their lengths the same."""
+def _traits(source: Source) -> Iterator[tuple[str, object, str]]:
+    """Yields what the sources must share, and the flags that decide it. split_rows may yet even out their lengths."""
     layout, manifest = source.layout, source.manifest
-    shapes = batch_shapes(layout)
-    traits: dict[str, object] = {
-        "tokenizers": manifest.tokenizer.digest,
-        "batch arrays": {name: shape[1:] for name, shape in shapes.items() if not name.endswith("_loss_mask")},
-        "types of token columns": {column.name: np.dtype(column.dtype).name for column in layout.extra_columns},
-    }
+    arrays = {name: shape[1:] for name, shape in batch_shapes(layout).items() if not name.endswith("_loss_mask")}
+    types = {column.name: np.dtype(column.dtype).name for column in layout.extra_columns}
+    yield "tokenizers", manifest.tokenizer.digest, "--tokenizer and --add-tokens"
+    yield "batch arrays", arrays, "--task, --token-columns and --keep-columns"
+    yield "types of token columns", types, "--token-columns"
     if policy := layout.images:
-        traits["image policies (prepare both with one --image-policy and --image-args)"] = policy.identity | json.loads(
-            policy.processor or "{}"
-        )
+        processor = json.loads(policy.processor or "{}")
+        yield "image policies", policy.identity | processor, "--image-policy and --image-args"
     ends_with_eos = manifest.counts[Count.EXAMPLES_WITHOUT_EOS] <= manifest.counts[Count.RECORDS_KEPT] / 2
     if layout.row_kind.holds_documents and (manifest.rules.add_eos or ends_with_eos):  # token ids bring theirs
-        traits["ids to end a document (prepare one again with the other's --eos-token)"] = manifest.tokenizer.eos_id
+        yield "EOS ids", manifest.tokenizer.eos_id, "--eos-token"
     if layout.row_kind.holds_documents and manifest.rules.add_bos:
-        traits["ids to start a document (prepare both with one --tokenizer)"] = manifest.tokenizer.bos_id
-    return traits
+        yield "BOS ids", manifest.tokenizer.bos_id, "--tokenizer"
 
 
 def _warn_of_two_templates(sources: list[Source]) -> None:
@@ -139,4 +139,5 @@ def _warn_of_two_templates(sources: list[Source]) -> None:
     by_template.pop(None, None)
     if len(by_template) > 1:
         names = " and ".join(source.name for source in by_template.values())
-        warnings.warn(f"{names} have different chat templates, so the model will see two formats.", stacklevel=4)
+        message = f"{names} have different chat templates, so the model will see two formats."
+        warnings.warn(f"{message} If you want one, prepare them with the same --chat-template.", stacklevel=4)

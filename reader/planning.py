@@ -50,7 +50,7 @@ def plan_run(settings: Settings, tokens: int | None) -> Plan:
     end = schedule.end(settings.ending)
     wanted = None if tokens is None else step_at(schedule.phases, settings, Moment(tokens, is_in_tokens=True))
     if end is None and wanted is None:
-        raise UsageError("This run repeats for ever. Say how many tokens it is to have, such as 20B.")
+        raise UsageError("This run repeats for ever. Give its length in tokens, such as 20B.")
     last = min(step for step in (end, wanted) if step is not None)
     phases = [phase for phase in schedule.phases if phase.step < last]
     stages = []

@@ -44,9 +44,9 @@ class RunFile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 f"The run file {path}: a stage names `{unknown[0]}`, but the sources are {', '.join(run.sources)}."
             )
         if len({source.path for source in run.sources.values()}) < len(run.sources):
-            raise UsageError(f"The run file {path} lists one dataset twice.")
+            raise UsageError(f"The run file {path} lists one dataset twice. List it once, with the sum of its weights.")
         if (run.window or run.lanes) and run.seed is None:
-            raise UsageError(f"The run file {path} has a `window` or `lanes`, which needs a `seed`.")
+            raise UsageError(f"The run file {path} has `window` or `lanes`, which needs a shuffle. Set `seed`.")
         return run
 
     @property

@@ -1,4 +1,4 @@
-"""All that a builder has been told."""
+"""The settings that a builder's calls have given, and what follows from them."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -201,7 +201,7 @@ class Settings:
                 raise UsageError("merge_segments() would let a chat see the images of the one before. Leave it out.")
             if not policy.processor and not self.placement.has_fixed_shapes:
                 raise UsageError(
-                    "This data is for MaxText. For to_torch(), prepare it with --image-policy transformers."
+                    "These images were prepared for MaxText. For to_torch(), prepare with --image-policy transformers."
                 )
             self.pixel_maker(policy)
 

@@ -72,7 +72,7 @@ class Source:
             return self
         other = Source.open(self.stored.root, snapshot)
         if other.id != self.id:
-            raise DatasetError(f"{self.name} was replaced by another dataset while it was open.")
+            raise DatasetError(f"{self.name} was replaced by another dataset while it was open. Open it again.")
         return replace(other, name=self.name, number=self.number, label=self.label)
 
     def moved_to(self, snapshot: int | None) -> "Source":
@@ -83,7 +83,8 @@ class Source:
         if later.stored and not later.stored.extends(self.snapshot_on_disk()):
             raise UsageError(
                 f"The reader is at snapshot {self.snapshot} of {self.name}, some of whose rows were undone "
-                f"by snapshot {later.snapshot}. Stay there, or restore a state from before those rows, and move."
+                f"by snapshot {later.snapshot}. Stay on this snapshot, or first restore a state from before those "
+                "rows were added."
             )
         if later.stored is None or later.snapshot == self.snapshot:
             return self

@@ -1,4 +1,8 @@
-"""Exports a pretraining dataset as Megatron's `.bin` and `.idx`, with one sequence for each whole document."""
+"""Exports a pretraining dataset as Megatron's `.bin` and `.idx`, with one sequence for each whole document.
+
+One worker joins the parts. S3 takes a file in at most 10,000 parts, so past 560 GiB those grow, by 111 MB for each TB
+of the file, and that worker holds a few copies of one.
+"""
 
 from collections.abc import Iterator
 
@@ -33,7 +37,7 @@ class Megatron(Target):
             )
         for path in (self._prefix(split) + suffix for split in SPLIT_NAMES for suffix in (".idx", ".bin")):
             if storage.exists(path):
-                raise UsageError(f"{path} exists. Choose another --output, or delete it if it is of no use.")
+                raise UsageError(f"{path} exists. Choose another --output, or delete the old export.")
         for name, split in zip(SPLIT_NAMES, self.snapshot.splits(), strict=False):
             refuse_if_too_large(f"{self._prefix(name)}.bin", split.manifest.tokens * self._token_bytes)
 
@@ -64,7 +68,7 @@ class Megatron(Target):
         if manifest.holdout and manifest.holdout.tokens:
             lines.append(f"The held-out documents are in {self._prefix(SPLIT_NAMES[1])}.bin.")
         if without_eos := manifest.counts[Count.EXAMPLES_WITHOUT_EOS]:
-            lines.append(f"{without_eos:,} documents end with no EOS, by which Megatron tells them apart in a row.")
+            lines.append(f"{without_eos:,} documents have no EOS, which Megatron needs to tell them apart in a row.")
         return [*lines, *self.kept_columns_left_out()]
 
     @property

@@ -1,4 +1,9 @@
-"""Exports any task as Parquet, with one example a row, and the user's own columns beside TRL's."""
+"""Exports any task as Parquet, with one example a row, and the user's own columns beside TRL's.
+
+Kept numbers are float64. Other kept values, messages and tools have Arrow's JSON type, which `datasets` parses. A kept
+column gets `kept_` before its name if that is taken, or if TRL would act on it, as on `messages` or a pair's `label`.
+TRL's own numbers, `margin` and the `ref_*logps`, keep their names.
+"""
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -43,8 +48,8 @@ class Parquet(Target):
         if not self.trains_tool_results and has_tool_results(unpacked, split, part.shard):
             raise UsageError(
                 f"Some answers in {self.snapshot.root} hold tools' results, or the headers of several turns. TRL's "
-                "DPO and KTO trainers would train those as the model's own words, which the reader's do not. To "
-                "export them all the same, as for a reward model, give --train-tool-results."
+                "DPO and KTO trainers would train on those as if the model had written them. The trainers in "
+                "reader.pytorch.trainers mask them. To export anyway, as for a reward model, give --train-tool-results."
             )
         columns = trl_columns(unpacked, split, part.shard, as_messages=self._gives_messages)
         ids = split.ids(part.shard) if self._has_ids else None
@@ -77,7 +82,7 @@ class Parquet(Target):
         if layout.images and layout.row_kind.has_loss and not layout.row_kind.roles:
             lines[0] += " Its ids have every image's tokens, so a collator adds only the image processor's arrays."
         elif layout.row_kind.has_loss:
-            lines[0] += f" Give TRL max_length={layout.length}, or it may cut."
+            lines[0] += f" Give TRL max_length={layout.length}, or it may truncate examples."
         else:
             lines += self._advice_on_prompts()
         if verdict:
@@ -91,19 +96,22 @@ class Parquet(Target):
     def _advice_on_prompts(self) -> Iterator[str]:
         manifest = self.snapshot.manifest
         if not manifest.layout.keeps_messages:
-            yield "Its prompts are text: the dataset has no chat template, or tokenmill 0.2 made it."
+            yield "`prompt` is text, because the dataset has no chat template, or tokenmill 0.2 made it."
         elif not self._gives_messages:
             yield (
-                "`prompt` is text, as some depend on their record's chat_template_kwargs or message keys, or were "
-                "adapted to the template, which GRPOTrainer would not do. So reward functions get strings. TRL's own "
-                "need messages: for those, give GRPOConfig the chat_template_kwargs, and put `prompt_messages` in "
-                "place of `prompt`. They are not adapted: first rename a `developer` turn that your template does not "
-                "know, and take <tool_response> tags off results."
+                "`prompt` is text, so reward functions get strings. GRPOTrainer could not rebuild every prompt from "
+                "its messages: some use their record's chat_template_kwargs or message keys, or were adapted to the "
+                "template."
+            )
+            yield (
+                "TRL's built-in rewards need messages. To use those, rename `prompt_messages` to `prompt`, and give "
+                "GRPOConfig the chat_template_kwargs that all records share. Also rename any `developer` turn that "
+                "your template does not know, and remove <tool_response> tags from tools' results."
             )
         else:
-            yield "GRPOTrainer shows the model only the `tools` that you give it as functions, and not the column's."
+            yield "GRPOTrainer shows the model only the `tools` that you pass as functions, not those in the column."
             if manifest.recipe.get("chat_template") or manifest.row_setting("template_args"):
-                yield "TRL applies its own tokenizer's template to `prompt`: give it yours, and your variables."
+                yield "TRL applies its own tokenizer's template to `prompt`. Give it your template and variables."
 
     @cached_property
     def _gives_messages(self) -> bool:

@@ -1,4 +1,8 @@
-"""Runs an export on Beam, into a hidden folder beside its output, and moves it into place once it is whole."""
+"""Runs an export on Beam, into a hidden folder beside its output, and moves it into place once it is whole.
+
+A local folder appears in one step. In a bucket, and for Megatron's pair, the files are moved one by one, and the one
+that marks a whole export comes last: `_SUCCESS`, the `.idx` or `dataset_info.json`.
+"""
 
 import os
 import uuid
@@ -71,7 +75,9 @@ def _read_counts(target: Target) -> Counts:
     try:
         return stored_json.decode(storage.read(f"{target.staging}/{_COUNTS_FILE}"), dict[str, list[int]])
     except FileNotFoundError:
-        raise DataError(f"The workers left nothing in {target.staging}. They must reach the same storage.") from None
+        raise DataError(
+            f"The workers left nothing in {target.staging}. Give an --output that they share with this machine."
+        ) from None
 
 
 def _publish(target: Target, places: dict[str, str], unfinished: str) -> None:

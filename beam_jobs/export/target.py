@@ -79,14 +79,14 @@ class Target(ABC):
         else:
             return
         raise UsageError(
-            f"An export of {self.snapshot.root} ({layout.task}) would lose {lost}: {format_name} is only ids, and all "
-            "of them are trained. Export it --to parquet, or read it with reader.maxtext_adapter."
+            f"An export of {self.snapshot.root} ({layout.task}) would lose {lost}: {format_name} holds only token ids, "
+            "and trains them all. Export it --to parquet, or read it with reader.maxtext_adapter."
         )
 
     def kept_columns_left_out(self) -> list[str]:
         layout = self.snapshot.manifest.layout
         names = [*(column.name for column in layout.kept_columns), *layout.payloads]
-        return [f"The format has no place for the kept columns: {', '.join(names)}."] if names else []
+        return [f"This format has no place for the kept columns: {', '.join(names)}."] if names else []
 
 
 def _has_masked_tokens(split: Snapshot) -> bool:

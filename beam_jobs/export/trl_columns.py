@@ -5,6 +5,13 @@ DPOTrainer                prompt, chosen, rejected, as text, which it tokenizes 
 KTOTrainer                the same; or prompt, completion, label
 RewardTrainer             chosen_ids, rejected_ids, each with its prompt
 GRPOTrainer, its rewards  prompt, as messages; solution
+
+A labelled chat's `completion` is what follows its last question. A pair's `prompt_length` counts the prompt's tokens.
+`solution` is the first accepted answer.
+
+When DPOTrainer and KTOTrainer tokenize the text again, they add EOS to an answer that ends with another token, and the
+tokenizer's BOS where the template has none. A tokenizer that puts a space before any text, as Llama 2's does, puts one
+after BOS.
 """
 
 import json

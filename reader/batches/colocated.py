@@ -2,7 +2,8 @@
 
 The controller owns the place in the run. It sends the settings and the schedule when they change, and otherwise only
 the step. Only arrays can cross, and a colocated method must always return the same shapes, even when it has failed. So
-a host first answers with one number, and then with its batch or its error.
+a host first answers with one number, and then with its batch or its error. That number is four bytes for each device,
+and a batch goes straight from each host to its devices.
 """
 
 import pickle
@@ -100,7 +101,7 @@ class ColocatedPrefetchers:
             report = _rows_of(self._hosts.report(answers))[place].tobytes().rstrip(b"\0")
             raise _error_of(report.decode(errors="replace"))
         if len(set(numbers)) > 1:
-            raise UsageError("The hosts' batches differ in their shapes or types. Give all hosts the same image.")
+            raise UsageError("The hosts' batches differ in shape or type. Give all hosts the same container image.")
         self._told = told
         return answers, numbers[0]
 
@@ -119,7 +120,7 @@ class _Host:
         def follow() -> None:
             for name, value in _installation().items():
                 if value != self._controllers[name]:
-                    raise UsageError(f"{name} is not the same as on the controller. Build both from the same image.")
+                    raise UsageError(f"{name} is not the same as on the controller. Make the two containers agree.")
             settings, schedule = pickle.loads(_bytes_of(message))
             self._run = replace(settings, placement=self._placement), schedule
             self._prefetcher = self._prefetcher or Prefetcher(self._run[0])

@@ -156,7 +156,8 @@ class Datasets:
         config, layout = self._config, self._layout
         if layout.length != config.max_target_length:
             raise UsageError(
-                f"{files} has rows of {layout.length}, but max_target_length is {config.max_target_length}."
+                f"{files} has rows of {layout.length}, but max_target_length is {config.max_target_length}. Set "
+                f"max_target_length={layout.length}, or prepare it with --max-target-length {config.max_target_length}."
             )
         refuse_conflicts(config, self._sources)
         context_ways = self._mesh.shape.get(getattr(config, "context_sharding", "context"), 1)
@@ -166,7 +167,7 @@ class Datasets:
         if is_reordered and by_token:
             raise UsageError(
                 f"MaxText reorders the tokens for context parallelism, but not the column `{by_token[0]}` of {files}, "
-                "which would then be out of line with them. Set context_parallel_load_balance=false."
+                "which would no longer align with them. Set context_parallel_load_balance=false."
             )
 
 
@@ -179,7 +180,7 @@ def _checked_schedule(batch: int | dict[Any, int], used: int, batches_a_step: in
             "per_device_batch_size, or leave `batch` out of the file."
         )
     if len(sizes) > 1 and batches_a_step > 1:
-        raise UsageError("A batch schedule does not work with Tunix's gradient accumulation.")
+        raise UsageError("Tunix cannot accumulate gradients over a batch schedule. Give the run file one `batch`.")
     return batch
 
 

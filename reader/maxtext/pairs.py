@@ -2,6 +2,7 @@
 
 Tunix joins a prompt of one width to answers of another, and has one mask for attention and for the loss. So it is given
 each sequence's first token as the prompt and all the rest as the answer, and the loss's mask is replaced afterwards.
+The rows that only fill a batch count in no mean, so an evaluation is exact at any batch size.
 """
 
 import inspect

@@ -14,7 +14,7 @@ from shard_format.tally import Count
 # Each setting with MaxText's default, and what to do in place of another value.
 UNSUPPORTED: dict[str, tuple[object, str]] = {
     "grain_train_mixture_config_path": ("", "Give grain_train_files a run file, or path,weight;path,weight"),
-    "enable_rampup_batch_size": (False, "It loses rows, and more at each resume. Give a run file a `batch` schedule"),
+    "enable_rampup_batch_size": (False, "MaxText's ramp-up loses rows. Use a run file with a `batch` schedule"),
     "num_data_replicas_per_process": (1, "Each process has one reader"),
     "use_audio": (False, "A dataset has only tokens and images"),
     "training_objective": ("causal_lm", "The batches are for predicting the next token"),
@@ -32,7 +32,7 @@ def refuse_unsupported(config: Any) -> None:
         if (value := getattr(config, name, None)) and value != default:
             raise UsageError(f"The adapter cannot honour {name}={value}, so leave it out. {remedy}.")
     if getattr(config, "eod_mask_loss", False) and not config.reset_attention_mask:
-        raise UsageError("With reset_attention_mask=false, every token is a target. Leave that or eod_mask_loss out.")
+        raise UsageError("eod_mask_loss cannot be used with reset_attention_mask=false. Leave one of them out.")
     if getattr(config, "elastic_enabled", False) and config.elastic_backup_kind == "snapshot":
         raise UsageError("An elastic snapshot holds only MaxText's own iterator. Set elastic_backup_kind=checkpoint.")
     logical_size = getattr(config, "logical_global_batch_size_to_load", None)
@@ -41,7 +41,7 @@ def refuse_unsupported(config: Any) -> None:
 
 
 def refuse_conflicts(config: Any, sources: list[Source]) -> None:
-    """Refuses a setting that says other than how the rows were prepared."""
+    """Refuses a setting that contradicts how the rows were prepared."""
     if getattr(config, "use_multimodal", False) and not any(source.layout.images for source in sources):
         raise UsageError(f"{sources[0].name} has no images. Leave use_multimodal out.")
     for source in sources:
@@ -99,7 +99,10 @@ def _with_the_task(config: Any, source: Source) -> Iterator[str]:
     if getattr(config, "use_dpo", has_pairs) != has_pairs:
         yield "holds pairs. Start the `dpo` trainer." if has_pairs else "holds no pairs. Prepare it with --task dpo."
     if layout.vocab_size > config.vocab_size:
-        yield f"has ids up to {layout.vocab_size - 1}, but vocab_size is {config.vocab_size}."
+        yield (
+            f"has ids up to {layout.vocab_size - 1}, but vocab_size is {config.vocab_size}. Raise that, or prepare it "
+            "with the model's tokenizer."
+        )
     limit = getattr(getattr(config, "dpo", None), "max_prompt_length", None)
     if has_pairs and limit not in (None, layout.length // 2, layout.prompt_length):
         yield (

@@ -85,8 +85,8 @@ def _go_on_with_no_history(iterator: TrainingIterator, step: int, batches_a_step
     """Takes the run to have always had its present settings."""
     if iterator.has_chosen_its_order:
         raise UsageError(
-            f"{path} is missing, so the run's order is not known. Put it back, or give the one that the run began "
-            "with, as its first log has it: `--window N` and any `--lanes N`, or `--window none` if it had neither."
+            f"{path} is missing, so the run's order is not known. Put it back, or give the flags that the run "
+            "printed when it began: `--window N` and any `--lanes N`. If it printed none, give `--window none`."
         )
     iterator.restore(RunHistory(iterator.batches.get_state()).state_at(step, batches_a_step))
     remedy = "If the model has not seen this data, load it with load_parameters_path, which starts at step 0."
@@ -95,7 +95,7 @@ def _go_on_with_no_history(iterator: TrainingIterator, step: int, batches_a_step
             f"The restored step {step:,} is past the end of the data. {remedy} If it has, raise num_epoch."
         )
     warnings.warn(
-        f"There is no {path}, so reading goes on as if from step {step:,} of this data. {remedy}", stacklevel=2
+        f"There is no {path}, so reading resumes as if from step {step:,} of this data. {remedy}", stacklevel=2
     )
 
 

@@ -1,4 +1,8 @@
-"""Prompts for MaxText's RL trainer, which takes strings and tokenizes them itself."""
+"""Prompts for MaxText's RL trainer, which takes strings and tokenizes them itself.
+
+A batch has `prompts`, `question`, `answer` as a JSON list, and the other kept columns. A run has as many steps as with
+MaxText's own loader, but sees new prompts before it repeats any.
+"""
 
 import json
 from collections.abc import Iterator
@@ -60,7 +64,7 @@ class Prompts:
 def prepare_datasets(config: Any, tokenizer: Any) -> tuple[Prompts, Prompts | None]:
     """Returns the training and the test prompts, as MaxText's function of this name does."""
     if not config.grain_train_files or (config.num_test_batches > 0 and not config.grain_eval_files):
-        raise UsageError("Name the prompts with grain_train_files, and grain_eval_files unless num_test_batches=0.")
+        raise UsageError("Set grain_train_files to the prompts, and also grain_eval_files unless num_test_batches=0.")
     refuse_unsupported(config)
     files = DataFiles(config.grain_train_files)
     if files.builder.layout.images:
@@ -98,8 +102,8 @@ def _first_state(present: dict[str, Any], config: Any) -> dict[str, Any]:
     first_size = parse_state(history.state)[0].phases[0].batch_size
     if first_size != config.batch_size:
         raise UsageError(
-            f"The run in {folder} began with batch_size={first_size}. It resumes by counting batches, so with another "
-            "it would repeat prompts or pass over some. Set that again."
+            f"The run in {folder} began with batch_size={first_size}. It resumes by counting batches, so another "
+            f"size would repeat or skip prompts. Set batch_size={first_size}."
         )
     return history.state
 

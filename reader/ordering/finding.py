@@ -1,4 +1,4 @@
-"""The steps at which a run reads some tokens of a stored row."""
+"""The steps at which a run reads some tokens of a stored row. It undoes the permutation, and bisects the steps."""
 
 import math
 from bisect import bisect_left

@@ -1,4 +1,8 @@
-"""The reader's state: a schedule and a step as plain JSON, and how a reader goes on from one."""
+"""The reader's state: a schedule and a step as plain JSON, and how a reader goes on from one.
+
+A state knows datasets by id, so their folders may move, and names the snapshots that decided how its rows are numbered.
+Restoring one reads no row. It takes milliseconds, or with lanes a few seconds once hundreds of sources have run out.
+"""
 
 import json
 import os
@@ -167,7 +171,10 @@ def restore(state: Mapping[str, Any], settings: Settings) -> tuple[Schedule, int
     schedule, parsed = _parse(state)
     step = parsed.step
     if schedule.order != settings.order:
-        raise UsageError(f"The state is from a reader with {schedule.order}, but this one has {settings.order}.")
+        raise UsageError(
+            f"The state is from a reader with {schedule.order}, but this one has {settings.order}. "
+            "Resume with the order that the run began with."
+        )
     cursors = schedule.phase_at(step).cursors
     if cursors.keys().isdisjoint(settings.sources) and not (settings.is_mixture and settings.rebuilt):
         ours = ", ".join(f"{source.name} has id {key}" for key, source in settings.sources.items())
@@ -193,15 +200,15 @@ def _check_for_rebuilt_sources(phase: Phase, paths: dict[str, str], settings: Se
     for key, source in settings.sources.items():
         if key in phase.cursors or source.stored is None or source.stored.root in settings.rebuilt:
             continue
-        remedy = f"If that is meant, call allow_rebuilt({source.name!r}), or give MaxText's adapter --allow-rebuilt."
+        remedy = f"To accept that, call allow_rebuilt({source.name!r}), or give MaxText's adapter --allow-rebuilt."
         if os.path.realpath(source.stored.root) in map(os.path.realpath, paths.values()):
             raise UsageError(
                 f"{source.name} has been rebuilt since the state was saved, so it would start again from its first "
-                f"row. Put the old dataset back. {remedy}"
+                f"row. {remedy} Otherwise, put the old dataset back."
             )
         if gone - paths.keys():  # an older state, with no paths
-            message = f"The state has a source that is gone, and {source.name} starts from its first row. {remedy}"
-            warnings.warn(message, stacklevel=4)
+            message = f"A source of the state is gone, and {source.name} is new, so it starts from its first row."
+            warnings.warn(f"{message} {remedy}", stacklevel=4)
 
 
 def source_at(source: Source, cursor: Cursor) -> Source:
@@ -209,7 +216,10 @@ def source_at(source: Source, cursor: Cursor) -> Source:
     source = source.at(cursor.snapshot)
     before_purges = source.stored.manifest.digests_before_purges if source.stored else {}
     if cursor.digest not in (source.digest, *before_purges):
-        raise UsageError(f"Snapshot {cursor.snapshot} of {source.name} has other rows than the one in the state had.")
+        raise UsageError(
+            f"Snapshot {cursor.snapshot} of {source.name} has other rows than when the state was saved. "
+            "Read the copy of the dataset that the run began on."
+        )
     return source if source.view == cursor.view else replace(source, view=cursor.view)
 
 
@@ -220,7 +230,7 @@ def _warn_of_removals(source: Source, cursor: Cursor, newest: Source) -> None:
     if cursor.digest != source.digest:
         purged = removed - source.stored.manifest.digests_before_purges[cursor.digest]
         message = f"Records have been purged from {source.name} since the state was saved: {purged:,} in its snapshot."
-        warnings.warn(f"{message} Their rows are shorter, and all else is as it was.", RemovalWarning, stacklevel=4)
+        warnings.warn(f"{message} Their rows are shorter, and no other row changes.", RemovalWarning, stacklevel=4)
     if (still_there := newest.stored.manifest.counts[Count.RECORDS_REMOVED] - removed) > 0:
         message = f"Records were removed from {source.name} after the state's snapshot: {still_there:,}."
         remedy = "Call move_to_snapshot() to go on without them, or give MaxText's adapter --newest-snapshots."

@@ -26,7 +26,7 @@ from shard_format import UsageError
 from shard_format.io.native_calls import native_call
 
 _WORKER = "worker"  # in the state of one worker, as torchdata's StatefulDataLoader saves it
-_USE_LOADER = "Read through dataset.loader(num_workers=N), which keeps the place"
+_USE_LOADER = "Use dataset.loader(num_workers=N), which tracks the step"
 
 
 World = tuple[int, int]  # this process's rank, and the number of processes
@@ -67,7 +67,11 @@ class TorchDataset(Progress, IterableDataset):
     """Its elements are whole batches, so a DataLoader needs `batch_size=None`. Workers take the steps in turn.
 
     A pass starts where the last `load_state_dict`, `skip` or `move_to_snapshot` left it. Once a pass has reached the
-    end, the next starts at the beginning.
+    end, the next starts at the beginning, in the same order.
+
+    Under a plain DataLoader, workers read copies of the dataset. Then `state_dict` needs the `step`, and a second pass
+    after a resumed one is refused. torchdata's `StatefulDataLoader` saves its own state, which resumes on any world
+    size, but only with the same workers and batch size. `loader()` has none of these limits.
 
     Example:
         dataset = GrainPipelineBuilder("out/web").batch(8).shift().to_torch().build()
@@ -171,7 +175,7 @@ class TorchDataset(Progress, IterableDataset):
     get_state, set_state = state_dict, load_state_dict
 
     def check_ranks(self, group: Any = None) -> None:
-        """Raises on every rank if their snapshots, settings or steps differ. All must call it.
+        """Raises on every rank if their snapshots, settings or steps differ. Every rank must call it.
 
         Args:
             group: The ranks to compare. By default all, and then each slice of the batch must also be some rank's.

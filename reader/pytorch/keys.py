@@ -46,7 +46,9 @@ class ToTorch(HostSlice):
 def check_names(layout: Layout) -> None:
     for name in [column.name for column in layout.extra_columns] + [column.name for column in layout.kept_columns]:
         if name in MODEL_KEYS or (layout.images and name in IMAGE_KEYS):
-            raise UsageError(f"The column `{name}` would clash with a key of transformers. Rename it.")
+            raise UsageError(
+                f"The column `{name}` would clash with a key of transformers. Prepare it under another name."
+            )
 
 
 def with_transformers_keys(batch: Batch, settings: Settings) -> dict[str, Any]:

@@ -255,7 +255,7 @@ def test_a_trial_refuses_just_the_models_that_leak_and_the_remedy_works(trainer,
 @pytest.mark.parametrize(
     ("data", "settings", "message"),
     [
-        (lambda chats: chats.repeat(None).batch(4), {}, "for ever. Give max_steps"),
+        (lambda chats: chats.repeat(None).batch(4), {}, "for ever. Set max_steps"),
         (lambda chats: chats.repeat(1).batch(4), {"max_steps": 99}, "ends after . steps"),
         (lambda chats: chats.batch(2).start_at(2), {"num_train_epochs": 0.1}, "ends after 0 steps"),
         (lambda chats: chats.repeat(4).batch(4), {"num_train_epochs": 2}, "leave num_train_epochs=2 out"),

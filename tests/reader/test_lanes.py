@@ -309,9 +309,9 @@ def test_a_run_file_takes_lanes_and_wrong_ones_are_refused(web, tmp_path):
     with pytest.raises(UsageError, match="window 16 in 4 lanes, but this one has shuffle seed 1 and window 16"):
         iter(GrainPipelineBuilder(web).shuffle(1, window=16).batch(8).build()).set_state(state)
     run.write_text(run.read_text().replace("seed: 1", "seed: null"))
-    with pytest.raises(UsageError, match="`lanes`, which needs a `seed`"):
+    with pytest.raises(UsageError, match="`lanes`, which needs a shuffle"):
         GrainPipelineBuilder.from_file(run)
-    for lanes, message in ((0, "lanes must be a whole number from 1 up"), (10**9, "as many lanes as there may be")):
+    for lanes, message in ((0, "lanes must be a whole number from 1 up"), (10**9, "Set lanes to the most hosts")):
         with pytest.raises(UsageError, match=message):
             GrainPipelineBuilder(web).shuffle(0, lanes=lanes)
 

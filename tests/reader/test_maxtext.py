@@ -225,7 +225,7 @@ REFUSED_IN_PRETRAINING = {
     "chat_template=text": "cannot honour chat_template=",
     "chat_template_path=template.json": "cannot honour chat_template_path",
     "default_prompt=text": "--prompt-template",
-    "eod_mask_loss=true reset_attention_mask=false": "Leave that or eod_mask_loss out",
+    "eod_mask_loss=true reset_attention_mask=false": "eod_mask_loss cannot be used",
     f"{PADDED} grain_use_elastic_iterator=true packing=false": "cannot pad an elastic batch",
     "max_target_length=128": "has rows of 64",
     "vocab_size=128": "but vocab_size is 128",

@@ -1,6 +1,8 @@
 """A folder of shards with a budget, which any number of readers and processes can share.
 
-It is a subfolder of the one that the user names, whose other files are never touched.
+It is a subfolder of the one that the user names, whose other files are never touched. A reader holds an entry by a
+hard link, and one reader downloads it under a file lock, so processes share a cache with no server. If that reader is
+killed, another takes over at once, and if it is suspended, after 30 seconds.
 
 shards/SHA256        finished entries; the least recently used go first
 readers/ID/SHA256    a hard link to each entry that this reader holds. An entry with such a link is never evicted.

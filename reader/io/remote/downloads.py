@@ -4,7 +4,9 @@ The cache keeps a shard as an *entry*, of which any row can be read with no inde
 
     each row's record | for each row: uint64 offset, uint32 length, uint32 CRC-32, seeded with the row's number
 
-Opening an ArrayRecord file parses its whole footer, which is too slow when thousands of shards are in use at once.
+An open ArrayRecord file costs a descriptor and a parsed footer, which is too much when a mixture has thousands of
+shards in use at once. A download takes a request for each 32 MiB. It is tried again if it is cut off, has a wrong
+checksum or meets a server error, and an entry that is damaged or deleted is downloaded again.
 """
 
 import os

@@ -1,4 +1,7 @@
-"""Estimates what a dataset's records take once they are decompressed, before any shard has been downloaded."""
+"""Estimates what a dataset's records take once they are decompressed, before any shard has been downloaded.
+
+Completions and kept values are measured on a sample: about 8 MiB, from up to 16 shards.
+"""
 
 from contextlib import closing
 from functools import partial

@@ -22,7 +22,7 @@ _USUAL_WINDOW_BYTES = 8 << 30
 
 
 class SlowReadWarning(UserWarning):
-    """The batches will be right, but will come slowly. The message says why, and what to change."""
+    """The batches will be correct, but will come slowly. The message says why, and what to change."""
 
 
 def _mean_shard_bytes(source: Source) -> int:

@@ -44,7 +44,9 @@ def settings_of(data: Any, world: World) -> Settings:
             f"{settings.first_source.name} holds prompts, with nothing to train. Export it for GRPOTrainer."
         )
     if isinstance(given, ToTorch) and (given.rank not in (None, world[0]) or given.world_size not in (None, world[1])):
-        raise UsageError(f"This process has rank {world[0]} of {world[1]} in the trainer. Give to_torch() neither.")
+        raise UsageError(
+            f"This process has rank {world[0]} of {world[1]} in the trainer. Give to_torch() no rank or world_size."
+        )
     padding_free = has_targets(layout) and getattr(given, "padding_free", False)
     placement = ToTorch(*world, padding_free, *world, is_trimmed=True)
     settings = replace(settings, placement=placement, shift=has_targets(layout), filled_size=None, images=layout.images)
@@ -84,8 +86,11 @@ class TrainingFeed:
         if self._end is None:
             return
         if self._end < self.steps or (self._args.max_steps <= 0 and self._lengths()[0] > self.steps):
-            planned = f"The run was planned for {self.steps:,} steps"
-            warnings.warn(f"{planned}, and after a skip or a move its data has {self._end:,}.", stacklevel=3)
+            warnings.warn(
+                f"The run was planned for {self.steps:,} steps, and after a skip or a move its data has {self._end:,}. "
+                "To steer a run, give it max_steps and enough epochs.",
+                stacklevel=3,
+            )
 
     @property
     def _end(self) -> int | None:
@@ -103,7 +108,9 @@ class TrainingFeed:
             try:
                 state = dict(json.loads(Path(checkpoint, STATE_FILE).read_text()))
             except (ValueError, TypeError) as error:
-                raise UsageError(f"{Path(checkpoint, STATE_FILE)} is damaged: {error}.") from None
+                raise UsageError(
+                    f"{Path(checkpoint, STATE_FILE)} is damaged: {error}. Use an earlier checkpoint."
+                ) from None
             self.dataset.load_state_dict(state)
             return state
         if isinstance(data, TorchDataset) and data._is_moved:
@@ -118,7 +125,9 @@ class TrainingFeed:
         end, one_epoch = self._end, Schedule.begin(replace(settings, epochs=1))
         if end is None:
             if args.max_steps <= 0:
-                raise UsageError("The dataset repeats for ever. Give max_steps, or epochs to repeat() or the run file.")
+                raise UsageError(
+                    "The dataset repeats for ever. Set max_steps, or a number of epochs in repeat() or the run file."
+                )
             in_an_epoch = None if settings.is_mixture else one_epoch.end(Ending.FILL_LAST)
             return args.max_steps, in_an_epoch or args.max_steps
         steps, epochs = end, settings.epochs or 1
@@ -201,7 +210,7 @@ def newest_whole_checkpoint(folder: str) -> str | None:
         with suppress(FileNotFoundError, ValueError):
             _trainer_step(str(checkpoint))
             return str(checkpoint)
-        warnings.warn(f"{checkpoint} was not written to its end, and is passed over.", stacklevel=3)
+        warnings.warn(f"{checkpoint} is incomplete, so it is skipped.", stacklevel=3)
     return None
 
 

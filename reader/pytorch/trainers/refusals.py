@@ -57,10 +57,12 @@ def refuse_another_parallelism(trainer: Any) -> None:
     if processes != trainer.args.world_size:
         raise UsageError(
             f"There are {processes} processes, but the trainer's arguments know of {trainer.args.world_size}, so each "
-            "would train a model of its own. On a CPU, give them use_cpu=True."
+            "would train a model of its own. On a CPU, set use_cpu=True."
         )
     if trainer.args.n_gpu > 1 or trainer.get_cp_size() * trainer.get_sp_size() > 1:
-        raise UsageError("A batch cannot be cut up again. Use one process for each GPU, and no sequence parallelism.")
+        raise UsageError(
+            "A batch cannot be split again. Use one process for each GPU, and no context or sequence parallelism."
+        )
 
 
 def refuse_another_tokenizer(source: Source, model: Any, processing_class: Any) -> None:
@@ -89,7 +91,8 @@ def refuse_what_images_cannot_use(settings: Settings, model: Any, args: Any) -> 
         )
     if not family.fits(config):
         raise UsageError(
-            "The model's sliding window, or its attention to images, is not what the data was prepared for."
+            "The model's sliding window, or its attention to images, is not what the data was prepared for. "
+            "Prepare the data with this model's name as --tokenizer."
         )
     if args.include_num_input_tokens_seen == "non_padding" and (family.two_way_layers or family.misreads_lengths):
         raise UsageError(f'{family.name}\'s masks do not count tokens. Give include_num_input_tokens_seen="all".')
@@ -138,7 +141,10 @@ def _agree(stored: Snapshot, tokenizer: Any) -> bool:
 
 
 def refuse_if_it_leaks(logits_of: LogitsOf, settings: Settings) -> None:
-    """Finds out, by trying, whether a model keeps the examples of one row apart."""
+    """Finds out, by trying, whether a model keeps the examples of one row apart.
+
+    It compares logits and not gradients, as a sharded model cannot run a backward pass outside its trainer.
+    """
     padding_free = cast(ToTorch, settings.placement).padding_free
     if not (settings.is_packed or padding_free):
         return
@@ -147,8 +153,8 @@ def refuse_if_it_leaks(logits_of: LogitsOf, settings: Settings) -> None:
         if padding_free:
             remedies.append("leave padding_free off")
         raise UsageError(
-            f"Packed examples would leak into each other on this model: in a trial, {symptom} So that each has a row "
-            f"to itself, {' and '.join(remedies)}. With convolutions or linear attention, a model may also pack once "
+            f"Packed examples would leak into each other on this model: in a trial, {symptom} To give each its own "
+            f"row, {' and '.join(remedies)}. With convolutions or linear attention, a model may also pack once "
             "its GPU kernels are installed: causal-conv1d and flash-linear-attention."
         )
 

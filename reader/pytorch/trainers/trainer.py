@@ -1,6 +1,8 @@
 """transformers' `Trainer`, on the reader's batches.
 
-Each microbatch gives the mean loss of its own targets, which is then weighted by its share of the step's. So nothing
+The global batch comes from the reader, and not from the devices, so that a step means the same rows in a run file, in
+`trace` and on any number of processes. Each microbatch gives the mean loss of its own targets, which is then weighted
+by its share of the step's. That is exact for any `compute_loss`, where transformers' own counting is not. So nothing
 depends on how a step is divided among processes and microbatches, and a microbatch may be empty.
 """
 
@@ -53,7 +55,20 @@ class Trainer(transformers.Trainer):
     """Takes a reader's builder, or its `to_torch()` dataset, as `train_dataset` and as `eval_dataset`.
 
     The builder's `batch` is the rows of one optimizer step, which the processes and the accumulation divide. All the
-    arguments are those of transformers' class.
+    arguments are those of transformers' class. Those that would rebuild or cut the batches are refused, such as
+    `data_collator`. `data_seed` and `train_sampling_strategy` are not used, nor are TRL's `packing` and `padding_free`.
+
+    An evaluation is one pass over every row, at the builder's batch size or else `per_device_eval_batch_size`. Its
+    metrics are means over all targets or pairs. `compute_metrics` and `predict` get packed rows, in which padding, and
+    any row that evens out the processes, have labels of -100.
+
+    For a loss of your own, override `compute_loss`, and return the mean over the microbatch. With
+    `remove_unused_columns=False` it also gets the kept numbers. `compute_loss_func`, label smoothing and prompt tuning
+    use `labels`, and so miss the target after each chunk of text.
+
+    A loss that compares the rows of a microbatch still depends on which rows share one. Such are DPO's `aot` and `sft`,
+    and the balancing loss of a mixture of experts, which also sees a packed row's padding unless it is `padding_free`.
+    Dropout draws other numbers on another number of processes.
 
     Example:
         data = GrainPipelineBuilder("out/chats").shuffle(seed=0).batch(16)
@@ -81,14 +96,17 @@ class Trainer(transformers.Trainer):
 
     @property
     def reader(self) -> TorchDataset:
-        """The dataset that training reads, for `trace`, `skip` and `move_to_snapshot` in a callback."""
+        """The dataset that training reads, for `trace`, `skip` and `move_to_snapshot` in a callback.
+
+        The run keeps the number of steps that it began with, so set `max_steps` if you steer it.
+        """
         return self.get_train_dataloader().dataset
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **named: Any) -> Any:
         """Trains, as transformers' method does.
 
         Args:
-            resume_from_checkpoint: A checkpoint's folder, or `True` for the newest that was written to its end.
+            resume_from_checkpoint: A checkpoint's folder, or `True` for the newest complete one.
         """
         if resume_from_checkpoint is True:
             resume_from_checkpoint = feeds.newest_whole_checkpoint(self.args.output_dir)
