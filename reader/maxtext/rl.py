@@ -5,9 +5,10 @@ MaxText's own loader, but sees new prompts before it repeats any.
 """
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,8 @@ from reader.iterator import BatchIterator
 from reader.maxtext.datasets import DataFiles
 from reader.maxtext.refusals import refuse_unsupported
 from reader.maxtext.resuming import RunHistory
-from reader.ordering.state import parse_state
+from reader.ordering.state import parse_state, purged_since
+from reader.sources import Source
 from shard_format import UsageError
 from shard_format.arithmetic import Array
 from shard_format.io import storage
@@ -40,12 +42,25 @@ class Prompts:
     state: dict[str, Any] | None = None  # the reader's at the run's first step, which names its snapshots
 
     def __iter__(self) -> Iterator[dict[str, Array]]:
-        examples = islice(self._examples(), self.first_prompt, None)
+        # Purged prompts shorten the run's past. As many come twice here, so that resuming passes over no new one.
+        repeated = islice(self._examples(), self._purged())
+        examples = islice(chain(repeated, self._examples()), self.first_prompt, None)
         for _ in range(self.steps):
             batch = list(islice(examples, self.size))
             if len(batch) < self.size:
                 return
             yield {key: np.array([example[key] for example in batch]) for key in batch[0]}
+
+    def _purged(self) -> int:
+        """Counts the prompts that have been purged since the run began, once for each of its epochs."""
+        if self.state is None:
+            return 0
+        cursors, count = parse_state(self.state)[0].phases[0].cursors, 0
+        for path, epochs in self.builder.batch(self.size).epochs_in(self.steps).items():
+            source = Source.open(path)
+            if cursor := cursors.get(source.id):
+                count += math.ceil(epochs) * purged_since(source.at(cursor.snapshot), cursor)
+        return count
 
     def _examples(self) -> Iterator[dict[str, Any]]:
         """A row whose prompt was removed is passed over."""

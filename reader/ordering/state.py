@@ -223,12 +223,18 @@ def source_at(source: Source, cursor: Cursor) -> Source:
     return source if source.view == cursor.view else replace(source, view=cursor.view)
 
 
+def purged_since(source: Source, cursor: Cursor) -> int:
+    """Counts the records that have been purged from a cursor's snapshot, which the source is at."""
+    removed = source.manifest.counts[Count.RECORDS_REMOVED]
+    return removed - source.manifest.digests_before_purges.get(cursor.digest, removed)
+
+
 def _warn_of_removals(source: Source, cursor: Cursor, newest: Source) -> None:
     if source.stored is None or newest.stored is None:
         return
     removed = source.stored.manifest.counts[Count.RECORDS_REMOVED]
     if cursor.digest != source.digest:
-        purged = removed - source.stored.manifest.digests_before_purges[cursor.digest]
+        purged = purged_since(source, cursor)
         message = f"Records have been purged from {source.name} since the state was saved: {purged:,} in its snapshot."
         warnings.warn(f"{message} Their rows are shorter, and no other row changes.", RemovalWarning, stacklevel=4)
     if (still_there := newest.stored.manifest.counts[Count.RECORDS_REMOVED] - removed) > 0:

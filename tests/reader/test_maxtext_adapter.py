@@ -240,6 +240,25 @@ def test_the_rl_trainer_keeps_its_snapshot_once_it_has_a_checkpoint(mill, oracle
         questions(batch_size=2)
 
 
+@pytest.mark.filterwarnings("ignore::reader.RemovalWarning")
+def test_an_rl_run_that_resumes_after_a_purge_misses_no_prompt(mill, oracle, tmp_path):
+    records = [{"question": f"{n}?", "answer": "a", "id": f"{n}?"} for n in range(21)]
+    dataset = mill(records, task="prompts", packing="none", keep_answers=True, id_column="id")
+    remove(dataset, ["20?"])
+    config = {"num_test_batches": 0, "data_shuffle_seed": 0, "num_epoch": 1, "num_batches": 5, "train_fraction": 1}
+    config |= {"rl": None, "max_prefill_predict_length": 64, "enable_checkpointing": True, "batch_size": 4}
+    config = SimpleNamespace(grain_train_files=dataset, checkpoint_dir=tmp_path, **config)
+
+    def questions():
+        return [question for batch in rl.prepare_datasets(config, oracle)[0] for question in batch["question"].tolist()]
+
+    before = questions()
+    (tmp_path / "actor/2").mkdir(parents=True)
+    remove(dataset, [before[3]], purge=True)
+    assert sorted(before) == sorted(f"{n}?" for n in range(20))
+    assert before[3] not in questions() and questions()[8:] == before[8:]
+
+
 def test_the_rl_trainer_is_refused_the_prompts_of_another_tokenizer(mill, oracle):
     records = [{"question": "why does the mill turn?", "answer": "a"}]
     dataset = mill(records, task="prompts", packing="none", keep_answers=True)

@@ -132,5 +132,5 @@ def test_texts_that_end_with_different_tokens_are_not_mixed(mill, web):
     other = mill(documents(9, seed=5), eos_token="<|im_end|>")
     GrainPipelineBuilder.mix({web: 1, chats: 1})
     for each in (other, mill(other, tokenizer=None)):
-        with pytest.raises(UsageError, match="different ids to end a document.*--eos-token"):
+        with pytest.raises(UsageError, match="different EOS ids.*--eos-token"):
             GrainPipelineBuilder.mix({chats: 1, web: 1, each: 1})
