@@ -66,9 +66,9 @@ class Trainer(transformers.Trainer):
     `remove_unused_columns=False` it also gets the kept numbers. `compute_loss_func`, label smoothing and prompt tuning
     use `labels`, and so miss the target after each chunk of text.
 
-    A loss that compares the rows of a microbatch still depends on which rows share one. Such are DPO's `aot` and `sft`,
-    and the balancing loss of a mixture of experts, which also sees a packed row's padding unless it is `padding_free`.
-    Dropout draws other numbers on another number of processes.
+    A loss that compares the rows of a microbatch still depends on which rows share one. DPO's `aot` and `sft` do, and
+    so does the balancing loss of a mixture of experts, which also sees a packed row's padding unless it is
+    `padding_free`. Dropout draws other numbers on another number of processes.
 
     Example:
         data = GrainPipelineBuilder("out/chats").shuffle(seed=0).batch(16)
