@@ -182,7 +182,7 @@ def test_a_loss_that_cannot_be_honoured_is_rejected_and_an_unknown_key_is_named(
     causes = ["`loss_scale` is 0.5", "it has `train_detail`", "a part has `train`"]
     assert [cause in text for cause, text in zip(causes, shown, strict=True)] == [True] * 3
     _, remarks = look([chat("a", say("b", skip_loss=True, rating=5))])
-    assert "message keys rating: 1, skip_loss: 1" in remarks
+    assert "message keys rating and skip_loss, in 1 record" in remarks
     assert "These message keys were not read: skip_loss." in remarks
 
 
@@ -190,7 +190,7 @@ def test_a_column_is_used_or_named_and_only_a_likely_part_of_the_example_warns(l
     assert look("columns-lost")[0][2].endswith("Two?>\n<assistant\n«2>»\n")
     assert "may belong in the examples: choices." in look([{"question": "a", "choices": ["b"], "answer": "b"}])[1]
     _, remarks = look([chat("a", "b") | {"id": 1, "source": "web", "image": "python:3.11", "note": None}])
-    assert remarks == "read as   messages (messages): 1\nnot read  columns id: 1, image: 1, source: 1"
+    assert remarks == "columns   messages, in 1 record\nnot read  columns id, image and source, in 1 record"
     assert "images, audio" in look([chat("a", "b") | {"image": "cats/1.JPG"}])[0][0]
 
 

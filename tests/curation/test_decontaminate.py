@@ -134,7 +134,7 @@ def test_short_items_are_counted_and_drop_nothing(found, tmp_path, tokenizer):
     _, preview = previewed(
         write_jsonl(tmp_path / "a.jsonl", ["a"]), decontaminate=tmp_path / "bench.jsonl", tokenizer=tokenizer
     )
-    assert f"too short to ever be found: items of {tmp_path}/bench.jsonl: 1" in said(preview)
+    assert f"{tmp_path}/bench.jsonl: 1 item too short to search for" in said(preview)
 
 
 def test_only_the_named_columns_count_and_each_by_itself(found):

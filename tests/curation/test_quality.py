@@ -20,7 +20,7 @@ from tests.curation.helpers import (
 )
 from tests.curation.languages import MENUS, TEXTS
 from tests.fixtures import chat, summary, write_jsonl
-from tokenmill.views.summary import usage_lines
+from tokenmill.views.usage import usage_lines
 
 THREE_SETS = "gopher,repetition,fineweb"
 BY_LANGUAGE = Rules(False, True, False, quality_rule=QUALITY_BY_LANGUAGE)
@@ -195,8 +195,8 @@ def test_the_summary_says_which_rules_were_left_out(mill, dedup):
     figures, rules = summary(dataset), "min_word_length, max_short_lines"
     assert figures["records_kept"] == 5
     assert figures["usage"]["rules_left_out"] == {f"zh: {rules}": 2, f"ja: {rules}": 1, "ru: max_short_lines": 1}
-    (line,) = (text for label, text in usage_lines(Snapshot.open(dataset).manifest.usage) if label == "left out")
-    assert line == "rules that are off in a record's language: max_short_lines: 4, min_word_length: 3"
+    (line,) = (text for label, text in usage_lines(Snapshot.open(dataset).manifest.usage) if label == "skipped")
+    assert line == "rules that do not suit the language: max_short_lines, in 4 records; min_word_length, in 3 records"
 
 
 def test_a_dataset_from_before_goes_on_judging_all_as_english(mill, tmp_path):

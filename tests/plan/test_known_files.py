@@ -147,7 +147,8 @@ def test_no_block_of_a_file_that_was_replaced_mid_run_is_kept(mill, tmp_path, mo
 def test_copies_within_one_run_are_kept_with_a_warning(mill, tmp_path):
     for name in "ab":
         write_jsonl(tmp_path / f"raw/{name}.jsonl", DOCUMENTS)
-    assert "1 input files are copies" in summary(mill(tmp_path / "raw", block_bytes=8000))["warnings"][0]
+    assert "1 file with the same bytes" in summary(mill(tmp_path / "raw", block_bytes=8000))["warnings"][0]
+    assert summary(mill(tmp_path / "raw", dedup="exact"))["warnings"] == []
 
 
 def test_a_lost_shard_is_rebuilt_from_a_source_that_has_moved(nightly, mill, tmp_path, cli):

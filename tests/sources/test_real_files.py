@@ -75,7 +75,7 @@ def tree(folder, *names):
 def test_a_split_is_chosen_by_the_usual_names(look, tmp_path, names):
     shown, remarks = look(tree(tmp_path, *names))
     assert shown == names[:1]
-    assert "passed    over 2 files of another split" in remarks
+    assert "skipped   2 files of another split" in remarks
     assert [look(tmp_path, split=split)[0] for split in ("test", "validation")] == [names[1:2], names[2:]]
     assert look(tmp_path, split="all")[0] == sorted(names)
     with pytest.raises(UsageError, match="are: test, train, validation"):
@@ -131,9 +131,9 @@ def test_a_dataset_card_says_which_files_are_a_splits(look, tmp_path):
 def test_side_files_are_passed_over_and_named(look, tmp_path):
     shown, remarks = look("side-files-trained/json-repo")
     assert shown == ["Pears ripen off the tree.", "The ferry leaves at dawn."]
-    assert "passed    over 4 files beside the data" in remarks
+    assert "skipped   4 files beside the data" in remarks
     assert look("side-files-trained/text-repo")[0] == ["Pears ripen off the tree.\n"]
-    assert "1 file of plain text, beside other formats" in look(tree(tmp_path, "a.jsonl", "urls.txt"))[1]
+    assert "1 file read as plain text, among other formats" in look(tree(tmp_path, "a.jsonl", "urls.txt"))[1]
 
 
 def test_a_delta_table_is_read_only_while_nothing_was_removed_from_it(look, tmp_path):

@@ -49,7 +49,7 @@ def test_a_new_engines_fault_on_one_character_costs_only_its_documents(mill, mon
     dataset = mill(records, task=task)
     assert same(everything(dataset), expected)
     assert (summary(dataset)["documents_to_reference"], summary(dataset)["noted"]) == (1, {})
-    assert "1 documents went to the reference" in cli("inspect", dataset)[1]
+    assert "the reference tokenizer took 1 document\n" in cli("inspect", dataset)[1]
 
 
 class Panic(BaseException):

@@ -18,7 +18,8 @@ from tokenmill.terminal import in_bytes, printable_lines
 from tokenmill.views import drops as drops_view
 from tokenmill.views import funnel
 from tokenmill.views.segments import shown_runs
-from tokenmill.views.summary import fates, figures, usage_lines
+from tokenmill.views.summary import fates, figures
+from tokenmill.views.usage import usage_lines
 
 _ROWS_SHOWN = 3
 _SEGMENTS_SHOWN = 6  # of a row

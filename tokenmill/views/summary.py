@@ -1,15 +1,15 @@
-"""The figures of a dataset or a sample, with what was read and what was not, as the commands print them."""
+"""The figures of a dataset or a sample, as the commands print them."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shard_format.manifest import HOLDOUT, Manifest
 from shard_format.reasons import Drop, from_stage_on, stage_of
 from shard_format.rows.layout import Layout
-from shard_format.tally import OTHERS, USAGE_GROUPS, Count, Group, Tally
+from shard_format.tally import USAGE_GROUPS, Count, Group, Tally
 from tokenmill.terminal import counted, in_bytes, printable_lines
-from tokenmill.views.warnings import some_files, warnings_for, warnings_for_records
+from tokenmill.views.usage import Line, usage_lines
+from tokenmill.views.warnings import warnings_for, warnings_for_records
 
 NO_DUPLICATES_YET = "Duplicates are still included: only the whole job can find them."
 _COUNTS = (
@@ -26,29 +26,7 @@ _COUNTS = (
     Count.DOCUMENTS_WITH_FIM,
     Count.DOCUMENTS_TO_REFERENCE,
 )
-_NAMES_SHOWN = 8
-# The label of each group's line, and the words before its names.
-_RECORD_LINES = {
-    Group.SHAPE: ("read as", ""),
-    Group.UNREAD_COLUMN: ("not read", "columns "),
-    Group.UNREAD_MESSAGE_KEY: ("not read", "message keys "),
-    Group.UNREAD_CALL_KEY: ("not read", "tool call keys "),
-    Group.UNUSED_VARIABLE: ("not read", "template variables "),
-    Group.RENAMED_COLUMN: ("renamed", "the records' own columns "),
-    Group.OTHER_COLUMN: ("as JSON", "in `other_columns`, for lack of such a column or type: "),
-    Group.AS_TEXT: ("as text", "special tokens "),
-    Group.OTHER_DATASET: ("against", "what new records must not repeat: "),
-    Group.BENCHMARK: ("searched", "for the items of "),
-    Group.SHORT_ITEM: ("too short", "to ever be found: items of "),
-}
-_FILE_LINES = {
-    Group.OTHER_SPLIT: ("passed", "over {} of another split"),
-    Group.SIDE_FILE: ("passed", "over {} beside the data"),
-    Group.BOOKKEEPING: ("passed", "over {} hidden, or another tool's"),
-    Group.SUPERSEDED: ("passed", "over {} of which the archive has a later version"),
-    Group.NO_RECORD: ("empty", "{} with no record"),
-    Group.TEXT_AMONG_DATA: ("read as", "{} of plain text, beside other formats"),
-}
+_FOLDERS_SHOWN = 8
 
 
 def figures(manifest: Manifest) -> dict[str, Any]:
@@ -90,28 +68,26 @@ def figures(manifest: Manifest) -> dict[str, Any]:
 def summary_text(root: str, manifest: Manifest) -> str:
     """Returns the figures as a few labelled lines."""
     facts = figures(manifest)
+    first, *last = (_corpus_lines if manifest.layout.is_a_corpus else _dataset_lines)(root, manifest, facts)
     held_out = records_kept(manifest) - facts["records_kept"]
     records = [f"{facts['records_read']:,} read", f"{facts['records_kept']:,} kept"]
     records += [f"{held_out:,} held out"] if manifest.holdout else []
     records += [f"{facts['records_dropped'] - held_out:,} dropped", f"{facts['records_rejected']:,} rejected"]
-    is_a_corpus = manifest.layout.is_a_corpus
-    label, task = ("corpus", "") if is_a_corpus else ("dataset", f"{facts['task']}, ")
-    lines = [(label, f"{root} ({task}snapshot {manifest.snapshot})"), ("records", ", ".join(records))]
+    lines = [first, ("records", ", ".join(records))]
     if added := facts[Count.RECORDS_ADDED]:
-        text = f"it gave several records for some, so {added:,} more were read than the files have"
-        lines.append(("formatter", text))
+        lines.append(("formatter", f"made {counted(added, 'more record')} than the files have; they count as read"))
     lines += usage_lines(manifest.usage)
+    for name, count in facts["benchmark_hits"].items():
+        lines.append(("benchmark", f"{name}: found in {counted(count, 'record')}"))
     if kept := facts["kept_columns"]:
         lines.append(("kept", "columns " + ", ".join(f"{name}:{kind}" for name, kind in kept.items())))
     lines += [(fate, f"{count:,}: {what}") for fate, what, count in fates(manifest.counts, manifest.funnel)]
-    for name, count in facts["benchmark_hits"].items():
-        lines.append(("hits", f"{counted(count, 'record')} with items of {name}"))
     if with_fim := facts[Count.DOCUMENTS_WITH_FIM]:
-        lines.append(("fim", f"{with_fim:,} documents were rearranged"))
+        lines.append(("fim", f"{counted(with_fim, 'document')} rearranged for fill-in-the-middle"))
     lines += [("rejects", f"{root}/{name}") for name in manifest.rejects]
-    lines += _corpus_lines(root, manifest, facts) if is_a_corpus else _dataset_lines(manifest, facts)
+    lines += last
     if manifest.skipped_rows:
-        lines.append(("emptied", f"{counted(manifest.skipped_rows, 'more row')}, which a new run does not read"))
+        lines.append(("emptied", f"{counted(manifest.skipped_rows, 'more row')}, which a new run skips"))
     if manifest.restores:
         lines.append(("undone", f"this snapshot has the rows of snapshot {manifest.restores}"))
     if manifest.holdout:
@@ -122,32 +98,39 @@ def summary_text(root: str, manifest: Manifest) -> str:
     return _labelled(lines)
 
 
-def _dataset_lines(manifest: Manifest, facts: dict[str, Any]) -> list[tuple[str, str]]:
-    engines = ", ".join(facts["engines"]) or "none: the input was tokenized"
+def _dataset_lines(root: str, manifest: Manifest, facts: dict[str, Any]) -> Iterator[Line]:
+    """Yields the summary's first line, and then its figures of the output."""
+    yield "dataset", f"{root} ({facts['task']}, snapshot {manifest.snapshot})"
+    if manifest.layout.images:
+        size = in_bytes(facts[Count.IMAGE_BYTES])
+        yield "images", f"{facts[Count.IMAGES]:,} for {facts['image_family']}, stored in {size}"
+    truncated = f"; {facts[Count.TOKENS_CUT]:,} more were truncated" if facts[Count.TOKENS_CUT] else ""
+    yield "tokens", f"{manifest.tokens:,}, of which {facts[Count.TOKENS_TRAINED]:,} are trained{truncated}"
+    yield "rows", "{rows:,} of length {max_target_length:,}, fill {fill:.2%}".format(**facts)
+    yield "shards", f"{counted(manifest.shards, 'file')}, {in_bytes(manifest.bytes)}"
+    engines = ", ".join(facts["engines"]) or "none: the input was token ids"
     if to_reference := facts[Count.DOCUMENTS_TO_REFERENCE]:
-        engines += f"; {to_reference:,} documents went to the reference"
+        engines += f"; the reference tokenizer took {counted(to_reference, 'document')}"
+    yield "engine", engines
+    yield _speed(manifest, manifest.tokens, "tokens")
+
+
+def _corpus_lines(root: str, manifest: Manifest, facts: dict[str, Any]) -> Iterator[Line]:
+    """Likewise for a corpus."""
+    yield "corpus", f"{root} (snapshot {manifest.snapshot})"
+    yield "text", f"{in_bytes(facts['text_bytes'])} kept, of {in_bytes(facts['text_bytes_read'])}"
+    own = [name for name in facts["columns"] if name not in manifest.rules.measured or name == "language"]
+    yield "schema", f"{', '.join(own)}, and {len(facts['columns']) - len(own)} measures"
+    yield "files", f"{manifest.shards:,} in {root}/data, {in_bytes(manifest.bytes)}"
+    if folders := [f"{name}: {count:,}" for name, count in facts["partitions"].items()]:
+        more = ", and more, which `inspect --json` lists" if len(folders) > _FOLDERS_SHOWN else ""
+        yield "folders", ", ".join(folders[:_FOLDERS_SHOWN]) + more
+    yield _speed(manifest, facts["records_read"], "records")
+
+
+def _speed(manifest: Manifest, count: int, things: str) -> Line:
     seconds = max(manifest.seconds, 0.01)
-    images = f"{facts[Count.IMAGES]:,} for {facts['image_family']}, stored in {in_bytes(facts[Count.IMAGE_BYTES])}"
-    return [
-        *([("images", images)] if manifest.layout.images else []),
-        ("tokens", "{tokens:,}, of which {tokens_trained:,} are trained; {tokens_cut:,} cut".format(**facts)),
-        ("rows", "{rows:,} of length {max_target_length:,}, fill {fill:.2%}".format(**facts)),
-        ("shards", f"{manifest.shards:,}, {manifest.bytes / 1e6:,.1f} MB"),
-        ("engine", engines),
-        ("speed", f"{seconds:,.1f} s, {manifest.tokens / seconds:,.0f} tokens/s"),
-    ]
-
-
-def _corpus_lines(root: str, manifest: Manifest, facts: dict[str, Any]) -> list[tuple[str, str]]:
-    seconds, measured = max(manifest.seconds, 0.01), manifest.rules.measured
-    own = [name for name in facts["columns"] if name not in measured or name == "language"]
-    return [
-        ("text", f"{in_bytes(facts['text_bytes'])} kept, of {in_bytes(facts['text_bytes_read'])}"),
-        ("columns", f"{', '.join(own)}, and {len(facts['columns']) - len(own)} measures"),
-        ("files", f"{manifest.shards:,} in {root}/data, {in_bytes(manifest.bytes)}"),
-        *([("folders", _commonest(list(facts["partitions"].items())))] if facts["partitions"] else []),
-        ("speed", f"{seconds:,.1f} s, {facts['records_read'] / seconds:,.0f} records/s"),
-    ]
+    return "speed", f"{seconds:,.1f} s, {count / seconds:,.0f} {things}/s"
 
 
 def _corpus_figures(manifest: Manifest) -> dict[str, Any]:
@@ -159,33 +142,6 @@ def _corpus_figures(manifest: Manifest) -> dict[str, Any]:
         "columns": ["text", *(name for name, _ in manifest.rules.corpus_columns)],
         "partitions": dict(tally.ranked(Group.PARTITION)),
     }
-
-
-def _commonest(ranked: list[tuple[str, int]]) -> str:
-    named = [f"{'others' if name == OTHERS else name}: {count:,}" for name, count in ranked[:_NAMES_SHOWN]]
-    return ", ".join(named + (["and more, in `inspect --json`"] if len(ranked) > _NAMES_SHOWN else []))
-
-
-def usage_lines(usage: Tally) -> Iterator[tuple[str, str]]:
-    """Yields a label and a text for each group that has anything."""
-    for group, (label, kind) in _RECORD_LINES.items():
-        if ranked := usage.ranked(group):
-            yield label, kind + _commonest(ranked)
-    for group, (label, kind) in _FILE_LINES.items():
-        if files := usage.group(group):
-            yield label, f"{kind.format(counted(sum(files.values()), 'file'))}: {some_files(files)}"
-    if added := usage.group(Group.ADDED_TOKEN):
-        yield "added", f"{', '.join(added)}. The model's embeddings need {counted(len(added), 'more row')}."
-    yield from _rules_left_out(usage)
-
-
-def _rules_left_out(usage: Tally) -> Iterator[tuple[str, str]]:
-    """Counts records by the rule. It names no language, as junk is taken for many."""
-    records = Counter[str]()
-    for name, count in usage.ranked(Group.RULES_LEFT_OUT):
-        records.update(dict.fromkeys((name.partition(": ")[2] or OTHERS).split(", "), count))
-    if records:
-        yield "left out", f"rules that are off in a record's language: {_commonest(records.most_common())}"
 
 
 def records_kept(manifest: Manifest) -> int:
@@ -208,5 +164,5 @@ def sample_text(usage: Tally, layout: Layout, funnel: Sequence[str]) -> str:
     return _labelled([*usage_lines(usage), *drops, *warnings])
 
 
-def _labelled(lines: list[tuple[str, str]]) -> str:
+def _labelled(lines: list[Line]) -> str:
     return printable_lines(f"{label:<9} {text}" for label, text in lines)

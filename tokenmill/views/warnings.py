@@ -1,6 +1,5 @@
 """The warnings that a dataset's counts call for."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 
@@ -9,9 +8,10 @@ from shard_format.manifest import Manifest
 from shard_format.reasons import Drop, LeftOut, Note, StageName, from_stage_on, stage_of
 from shard_format.rows.layout import Layout
 from shard_format.tally import OTHERS, Count, Group, HoldoutShare, Tally
+from tokenmill.terminal import counted
+from tokenmill.views.usage import some_files
 
 _LARGE_SHARE = 0.05
-_FILES_SHOWN = 3
 _FOR_PROSE = "They are made for the prose of web pages. See `tokenmill dropped`, and --quality-thresholds."
 _WARNED_EVEN_ONCE = {
     *LeftOut,
@@ -56,12 +56,15 @@ def warnings_for(manifest: Manifest) -> Iterator[str]:
     if manifest.holdout and fraction and not tally[Count.RECORDS_FROM_A_HOLDOUT]:
         share = HoldoutShare.of(fraction, tally, manifest.holdout.counts)
         if share.is_far_off:
-            yield f"{share}: by chance, or as many records are alike in what decides their side. See --holdout-key."
-    if repeated := tally[Count.FILES_REPEATED]:
-        yield f"{repeated:,} input files are copies of others in the same run, so their records are there twice."
+            yield f"{share}, by chance or because many share the value that decides their split. See --holdout-key."
+    if (repeated := tally[Count.FILES_REPEATED]) and not manifest.row_setting("dedup"):
+        yield (
+            f"The input had {counted(repeated, 'file')} with the same bytes as another, so those records are there "
+            "twice. Leave the copies out of --input, or give --dedup exact."
+        )
     cut_share = tally[Count.TOKENS_CUT] / (tally[Count.TOKENS_CUT] + tokens)
     if cut_share > _LARGE_SHARE:
-        yield f"{cut_share:.0%} of the tokens were cut. A longer row would keep more."
+        yield f"{cut_share:.0%} of the tokens were truncated. A larger --max-target-length would keep more."
     without_eos = tally[Count.EXAMPLES_WITHOUT_EOS]
     if without_eos > tally[Count.RECORDS_KEPT] / 2:
         yield f"{without_eos:,} examples end with no EOS, so the model may not learn to stop."
@@ -118,7 +121,7 @@ def _about_usage(usage: Tally, *, holds_documents: bool) -> Iterator[str]:
     if variables := usage.group(Group.UNUSED_VARIABLE):
         yield f"The chat template does not read what the records give as: {', '.join(variables)}."
     if fields := usage.group(Group.UNFILLED_FIELD):
-        yield f"These name no column, and are in the text as they stand: {', '.join(fields)}."
+        yield f"These template fields name no column, and stay as they stand: {', '.join(fields)}."
     if settings := usage.group(Group.UNUSED_SETTING):
         yield f"These settings had no effect: {', '.join(settings)}."
     if markers := usage.group(Group.NOT_A_TOKEN):
@@ -141,11 +144,3 @@ def _about_usage(usage: Tally, *, holds_documents: bool) -> Iterator[str]:
             f"Files that are named for evaluation were read too: {some_files(files)}. "
             "Leave them out of --input. If they belong, give --split all."
         )
-
-
-def some_files(files: dict[str, int]) -> str:
-    """Names a few files: the first in full, and the others as briefly as it allows."""
-    first, *others = sorted(name for name in files if name != OTHERS)
-    folder = os.path.dirname(first) + "/"
-    shown = [first, *(name.removeprefix(folder) for name in others[: _FILES_SHOWN - 1])]
-    return ", ".join(shown) + (", …" if sum(files.values()) > len(shown) else "")
