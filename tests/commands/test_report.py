@@ -45,6 +45,15 @@ def test_the_report_says_what_truncation_would_have_lost(mill, tmp_path, cli):
     assert "2 are longer than 64, and truncation would have lost the 98 tokens past it, 32.67% of all" in page
 
 
+def test_trained_text_is_marked_only_beside_text_that_is_not(mill, web, tmp_path, cli):
+    def samples(dataset):
+        cli("report", dataset, "--output", tmp_path / "report.html")
+        return (tmp_path / "report.html").read_text().partition("<h3>Row ")[2]
+
+    assert "<mark>" not in samples(web) and "tokens, all trained" in samples(web)
+    assert "<mark>b\\u27e7&lt;|im_end|&gt;</mark>" in samples(mill([chat("a", "b⟧")], task="sft"))
+
+
 def test_what_usually_ruins_a_run_gets_a_warning(mill, oracle, web):
     def warning(source, **settings):
         return " ".join(summary(mill(source, **settings))["warnings"])

@@ -17,7 +17,7 @@ from shard_format.tally import Count, Group
 from tokenmill.terminal import in_bytes, printable_lines
 from tokenmill.views import drops as drops_view
 from tokenmill.views import funnel
-from tokenmill.views.segments import shown_runs
+from tokenmill.views.segments import BRACKETS, shown_runs
 from tokenmill.views.summary import fates, figures
 from tokenmill.views.usage import usage_lines
 
@@ -63,7 +63,7 @@ def _of_a_dataset(snapshot: Snapshot) -> dict[str, Any]:
     numbers = np.unique(source.rows * np.arange(_ROWS_SHOWN if source.rows else 0) // _ROWS_SHOWN)
     sample_rows = source.numbering.stored_rows(numbers).tolist()
     return {
-        "runs_of": lambda segment: shown_runs(segment.model, segment.tokens, segment.trained, segment.layout),
+        "runs_of": _runs_of,
         "thumbnails": _thumbnails,
         "holds_documents": source.layout.row_kind.holds_documents,
         "over": tally[Count.EXAMPLES_OVER_LENGTH],
@@ -72,6 +72,12 @@ def _of_a_dataset(snapshot: Snapshot) -> dict[str, Any]:
         "lengths": _histogram(tally.group(Group.LENGTHS)),
         "samples": {row: list(islice(row_segments(source, row), _SEGMENTS_SHOWN)) for row in sample_rows},
     }
+
+
+def _runs_of(segment: Segment) -> list[tuple[str, bool]]:
+    """The data's own brackets are spelled out, so that they cannot pass for the marks of trained text."""
+    runs = shown_runs(segment.model, segment.tokens, segment.trained, segment.layout)
+    return [(text.translate(BRACKETS), is_trained) for text, is_trained in runs]
 
 
 def _thumbnails(segment: Segment) -> Iterator[tuple[str, str]]:

@@ -1,6 +1,6 @@
 """Segments as text for a person, which tells a real marker from text that spells one.
 
-In the terminal, trained text stands between ⟦ and ⟧, and is also green where there is colour.
+In the terminal, trained text stands between ⟦ and ⟧, and is also green if the rest of its segment is not trained.
 """
 
 import json
@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 
 _CHUNKS_SHOWN = 3  # of one previewed document
 LEGEND = "Trained text is between ⟦ and ⟧. ↵ is a newline. Text between ⟪ and ⟫ only spells a special token."
-_ESCAPED = str.maketrans({"⟦": "\\u27e6", "⟧": "\\u27e7", "↵": "\\u21b5", "\n": "↵\n│ "})
+BRACKETS = str.maketrans({"⟦": "\\u27e6", "⟧": "\\u27e7"})
+_ESCAPED = BRACKETS | str.maketrans({"↵": "\\u21b5", "\n": "↵\n│ "})
 _JSON_PLACE = ("dataset", "row", "role", "start", "length")
 _JSON_RECORD = ("file", "record", "part", "id", "offset", "text", "columns")
 _JSON_ARRAYS = ("tokens", "trained", "completion")
@@ -38,7 +39,7 @@ _MOST_TOKENS_IN_A_CHARACTER = 4
 def _print_text(title: str, runs: Sequence[tuple[str, bool]]) -> None:
     """Prints a title and its text. Every line of the text starts with a bar, so that none can pass for a title."""
     has_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    as_trained = "\x1b[32m⟦{}⟧\x1b[0m" if has_colour else "⟦{}⟧"
+    as_trained = "\x1b[32m⟦{}⟧\x1b[0m" if has_colour and len(runs) > 1 else "⟦{}⟧"
     body = ""
     for text, is_trained in runs:
         escaped = printable_lines(text.split("\n")).translate(_ESCAPED)
