@@ -38,6 +38,7 @@ class Piece:
     name: str = ""  # a text file's path below its input's folder, which its records have as a column
     has_siblings: bool = False  # an archive that is only a part of its input, and whose name gives no split
     image_root: tuple[str, ...] = ()  # the folders of its images, if they were given
+    corpus: str | msgspec.UnsetType = msgspec.UNSET  # only for a corpus's file: that one's id, which outlasts a move
 
     @property
     def hashed_bytes(self) -> tuple[int, int]:

@@ -113,6 +113,21 @@ def test_an_undo_reaches_the_dataset_too(nightly, mill, cli, tmp_path, later, fi
     assert cli("verify", dataset, "--deep")[0] == 0
 
 
+@pytest.mark.parametrize("change", [("remove", "--id", 2), ("remove", "--id", 2, "--purge"), ("undo",)])
+def test_a_change_reaches_the_dataset_from_a_corpus_that_has_moved(nightly, mill, cli, tmp_path, change):
+    settings = {"output": tmp_path / "rows", "append": True, "id_column": "id"}
+    nightly("a", pages(range(6)))
+    mill(corpus := nightly("b", pages(range(6, 12))), **settings)
+    corpus = corpus.rename(tmp_path / "moved")
+    assert cli(change[0], corpus, *change[1:])[0] == 0
+    with pytest.raises(UsageError, match="--replace-changed"):
+        mill(corpus, **settings)
+    for _ in range(2):
+        dataset = mill(corpus, replace_changed=True, **settings)
+        assert kept_ids(dataset) == ids_in(corpus) and summary(dataset)["records_kept"] == len(ids_in(corpus))
+    assert summary(dataset)["snapshot"] == 2
+
+
 def test_no_part_of_an_unfinished_first_snapshot_is_prepared(nightly, mill):
     corpus = nightly("a", pages(range(9)))
     (corpus / "manifest.json").unlink()

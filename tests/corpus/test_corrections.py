@@ -58,6 +58,15 @@ def test_a_removed_record_stays_out_when_it_is_edited(corpus_of, follow, cli, mi
     assert kept_ids(mill(corpus, id_column="id", exclude_removed=dataset)) == list(range(1, COUNT))
 
 
+def test_sides_and_removals_hold_when_the_corpus_has_also_moved(corpus_of, follow, cli, tmp_path):
+    dataset = follow(corpus := corpus_of("Teh end."), holdout_fraction=0.4)
+    assert cli("remove", dataset, "--record", place_of(corpus, 0))[0] == 0
+    before = kept_ids(dataset), kept_ids(f"{dataset}/holdout")
+    follow(corpus_of("The end.").rename(tmp_path / "moved"), holdout_fraction=0.4)
+    assert (kept_ids(dataset), kept_ids(f"{dataset}/holdout")) == before
+    assert all(text.endswith("The end.") for text in texts(dataset))
+
+
 def test_it_stays_out_when_an_undo_brings_back_its_old_version(corpus_of, follow, cli):
     corpus_of("Teh end.")
     dataset = follow(corpus := corpus_of("The end."))

@@ -10,7 +10,7 @@ from functools import partial
 from beam_jobs.block import Unit
 from beam_jobs.corpus.data_folder import DATA
 from beam_jobs.job import Job, began_with_0_2
-from beam_jobs.plan.append.known_files import InputDiff, InputMatcher
+from beam_jobs.plan.append.known_files import InputDiff, InputMatcher, with_corpus_ids
 from beam_jobs.plan.append.same_images import names_the_same_images
 from beam_jobs.recipe import Recipe
 from beam_jobs.settings.fields import flag
@@ -111,6 +111,7 @@ def _check_same_formatter(job: Job, existing: Snapshot) -> None:
 
 def pending_files(job: Job, existing: Snapshot | None, files: list[Piece]) -> InputDiff:
     """Sorts the files into new and known. Refuses to change a dataset in any way that the recipe does not ask for."""
+    files = with_corpus_ids(files)
     if not job.rules.keeps_source_holdouts:
         files = [file for file in files if not file.split]
     if existing is None:

@@ -1,17 +1,19 @@
 """Tells the input files that a dataset holds from those that are new. A file is known by its content.
 
-A file is not read if it still has its path and stamp, or if no file of the dataset has its size.
+A file is not read if it still has its path and stamp, or if no file of the dataset has its size. Any other is
+compared by its hash.
 
-A corpus's files are known by their names too. Two may have the same bytes, such as when both were emptied.
+A corpus's files are known by their names too. Two may have the same bytes, such as when both were emptied. Each has
+its corpus's id, so that one which has changed is still known after the corpus has moved.
 """
 
 import gzip
 import zlib
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os.path import basename
 
@@ -25,6 +27,7 @@ from beam_jobs.sources.formats import prepared
 from beam_jobs.sources.io.versions import is_at_version
 from shard_format import UsageError
 from shard_format.io import storage
+from shard_format.manifest import load_manifest
 from shard_format.reasons import Rejection
 from shard_format.snapshot import Snapshot
 from shard_format.tables.inputs import Piece, as_table, from_table
@@ -52,6 +55,13 @@ def load_aliases(root: str) -> dict[str, Alias]:
         return {alias.path: alias for alias in from_table(storage.read(f"{root}/{_ALIASES}"), Alias)}
     except (FileNotFoundError, gzip.BadGzipFile, EOFError, zlib.error, UnicodeError, ValueError):
         return {}
+
+
+def with_corpus_ids(files: list[Piece]) -> list[Piece]:
+    ids: dict[str | None, str] = {root: load_manifest(root, 1).id for root in corpora_of(file.path for file in files)}
+    if not ids:
+        return files
+    return [replace(file, corpus=ids.get(root_by_name(file.path), msgspec.UNSET)) for file in files]
 
 
 @dataclass
@@ -99,8 +109,10 @@ class InputMatcher:
         self._unhashed: dict[str, Piece] = {}  # inputs that are, by their stamps, files that were added with no hash
 
     @cached_property
-    def _corpora(self) -> set[str]:
-        return set(corpora_of(self._files))
+    def _corpora(self) -> dict[str, str]:
+        """The ids of the inputs' corpora, by their folders."""
+        files = self._files.values()
+        return {str(root_by_name(file.path)): file.corpus for file in files if file.corpus is not msgspec.UNSET}
 
     @cached_property
     def _lacks_images(self) -> bool:
@@ -108,7 +120,15 @@ class InputMatcher:
         return Rejection.IMAGE_MISSING in rejected or Rejection.IMAGE_OUTSIDE in rejected
 
     def _name_in_a_corpus(self, file: Piece) -> str | None:
-        return basename(file.path) if root_by_name(file.path) in self._corpora else None
+        return None if file.corpus is msgspec.UNSET else basename(file.path)
+
+    def _present_path(self, file: Piece) -> str:
+        """Returns where one of the dataset's files is now: in its own place, unless its corpus has moved."""
+        if file.corpus is not msgspec.UNSET and (root := str(root_by_name(file.path))) not in self._corpora:
+            for folder, its_id in self._corpora.items():
+                if its_id == file.corpus:
+                    return folder + file.path.removeprefix(root)
+        return file.path
 
     def _match_by_stamp(self) -> None:
         """Matches the files that are as they were when they were added, or when they were last read."""
@@ -167,6 +187,7 @@ class InputMatcher:
         absent = set(np.setdiff1d(self._held, self._matched).tolist())
         if self._shards:
             self._refuse_lost_shards(absent)
+        undone = self._follow_corpora(absent)
         in_place = set(self._in_place) if self._were_added else set()
         for path, held in self._elsewhere.items():  # a file that has been written over with a copy of another
             earlier = self._were_added.get(path, ())
@@ -182,9 +203,8 @@ class InputMatcher:
                 if held.file.size > 0 and (original is None or are_alike(original, file)):
                     changed.add(file.path)
                     replaced |= {} if own else {held: file.path}  # an edited copy takes nothing from its original
-        for held in self._undone(absent):
-            changed.add(held.file.path)
-            replaced.setdefault(held, held.file.path)
+        changed.update(undone.values())
+        replaced = undone | replaced
         if replaced and not self._unmatched:  # a run commits only with some file, so one is read again
             file = min(self._files.values(), key=lambda each: each.size)
             known_as = self._elsewhere[file.path].file.path if file.path in self._elsewhere else file.path
@@ -204,13 +224,25 @@ class InputMatcher:
             replaced={held.file.key: path for held, path in replaced.items()},
         )
 
-    def _undone(self, absent: set[int]) -> Iterator[Held]:
-        """Any other input may lose files that the dataset keeps. A corpus loses one only by an undo."""
-        corpora = {root: data_files(Snapshot.open(root)) for root in (self._corpora if absent else ())}
-        for held in held_files(self._dataset) if corpora else ():
-            files = corpora.get(root_by_name(held.file.path) or "")
-            if held.tag in absent and files is not None and held.file.path not in files:
-                yield held
+    def _follow_corpora(self, absent: set[int]) -> dict[Held, str]:
+        """Pairs the files of a corpus that has moved with their new versions, and returns those that it has lost.
+
+        Any other input may lose files that the dataset keeps. A corpus loses one only by an undo.
+        """
+        if not absent or not self._corpora:
+            return {}
+        corpora = {root: data_files(Snapshot.open(root)) for root in self._corpora}
+        undone = {}
+        for held in held_files(self._dataset):
+            path = self._present_path(held.file)
+            files = corpora.get(root_by_name(path) or "")
+            if files is None or held.tag not in absent:
+                continue
+            if path not in files:
+                undone[held] = path
+            elif path != held.file.path and path in self._unmatched:
+                self._were_added.setdefault(path, []).append(held)
+        return undone
 
     def _refuse_lost_shards(self, absent: set[int]) -> None:
         roots = {prepared.root_of(file) for file in self._files.values() if file.format == prepared.FORMAT}
