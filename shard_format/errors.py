@@ -1,6 +1,7 @@
 """The errors that tokenmill raises on purpose. Each message gives the cause and the remedy."""
 
 REPAIR_REMEDY = "`tokenmill verify --repair` rebuilds a shard, with --snapshot N if only an older snapshot has it."
+RUN_AGAIN = "Nothing was harmed: run the same command again."
 
 
 def one_line(text: str) -> str:

@@ -1,1 +1,1 @@
-"""Looks after a dataset that exists: checks it, rebuilds its shards, and deletes what dead runs left."""
+"""Looks after a dataset that exists: checks it, rebuilds its shards, and searches it for leaks and near copies."""

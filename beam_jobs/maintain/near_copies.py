@@ -1,4 +1,7 @@
-"""Finds the kept records that hold most of a removed one's text. A removal names them, and leaves them to the user."""
+"""Finds the kept records that hold most of a removed one's text. A removal names them, and leaves them to the user.
+
+A near copy has 60% of the removed record's runs of six tokens. The search reads every shard.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple

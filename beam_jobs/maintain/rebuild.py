@@ -1,4 +1,9 @@
-"""Makes one shard's rows again from its sources: to check them, or to replace a damaged file."""
+"""Makes one shard's rows again from its sources: to check them, or to replace a damaged file.
+
+A stage that only drops is not run again: its stored list of drops stands for it. So a rebuild needs no benchmark, and
+no other shard's sources. A source may have been touched, or have moved if a later `prepare` saw it in its new place.
+A repair needs the same bytes, and so an ArrayRecord release that writes them.
+"""
 
 import sys
 from collections.abc import Collection
@@ -46,7 +51,7 @@ class Rebuilder:
     def __init__(self, snapshot: Snapshot, engine: Engine, trusted: Collection[str]) -> None:
         """`trusted` are the formatter and the stages that the user has named."""
         job = job_of(snapshot)
-        for code in (code for code in job.users_code if code not in trusted):
+        if code := next((code for code in job.users_code if code not in trusted), None):
             is_formatter = code == job.recipe.formatter
             what = "formatter" if is_formatter else "stage"
             arguments = f" with the arguments {job.recipe.formatter_args}" if is_formatter else ""
@@ -104,7 +109,7 @@ class Rebuilder:
             if layout.images:
                 raise DataError("it came out with another checksum: an image has changed or gone, or a library has")
             if version := self.other_version(shard):
-                raise DataError(f"it is from {version} version of the algorithms, and only that release can rebuild it")
+                raise DataError(f"it is from {version} version of tokenmill, and only that release can rebuild it")
             raise DataError("it came out with another checksum: use the library versions that first made it")
 
     def _image_content(self, image: StoredImage) -> bytes:
@@ -141,9 +146,7 @@ class Rebuilder:
             had = stored.load_hashes(stored.hashes).at(own.places())
             own = own.only(lambda each: each.place in had)
         rows = self._encoded(steps, steps.pack(steps.tokenize(own)))
-        if layout.is_a_corpus:
-            by_stem = divided(stored.unit, stored.number, rows, layout, Tally())
-            rows = by_stem.get(self._snapshot.shard(shard).stem, [])
+        rows = divided(stored.unit, stored.number, rows, layout, Tally()).get(self._snapshot.shard(shard).stem, [])
         return [without_segments(layout, row, removed) for row in rows] if removed else rows
 
     def _as_arranged(self, steps: Steps, stored: StoredBlock, shard: int) -> list[bytes]:
@@ -173,7 +176,7 @@ class Rebuilder:
                 other = Snapshot.open(self._snapshot.root, number)
                 if shard < len(other.index) and other.shard(shard).stem == stem:
                     return arrangement_of(other.manifest.layout, other.read_shard(shard))
-        raise DataError("tokenmill 0.2 replaced one of its files, and no snapshot's version of it is left to go by")
+        raise DataError("tokenmill 0.2 replaced one of its files, and no snapshot has an intact version of it")
 
     @cached_property
     def _main(self) -> Snapshot:

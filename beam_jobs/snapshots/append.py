@@ -294,7 +294,10 @@ def _is_by_chance(job: Job, added: dict[str, _Addition]) -> bool:
 
 
 def _check_holdout_share(job: Job, base: Snapshot | None, added: dict[str, _Addition]) -> None:
-    """Refuses records that put the share far off. A key is the user's own choice, and an earlier rule cannot change."""
+    """Refuses records that put the share far off. A key is the user's own choice, and an earlier rule cannot change.
+
+    It waits for the commit, as sorted input would mislead a look at the first records.
+    """
     recipe = job.recipe
     if not recipe.holdout_fraction or recipe.holdout_key or not job.rules.holds_out_by_essence:
         return

@@ -1,4 +1,9 @@
-"""The one commit: a change to the newest snapshot becomes the next, and is then copied to `manifest.json`."""
+"""The one commit: a change to the newest snapshot becomes the next, and is then copied to `manifest.json`.
+
+`snapshots/N.json` is created only if it is absent, which on a disk needs hard links. A command that loses that race
+builds on the winner's. Each manifest has a random token, so a retried create that finds its own bytes knows that its
+first try was kept.
+"""
 
 import json
 import uuid

@@ -2,8 +2,9 @@
 
 Only the shards, lists and parts of tables that hold such a record are written again, each under a new name.
 
-Packing depends on every record of a block. Once a file's old version is gone, only this can rebuild the shards that it
-shared with other files.
+A replaced file is edited out in the same way. The files that shared its shards are not redone, as a run would then read
+them twice, and they may be gone. But packing depends on every record of a block, and can no longer be replayed. So the
+edit stores an *arrangement*, which says which segment is in which row, and a repair goes by that.
 """
 
 import zlib

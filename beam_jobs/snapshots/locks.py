@@ -2,9 +2,12 @@
 
 Each command leaves a lock file under `locks/`, and then looks for the others'. So of two, at least one sees the other.
 Commits do not exclude each other, as only one can create a snapshot's file. A purge or a `clean` excludes all.
+A job holds a lock only while it commits, and its workers hold none: see `RemovalWatch`.
 
 On its own machine, the kernel says whether a lock's process lives. Elsewhere a lock is a lease: its holder keeps
-writing a second file, and is taken for dead after `_LEASE_SECONDS` of silence, by the store's own clock.
+writing a second file, and is taken for dead after `_LEASE_SECONDS` of silence, by the store's own clock. No library
+locks both folders and buckets. A command that was frozen for that long stops before its next change, but a request that
+it had already sent can still arrive.
 """
 
 import logging
@@ -19,6 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 from shard_format import DataError
+from shard_format.errors import RUN_AGAIN
 from shard_format.io import storage
 from shard_format.manifest import Operation
 
@@ -118,10 +122,7 @@ class Lock:
         self._renewed_at = started
 
     def _lost(self) -> DataError:
-        return DataError(
-            f"This command was held up for so long that another took over {self.root}. Nothing was harmed: run the "
-            "same command again."
-        )
+        return DataError(f"This command was held up for so long that another took over {self.root}. {RUN_AGAIN}")
 
     def _path(self, name: str) -> str:
         return f"{self.root}/locks/{name}"

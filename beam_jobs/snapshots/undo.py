@@ -15,7 +15,7 @@ def undo(root: str) -> tuple[Manifest, Manifest]:
     """Returns the manifest of the snapshot that is undone, and the new one's. A second undo goes further back."""
     newest = load_manifest(root, newest_number(root) or None)
     if newest.split:
-        raise UsageError(f"{root} is a held-out split, which follows its dataset. Undo that.")
+        raise UsageError(f"{root} is a holdout. Run `undo` on its dataset, which is the folder above.")
     if newest.operation == Operation.UNDO and not is_published(root):
         finish_killed_commands(root)
         raise DataError(f"An earlier undo of {root} was unfinished, and is now done. To go further back, run it again.")

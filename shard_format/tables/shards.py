@@ -1,4 +1,8 @@
-"""Writes ArrayRecord shards, and the index that lists them."""
+"""Writes ArrayRecord shards, and the index that lists them.
+
+The index names a shard's unit, and its rows do not. So a shard is valid in any plan that has its unit, such as that of
+a rerun after more files arrived.
+"""
 
 import hashlib
 from collections.abc import Iterable

@@ -125,7 +125,7 @@ def test_a_shard_from_an_older_version_of_the_algorithms_is_not_called_damaged(m
     assert status == 0
     assert "1 shards are intact, but from an older version" in output
     next(Path(dataset).glob("shards/*")).unlink()
-    assert "from an older version of the algorithms" in cli("verify", dataset, "--repair")[2]
+    assert "from an older version of tokenmill" in cli("verify", dataset, "--repair")[2]
 
 
 def test_a_deep_check_finds_what_the_audit_missed(mill, cli, monkeypatch):

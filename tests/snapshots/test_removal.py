@@ -101,7 +101,7 @@ def test_what_matches_nothing_is_an_error_and_a_second_removal_is_not(mill, cli,
     assert summary(dataset)["snapshot"] == 1
     (tmp_path / "ids.txt").write_bytes(b"\xef\xbb\xbf3\r29\r\n\r\n")
     assert "Snapshot 2 has 2 records fewer" in cli("remove", dataset, "--ids", tmp_path / "ids.txt")[1]
-    assert "was out already" in cli("remove", dataset, f"--record={source}:30")[1]
+    assert "was already left out" in cli("remove", dataset, f"--record={source}:30")[1]
     assert summary(dataset)["snapshot"] == 2
     assert "2 records came back" in cli("undo", dataset)[1]
     assert kept_ids(dataset) == list(range(30))

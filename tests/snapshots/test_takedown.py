@@ -172,7 +172,7 @@ class TestCopies:
         source = write_jsonl(tmp_path / "a.jsonl", by_id(**{"1": prose(1), "odd": SECRET, "3": SECRET}))
         dataset = mill(source, formatter="picky:check", max_bad_records=1)
         said = cli("remove", dataset, "--record", f"{source}:2", "--purge")[1]
-        assert "was out already (rejected: the formatter failed (ValueError))" in said
+        assert "was already left out (rejected: the formatter failed (ValueError))" in said
         assert files_with(dataset, "Zebulon", oracle) == []
         assert texts(mill(source, exclude_removed=dataset, columns="id,text")) == [f"1\n\n{prose(1)}"]
         assert cli("remove", dataset, "--record", f"{source}:4")[0] == 2
@@ -239,7 +239,7 @@ class TestOtherVersions:
         first = Snapshot.open(dataset).shard_path(0)
         night([prose(2), SECRET, SECRET], id_column="id") if is_replaced else remove(dataset, ["0"])
         os.remove(first)
-        assert "had lost 1 shard" in cli("remove", dataset, "--id=1", "--purge")[1]
+        assert "lack 1 shard" in cli("remove", dataset, "--id=1", "--purge")[1]
         assert cli("verify", dataset, "--snapshot=1", "--repair")[0] == 1
         assert files_with(dataset, "Zebulon", oracle) == []
         assert_valid(dataset)

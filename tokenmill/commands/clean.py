@@ -1,9 +1,9 @@
-"""Delete the files that dead runs left behind. No snapshot loses anything."""
+"""Delete the files that killed runs left behind. No snapshot loses anything."""
 
 import argparse
 
 from shard_format import UsageError
-from tokenmill.terminal import counted, printable
+from tokenmill.terminal import counted, in_bytes, printable
 
 EXAMPLE = """\
 # List what a killed run left more than a day ago; then delete it.
@@ -14,7 +14,7 @@ tokenmill clean out/pages --grace-hours 24
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dataset", metavar="DIR", help="The dataset's folder.")
-    help_text = "Spare what is newer, and all that a run started since then may use. Default: 168, a week."
+    help_text = "Keep newer files, and all that a run which started since then may use. Default: 168, a week."
     parser.add_argument("--grace-hours", type=float, default=168, metavar="H", help=help_text)
     parser.add_argument("--dry-run", action="store_true", help="Only list the files.")
 
@@ -40,4 +40,4 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _amount(sizes: dict[str, int]) -> str:
-    return f"{counted(len(sizes), 'file')}, {sum(sizes.values()) / 1e6:,.1f} MB"
+    return f"{counted(len(sizes), 'file')}, {in_bytes(sum(sizes.values()))}"

@@ -19,7 +19,7 @@ tokenmill dropped out/pages --text --limit 5
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dataset", metavar="DIR", help="The dataset's folder.")
     parser.add_argument("--json", action="store_true", help="Print JSON Lines.")
-    parser.add_argument("--reason", default="", metavar="TEXT", help="Only those whose reason holds this text.")
+    parser.add_argument("--reason", default="", metavar="TEXT", help="Only those whose reason contains this text.")
     help_text = (
         "Also read each one's whole text from its input file, and a duplicate's difference from the kept record."
     )
@@ -56,4 +56,4 @@ def run(options: argparse.Namespace) -> None:
         print(f"{lists.unlisted:,} more were dropped by tokenmill 0.1, which kept no list.", file=sys.stderr)
     for split in snapshot.splits():
         for name in split.manifest.rejects:
-            print(printable(f"Bad records are listed apart, in {split.root}/{name}."), file=sys.stderr)
+            print(printable(f"Rejected records are listed in {split.root}/{name}."), file=sys.stderr)

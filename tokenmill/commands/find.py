@@ -20,12 +20,14 @@ tokenmill find out/pages --id https://web.example/7
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "It exits with 1 if nothing matches."
     parser.add_argument("dataset", metavar="DIR", help="The dataset's folder.")
     by = parser.add_mutually_exclusive_group(required=True)
     by.add_argument("--id", help="A value of the dataset's --id-column.")
     by.add_argument("--text", help="A phrase, in any letter case. This decodes the whole dataset.")
     by.add_argument("--image", metavar="FILE", help="An image, byte for byte. This reads every shard.")
-    parser.add_argument("--state", metavar="FILE", help="A reader state as JSON, or a checkpoint's folder.")
+    help_text = "A reader state as JSON, or a checkpoint's folder. Adds the steps that read the record, past and next."
+    parser.add_argument("--state", metavar="FILE", help=help_text)
     parser.add_argument("--json", action="store_true", help="Print JSON Lines.")
     parser.add_argument("--snapshot", type=int, metavar="N", help="Default: the newest.")
 

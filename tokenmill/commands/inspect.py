@@ -11,8 +11,9 @@ tokenmill inspect out/pages --row 0
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The skipped files and unused flags that it lists are those of the latest job."
     parser.add_argument("dataset", metavar="DIR", help="The dataset's folder.")
-    parser.add_argument("--json", action="store_true", help="Print JSON.")
+    parser.add_argument("--json", action="store_true", help="Print JSON, with up to 40 names of each kind in `usage`.")
     parser.add_argument("--row", type=int, metavar="N", help="Decode this row, from 0.")
     parser.add_argument("--show-tokens", action="store_true", help="With --row, end each token with ¦.")
     parser.add_argument("--snapshot", type=int, metavar="N", help="Default: the newest.")

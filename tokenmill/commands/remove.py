@@ -19,14 +19,15 @@ tokenmill remove out/pages --id https://web.example/7
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "--id, --ids, --record and --image may be repeated. If one matches nothing, nothing is removed."
     parser.add_argument("dataset", metavar="DIR", help="The dataset's folder.")
     parser.add_argument("--id", action="append", default=[], help="A value of the dataset's --id-column.")
     parser.add_argument("--ids", action="append", default=[], metavar="FILE", help="A file with an id on each line.")
-    help_text = "As `trace` and `find` print it."
+    help_text = "An input file and a record's number in it, as `trace` and `find` print them."
     parser.add_argument("--record", action="append", default=[], metavar="FILE:N", help=help_text)
-    help_text = "An image, byte for byte. Every record that has it goes."
+    help_text = "An image, byte for byte. Removes every record that has it."
     parser.add_argument("--image", action="append", default=[], metavar="FILE", help=help_text)
-    parser.add_argument("--purge", action="store_true", help="Also erase them from older snapshots. It is for good.")
+    parser.add_argument("--purge", action="store_true", help="Also erase them from older snapshots, for good.")
     help_text = "Look them up in this snapshot, to purge a file's version that was replaced. Default: the newest."
     parser.add_argument("--snapshot", type=int, metavar="N", help=help_text)
 

@@ -29,9 +29,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
     settings = parser.add_argument_group("with no state, the reader's settings")
     settings.add_argument("--batch-size", type=int, metavar="N", help="The global batch.")
     settings.add_argument("--seed", type=int, metavar="N", help="Default: no shuffle.")
-    settings.add_argument("--window", type=int, metavar="N", help="The shuffle's, in shards. Default: all rows.")
-    settings.add_argument("--lanes", type=int, metavar="N", help="The shuffle's. Default: none.")
-    settings.add_argument("--epochs", type=int, metavar="N", help="Default: for ever.")
+    settings.add_argument("--window", type=int, metavar="N", help="As in shuffle(). Default: all rows.")
+    settings.add_argument("--lanes", type=int, metavar="N", help="As in shuffle(). Default: none.")
+    settings.add_argument("--epochs", type=int, metavar="N", help="Default: no end.")
     settings.add_argument("--weights", type=float, nargs="+", metavar="W", help="One for each DIR.")
     settings.add_argument("--snapshot", type=int, metavar="N", help="Default: the newest.")
 

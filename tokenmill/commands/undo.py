@@ -11,6 +11,7 @@ tokenmill undo out/pages
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "A second undo goes one change further back."
     parser.add_argument("dataset", metavar="DIR", help="The dataset's folder.")
 
 
@@ -25,7 +26,7 @@ def run(options: argparse.Namespace) -> None:
     has_read_nothing = undone.counts[Count.RECORDS_READ] == restored.counts[Count.RECORDS_READ]
     if undone.operation in (Operation.REMOVE, Operation.PURGE) or (not undone.operation and has_read_nothing):
         back = counted(records_kept(restored) - records_kept(undone), "record")
-        print(f"Undid snapshot {undone.snapshot}, which was a removal. {back} came back; a purged one never does.")
+        print(f"Undid snapshot {undone.snapshot}, which was a removal. {back} came back; purged records never do.")
         return
     print(
         f"Undid snapshot {undone.snapshot}, which added {counted(undone.rows - restored.rows, 'row')}. "

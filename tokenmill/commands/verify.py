@@ -20,13 +20,15 @@ tokenmill verify out/pages --deep
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(rest=[])
-    parser.epilog = "Beam's own options, such as --runner=DataflowRunner, are passed on."
-    help_text = "A dataset's folder, or a run file: then also that no source trains on another's holdout."
+    parser.epilog = "Above 1 GiB it runs on Beam. Beam's own options, such as --runner=DataflowRunner, are passed on."
+    help_text = "A dataset's folder, or a run file. For that, also checks that no source trains on a holdout's records."
     parser.add_argument("dataset", metavar="DIR|RUN.yaml", help=help_text)
-    parser.add_argument("--deep", action="store_true", help="Also tokenize sources again, with the reference.")
+    help_text = "Also make some shards again from their input files, with the reference tokenizer, and compare them."
+    parser.add_argument("--deep", action="store_true", help=help_text)
     parser.add_argument("--sample", metavar="N|all", help=f"How many shards --deep redoes. Default: {_SAMPLE}.")
     parser.add_argument("--repair", action="store_true", help="Rebuild missing or damaged shards from their sources.")
-    parser.add_argument("--formatter", metavar="MODULE:FUNCTION", help="Let --deep and --repair run the dataset's own.")
+    help_text = "The dataset's formatter. --deep and --repair run it only if you name it here."
+    parser.add_argument("--formatter", metavar="MODULE:FUNCTION", help=help_text)
     help_text = "The same for each of its stages. May be repeated."
     parser.add_argument("--stage", action="append", default=[], metavar="MODULE:CLASS", help=help_text)
     parser.add_argument("--workers", type=int, metavar="N", help="Default: 1, or the cores if the dataset is large.")
@@ -72,7 +74,7 @@ def _check_dataset(dataset: "Snapshot", options: argparse.Namespace) -> int:
         if deep:
             facts.append(f"{counts[Shards.COMPARED]:,} shards equal {expected}")
         if older := counts[Shards.OF_ANOTHER_VERSION]:
-            facts.append(f"{older:,} shards are intact, but from an older version of the algorithms, whose rows differ")
+            facts.append(f"{older:,} shards are intact, but from an older version of tokenmill, whose rows differ")
         if options.repair:
             facts.append(f"{counts[Shards.REPAIRED]:,} rebuilt")
         print(printable(f"{split.root} is valid: {'; '.join(facts)}."))

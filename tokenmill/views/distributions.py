@@ -87,9 +87,8 @@ class Axis(NamedTuple):
         near = [limit for limit in limits if low - reach <= limit <= high + reach]
         spared = [limit * factor for limit in near for factor in (1 - _BEYOND, 1 + _BEYOND)]
         low, high = min([low, *spared]), max([high, *spared])
-        if (
-            may_be_whole and high - low < BINS - 2 and abs(high) < _LARGEST_WHOLE and not np.any(values % 1)
-        ):  # a bar for each whole number
+        are_whole = may_be_whole and abs(high) < _LARGEST_WHOLE and not np.any(values % 1)
+        if are_whole and high - low < BINS - 2:  # a bar for each whole number
             low, high = np.floor(low), max(np.ceil(high), np.floor(low) + _FEWEST_BARS - 1)
             return cls(low - 0.5, high + 0.5, False, int(high - low) + 1)
         return cls(low, high if high > low else low + max(1, abs(low)), is_logarithmic and low >= 0)

@@ -14,7 +14,7 @@ from reader.sources import Source
 from reader.tracing import Segment, row_segments
 from shard_format.snapshot import Snapshot
 from shard_format.tally import Count, Group
-from tokenmill.terminal import in_bytes, printable_lines
+from tokenmill.terminal import counted, in_bytes, printable_lines
 from tokenmill.views import drops as drops_view
 from tokenmill.views import funnel
 from tokenmill.views.segments import BRACKETS, shown_runs
@@ -39,6 +39,7 @@ def report_page(snapshot: Snapshot, *, with_text: bool = False) -> str:
     loader = jinja2.PackageLoader(__package__, ".")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(n="{:,}".format, percent="{:.2%}".format, size=in_bytes, short=_short)
+    environment.filters["counted"] = counted
     environment.filters["shown"] = lambda text: printable_lines(text.replace("\t", "    ").split("\n"))
     template, own = ("corpus", _of_a_corpus) if manifest.layout.is_a_corpus else ("report", _of_a_dataset)
     return environment.get_template(f"{template}.html.jinja").render(

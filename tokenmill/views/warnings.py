@@ -1,4 +1,4 @@
-"""The warnings that a dataset's counts call for."""
+"""The warnings that a dataset's counts call for. Ordinary metadata that was not read gives none."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -60,7 +60,7 @@ def warnings_for(manifest: Manifest) -> Iterator[str]:
     if (repeated := tally[Count.FILES_REPEATED]) and not manifest.row_setting("dedup"):
         yield (
             f"The input had {counted(repeated, 'file')} with the same bytes as another, so those records are there "
-            "twice. Leave the copies out of --input, or give --dedup exact."
+            "twice. Prepare into a new --output without the copies, or with --dedup exact."
         )
     cut_share = tally[Count.TOKENS_CUT] / (tally[Count.TOKENS_CUT] + tokens)
     if cut_share > _LARGE_SHARE:

@@ -1,7 +1,8 @@
 """Decides which lots of the holdout a correction moves, so that its records keep their sides.
 
 Equal texts count for more than ids: a lot stays if any record needs it where it is. As no worker sees all the records,
-the plan reads the corrected files once itself.
+the plan reads the corrected files once itself. With removals, or with a holdout from 0.2, it also decodes the old
+versions, and a correction then takes several times as long as an append.
 """
 
 from collections import defaultdict

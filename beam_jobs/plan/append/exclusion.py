@@ -1,7 +1,9 @@
 """--exclude-removed: what was removed from another dataset, in the terms of this job's recipe.
 
 Ids and hashes carry over as they are only between recipes that take the same examples from a record. For any other, the
-removed records are read again from their files, and hashed as this job would.
+removed records are read again from their files, and hashed as this job would. If a file is gone or has changed, and no
+id or hash can tell, the job stops, unless the other dataset has already searched every file of the job for copies. The
+removals then serve only for these files, so each append needs the flag again.
 """
 
 from collections import defaultdict

@@ -17,6 +17,7 @@ from beam_jobs.settings.fields import flag
 from beam_jobs.snapshots.append import has_the_same_inputs
 from beam_jobs.sources.marked_records import is_for_training
 from shard_format import DataError, UsageError
+from shard_format.errors import RUN_AGAIN
 from shard_format.io import storage
 from shard_format.io.stored_json import digest
 from shard_format.reasons import StageName
@@ -154,10 +155,7 @@ def _still_new(job: Job, base: Snapshot, files: list[Piece]) -> list[Piece]:
         return files
     found = pending_files(job, base, files)
     if found.new and found.replaced != job.replaced:  # which a job must know from its launch
-        raise DataError(
-            f"{job.root} or one of its files has changed since this run began. Nothing was harmed: run the same "
-            "command again."
-        )
+        raise DataError(f"{job.root} or one of its files has changed since this run began. {RUN_AGAIN}")
     return found.new
 
 
@@ -172,8 +170,5 @@ def not_yet_in(job: Job, base: Snapshot, units: list[Unit]) -> list[Unit]:
     new_paths = {file.path for file in _still_new(job, base, files)}
     remaining = [unit for unit in units if any(piece.path in new_paths for piece in unit.pieces)]
     if any(piece.path not in new_paths for unit in remaining for piece in unit.pieces):
-        raise DataError(
-            f"Another run added some of the same files to {job.root} first. Nothing was harmed: "
-            "run the same command again to add the rest."
-        )
+        raise DataError(f"Another run added some of the same files to {job.root} first. {RUN_AGAIN}")
     return remaining + revivals

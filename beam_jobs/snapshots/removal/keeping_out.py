@@ -13,6 +13,7 @@ from beam_jobs.snapshots.search.lookup import Lookup
 from beam_jobs.snapshots.search.record_tokens import text_key, tokens_by_record
 from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format import DataError
+from shard_format.errors import RUN_AGAIN
 from shard_format.io import storage
 from shard_format.manifest import Manifest, snapshot_path
 from shard_format.reasons import Drop
@@ -22,8 +23,6 @@ from shard_format.saved_tokenizer import TokenizerModel
 from shard_format.snapshot import Snapshot
 from shard_format.tables.attachments import DroppedRecord
 from shard_format.tally import Group
-
-_REMEDY = "Nothing was harmed: run the same command again."
 
 
 @dataclass
@@ -101,7 +100,7 @@ class RemovalWatch:
         if has_hash or (chunks and self._late.with_tokens(chunks, job.layout)):
             for path in paths:
                 storage.remove(path)
-            raise DataError(f"A record of this run was removed from {job.root} while it ran. {_REMEDY}")
+            raise _removed_meanwhile(job)
 
 
 def refuse_changed_removals(job: Job, removals: JobRemovals, base: Snapshot | None, manifest: Manifest) -> None:
@@ -113,9 +112,13 @@ def refuse_changed_removals(job: Job, removals: JobRemovals, base: Snapshot | No
         new = Snapshot(job.root, manifest)
         added_units = {line.unit for line in new.inputs[len(base.inputs) :]}
         if any(Lookup(new, added_units).matching(late)):
-            raise DataError(f"A record of this run was removed from {job.root} while it ran. {_REMEDY}")
+            raise _removed_meanwhile(job)
     if removals.known - removals.added - present and _came_again(manifest) > _came_again(base.manifest):
-        raise DataError(f"A removal that this run has kept to was undone in {job.root} while it ran. {_REMEDY}")
+        raise DataError(f"A removal from {job.root} was undone while this job was leaving its records out. {RUN_AGAIN}")
+
+
+def _removed_meanwhile(job: Job) -> DataError:
+    return DataError(f"A record of this run was removed from {job.root} while it ran. {RUN_AGAIN}")
 
 
 def _came_again(manifest: Manifest) -> int:

@@ -1,6 +1,12 @@
 """Erases records for good: from every snapshot's shards and signatures, and from what other runs have left.
 
-A purge first stores what it will do. If it is killed after that, the next command that changes the dataset finishes it.
+A purge first stores what it will do. If it is killed after that, the next command that changes the dataset finishes
+it, and until then `verify` fails. Files are deleted last, so a kill leaves every snapshot whole.
+
+It erases the signatures and index keys of the records and of their dropped duplicates. Their ids, places and hashes
+stay, to keep them out of appends. It skips a shard that only older snapshots had and that is gone. No repair then
+brings that shard back, and `undo` stops short of it.
+
 Formats 1 and 2 stored the start of each dropped record, and quoted rejected ones. A purge clears all of that too.
 """
 

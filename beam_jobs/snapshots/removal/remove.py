@@ -48,7 +48,7 @@ def remove(
     the names of files by their hashes: every record that has one goes.
     """
     if load_manifest(root).split:
-        raise UsageError(f"{root} is a held-out split, which follows its dataset. Remove from that.")
+        raise UsageError(f"{root} is a holdout. Run `remove` on its dataset, which is the folder above.")
 
     def find(base: Snapshot) -> Takedown:
         lineages = [base, *(undone_snapshots(root) if purge else ())]
@@ -107,7 +107,7 @@ def _by_ids(root: str, snapshots: list[Snapshot], ids: Sequence[str]) -> list[Lo
     if unknown := sorted(set(ids) - {str(each.id) for each in found}):
         more = f", nor {len(unknown) - 1:,} more of the ids" if len(unknown) > 1 else ""
         has_ids = any(attachments_of_kind(line.attachments, Kind.IDS) for line in snapshots[0].inputs)
-        hint = "" if has_ids else " It was made with no --id-column, but `tokenmill find --text` gives a --record."
+        hint = "" if has_ids else " It has no --id-column: give the --record that `tokenmill find --text` prints."
         raise UsageError(f"No record of {root} has the id {unknown[0]!r}{more}. Nothing was removed.{hint}")
     return found
 
@@ -116,9 +116,9 @@ def _by_images(root: str, searched: list[Lookup], images: Mapping[str, str], rem
     found = [each for lookup in searched for each in lookup.by_images(images)]
     blocks = by_block(found)
     seen = {digest for block in blocks for _, parts in block.records() for digest in images_among(parts)}
-    for digest in images.keys() - seen - removed.images:
+    if unknown := sorted(images[digest] for digest in images.keys() - seen - removed.images):
         raise UsageError(
-            f"No record of {root} has the image {images[digest]}. Nothing was removed. Only the very same bytes count."
+            f"No record of {root} has the image {unknown[0]}. Nothing was removed. The file must match byte for byte."
         )
     return found
 

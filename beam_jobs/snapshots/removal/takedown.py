@@ -1,4 +1,13 @@
-"""All that goes with the records that a user names: their copies, their other versions and their duplicates."""
+"""All that goes with the records that a user names: their copies, their other versions and their duplicates.
+
+Exact copies are found by 8 bytes of hash for each record, as reading the shards would make a removal grow with the
+dataset. A record that never reached the tokenizer has no hash, and is read from its file instead. No formatter or stage
+is run for that, so its copies are the records that were the same before those, but for their ids and the scores and
+labels that --where tests.
+
+A dropped duplicate stays out for good. Near duplicates that come later are dropped by the removed record's signature,
+until a purge erases that.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence, Set

@@ -215,7 +215,9 @@ class Lookup:
     def by_images(self, digests: Collection[str]) -> Iterator[Located]:
         """Reads every shard, but no image."""
         wanted, layout = Removals(images=frozenset(digests)), self.snapshot.manifest.layout
-        for block in self.blocks() if digests and layout.images else ():
+        if not digests or not layout.images:
+            return
+        for block in self.blocks():
             if chunks := block.chunks():
                 yield from block.kept(wanted.with_tokens(chunks, layout))
 
