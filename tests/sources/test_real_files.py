@@ -391,7 +391,7 @@ def test_every_command_says_what_was_not_used_and_metadata_gives_no_warning(tmp_
     outputs = [previews, cli("prepare", *flags, "--dry-run")[1], cli("prepare", *flags)[1]]
     cli("report", tmp_path / "out", "--output", tmp_path / "r.html")
     for output in (*outputs, (tmp_path / "r.html").read_text().partition("</style>")[2].replace("No warnings", "")):
-        for part in ("text (text)", "columns url", "raw/README.md", "raw/_SUCCESS", "no record: ", "held out"):
+        for part in ("text, in ", "columns url", "raw/README.md", "raw/_SUCCESS", "no record: ", "held out"):
             assert part in output
         assert "warning" not in output
     assert "0 dropped" in outputs[-1]
