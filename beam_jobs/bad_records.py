@@ -8,7 +8,7 @@ from shard_format.tables.attachments import Hit
 class BadRecord(Exception):
     """One record cannot be used. Sources yield it in the record's place; later steps raise it."""
 
-    def __init__(self, reason: Rejection, detail: str = "", remedy: str = "Mend or remove the record") -> None:
+    def __init__(self, reason: Rejection, detail: str = "", remedy: str = "Fix or remove the record") -> None:
         super().__init__(reason, detail, remedy)
         self.reason = reason
         self.cause = f"{reason} ({detail})" if detail else str(reason)
@@ -48,4 +48,4 @@ def too_large(limit: int, remedy: str = "Raise --max-record-bytes") -> BadRecord
 
 
 def bad_encoding(detail: str) -> BadRecord:
-    return BadRecord(Rejection.BAD_UNICODE, detail, "Give the file's --encoding, or mend the record")
+    return BadRecord(Rejection.BAD_UNICODE, detail, "Give the file's --encoding, or fix the record")

@@ -272,7 +272,7 @@ class GrainPipelineBuilder:
         Args:
             threads: The rows to read at once. By default 64 from a bucket, and one from a disk. Set it for a network
                 mount too.
-            prefetch: The batches to load ahead.
+            prefetch: The batches to load ahead. Small ones from a local disk are loaded together, and count as one.
             max_open_shards: The local shards to keep open. By default 512, or an eighth of the limit on open files if
                 that is less. With more shards than that, a full shuffle is slow: give `shuffle` a window.
             timeout: The seconds to wait for a bucket's answer, or with `threads` for a disk's.

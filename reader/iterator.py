@@ -48,6 +48,8 @@ class BatchDataset(grain.IterDataset):
 class BatchIterator(Progress, grain.DatasetIterator):
     """Gives the batches. Its state counts those that were handed over, not those that were prefetched.
 
+    It reads ahead on threads, so it needs no `mp_prefetch`, and once started it does not survive a fork.
+
     Example:
         dataset = GrainPipelineBuilder("out/web").shuffle(seed=0).batch(8).build()
         batches, resumed = iter(dataset), iter(dataset)

@@ -54,7 +54,8 @@ class Progress:
     def move_to_snapshot(self, snapshot: int | None = None) -> None:
         """Goes on in a newer snapshot: the rest of this epoch's rows, then the added ones. Call it on every host.
 
-        Records that were removed meanwhile are left out from here on, and no other row moves.
+        Records that were removed meanwhile are left out from here on, and no other row moves. It cannot move past an
+        `undo` of rows that its own snapshot has.
 
         Args:
             snapshot: By default the newest, which a mixture's sources always take.

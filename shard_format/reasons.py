@@ -141,6 +141,7 @@ class Rejection(StrEnum):
     ID_OUTSIDE_VOCABULARY = "a token id is outside the vocabulary"
     TOKEN_COLUMN_SHAPE = "a token column does not fit its tokens"
     BAD_LABELS = "`labels` or `attention_mask` does not fit the token ids"
+    PACKED_ALREADY = "the token ids are several examples that were packed into one row"
     TOKEN_COLUMN_TYPE = "a token column does not fit its type"
 
     KEPT_NOT_A_NUMBER = "a kept column is not a finite number"
@@ -198,7 +199,13 @@ _NEVER_QUOTING = (
     *(Rejection.NOT_MESSAGES, Rejection.MESSAGE_NOT_AN_OBJECT, Rejection.CONTENT_NOT_TEXT, Rejection.NO_TEMPLATE),
     *(Rejection.NOT_TOKEN_IDS, Rejection.NOT_NUMBERS, Rejection.RAGGED_LISTS, Rejection.TOKEN_COLUMN_SHAPE),
     *(Rejection.ID_OUTSIDE_VOCABULARY, Rejection.BAD_LABELS, Rejection.TOKEN_COLUMN_TYPE, Rejection.TURN_NOT_LOCATED),
-    *(Rejection.IMAGES_UNLIKE_MARKS, Rejection.IMAGE_UNREADABLE, Rejection.IMAGE_TOO_LARGE, Rejection.IMAGE_REFUSED),
+    *(
+        Rejection.PACKED_ALREADY,
+        Rejection.IMAGES_UNLIKE_MARKS,
+        Rejection.IMAGE_UNREADABLE,
+        Rejection.IMAGE_TOO_LARGE,
+        Rejection.IMAGE_REFUSED,
+    ),
 )
 _ERROR_TYPE = re.compile(r"\w+(?=[()])")
 

@@ -97,7 +97,10 @@ class RecipeSettings(BaseModel):
     trust_tokens: Annotated[Names, _rows("Special tokens that stay tokens where the data spells them: A[,B...].")] = ()
     loss_mask: Annotated[
         bool | None,
-        _rows("Mask labels of -100, and tools' results in pairs. Default: on.", only_for=(Documents, Pairs)),
+        _rows(
+            "Apply the labels and masks beside token ids, and mask tools' results in pairs. Default: on.",
+            only_for=(Documents, Pairs),
+        ),
     ] = None
     holdout_fraction: Annotated[
         float, Field(ge=0, lt=1), _rows("The share of records, chosen by hash, for OUTPUT/holdout.")

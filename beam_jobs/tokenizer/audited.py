@@ -1,4 +1,8 @@
-"""The tuned path: a fast engine does the work, but for risky texts, and the reference checks a sample of its tokens."""
+"""The tuned path: a fast engine does the work, but for risky texts, and the reference checks a sample of its tokens.
+
+A sample is a whole short document, or an excerpt of a long one. The end of a block's longest document is always among
+them. A text on which the reference fails too is a bad record.
+"""
 
 import os
 import unicodedata

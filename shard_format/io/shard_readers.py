@@ -68,7 +68,10 @@ def whole_shard(path: str, size: int, sha256: str, timeout: float | None = None)
 
 
 def check_shard(path: str, shard: Shard, rows: int, mark: int | None = None) -> None:
-    """Compares a file with the index. One whose checksum is right needs no `mark`."""
+    """Compares a file with the index. One whose checksum is right needs no `mark`.
+
+    A shard that 0.2 or 0.1 wrote has no mark, so only `tokenmill verify` notices another file in its place.
+    """
     if rows != shard.rows:
         raise DatasetError(f"Shard {path} holds {rows} rows where {shard.rows} were written.")
     if mark is not None and shard.mark not in (0, mark):

@@ -337,7 +337,7 @@ def test_an_edited_chat_is_read_as_a_files_would_be(tmp_path, tokenizer, code, s
 
     expected = shown(same_as)
     record = chat("a", "b", "c", "d") | {"system": None, "label": True, "code": code}
-    assert expected.partition(". Mend")[0] in shown(record, stage=own("Runs"))
+    assert expected.partition(". Fix")[0] in shown(record, stage=own("Runs"))
     assert expected != shown(record)
 
 

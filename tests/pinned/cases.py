@@ -193,6 +193,7 @@ def expected(name):
             return stored
         rejects = [re.sub(_QUOTING, r"\1", text) for text in stored["rejects"]]
         rejects = [text.replace("Keep only text", not_supported("image").remedy) for text in rejects]
+        rejects = [text.replace("Mend or", "Fix or").replace("or mend", "or fix") for text in rejects]
         return {key: value for key, value in stored.items() if key != "format_version"} | {"rejects": rejects}
 
     return json.loads((GOLDEN / "expected.json").read_text(), object_hook=as_now)[name]

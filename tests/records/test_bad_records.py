@@ -39,7 +39,7 @@ def test_the_first_bad_record_stops_the_job_with_its_place_and_no_traceback(tmp_
     done = command("prepare", "--input", path, *flags, "--workers", 2)
     assert done.returncode == 1
     assert done.stderr == (
-        f"tokenmill: {path}, line 151: a column is not text (`text` is a number). Mend or remove the record, "
+        f"tokenmill: {path}, line 151: a column is not text (`text` is a number). Fix or remove the record, "
         "or give --max-bad-records N to set up to N bad records aside.\n"
     )
     assert not (tmp_path / "out/manifest.json").exists()

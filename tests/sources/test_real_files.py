@@ -281,6 +281,39 @@ def test_labels_and_attention_masks_decide_what_is_trained(mill, cli, packing):
         assert cli("verify", each, "--deep")[0] == 0
 
 
+@pytest.mark.parametrize("as_parquet", [False, True])
+@pytest.mark.parametrize(
+    "masks",
+    [
+        {"completion_mask": [0, 0, 1, 1, 1], "attention_mask": [1, 1, 1, 1, 0]},
+        {"assistant_masks": [0, 1, 1, 1, 0], "labels": [5, -100, 7, 8, 0], "seq_lengths": [5]},
+        {"loss_mask": [False, False, True, True, False]},
+        {"inputs_segmentation": [3, 3, 3, 3, 0], "targets_segmentation": [0, 3, 3, 0, 0]},
+    ],
+)
+def test_the_masks_of_other_trainers_decide_what_is_trained(mill, tmp_path, masks, as_parquet):
+    source = [{"ids": [5, 6, 7, 8, 0], **masks}]
+    if as_parquet:
+        pq.write_table(pa.Table.from_pylist(source), source := tmp_path / "ids.parquet")
+    assert trained_pairs(everything(mill(source, columns="ids"), shift=True)) == {(6, 7): 1, (7, 8): 1}
+    assert (5, 6) in trained_pairs(everything(mill(source, columns="ids", loss_mask=False), shift=True))
+    with pytest.raises(DataError, match="masks some tokens"):
+        mill(source, columns="ids", bos_every_chunk=True)
+
+
+def one_for_each_example(record):
+    return [{"ids": record["ids"][:2]}, {"ids": record["ids"][2:]}]
+
+
+@pytest.mark.parametrize("marks", [{"inputs_segmentation": [1, 1, 2, 2]}, {"seq_lengths": [2, 2]}])
+def test_a_row_that_was_packed_elsewhere_never_becomes_one_document(mill, marks):
+    records = [{"ids": [5, 6, 7, 8], **marks}]
+    with pytest.raises(DataError, match=r"several examples that were packed into one row \(`\w+` has 2\).*--formatter"):
+        mill(records, columns="ids")
+    dataset = mill(records, columns="ids", formatter=f"{__name__}:one_for_each_example")
+    assert trained_pairs(everything(dataset, shift=True)) == {(5, 6): 1, (7, 8): 1}
+
+
 def test_labels_are_honoured_however_late_the_first_come(mill):
     records = [{"ids": [5, 6, 7]}] * 300 + [{"ids": [8, 9, 10], "labels": [-100, -100, 10]}]
     assert trained_pairs(everything(mill(records, columns="ids"), shift=True)) == {(5, 6): 300, (6, 7): 300, (9, 10): 1}

@@ -21,7 +21,11 @@ def declare(parser: argparse.ArgumentParser, *, for_a_corpus: bool = False) -> N
     from tokenmill.recipe_flags import declare_recipe
 
     declare_recipe(parser, for_a_corpus=for_a_corpus)
-    parser.add_argument("--dry-run", action="store_true", help="Estimate the job from a sample, and write nothing.")
+    parser.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="Estimate the job from a sample, and write nothing. A sampled compressed file is read to its end.",
+    )
     parser.add_argument("--verbose", action="store_true", help="Show Beam's log.")
 
 

@@ -1,4 +1,7 @@
-"""Files of lines, whole or by byte range. A range owns the lines that start in it."""
+"""Files of lines, whole or by byte range. A range owns the lines that start in it.
+
+A lone CR ends a line only in a file that has no newline. A blank line is no record.
+"""
 
 import codecs
 import math

@@ -62,8 +62,9 @@ class Pretrain(TaskDefinition):
     def extractor(self, job: Job, usage: Usage, decode: Decode) -> Extractor:
         if job.rules.reads_ids:
             may_ignore_labels = self.recipe.loss_mask is False or job.remakes_0_2
+            is_of_0_2 = job.began_with_0_2 or job.remakes_0_2
             return token_ids.IdsExtractor(
-                self._column, job.layout, _has_own_mask(job), may_ignore_labels, usage, decode
+                self._column, job.layout, _has_own_mask(job), may_ignore_labels, is_of_0_2, usage, decode
             )
         return partial(self._extract_text, usage)
 

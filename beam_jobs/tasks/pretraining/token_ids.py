@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from beam_jobs.bad_records import BadRecord, Dropped
-from beam_jobs.columns import describe, find, require
+from beam_jobs.columns import as_list, describe, find, require
 from beam_jobs.document import Example, Wording
 from beam_jobs.records.usage import Usage
 from beam_jobs.tasks.definition import Decode
@@ -27,7 +27,11 @@ from shard_format.saved_tokenizer import TokenizerModel
 
 _DTYPES = ("int8", "uint8", "int16", "uint16", "int32", "float16", "float32")
 _BATCH_KEYS = ("inputs", "targets")
-MASKS = _ATTENTION_MASK, _LABELS = "attention_mask", "labels"
+_ATTENTION_MASK, _LABELS = "attention_mask", "labels"
+_SEGMENTS, _LENGTHS = "inputs_segmentation", "seq_lengths"  # how MaxText and TRL mark the examples of a packed row
+# Those that are 0 where there is no loss, each with how far ahead its token is.
+_LOSS_MASKS = {"completion_mask": 0, "assistant_masks": 0, "loss_mask": 0, "targets_segmentation": 1}
+MASKS = (_ATTENTION_MASK, _LABELS, _SEGMENTS, _LENGTHS, *_LOSS_MASKS)
 _PRINTED_IDS = re.compile(r"\[\s*-?\d[\d\s,-]*(\.\.\.[\d\s,-]*)?\]")  # numpy leaves out the middle of a long list
 _BETWEEN_NUMBERS = re.compile(r"(?<=\d)\s+(?=[-\d])")
 
@@ -99,12 +103,13 @@ class IdsDecoder:
 
 @dataclass
 class IdsExtractor:
-    """Leaves out the padding that `attention_mask` marks."""
+    """Leaves out what a record's masks mark as padding, and gives no loss to what any of them would not train."""
 
     name: str
     layout: Layout
     has_loss_mask: bool
     may_ignore_labels: bool
+    knows_only_labels: bool  # and `attention_mask`, as in a dataset of 0.2, whose removals go by that reading
     usage: Usage
     decode: Decode
 
@@ -118,10 +123,7 @@ class IdsExtractor:
         ids = ids.astype(self.layout.columns[0].dtype)
         beside = {column.name: _per_token_values(record, column, len(ids)) for column in self._extras}
         used = [name, *beside]
-        is_real = np.ones(len(ids), bool)
-        if _ATTENTION_MASK not in beside and find(record, _ATTENTION_MASK) is not None:
-            is_real = _attended(record, len(ids))
-            used.append(_ATTENTION_MASK)
+        is_real = self._real(record, len(ids), used)
         if self.has_loss_mask:
             beside[TRAINED] = self._loss_mask(record, ids, is_real, used)
         elif self._masks_tokens(record, ids, is_real):
@@ -137,36 +139,71 @@ class IdsExtractor:
             raise Dropped(Drop.NO_ANSWER)
         return TokenIds(example, self.decode), ids.tobytes(), sum(values.nbytes for values in beside.values())
 
+    def _real(self, record: dict[str, Any], length: int, used: list[str]) -> Array:
+        """Returns which tokens are no padding. A row of several examples is refused, as they would become one."""
+        is_real, examples = np.ones(length, bool), 1
+        if self._has(record, _ATTENTION_MASK):
+            is_real = _flags(record, _ATTENTION_MASK, length)
+            used.append(_ATTENTION_MASK)
+        if self._has(record, _SEGMENTS):
+            is_real &= _flags(record, _SEGMENTS, length)
+            examples = len(np.unique(_numbers(find(record, _SEGMENTS), _SEGMENTS)[is_real]))
+            used.append(_SEGMENTS)
+        elif self._has(record, _LENGTHS):
+            examples = len(as_list(find(record, _LENGTHS)))
+            used.append(_LENGTHS)
+        if examples > 1:
+            remedy = "Tokenize the data without packing, or give a --formatter that returns a record for each example"
+            raise BadRecord(Rejection.PACKED_ALREADY, f"`{used[-1]}` has {examples}", remedy)
+        return is_real
+
     def _masks_tokens(self, record: dict[str, Any], ids: Array, is_real: Array) -> bool:
         if isinstance(stored := find(record, TRAINED), np.ndarray):  # from a dataset
             return not stored[1:].all()
         labels = self._labels(record)
-        return labels is not None and labels.shape == ids.shape and NO_LOSS in labels[is_real]
+        has_masked_labels = labels is not None and labels.shape == ids.shape and NO_LOSS in labels[is_real]
+        with suppress(BadRecord):  # as with the labels, one that does not fit is only a column that is not read
+            return has_masked_labels or not self._by_masks(record, len(ids), [])[is_real][1:].all()
+        return has_masked_labels
 
     def _loss_mask(self, record: dict[str, Any], ids: Array, is_real: Array, used: list[str]) -> Array:
         if isinstance(stored := find(record, TRAINED), np.ndarray):  # from a dataset
             used.append(TRAINED)
             return stored
-        if (labels := self._labels(record)) is None:
-            return np.ones(len(ids), LOSS_MASK.dtype)
-        used.append(_LABELS)
-        if labels.shape != ids.shape or ((labels != ids) & (labels != NO_LOSS) & is_real).any():
-            remedy = "Store the labels unshifted, or give --no-loss-mask to train every token"
-            raise BadRecord(Rejection.BAD_LABELS, f"each label must be its own token's id, or {NO_LOSS}", remedy)
-        return np.asarray(labels != NO_LOSS, LOSS_MASK.dtype)
+        is_trained = self._by_masks(record, len(ids), used)
+        if (labels := self._labels(record)) is not None:
+            used.append(_LABELS)
+            if labels.shape != ids.shape or ((labels != ids) & (labels != NO_LOSS) & is_real).any():
+                remedy = "Store the labels unshifted, or give --no-loss-mask to train every token"
+                raise BadRecord(Rejection.BAD_LABELS, f"each label must be its own token's id, or {NO_LOSS}", remedy)
+            is_trained &= labels != NO_LOSS
+        return is_trained.astype(LOSS_MASK.dtype)
+
+    def _by_masks(self, record: dict[str, Any], length: int, used: list[str]) -> Array:
+        is_trained = np.ones(length, bool)
+        for name, ahead in _LOSS_MASKS.items():
+            if self._has(record, name):
+                is_trained &= np.pad(_flags(record, name, length), (ahead, 0))[:length]
+                used.append(name)
+        return is_trained
 
     def _labels(self, record: dict[str, Any]) -> Array | None:
-        """Returns a record's label for each token, unless the user has asked to have those carried along."""
-        if any(column.name == _LABELS for column in self._extras):
-            return None
-        labels = find(record, _LABELS)
+        labels = find(record, _LABELS) if self._has(record, _LABELS) else None
         return _numbers(labels, _LABELS) if holds_ids(labels, _LABELS) else None
 
+    def _has(self, record: dict[str, Any], mask: str) -> bool:
+        """One that the user has asked to have carried along, in --token-columns, is not applied."""
+        is_known = mask in (_ATTENTION_MASK, _LABELS) or not self.knows_only_labels
+        return is_known and find(record, mask) is not None and all(column.name != mask for column in self._extras)
 
-def _attended(record: dict[str, Any], length: int) -> Array:
-    mask = _numbers(find(record, _ATTENTION_MASK), _ATTENTION_MASK)
-    if mask.shape != (length,) or not np.isin(mask, (0, 1)).all():
-        raise BadRecord(Rejection.BAD_LABELS, f"`{_ATTENTION_MASK}` must have a 0 or a 1 for each token")
+
+def _flags(record: dict[str, Any], name: str, length: int) -> Array:
+    """A segmentation may have any number for a 1."""
+    mask, has_numbers = _numbers(find(record, name), name), name.endswith("segmentation")
+    if mask.shape != (length,) or not (has_numbers or np.isin(mask, (0, 1)).all()):
+        raise BadRecord(
+            Rejection.BAD_LABELS, f"`{name}` must have a {'number' if has_numbers else '0 or a 1'} for each token"
+        )
     return mask.astype(bool)
 
 
