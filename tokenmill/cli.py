@@ -84,6 +84,7 @@ def _head_start(arguments: Sequence[str]) -> AbstractContextManager[None]:
 
 def script() -> int:
     """Runs the installed command, and skips the collection of Beam's objects at exit, which takes most of a second."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # before numpy starts threads that nothing here uses
     gc.set_threshold(1_000_000)  # importing Beam makes most of that many objects, and none is garbage
     try:
         with _head_start(sys.argv[1:]):

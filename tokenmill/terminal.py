@@ -34,7 +34,6 @@ def counted(number: int, thing: str) -> str:
 def set_up_logging(*, verbose: bool = False) -> None:
     """Hides the libraries' logs, unless `verbose`. Beam logs a traceback for each error that we report in a line."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if verbose:
         logging.basicConfig(level=logging.INFO)
     else:

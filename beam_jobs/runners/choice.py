@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from beam_jobs.job import Job
+from beam_jobs.runners.allocator import keep_freed_memory
 from beam_jobs.runners.worker_parent import WorkerParent, end_spare_parent, worker_parent
 from shard_format import UsageError
 from shard_format.io.machine_limits import usable_cores
@@ -90,6 +91,7 @@ def open_runner(beam_args: Sequence[str], asked_workers: int | None, useful_work
         yield Runner(beam_args)
     elif workers <= 1 or given.direct_running_mode == "in_memory":
         end_spare_parent()
+        keep_freed_memory()
         yield InProcess([*other_args, "--direct_num_workers=1"])
     elif workers > addressable:
         needed = _LAUNCHER_ADDRESS_BYTES + workers * _ADDRESS_BYTES_FOR_EACH_WORKER

@@ -4,7 +4,6 @@ Beam's own `multi_processing` mode starts each worker from nothing, after the la
 workers behind if the launcher is killed, and listens to the whole network.
 """
 
-import ctypes
 import gc
 import json
 import logging
@@ -21,6 +20,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import IO, NoReturn, cast
 from urllib.parse import quote
 
+from beam_jobs.runners.allocator import keep_freed_memory, use_one_heap
 from beam_jobs.tokenizer.aside import python_command
 from shard_format import DataError
 
@@ -31,7 +31,6 @@ _DIED = (
 )
 _SECONDS_BETWEEN_LOOKS = 0.05
 _INPUT = 0
-_M_ARENA_MAX = -8
 
 
 class WorkerParent(subprocess.Popen[str]):
@@ -46,7 +45,7 @@ class WorkerParent(subprocess.Popen[str]):
             stdin=subprocess.PIPE,
             stderr=None if is_verbose else subprocess.DEVNULL,  # Beam prints the traceback of each error it passes on
             text=True,
-            env={"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1", "GRPC_VERBOSITY": "NONE", **os.environ},
+            env={"OPENBLAS_NUM_THREADS": "1", "GRPC_VERBOSITY": "NONE", **os.environ},
         )
 
     def start_worker(self, control_address: str, worker_id: str) -> None:
@@ -87,9 +86,7 @@ def end_spare_parent() -> None:
 def worker_parent() -> Iterator[WorkerParent]:
     """Yields a parent, and ends it afterwards. An error that follows a worker's death is reported as that."""
     is_verbose = logging.getLogger().isEnabledFor(logging.INFO)
-    # glibc gives each of gRPC's many threads a heap, and each heap keeps the most that ever passed through it.
-    with suppress(AttributeError):  # as on macOS
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    use_one_heap()
     with nullcontext(_spare.pop()) if _spare else _new_parent(is_verbose=is_verbose) as parent:
         try:
             yield parent
@@ -162,6 +159,8 @@ def _fork_and_watch(workers: set[int]) -> int:
 
 def _import_job() -> Callable[[str, str], None]:
     """Imports all that a worker needs, and keeps the collector off those objects, whose memory the workers share."""
+    use_one_heap()
+    keep_freed_memory()
     gc.disable()
     import beam_jobs.transforms  # noqa: F401
     from beam_jobs.runners.forked_runner import run_worker
