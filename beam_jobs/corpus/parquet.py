@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from beam_jobs.corpus.columns import DATE, MEASURES_KEY, NAIVE_TIME, OTHER_COLUMNS, TEXT, UTC_TIME, Fields, Type
 from beam_jobs.corpus.rows import COLUMNS, LAYOUT, cells_of, chunks_of
-from shard_format.arithmetic import as_npy, bounds_of, from_npy
+from shard_format.arithmetic import Array, as_npy, bounds_of, from_npy
 from shard_format.rows.codec import decode_chunks, encode_rows, segment_counts
 from shard_format.rows.payloads.corpus_columns import Cells
 from shard_format.rows.places import places_in
@@ -55,7 +55,7 @@ def from_parquet(content: bytes) -> list[bytes]:
     """Raises `ValueError` if it is no shard of a corpus."""
     try:
         file = pq.ParquetFile(pa.BufferReader(content))
-        places = from_npy(bytes(cramjam.zstd.decompress(base64.b64decode(file.metadata.metadata[_PLACES_KEY]))))
+        places = _places_in(file.metadata)
         table = file.read(use_threads=False)
         texts = table[TEXT].cast(pa.binary()).to_pylist()
     except (pa.ArrowException, OSError, KeyError, TypeError, cramjam.DecompressionError) as error:
@@ -65,6 +65,20 @@ def from_parquet(content: bytes) -> list[bytes]:
     kept = places_in(places[places["is_kept"]])
     payloads = {COLUMNS.name: dict(zip(kept, parts, strict=True))}
     return list(encode_rows(LAYOUT, chunks_of(kept, texts), bounds_of(places["is_kept"].astype(np.int64)), payloads))
+
+
+def places_of_rows(footer: pq.FileMetaData) -> Array:
+    """Returns the `piece` and `record` of each row that the file still has."""
+    try:
+        places = _places_in(footer)
+    except (KeyError, TypeError, ValueError, cramjam.DecompressionError):
+        raise pa.ArrowInvalid("its footer does not say where its rows came from") from None
+    kept: Array = places[places["is_kept"]]
+    return kept
+
+
+def _places_in(footer: pq.FileMetaData) -> Array:
+    return from_npy(bytes(cramjam.zstd.decompress(base64.b64decode(footer.metadata[_PLACES_KEY]))))
 
 
 def _with_the_rest(fields: Fields) -> Fields:

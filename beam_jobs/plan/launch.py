@@ -9,6 +9,7 @@ from beam_jobs.plan.addresses import check_addresses
 from beam_jobs.plan.append.exclusion import excluded_removals
 from beam_jobs.plan.append.existing import continuing, pending_files, save_new_files
 from beam_jobs.plan.append.known_files import InputDiff
+from beam_jobs.plan.append.raw_files import with_raw_files
 from beam_jobs.plan.append.revival import Revivals
 from beam_jobs.plan.append.stored_sources import StoredSources
 from beam_jobs.plan.resolve import resolve
@@ -100,6 +101,7 @@ def check(recipe: Recipe, files: list[Piece], remarks: Tally, fetcher: Fetcher =
     added, stranded = excluded, Counter[str]()
     if existing:
         job = replace(job, launched_on=existing.manifest.snapshot, replaced=pending.replaced)
+    pending = replace(pending, new=with_raw_files(job, existing, pending.new))
     if existing and recipe.append:
         orphans = Orphans.of(existing, job.replaced)
         revivals = Revivals.of(orphans, StoredSources(existing, pending.findings))

@@ -13,7 +13,7 @@ from beam_jobs.plan.append.revival import Revivals
 from beam_jobs.plan.append.stored_sources import StoredSources
 from beam_jobs.plan.units import WORK_OF_A_PATH, Sizing, plan_units, total_data_bytes
 from beam_jobs.records.block_ends import BlockEnds
-from beam_jobs.snapshots.corrections.old_versions import OldVersions, corrected_paths, save_moved_lots
+from beam_jobs.snapshots.corrections.old_versions import OldVersions, corrected_files, save_moved_lots
 from beam_jobs.snapshots.corrections.orphans import Orphans
 from beam_jobs.snapshots.removal.removals import JobRemovals
 from beam_jobs.sources.formats.table import is_costly_to_read
@@ -73,8 +73,7 @@ def _compared_with_old_versions(job: Job, base: Snapshot, files: list[Piece], re
         OldVersions.of(base, job.replaced, JobRemovals.load(job).known).save(job)
     if not job.may_move_lots:
         return job
-    paths = corrected_paths(job.replaced)
-    corrected = plan_units([file for file in files if file.path in paths], Sizing.of(job), reading_of, "")
+    corrected = plan_units(corrected_files(base, job.replaced, files), Sizing.of(job), reading_of, "")
     moved = lots_to_move(job, base, corrected)
     save_moved_lots(job, moved)
     return replace(job, unit_salt=digest([job.unit_salt, sorted(moved)]))

@@ -42,6 +42,11 @@ class InputRecord(NamedTuple):
     def source(self) -> SourceRecord:
         return SourceRecord(*self.line.origin(self.position), self.part, self.id)
 
+    @property
+    def id_in_file(self) -> tuple[str, str]:
+        """What it shares with its other versions, if it has an id."""
+        return self.line.piece.id_scope(self.position), str(self.id)
+
 
 class Listed(NamedTuple):
     record: InputRecord

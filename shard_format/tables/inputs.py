@@ -3,8 +3,10 @@
 import gzip
 import io
 import weakref
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -39,6 +41,9 @@ class Piece:
     has_siblings: bool = False  # an archive that is only a part of its input, and whose name gives no split
     image_root: tuple[str, ...] = ()  # the folders of its images, if they were given
     corpus: str | msgspec.UnsetType = msgspec.UNSET  # only for a corpus's file: that one's id, which outlasts a move
+    # Likewise, a name for each raw file behind its rows, after the row at which that one's start.
+    raw_files: tuple[tuple[int, str], ...] | msgspec.UnsetType = msgspec.UNSET
+    first_path: str | msgspec.UnsetType = msgspec.UNSET  # only in a corpus, what that name is made of if not `path`
 
     @property
     def hashed_bytes(self) -> tuple[int, int]:
@@ -52,6 +57,16 @@ class Piece:
     @property
     def url(self) -> str:
         return self.address or self.path
+
+    @property
+    def id_scopes(self) -> set[str]:
+        return {name for _, name in self.raw_files} if self.raw_files else {self.path}
+
+    def id_scope(self, position: int) -> str:
+        """Returns the file in which a record's id counts: this one, or for a corpus's row its raw file."""
+        if not self.raw_files:
+            return self.path
+        return self.raw_files[bisect_right(self.raw_files, position, key=itemgetter(0)) - 1][1]
 
 
 class BlockLimits(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -43,7 +43,8 @@ def lots_to_move(job: Job, base: Snapshot, corrected: Iterable[Unit]) -> set[int
             records = tokens_by_record(steps.tokenize(block).chunks, lots)
             keys = {place: text_key_in(base, parts) for place, parts in records}
         for place, key in keys.items():
-            was_held_out = old.was_held_out(key, block.pieces[place.piece].path, documents[place].id)
+            scope = block.pieces[place.piece].id_scope(place.record)
+            was_held_out = old.was_held_out(key, scope, documents[place].id)
             if was_held_out == documents[place].is_held_out:
                 staying.add(lots[place])
             elif was_held_out is not None:

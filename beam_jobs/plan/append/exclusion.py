@@ -244,7 +244,7 @@ def _known_by_ids(theirs: Snapshot, unread: dict[InputRecord, str], *, has_ids: 
                 f"it can be recognised only from its file: {cause.rstrip('.')}. {remedy}, or else give its tokenizer, "
                 "columns and formatter."
             )
-    ids = {(record.line.piece.path, str(record.id)) for record in unread}
+    ids = {record.id_in_file for record in unread}
     return Removals(ids_in_files=unused_ids(ids, theirs))
 
 

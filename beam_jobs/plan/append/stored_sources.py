@@ -138,7 +138,7 @@ class StoredSources:
                 failures.append((record, "the task can read no text in it"))
             column = job.recipe.id_column if record.id is None else None  # a rejected record's id was not stored
             if column and isinstance(raw, dict) and (its_id := record_id(raw, column)) is not None:
-                ids.add((record.line.piece.path, str(its_id)))
+                ids.add(record._replace(id=its_id).id_in_file)
         evidence = keys_under(self._steps, readable, by_parts=False)
         keys = replace(evidence.keys, ids_in_files=frozenset(ids))
         if job.edits_records:  # which may make distinct examples of records that have one text

@@ -8,12 +8,11 @@ record and in every later run, so that equal texts are never parted.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
-from beam_jobs.corpus.corrections import corrections_beside, id_scope
 from beam_jobs.job import Job
 from beam_jobs.snapshots.editing import replaced_pieces
 from beam_jobs.snapshots.removal.removals import Removals
@@ -25,6 +24,7 @@ from shard_format.io import storage
 from shard_format.reasons import Drop
 from shard_format.snapshot import Snapshot
 from shard_format.tables.attachments import Attachment, Kind, RecordId, attachments_of_kind, load_array
+from shard_format.tables.inputs import Piece
 
 _TRAINED, _HELD_OUT, _REMOVED = 1, 2, 4
 _ENTRY = np.dtype([("key", "<u8"), ("sides", "u1")])
@@ -42,16 +42,17 @@ class OldVersions:
         """Decodes the old versions' rows, unless the keys are to be all their stored hashes, and so the lots too."""
         removed = set() if by_hashes else removals.text_keys | keys_of_removed(base)
         parts = [np.array([(key, _REMOVED) for key in removed], _ENTRY)]
+        old_files = _at_their_new_paths(base, replaced)
         for block in Lookup(base, replaced_pieces(base, replaced)).blocks():
             ids, keys = block.ids(), []
             files = {place: base.inputs[block.first_line + place.piece].piece.key for place in block.places()}
-            paths = {place: replaced[file] for place, file in files.items() if file in replaced}
+            scopes = {at: old_files[file].id_scope(at.record) for at, file in files.items() if file in old_files}
             if by_hashes:
-                found = block.load_hashes(block.hashes).all_at(paths) if block.hashes else []
+                found = block.load_hashes(block.hashes).all_at(scopes) if block.hashes else []
             else:
-                found = list(block.text_keys(paths).items())
+                found = list(block.text_keys(scopes).items())
             for place, key in found:
-                keys += [key, _id_key(paths[place], ids[place])] if place in ids else [key]
+                keys += [key, _id_key(scopes[place], ids[place])] if place in ids else [key]
             side = _HELD_OUT if block.split.manifest.split else _TRAINED
             parts.append(np.array([(key, side) for key in keys], _ENTRY))
         entries = np.concatenate(parts)
@@ -73,9 +74,9 @@ class OldVersions:
         sides = self._sides_of(text_key)
         return sides == _REMOVED or (has_removed_id and not sides)
 
-    def was_held_out(self, text_key: int, path: str, its_id: RecordId | None) -> bool | None:
+    def was_held_out(self, text_key: int, scope: str, its_id: RecordId | None) -> bool | None:
         """Returns None for a record that is new, or whose text or id was on both sides."""
-        sides = self._sides_of(text_key) or (0 if its_id is None else self._sides_of(_id_key(path, its_id)))
+        sides = self._sides_of(text_key) or (0 if its_id is None else self._sides_of(_id_key(scope, its_id)))
         return {_TRAINED: False, _HELD_OUT: True}.get(sides & ~_REMOVED)
 
     def _sides_of(self, key: int) -> int:
@@ -83,9 +84,16 @@ class OldVersions:
         return int(self.sides[place]) if place < len(self.keys) and self.keys[place] == key else 0
 
 
-def corrected_paths(replaced: Replaced) -> set[str]:
-    """Returns the files that may hold new versions of the replaced files' records."""
-    return {*replaced.values(), *corrections_beside(replaced.values())}
+def corrected_files(base: Snapshot, replaced: Replaced, files: Iterable[Piece]) -> list[Piece]:
+    """Returns those that may hold new versions of the replaced files' records. A corpus puts them in other files."""
+    scopes = {scope for old in _at_their_new_paths(base, replaced).values() for scope in old.id_scopes}
+    return [file for file in files if file.id_scopes & scopes]
+
+
+def _at_their_new_paths(base: Snapshot, replaced: Replaced) -> dict[tuple[str, str], Piece]:
+    """Returns the replaced files by their keys. One may have moved before it was corrected."""
+    pieces = (line.piece for line in base.inputs if line.piece.key in replaced)
+    return {piece.key: replace(piece, path=replaced[piece.key]) for piece in pieces}
 
 
 def keys_of_removed(base: Snapshot) -> set[int]:
@@ -100,8 +108,8 @@ def keys_of_removed(base: Snapshot) -> set[int]:
     return keys
 
 
-def _id_key(path: str, its_id: RecordId) -> int:
-    return key_of(f"{id_scope(path)} {its_id}")  # no text's key has a space
+def _id_key(scope: str, its_id: RecordId) -> int:
+    return key_of(f"{scope} {its_id}")  # no text's key has a space
 
 
 def moved_lots(snapshot: Snapshot | None) -> set[int]:

@@ -60,7 +60,7 @@ class Orphans:
         erased = (each for each in followers if each.reason == Drop.NEAR_DUPLICATE and each.key not in texts)
         known = Removals.of(base).records  # only a purge of format 2 has left nothing but their ids
         unknown = (each for each in erased if (each.block.unit, *each.place.packed) not in known)
-        ids = frozenset((each.path, str(each.id)) for each in unknown if each.id is not None)
+        ids = frozenset(each.record.id_in_file for each in unknown if each.id is not None)
         return cls(orphans, Removals(texts=frozenset(texts.values()), ids_in_files=ids))
 
     @property

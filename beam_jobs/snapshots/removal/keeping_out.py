@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from beam_jobs.block import ChunkBlock, DocumentBlock
+from beam_jobs.corpus.data_folder import root_by_name
 from beam_jobs.hashes import Hashes
 from beam_jobs.job import Job
-from beam_jobs.snapshots.corrections.old_versions import OldVersions, corrected_paths
+from beam_jobs.snapshots.corrections.old_versions import OldVersions
 from beam_jobs.snapshots.removal.removals import JobRemovals, Removals
 from beam_jobs.snapshots.search.lookup import Lookup
 from beam_jobs.snapshots.search.record_tokens import text_key, tokens_by_record
@@ -56,8 +57,8 @@ class Past:
         job, found = self.job, self.removals.with_ids_in(block.pieces, block.ids)
         if not job.knows_old_versions:
             return found
-        paths = self._corrected_paths
-        corrected = {place for place in places_in(block.chunks.segments) if block.pieces[place.piece].path in paths}
+        is_corrected = [_corpus_or_file(piece.path) in self._corrected for piece in block.pieces]
+        corrected = {place for place in places_in(block.chunks.segments) if is_corrected[place.piece]}
         edited = found - corrected
         for place, parts in tokens_by_record(block.chunks, corrected):
             key = text_key(parts, self._model, job.layout, bos_every_chunk=job.recipe.bos_every_chunk)
@@ -66,8 +67,8 @@ class Past:
         return edited
 
     @cached_property
-    def _corrected_paths(self) -> set[str]:
-        return corrected_paths(self.job.replaced)
+    def _corrected(self) -> set[str]:
+        return set(map(_corpus_or_file, self.job.replaced.values()))
 
     @cached_property
     def _old(self) -> OldVersions:
@@ -76,6 +77,11 @@ class Past:
     @cached_property
     def _model(self) -> TokenizerModel:
         return self.load_saved().model()
+
+
+def _corpus_or_file(path: str) -> str:
+    """Any new file of a corrected corpus may hold a new version, or a duplicate that has come back in its place."""
+    return root_by_name(path) or path
 
 
 def _without(block: DocumentBlock, places: set[Place]) -> DocumentBlock:

@@ -3,10 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import TYPE_CHECKING, Self
 
-from beam_jobs.corpus.corrections import corrections_beside, id_scope
 from beam_jobs.snapshots.search.record_tokens import Content, content_of, tokens_by_record
 from beam_jobs.snapshots.tables import save_table
 from shard_format.io import storage, stored_json
@@ -27,7 +25,7 @@ class Removals:
     ids: frozenset[str] = frozenset()  # those that the user named, which stay out of every file
     contents: frozenset[Content] = frozenset()
     texts: frozenset[int] = frozenset()  # as `Hashes` has them. They do not depend on the tokenizer.
-    ids_in_files: frozenset[tuple[str, str]] = frozenset()  # a path and an id: another file may use that id too
+    ids_in_files: frozenset[tuple[str, str]] = frozenset()  # a `Piece.id_scope` and an id, which other files may use
     records: frozenset[tuple[str, int, int]] = frozenset()  # a unit and a place, to read them again for another recipe
     text_keys: frozenset[int] = frozenset()  # of records that no snapshot has, to know them in a corrected file
     lost_shards: frozenset[str] = frozenset()  # gone when a purge came for them. A repair must not bring them back.
@@ -57,15 +55,11 @@ class Removals:
         return {place for place, its_id in ids.items() if str(its_id) in self.ids} if self.ids else set()
 
     def with_ids_in(self, pieces: Sequence[Piece], ids: Mapping[Place, RecordId]) -> set[Place]:
-        """Returns the records that have the id of one that was removed from their own file, or its correction."""
+        """Returns the records that have the id of one that was removed from their own file."""
         if not self.ids_in_files:
             return set()
-        scopes, removed = [id_scope(piece.path) for piece in pieces], _by_scope(self.ids_in_files)
-        alike = [place for place, its_id in ids.items() if (scopes[place.piece], str(its_id)) in removed]
-        paths = {place: pieces[place.piece].path for place in alike}
-        own = {place for place, path in paths.items() if (path, str(ids[place])) in self.ids_in_files}
-        corrections = corrections_beside(paths[place] for place in paths.keys() - own)
-        return own | {place for place, path in paths.items() if path in corrections}
+        removed = self.ids_in_files
+        return {at for at, its_id in ids.items() if (pieces[at.piece].id_scope(at.record), str(its_id)) in removed}
 
     def with_tokens(self, chunks: Chunks, layout: Layout) -> set[Place]:
         """Returns the records that have a removed one's tokens, or a removed image. Only likely ones are hashed."""
@@ -78,11 +72,6 @@ class Removals:
             if not self.images.isdisjoint(parts.images)
             or (sum(map(len, parts)) in lengths and content_of(parts, layout) in self.contents)
         }
-
-
-@lru_cache(maxsize=1)
-def _by_scope(ids_in_files: frozenset[tuple[str, str]]) -> set[tuple[str, str]]:
-    return {(id_scope(path), its_id) for path, its_id in ids_in_files}
 
 
 @dataclass(frozen=True)

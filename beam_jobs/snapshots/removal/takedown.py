@@ -13,7 +13,6 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 
-from beam_jobs.corpus.corrections import id_scope
 from beam_jobs.snapshots.removal.removals import Removals
 from beam_jobs.snapshots.search.lookup import Key, Located, Lookup, StoredBlock, by_block, present_pieces, texts_of
 from beam_jobs.snapshots.search.record_tokens import content_of, text_key_in
@@ -76,7 +75,7 @@ def takedown_of(
     near = by_block(each for each in waiting if each.reason == Drop.NEAR_DUPLICATE)
     near_tokens = (reread(block.main, [each.record for each in records]).tokens for block, records in near.items())
     out = [*own, *copies, *waiting]
-    named_ids = {(each.path, str(each.id)) for each in named if each.id is not None}
+    named_ids = {each.record.id_in_file for each in named if each.id is not None}
     removals = Removals(
         ids=frozenset(ids),
         texts=frozenset(texts_of([*copies, *waiting]).values()),
@@ -107,11 +106,11 @@ def distinct(records: Iterable[Located]) -> list[Located]:
 
 
 def unused_ids(wanted: Set[tuple[str, str]], base: Snapshot, going: Container[Key] = ()) -> frozenset[tuple[str, str]]:
-    """Leaves out each path and id that a record which stays has too, such as a removed one's corrected version."""
-    scopes, ids = {id_scope(path) for path, _ in wanted}, {its_id for _, its_id in wanted}
-    same_ids = Lookup(base, {line.unit for line in base.inputs if id_scope(line.piece.path) in scopes}).by_ids(ids)
-    in_use = {(id_scope(each.path), str(each.id)) for each in same_ids if not each.drop and each.key not in going}
-    return frozenset((path, its_id) for path, its_id in wanted if (id_scope(path), its_id) not in in_use)
+    """Leaves out each file and id that a record which stays has too, such as a removed one's corrected version."""
+    scopes, ids = {scope for scope, _ in wanted}, {its_id for _, its_id in wanted}
+    same_ids = Lookup(base, {line.unit for line in base.inputs if line.piece.id_scopes & scopes}).by_ids(ids)
+    in_use = {each.record.id_in_file for each in same_ids if not each.drop and each.key not in going}
+    return frozenset(wanted - in_use)
 
 
 def _keys_of(named: list[Located], searched: Sequence[Lookup], reread: Reread) -> Evidence:
@@ -150,25 +149,23 @@ def dropped_for(records: list[Located], lineages: Sequence[Snapshot]) -> Iterato
 
 def other_versions(named: list[Located], base: Snapshot, searched: Sequence[Lookup]) -> Iterator[Located]:
     """They have its text, whatever the case and spacing, or else its id and a text that the file no longer has."""
-    scopes = {id_scope(each.path) for each in named}
-    lines = [line for lookup in searched for line in lookup.snapshot.inputs if id_scope(line.piece.path) in scopes]
-    changed = {line.piece.path for line in lines if (line.unit, line.piece.key) not in present_pieces(base)}
-    if not changed:
+    scopes = {each.id_scope for each in named}
+    lines = [line for lookup in searched for line in lookup.snapshot.inputs if line.piece.id_scopes & scopes]
+    if all((line.unit, line.piece.key) in present_pieces(base) for line in lines):
         return
-    paths = changed | {each.path for each in named}
-    units = {line.unit for line in lines if line.piece.path in paths}
+    units = {line.unit for line in lines}
     blocks = [block for lookup in searched for block in lookup.blocks() if block.unit in units]
     texts = {text_key_in(base, parts) for _, parts in tokens_of(named, blocks)}
-    ids = {(id_scope(each.path), each.id) for each in named if each.id is not None}
+    ids = {(each.id_scope, each.id) for each in named if each.id is not None}
     going, staying, found = {each.key for each in named}, set(), []
     for block in blocks:
         own_ids = block.ids()
         for place, parts in block.records():
             record = Located(block, place, own_ids.get(place))
-            if record.path in paths and record.key not in going:
+            if record.id_scope in scopes and record.key not in going:
                 text = text_key_in(block.main, parts)
                 if record.is_present_in(base):
                     staying.add(text)
-                elif text in texts or (id_scope(record.path), record.id) in ids:
+                elif text in texts or (record.id_scope, record.id) in ids:
                     found.append((record, text))
     yield from (record for record, text in found if text not in staying)

@@ -136,6 +136,10 @@ class Located(NamedTuple):
         return self.record.line.piece.path
 
     @property
+    def id_scope(self) -> str:
+        return self.record.line.piece.id_scope(self.place.record)
+
+    @property
     def source(self) -> SourceRecord:
         return self.record.source
 
