@@ -41,9 +41,9 @@ class Piece:
     has_siblings: bool = False  # an archive that is only a part of its input, and whose name gives no split
     image_root: tuple[str, ...] = ()  # the folders of its images, if they were given
     corpus: str | msgspec.UnsetType = msgspec.UNSET  # only for a corpus's file: that one's id, which outlasts a move
-    # Likewise, a name for each raw file behind its rows, after the row at which that one's start.
+    # Also only for a corpus's file: the first row and a name of each raw file that its rows came from.
     raw_files: tuple[tuple[int, str], ...] | msgspec.UnsetType = msgspec.UNSET
-    first_path: str | msgspec.UnsetType = msgspec.UNSET  # only in a corpus, what that name is made of if not `path`
+    first_path: str | msgspec.UnsetType = msgspec.UNSET  # what a corpus makes that name from, if not from `path`
 
     @property
     def hashed_bytes(self) -> tuple[int, int]:

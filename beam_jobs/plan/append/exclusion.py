@@ -177,9 +177,8 @@ def _through_their_corpora(
         readable, unread = _read(corpus, [each.record for each in raw], job, files)
         found |= Removals(texts=frozenset().union(*through_corpora.hashes_of(raw).values()))
         found |= keys_under(steps, readable, by_parts=False).keys
-        found |= _through_their_corpora(
-            corpus, raw, {each.path for each in raw}, Removals(ids=known.ids), job, steps, files
-        )
+        earlier = through_corpora.ids_before(corpus, known)
+        found |= earlier | _through_their_corpora(corpus, raw, {each.path for each in raw}, earlier, job, steps, files)
         to_be_read = {record: cause for record, cause in unread.items() if record.line.piece.path in inputs}
         found |= _known_by_ids(corpus, to_be_read, has_ids=False)
     if through_corpora.unknown_to(theirs, files):

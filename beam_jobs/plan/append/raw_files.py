@@ -50,6 +50,12 @@ def _with_first_paths(corpus: Snapshot, files: list[Piece], replaced: Mapping[tu
         yield file if first == file.path else replace(file, first_path=first)
 
 
+def names_in(corpus: Snapshot, piece: Piece) -> list[tuple[int, str]]:
+    """Returns the names that a corpus gives the raw files behind one of its inputs, each after its first record."""
+    own = piece.raw_files or [(0, _first_path(piece))]
+    return [(record, digest([corpus.manifest.id, name], _NAME_LENGTH)) for record, name in own]
+
+
 def _first_path(file: Piece) -> str:
     return file.first_path or file.path
 
@@ -62,7 +68,7 @@ def _traced(corpus: Snapshot, files: Mapping[str, Piece]) -> list[Piece]:
     def traced(file: Piece) -> Piece:
         starts, names = [], []
         for number, line in enumerate(units[first_lines[file.path]]):
-            for record, name in line.piece.raw_files or [(0, _first_path(line.piece))]:
+            for record, name in names_in(corpus, line.piece):
                 starts.append((number << _RECORD_BITS) + record)
                 names.append(name)
         runs = [(0, names[0])]
@@ -72,8 +78,7 @@ def _traced(corpus: Snapshot, files: Mapping[str, Piece]) -> list[Piece]:
             rows = (pieces_in(places) << _RECORD_BITS) + places["record"].astype(np.int64)
             numbers = np.searchsorted(starts, rows, side="right") - 1
             runs = [(row, names[numbers[row]]) for row in np.flatnonzero(np.diff(numbers, prepend=-1)).tolist()]
-        raw_files = tuple((row, digest([corpus.manifest.id, name], _NAME_LENGTH)) for row, name in runs)
-        return replace(file, raw_files=raw_files)
+        return replace(file, raw_files=tuple(runs))
 
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
         return list(pool.map(traced, [file for path, file in files.items() if path in first_lines]))

@@ -5,6 +5,7 @@ from os.path import basename
 
 from beam_jobs.corpus.data_folder import corpora_of, is_a_corpus, root_by_name
 from beam_jobs.hashes import as_raw
+from beam_jobs.plan.append.raw_files import names_in
 from beam_jobs.snapshots.removal.removals import Removals
 from beam_jobs.snapshots.search.history import undone_snapshots
 from beam_jobs.snapshots.search.lookup import Key, Located, Lookup, by_block
@@ -50,6 +51,14 @@ def in_corpora(paths: Iterable[str], hashes: Set[int]) -> Iterator[tuple[Snapsho
         for corpus in (Snapshot.open(root), *undone_snapshots(root)):
             hashed = ((block, block.load_hashes(block.hashes)) for block in Lookup(corpus).blocks() if block.hashes)
             yield corpus, [Located(block, place, None) for block, own in hashed for place in own.places_with(hashes)]
+
+
+def ids_before(corpus: Snapshot, known: Removals) -> Removals:
+    """Returns the removed ids as a job that reads the corpus's own inputs would know them."""
+    pieces = (line.piece for line in corpus.inputs if known.ids_in_files and not line.is_replaced)
+    scopes = {name: piece.id_scope(record) for piece in pieces for record, name in names_in(corpus, piece)}
+    in_files = frozenset((scopes[name], its_id) for name, its_id in known.ids_in_files if name in scopes)
+    return Removals(ids=known.ids, ids_in_files=in_files)
 
 
 def refuse_if_from_a_corpus(theirs: Snapshot, record: Located) -> None:
