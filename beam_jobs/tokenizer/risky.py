@@ -8,8 +8,6 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from itertools import compress
 
-import numpy as np
-
 from beam_jobs.utf8 import ASCII, CharacterSearch, batches_of
 
 SPACE_MARKER = "\u2581"  # SentencePiece writes a space as this, so an engine cannot tell the two apart
@@ -56,5 +54,5 @@ class RiskyCharacters:
         risky = {each for each in characters if has_known_risk(each, is_normalised=self._is_normalised)}
         tried = [each for each in characters if each not in risky and _needs_a_trial(each)]
         agreed = self._agree([context.format(character) for character in tried for context in _CONTEXTS])
-        risky.update(compress(tried, ~np.array(agreed, bool).reshape(-1, len(_CONTEXTS)).all(axis=1)))
+        risky.update(tried[trial // len(_CONTEXTS)] for trial, agrees in enumerate(agreed) if not agrees)
         return [each in risky for each in characters]

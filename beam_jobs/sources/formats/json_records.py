@@ -5,6 +5,7 @@ Lines are parsed one by one. That is faster than Arrow's reader, and a bad line 
 
 import json
 import re
+from types import GenericAlias
 from typing import Annotated, Any
 
 import msgspec
@@ -27,11 +28,14 @@ _DEEPEST = 900  # where Python's parser gives up depends on its version, and a r
 
 def _values(depth: int) -> Any:
     scalar = str | bool | Annotated[int, msgspec.Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | float | None
-    return scalar | dict[str, _values(depth - 1)] | list[_values(depth - 1)] if depth else scalar  # type: ignore[misc]
+    if depth == 0:
+        return scalar
+    inner = _values(depth - 1)
+    return scalar | GenericAlias(dict, (str, inner)) | GenericAlias(list, inner)
 
 
 # msgspec parses non-ASCII text twice as fast as orjson. It refuses deep nesting and huge numbers, where they differ.
-_parse_plain_record = msgspec.json.Decoder(dict[str, _values(3)]).decode
+_parse_plain_record = msgspec.json.Decoder(GenericAlias(dict, (str, _values(3)))).decode
 
 
 def has_lines(piece: Piece, reading: Reading) -> bool:
