@@ -353,6 +353,37 @@ class TestExcludeRemoved:
         write_jsonl(raw / "c.jsonl", [page("c", prose(2))])
         assert kept_ids(mill(raw, **other)) == ["a", "c"]
 
+    def test_an_append_needs_no_flag_for_later_removals_nor_the_old_dataset(self, mill, tmp_path):
+        source, settings = write_jsonl(tmp_path / "a.jsonl", [prose(1), SECRET]), {"append": True}
+        old = mill(source)
+        settings["output"] = mill(source, exclude_removed=old)
+        remove(old, records=[(str(source), 2)])
+        assert sorted(texts(mill([SECRET, prose(2)], **settings))) == sorted(map(prose, (1, 2)))
+        shutil.rmtree(old)
+        remove(mill(source, output=old, max_target_length=32), records=[(str(source), 1)])  # another, in its place
+        assert sorted(texts(mill([SECRET, prose(3)], **settings))) == sorted(map(prose, (1, 2, 3)))
+
+    @pytest.mark.parametrize("is_inherited", [False, True])
+    def test_with_no_flag_a_copy_that_only_the_old_dataset_can_tell_stays_out(self, mill, tmp_path, is_inherited):
+        raw, old = tmp_path / "raw", tmp_path / "old"
+        secret, other, later = ({"title": "On mills", "text": text} for text in (SECRET, prose(1), prose(2)))
+        source = write_jsonl(raw / "a.jsonl", [secret, other])
+        remove(mill(raw, output=old), records=[(str(source), 1)], purge=True)
+        write_jsonl(source, [other])
+        mill(raw, output=old, append=True, replace_changed=True)
+        new = mill(raw, exclude_removed=old, columns="title,text")
+        new = mill(raw, exclude_removed=new, columns="title,text") if is_inherited else new
+        settings = {"output": new, "append": True, "columns": "title,text"}
+        write_jsonl(raw / "b.jsonl", [secret, later])
+        with pytest.raises(UsageError, match="First --append these files to that dataset"):
+            mill(raw, **settings)
+        mill(raw, output=old, append=True)
+        moved = old.rename(tmp_path / "moved")
+        with pytest.raises(UsageError, match="Give its present place to --exclude-removed"):
+            mill(raw, **settings)
+        assert texts(mill(raw, exclude_removed=moved, **settings)) == [f"On mills\n\n{prose(n)}" for n in (1, 2)]
+        assert summary(mill(raw, **settings))["records_kept"] == 2
+
     def test_all_of_a_record_stays_out_if_the_formatter_cuts_it_anew(self, mill, write_module, tmp_path):
         write_module("cut.py", "def cut(r, n): return [{'text': r['text'][at : at + n]} for at in range(0, 80, n)]\n")
         source = write_jsonl(tmp_path / "a.jsonl", [SECRET, prose(1)])

@@ -3,13 +3,16 @@
 Ids and hashes carry over as they are only between recipes that take the same examples from a record. For any other, the
 removed records are read again from their files, and hashed as this job would. If a file is gone or has changed, and no
 id or hash can tell, the job stops, unless the other dataset has already searched every file of the job for copies. The
-removals then serve only for these files, so each append needs the flag again.
+removals then serve only for these files.
+
+A dataset remembers those that the flag has named, and every later run consults them again. One that is gone is needed
+only if its removals served only for some files.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -94,18 +97,57 @@ def _read_again(
         yield from _read_again(source, earlier, job, files)
 
 
+class Followed(NamedTuple):
+    """A dataset that the flag has named, as a run found it."""
+
+    id: str
+    root: str
+    snapshot: int
+    table: str  # the name of its removals, if it had any. `Removals.excluded` has it if they serve for any file.
+
+
+def _followed(removals: Removals) -> dict[tuple[str, str], Followed]:
+    """Returns the latest of each, by its id and its folder."""
+    return {each[:2]: Followed(*each) for each in sorted(removals.followed)}
+
+
+def _still_needed(removals: Removals) -> list[Followed]:
+    return [each for each in _followed(removals).values() if each.table and each.table not in removals.excluded]
+
+
+def _datasets_to_follow(job: Job, known: Removals) -> list[Snapshot]:
+    """Opens those that the recipe names, those that earlier runs named, and those that any of them still needs."""
+    try:
+        named = [(Snapshot.newest(root) or Snapshot.open(root)).main() for root in job.recipe.exclude_removed]
+        found = {each.root: each for each in named}
+        needed = [each for removals in (known, *map(Removals.of, named)) for each in _still_needed(removals)]
+        for each in (*_followed(known).values(), *needed):
+            theirs = None if each.root in (job.root, *found) else Snapshot.newest(each.root)
+            if theirs and theirs.manifest.id == each.id:
+                found[each.root] = theirs
+    except DatasetError as error:
+        raise UsageError(f"--exclude-removed: {error}") from None
+    ids = {theirs.manifest.id for theirs in found.values()}
+    if lost := next((each for each in needed if each.id not in ids), None):
+        raise UsageError(
+            f"Only the dataset that was in {lost.root} can tell whether these files hold a record that was removed "
+            "from it, and it is no longer there. Give its present place to --exclude-removed."
+        )
+    return list(found.values())
+
+
 def excluded_removals(
     job: Job, tokenizer: SavedTokenizer, assets: dict[str, bytes], files: Sequence[Piece], known: Removals
 ) -> Removals:
-    """Returns the removals of each dataset that the recipe names, unless `known` has brought them in already."""
-    found = Removals()
-    for root in job.recipe.exclude_removed:
-        try:
-            theirs = (Snapshot.newest(root) or Snapshot.open(root)).main()
-        except DatasetError as error:
-            raise UsageError(f"--exclude-removed: {error}") from None
-        table = theirs.manifest.removals
-        if table and (name := digest([theirs.manifest.id, table.path])) not in known.excluded:
+    """Returns the removals of each dataset that the job follows, unless `known` has brought them in already."""
+    found, before = Removals(), _followed(known)
+    for theirs in _datasets_to_follow(job, known):
+        its_id, table = theirs.manifest.id, theirs.manifest.removals
+        has_any = replace(Removals.of(theirs), followed=frozenset())
+        name = digest([its_id, table.path]) if table and has_any else ""
+        if (seen := before.get((its_id, theirs.root))) is None or seen.table != name:
+            found |= Removals(followed=frozenset([(its_id, theirs.root, theirs.manifest.snapshot, name)]))
+        if name and name not in known.excluded:
             through_corpora.refuse_other_corpora(theirs, name, files)
             editing = replace(job, stages=tuple(_editors_of(job)))
             steps = Steps.for_looking(editing, Engine.REFERENCE, tokenizer, assets, where=None)

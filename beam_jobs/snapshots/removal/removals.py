@@ -32,6 +32,7 @@ class Removals:
     excluded: frozenset[str] = frozenset()  # the tables of other datasets that --exclude-removed has brought in
     excluded_records: frozenset[str] = frozenset()  # where those datasets read theirs, as JSON for each piece
     images: frozenset[str] = frozenset()  # the hashes of those that the user named, which no record may have
+    followed: frozenset[tuple[str, str, int, str]] = frozenset()  # what --exclude-removed has named: see `Followed`
 
     @classmethod
     def of(cls, snapshot: Snapshot | None) -> "Removals":
@@ -49,7 +50,8 @@ class Removals:
         return Removals(**{name: own - getattr(other, name) for name, own in vars(self).items()})
 
     def encode(self) -> bytes:
-        return stored_json.encode({name: sorted(own) for name, own in vars(self).items() if own or name != "images"})
+        if_any = ("images", "followed")
+        return stored_json.encode({name: sorted(own) for name, own in vars(self).items() if own or name not in if_any})
 
     def with_ids(self, ids: Mapping[Place, RecordId]) -> set[Place]:
         return {place for place, its_id in ids.items() if str(its_id) in self.ids} if self.ids else set()
