@@ -68,8 +68,8 @@ class Group(StrEnum):
     OTHER_SPLIT = "other_split"  # files that were passed over
     SIDE_FILE = "side_file"  # files that were passed over
     BOOKKEEPING = "bookkeeping"  # files that were passed over
+    COPY = "copy"  # files that were passed over, as another of the same run has their bytes
     SUPERSEDED = "superseded"  # an archive's members that were passed over for a later one of the same name
-    MIXED_SPLIT = "mixed_split"  # inputs that are named for evaluation, beside others that are not
     UNCLEAR_SPLIT = "unclear_split"  # files whose names may give another split. They stop the job, and are not stored.
     SEVERAL_CONFIGS = "several_configs"  # of a dataset card that names no default, which were all read
     TEXT_AMONG_DATA = "text_among_data"  # files that were read as text beside files of records

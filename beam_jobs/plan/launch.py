@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from beam_jobs.curation.curator import save_assets
 from beam_jobs.job import Job
 from beam_jobs.plan.addresses import check_addresses
+from beam_jobs.plan.append.copies import copies_among
 from beam_jobs.plan.append.exclusion import excluded_removals
 from beam_jobs.plan.append.existing import continuing, pending_files, save_new_files
 from beam_jobs.plan.append.known_files import InputDiff
@@ -27,7 +28,7 @@ from shard_format.io import storage
 from shard_format.io.stored_json import digest
 from shard_format.snapshot import Snapshot
 from shard_format.tables.inputs import Piece
-from shard_format.tally import Tally
+from shard_format.tally import Group, Tally
 
 
 def launch(recipe: Recipe, *, hf_token: str | None = None) -> Job:
@@ -95,6 +96,11 @@ def check(recipe: Recipe, files: list[Piece], remarks: Tally, fetcher: Fetcher =
     job, tokenizer, assets = resolve(recipe, files, remarks, fetcher, existing)
     job = continuing(job, existing)
     pending = pending_files(job, existing, files)
+    corrected = set(pending.replaced.values())  # of two copies, these stay
+    if copies := copies_among(job, tokenizer, sorted(pending.new, key=lambda file: file.path not in corrected)):
+        pending = replace(pending, new=[file for file in pending.new if file.path not in copies])
+        remarks.update(map(Group.COPY.key, copies))
+        job = replace(job, remarks=remarks.bounded().stored())
     check_addresses(job, tokenizer, pending.new)
     own = Removals.of(existing)
     excluded = excluded_removals(job, tokenizer, assets, files, own)

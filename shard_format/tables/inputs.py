@@ -44,6 +44,8 @@ class Piece:
     # Also only for a corpus's file: the first row and a name of each raw file that its rows came from.
     raw_files: tuple[tuple[int, str], ...] | msgspec.UnsetType = msgspec.UNSET
     first_path: str | msgspec.UnsetType = msgspec.UNSET  # what a corpus makes that name from, if not from `path`
+    index_changed_at: int | msgspec.UnsetType = msgspec.UNSET  # the ctime of a local second file
+    index_content: str | msgspec.UnsetType = msgspec.UNSET  # its XXH3-128, unless `index_version` is a checksum
 
     @property
     def hashed_bytes(self) -> tuple[int, int]:

@@ -44,6 +44,13 @@ def test_duplicates_have_the_same_images_under_any_name(vision, alike, tmp_path,
     assert summary(vision(alike, **settings))["records_kept"] == (14 if dedup == "near" else 15)
 
 
+def test_a_file_is_a_copy_only_if_its_images_are_too(vision, alike, tmp_path, monkeypatch):
+    monkeypatch.setattr("beam_jobs.plan.append.same_images._RECORDS_COMPARED", 5)
+    folders = (alike, *(shutil.copytree(alike, tmp_path / name) for name in ("same", "varied")))
+    (tmp_path / "varied/11.png").write_bytes(photo(12))
+    assert sorted(images_of(vision(folders))) == sorted(map(photo, [*range(12), *range(11), 12]))
+
+
 @pytest.mark.parametrize("settings", [{}, {"mask_pii": True}, {"dedup": "exact"}])
 def test_an_image_is_on_one_side_of_the_holdout_whatever_is_asked(vision, tmp_path, settings):
     names = write_photos(tmp_path / "raw", 40)

@@ -144,11 +144,59 @@ def test_no_block_of_a_file_that_was_replaced_mid_run_is_kept(mill, tmp_path, mo
     assert texts(mill(source, **settings)) == docs
 
 
-def test_copies_within_one_run_are_kept_with_a_warning(mill, tmp_path):
+@pytest.mark.parametrize("at_once", [True, False])
+@pytest.mark.parametrize(
+    ("suffix", "settings", "copies"),
+    [
+        (".jsonl", {}, 1),
+        (".txt", {"text_unit": "line"}, 1),
+        (".txt", {"text_unit": "line", "where": "path = 'b.txt' or path = 'a.txt'"}, 2),
+        (".txt", {}, 2),
+        (".py", {}, 2),
+    ],
+)
+def test_a_copy_fares_alike_in_one_run_and_in_an_append(mill, tmp_path, at_once, suffix, settings, copies):
+    raw, settings = tmp_path / "raw", settings | {"output": tmp_path / "out", "append": True}
+    original = write_jsonl(raw / f"a{suffix}", ["one"])
+    if not at_once:
+        mill(raw, **settings)
+    shutil.copy(original, raw / f"b{suffix}")
+    assert summary(mill(raw, **settings))["records_kept"] == copies
+    assert summary(mill(raw.rename(tmp_path / "moved"), **settings))["records_kept"] == copies
+
+
+@pytest.mark.parametrize("at_once", [True, False])
+def test_a_copy_that_is_read_with_other_settings_is_another_file(mill, tmp_path, at_once):
+    files = {name: write_jsonl(tmp_path / f"{name}.jsonl", [{"a": "one", "b": "two"}]) for name in "ab"}
+    inputs = tuple({"path": str(path), "columns": name} for name, path in files.items())
+    settings = {"output": tmp_path / "out", "append": True}
+    mill(inputs if at_once else inputs[:1], **settings)
+    assert texts(mill(inputs, **settings)) == ["one", "two"]
+    files["a"].touch()
+    assert texts(mill(inputs, **settings)) == ["one", "two"]
+
+
+def test_a_skipped_copy_is_named_and_only_files_of_one_size_are_read(tmp_path, tokenizer, cli, opened):
+    for name, text in zip("abcd", ["one", "one", "two", "three"], strict=True):
+        write_jsonl(tmp_path / f"raw/{name}.jsonl", [text])
+    line = ["prepare", "--input", tmp_path / "raw", "--output", tmp_path / "out", "--tokenizer", tokenizer]
+    line.append("--max-target-length=64")
+    assert f"skipped   1 file with the same bytes as another: {tmp_path}/raw/b.jsonl" in cli(*line)[1]
+    assert sorted(opened) == [f"{tmp_path}/raw/{name}.jsonl" for name in "abc"]
+    assert texts(tmp_path / "out") == ["one", "two", "three"]
+    assert cli(*line)[1].startswith("Nothing to do")
+
+
+def test_files_that_differ_only_at_their_ends_are_both_read(mill, tmp_path):
     for name in "ab":
-        write_jsonl(tmp_path / f"raw/{name}.jsonl", DOCUMENTS)
-    assert "1 file with the same bytes" in summary(mill(tmp_path / "raw", block_bytes=8000))["warnings"][0]
-    assert summary(mill(tmp_path / "raw", dedup="exact"))["warnings"] == []
+        write_jsonl(tmp_path / f"raw/{name}.jsonl", [{"unread": "x" * 100_000, "text": name}])
+    assert texts(mill(tmp_path / "raw")) == ["a", "b"]
+
+
+def test_a_file_that_is_corrected_into_a_copy_only_loses_its_records(nightly, tmp_path):
+    nightly(1, 2)
+    shutil.copy(tmp_path / "raw/1.jsonl", tmp_path / "raw/2.jsonl")
+    assert texts(nightly(replace_changed=True)) == texts(nightly()) == documents(30, 1)
 
 
 def test_a_lost_shard_is_rebuilt_from_a_source_that_has_moved(nightly, mill, tmp_path, cli):

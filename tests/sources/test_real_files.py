@@ -85,7 +85,6 @@ def test_a_split_is_chosen_by_the_usual_names(look, tmp_path, names):
 def test_a_test_file_is_read_only_on_request(look, tmp_path):
     tree(tmp_path, "a.jsonl", "test.jsonl")
     assert look(tmp_path)[0] == look(tmp_path, split="train")[0] == ["a.jsonl"]
-    assert "named for evaluation were read too" in look([tmp_path / "a.jsonl", tmp_path / "test.jsonl"])[1]
     assert "warning" not in look(tmp_path, split="all")[1] + look(tmp_path / "test.jsonl")[1]
 
 
@@ -102,10 +101,31 @@ def test_a_name_that_only_looks_special_is_read(look, tmp_path, names):
     assert look(tree(tmp_path, *names))[0] == names
 
 
-def test_globs_of_two_splits_get_a_warning_and_a_splits_own_folder_takes_its_name(look, tmp_path):
-    tree(tmp_path, "train/a.jsonl", "test/a.jsonl")
-    assert "named for evaluation" in look([f"{tmp_path}/{split}/*.jsonl" for split in ("train", "test")])[1]
-    assert look(tmp_path / "test/*", split="test")[0] == ["test/a.jsonl"]
+@pytest.mark.parametrize(
+    ("names", "inputs"),
+    [
+        (["train.jsonl", "test.jsonl"], ["train.jsonl", "test.jsonl"]),
+        (["train-0.jsonl", "test-0.jsonl"], ["train*", "test*"]),
+        (["train/a.jsonl", "test/a.jsonl"], ["train/*.jsonl", "test"]),
+        (["web/a.jsonl", "web/dev.jsonl"], ["web", "web/dev.jsonl"]),
+    ],
+)
+def test_an_input_for_evaluation_beside_another_stops_the_job(mill, tmp_path, names, inputs):
+    tree(tmp_path, *names)
+    inputs = tuple(f"{tmp_path}/{each}" for each in inputs)
+    with pytest.raises(UsageError, match=f"validation data: .*{names[1]}. Give --split train .* --split all"):
+        mill(inputs)
+    assert texts(mill(inputs, split="train")) == names[:1]
+    both = mill(inputs, split="all")
+    assert sorted(texts(mill(inputs, output=both, append=True))) == sorted(names), "it holds the file already"
+
+
+def test_inputs_of_one_split_are_read_and_a_splits_own_folder_takes_its_name(look, tmp_path):
+    tree(tmp_path, "test/a.jsonl", "test/b.jsonl", "dev.jsonl")
+    assert look([tmp_path / "test/a.jsonl", tmp_path / "test/b.jsonl"])[0] == ["test/a.jsonl", "test/b.jsonl"]
+    assert look(tmp_path / "test/a*", split="test")[0] == ["test/a.jsonl"]
+    with pytest.raises(UsageError, match="Every input is named like test or validation data"):
+        look([tmp_path / "test", tmp_path / "dev.jsonl"], split="train")
 
 
 def test_a_dataset_card_says_which_files_are_a_splits(look, tmp_path):

@@ -154,6 +154,41 @@ def test_tokens_of_another_width_are_refused(mill, tmp_path, documents, written,
         mill(tmp_path / "a.npy", token_dtype=given)
 
 
+def test_a_change_to_the_index_alone_is_a_change_to_the_pair(mill, tmp_path):
+    (raw := tmp_path / "raw").mkdir()
+    before, after = [[1, 2], [3, 4, 5]], [[1, 2, 3], [4, 5]]
+    settings = {"output": tmp_path / "out", "append": True}
+    index = write_pair(raw / "a", before)
+    mill(raw, **settings)
+    index.touch()
+    assert summary(mill(raw, **settings))["snapshot"] == 1
+    stamp = index.stat().st_mtime_ns
+    shutil.copy(write_pair(tmp_path / "other", after), index)
+    os.utime(index, ns=(stamp, stamp))
+    with pytest.raises(UsageError, match="a.bin or its index has changed"):
+        mill(raw, **settings)
+    assert [tokens for _, tokens in stored(mill(raw, replace_changed=True, **settings))] == after
+    write_pair(raw / "b", before)
+    write_pair(raw / "c", before)
+    assert [tokens for _, tokens in stored(mill(raw, **settings))] == after + before
+    assert [tokens for _, tokens in stored(mill(raw))] == after + before
+
+
+def test_an_index_that_went_in_with_no_hash_is_vouched_for_once_it_is_touched(mill, tmp_path, monkeypatch):
+    index, settings = write_pair(tmp_path / "a", [[1, 2], [3, 4, 5]]), {"output": tmp_path / "out", "append": True}
+    with monkeypatch.context() as patch:
+        patch.setattr("beam_jobs.plan.append.existing.with_index_hashes", list)
+        mill(index, **settings)
+    os.utime(index, (5, 5))
+    with pytest.raises(UsageError, match="a.bin or its index has been touched .* --likely-duplicates skip"):
+        mill(index, **settings)
+    mill(index, likely_duplicates="skip", **settings)
+    assert summary(mill(index, **settings))["snapshot"] == 1
+    shutil.copy(write_pair(tmp_path / "other", [[1, 2, 3, 4, 5]]), index)
+    with pytest.raises(UsageError, match="a.bin or its index has changed"):
+        mill(index, **settings)
+
+
 def test_a_moved_pair_is_known_and_repairs_its_shards(mill, cli, tmp_path, documents):
     (tmp_path / "old").mkdir()
     dataset = mill(write_pair(tmp_path / "old/a", documents), block_bytes=3000)

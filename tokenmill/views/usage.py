@@ -27,6 +27,7 @@ _FILE_LINES = {
     Group.OTHER_SPLIT: ("skipped", "{} of another split"),
     Group.SIDE_FILE: ("skipped", "{} beside the data"),
     Group.BOOKKEEPING: ("skipped", "{}, hidden or another tool's metadata"),
+    Group.COPY: ("skipped", "{} with the same bytes as another"),
     Group.SUPERSEDED: ("skipped", "{} with a later version in the same archive"),
     Group.NO_RECORD: ("empty", "{} with no record"),
     Group.TEXT_AMONG_DATA: ("mixed", "{} read as plain text, among other formats"),

@@ -139,8 +139,3 @@ def _about_usage(usage: Tally, *, holds_documents: bool) -> Iterator[str]:
         yield f"The quality rules dropped most records of {some_files(files)}. {_FOR_PROSE}"
     if configs := usage.group(Group.SEVERAL_CONFIGS):
         yield f"All the dataset's configs were read: {', '.join(configs)}. --dataset-config chooses one."
-    if files := usage.group(Group.MIXED_SPLIT):
-        yield (
-            f"Files that are named for evaluation were read too: {some_files(files)}. "
-            "Leave them out of --input. If they belong, give --split all."
-        )

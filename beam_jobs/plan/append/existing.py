@@ -10,7 +10,9 @@ from functools import partial
 from beam_jobs.block import Unit
 from beam_jobs.corpus.data_folder import DATA
 from beam_jobs.job import Job, began_with_0_2
-from beam_jobs.plan.append.known_files import InputDiff, InputMatcher, with_corpus_ids
+from beam_jobs.plan.append.copies import documents_test
+from beam_jobs.plan.append.held_files import with_index_hashes
+from beam_jobs.plan.append.known_files import InputDiff, InputMatcher, with_corpus_ids, with_its_index
 from beam_jobs.plan.append.same_images import names_the_same_images
 from beam_jobs.recipe import Recipe
 from beam_jobs.settings.fields import flag
@@ -110,25 +112,26 @@ def _check_same_formatter(job: Job, existing: Snapshot) -> None:
         )
 
 
-def pending_files(job: Job, existing: Snapshot | None, files: list[Piece]) -> InputDiff:
+def pending_files(job: Job, existing: Snapshot | None, files: list[Piece], *, are_new: bool = False) -> InputDiff:
     """Sorts the files into new and known. Refuses to change a dataset in any way that the recipe does not ask for."""
     files = with_corpus_ids(files)
     if not job.rules.keeps_source_holdouts:
         files = [file for file in files if not file.split]
     if existing is None:
         return InputDiff(new=files)
-    found = InputMatcher(
-        existing, files, job.recipe.likely_duplicates, partial(names_the_same_images, job, existing)
-    ).diff()
+    tests = partial(names_the_same_images, job, existing), documents_test(job)
+    found = InputMatcher(existing, files, job.recipe.likely_duplicates, *tests, are_new=are_new).diff()
     if found.changed and not job.recipe.replace_changed:
         if undone := found.changed - {file.path for file in files}:
             raise UsageError(
                 f"{min(undone)} went into {existing.root}, and an undo has since taken it out of its corpus. "
                 "--append --replace-changed removes its records."
             )
+        first = next(file for file in files if file.path in found.changed)
         raise UsageError(
-            f"{min(found.changed)} has changed since it went into {existing.root}. Put it back as it was, or leave it "
-            "out of --input. If it is a correction, --append --replace-changed removes the old version's records."
+            f"{with_its_index(first)} has changed since it went into {existing.root}. Put it back as it was, or "
+            "leave it out of --input. If it is a correction, --append --replace-changed removes the old version's "
+            "records."
         )
     is_same_input = found.is_whole_input and not found.new
     if not files or not (job.recipe.append or is_same_input):
@@ -140,7 +143,7 @@ def pending_files(job: Job, existing: Snapshot | None, files: list[Piece]) -> In
 
 
 def save_new_files(job: Job, files: list[Piece]) -> None:
-    storage.write(job.run_file("inputs"), as_table(files))
+    storage.write(job.run_file("inputs"), as_table(with_index_hashes(files)))
 
 
 def new_files(job: Job, base: Snapshot | None) -> list[Piece]:
@@ -153,7 +156,7 @@ def _still_new(job: Job, base: Snapshot, files: list[Piece]) -> list[Piece]:
     _check_same_recipe(job, base)
     if not files:
         return files
-    found = pending_files(job, base, files)
+    found = pending_files(job, base, files, are_new=True)
     if found.new and found.replaced != job.replaced:  # which a job must know from its launch
         raise DataError(f"{job.root} or one of its files has changed since this run began. {RUN_AGAIN}")
     return found.new

@@ -3,19 +3,20 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
 from beam_jobs.settings.choices import Format
-from beam_jobs.sources.formats import prepared
+from beam_jobs.sources.formats import megatron, prepared
 from beam_jobs.sources.formats.table import content_of
 from beam_jobs.sources.io.versions import has_stamps_from_bytes, is_a_checksum
 from shard_format.snapshot import Snapshot
 from shard_format.tables.inputs import Piece
 
-_HEAD_BYTES = 1 << 16
+HEAD_BYTES = 1 << 16
 _HELD_UNSEEN = 10_000
 _EDGE_BYTES = 1 << 10
 _Shares = tuple[tuple[int, int] | None, ...]  # how a file was cut into pieces, each of which has a hash
@@ -25,7 +26,7 @@ _WHOLE = (None,)
 class Held(NamedTuple):
     file: Piece  # its first piece
     shares: _Shares
-    content: str | None  # its pieces' hashes, joined
+    content: str | None  # its pieces' hashes, and that of any index, joined
 
     @property
     def tag(self) -> int:
@@ -40,7 +41,8 @@ def held_files(dataset: Snapshot) -> Iterator[Held]:
         file = lines[0].piece
         hashes = [line.content for line in lines if line.content]
         content = "".join(hashes) if len(hashes) == len(lines) and file.format != prepared.FORMAT else None
-        yield Held(file, tuple(line.piece.share for line in lines), content)
+        shares = tuple(line.piece.share for line in lines)
+        yield Held(file, shares, content and content + (file.index_content or ""))
 
 
 class SameSize:
@@ -49,9 +51,11 @@ class SameSize:
     def __init__(self, inputs: list[Piece]) -> None:
         self._inputs = inputs
         self._input_versions = {file.version for file in inputs}
+        self._input_paths = {file.path for file in inputs}
+        self._by_path: dict[str, Held] = {}  # those that were where an input is
         self._input_contents: dict[_Shares, set[str]] = {}
         self._by_content: dict[_Shares, dict[str, Held]] = defaultdict(dict)
-        self._by_checksum: dict[tuple[str, str | None], Held] = {}  # by version, and by name if a read could tell
+        self._by_checksum: dict[tuple[str | None, ...], Held] = {}  # by versions, and by name if a read could tell
         self._originals: list[tuple[Held, Piece]] = []  # they have no hash, but are still among the inputs
         self._by_looks: dict[str, Held] = {}  # the others with no hash, by their names and by their versions
         self._read_in_part: list[Held] = []  # those of them whose unread columns were not fetched for a hash
@@ -60,7 +64,9 @@ class SameSize:
         name = os.path.basename(held.file.path)
         is_shard = held.file.format == prepared.FORMAT
         if (is_shard or has_stamps_from_bytes(held.file.path)) and held.file.version in self._input_versions:
-            self._by_checksum[held.file.version, name if held.content else None] = held
+            self._by_checksum[held.file.version, held.file.index_version, name if held.content else None] = held
+        if held.file.path in self._input_paths:
+            self._by_path[held.file.path] = held
         if held.content:
             if self._may_be_an_input(held):
                 self._by_content[held.shares][held.content] = held
@@ -75,17 +81,22 @@ class SameSize:
 
     def same_as(self, file: Piece) -> Held | None:
         """Returns the file of the dataset that has this one's bytes. It may read the file."""
+        same, own = self._any_same_as(file), self._by_path.get(file.path)
+        return own if same and own and own.tag == same.tag else same  # the dataset may have those bytes twice
+
+    def _any_same_as(self, file: Piece) -> Held | None:
         for name in (os.path.basename(file.path), None):
-            if same := self._by_checksum.get((file.version, name)):
+            if same := self._by_checksum.get((file.version, file.index_version, name)):
                 return same
         if file.format == prepared.FORMAT:
             return None
         for shares, by_content in self._by_content.items():
-            if same := by_content.get(content_hash(file, shares)):
-                return same
+            for content in _contents(file, shares):
+                if same := by_content.get(content):
+                    return same
         if not self._originals:
             return None
-        for held, original in self._originals_by_head.get(_head(file), ()):
+        for held, original in self._originals_by_head.get(head_hash(file), ()):
             if content_hash(file) == content_hash(original):
                 return held
         return None
@@ -101,28 +112,69 @@ class SameSize:
         if len(self._by_content[held.shares]) < _HELD_UNSEEN + len(self._inputs):
             return True
         if held.shares not in self._input_contents:
-            self._input_contents[held.shares] = {content_hash(file, held.shares) for file in self._inputs}
+            self._input_contents[held.shares] = {each for file in self._inputs for each in _contents(file, held.shares)}
         return held.content in self._input_contents[held.shares]
 
     @cached_property
     def _originals_by_head(self) -> dict[str, list[tuple[Held, Piece]]]:
         by_head = defaultdict(list)
         for held, original in self._originals:
-            by_head[_head(original)].append((held, original))
+            by_head[head_hash(original)].append((held, original))
         return by_head
 
 
 def _may_be_the_same(held: Piece, file: Piece) -> bool:
-    """They are not if their stamps, which differ, are checksums of one kind."""
-    is_one_store = held.path.partition("://")[0] == file.path.partition("://")[0]
-    are_checksums = is_a_checksum(held.path, held.version) and is_a_checksum(file.url, file.version)
-    surely_differ = is_one_store and are_checksums and len(held.version) == len(file.version)
-    return held.format == file.format and not surely_differ
+    return held.format == file.format and not _checksums_differ(held.path, held.version, file.url, file.version)
+
+
+def _checksums_differ(url: str, version: str, other_url: str, other_version: str) -> bool:
+    """Returns whether two stamps are checksums of one kind, and differ."""
+    is_one_store = url.partition("://")[0] == other_url.partition("://")[0]
+    are_checksums = is_a_checksum(url, version) and is_a_checksum(other_url, other_version)
+    return is_one_store and are_checksums and len(version) == len(other_version) and version != other_version
 
 
 def content_hash(file: Piece, shares: _Shares = _WHOLE) -> str:
     """Hashes a file as if it were cut into these pieces."""
     return "".join(content_of(replace(file, share=share)) or "" for share in shares)
+
+
+def _contents(file: Piece, shares: _Shares) -> list[str]:
+    """Returns what `Held.content` may be for a file. A dataset may have no hash of its index."""
+    content = content_hash(file, shares)
+    return [content + index_hash(file), content] if file.index_version else [content]
+
+
+def index_hash(file: Piece) -> str:
+    """Hashes the `.idx` of a Megatron pair. Any other file has none."""
+    if not file.index_version:
+        return ""
+    path, address = megatron.index_of(file.path), file.address and megatron.index_of(file.address)
+    return content_hash(Piece(path, file.format, _index_size(file), file.index_version, address=address))
+
+
+def with_index_hashes(files: list[Piece]) -> list[Piece]:
+    """No worker reads a whole index, so the launch hashes it, unless its store has done so."""
+    pairs = [file for file in files if file.index_version and not is_a_checksum(file.url, file.index_version)]
+    if not pairs:
+        return files
+    with ThreadPoolExecutor(16) as pool:
+        hashes = dict(zip(pairs, pool.map(index_hash, pairs), strict=True))
+    return [replace(file, index_content=hashes[file]) if file in hashes else file for file in files]
+
+
+def has_same_index(file: Piece, held: Piece) -> bool | None:
+    """Takes a file that `SameSize` has found to be the held one. Returns None if its index may have changed alone."""
+    if not held.index_version or held.index_content or file.index_version == held.index_version:
+        return True
+    checksums = _checksums_differ(held.path, held.index_version, file.url, file.index_version or "")
+    if checksums or _index_size(file) != _index_size(held):
+        return False
+    return None if file.key == held.key else True  # or else the two were copied or touched together
+
+
+def _index_size(file: Piece) -> int:
+    return int((file.index_version or "0").partition(":")[0])
 
 
 def are_alike(first: Piece, second: Piece) -> bool:
@@ -135,5 +187,5 @@ def are_alike(first: Piece, second: Piece) -> bool:
     return edge(first, 0) == edge(second, 0) or edge(first, first.size - size) == edge(second, second.size - size)
 
 
-def _head(file: Piece) -> str:
-    return content_hash(file, ((0, min(file.size, _HEAD_BYTES)),))
+def head_hash(file: Piece) -> str:
+    return content_hash(file, ((0, min(file.size, HEAD_BYTES)),))

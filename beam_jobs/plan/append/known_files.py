@@ -1,7 +1,7 @@
 """Tells the input files that a dataset holds from those that are new. A file is known by its content.
 
 A file is not read if it still has its path and stamp, or if no file of the dataset has its size. Any other is
-compared by its hash.
+compared by its hash. A Megatron pair counts as one file. `copies.py` says which copies are files in their own right.
 
 A corpus's files are known by their names too. Two may have the same bytes, such as when both were emptied. Each has
 its corpus's id, so that one which has changed is still known after the corpus has moved.
@@ -21,9 +21,10 @@ import msgspec
 import numpy as np
 
 from beam_jobs.corpus.data_folder import corpora_of, data_files, root_by_name
-from beam_jobs.plan.append.held_files import Held, SameSize, are_alike, content_hash, held_files
+from beam_jobs.plan.append.copies import way_of_reading
+from beam_jobs.plan.append.held_files import Held, SameSize, are_alike, content_hash, has_same_index, held_files
 from beam_jobs.settings.choices import LikelyDuplicates
-from beam_jobs.sources.formats import prepared
+from beam_jobs.sources.formats import megatron, prepared
 from beam_jobs.sources.io.versions import is_at_version
 from shard_format import UsageError
 from shard_format.io import storage
@@ -44,9 +45,19 @@ class Alias(msgspec.Struct, frozen=True):
     same_as: tuple[str, str] | None  # the path and version, in the inputs table, of the file with the same bytes
     snapshot: int  # the one that it was compared with
     content: str | None = None  # its hash, if the user vouched that it is a file that was added with none
+    index_stamp: str | None = None
 
     def describes(self, file: Piece) -> bool:
-        return (self.version, self.changed_at) == (file.version, file.changed_at)
+        return (self.version, self.changed_at, self.index_stamp) == (file.version, file.changed_at, _index_stamp(file))
+
+
+def _index_stamp(file: Piece) -> str | None:
+    return file.index_version and f"{file.index_version}:{file.index_changed_at or ''}"
+
+
+def with_its_index(file: Piece) -> str:
+    """Names a file in a message that says that it has changed."""
+    return f"{file.path} or its index" if file.index_version else file.path
 
 
 def load_aliases(root: str) -> dict[str, Alias]:
@@ -90,7 +101,12 @@ class InputMatcher:
         files: list[Piece],
         likely_duplicates: LikelyDuplicates,
         has_same_images: Callable[[Piece], bool],
+        is_a_document: Callable[[Piece], bool],
+        *,
+        are_new: bool = False,
     ) -> None:
+        """`are_new` says that the launch has found that of all these files, so none is a document that has moved."""
+        self._is_a_document, self._are_new = is_a_document, are_new
         self._has_same_images = has_same_images
         self._dataset = dataset
         self._likely_duplicates = likely_duplicates
@@ -171,8 +187,10 @@ class InputMatcher:
                 some = doubtful[start : start + _FILES_AT_ONCE]
                 matches = pool.map(lambda file: candidates[kind(file)].same_as(file), some)
                 for file, same in zip(some, matches, strict=True):
-                    if same and not self._has_same_images(file):
+                    if same and self._gives_other_records(file, same.file):
                         self._conclude(file, None, None)
+                    elif same and has_same_index(file, same.file) is None:
+                        self._conclude(file, self._guess(file, same), None)
                     elif same:
                         self._conclude(file, same, vouched.get(same.file.key))
                     elif guessed := self._guess(file, candidates[kind(file)].looks_like(file)):
@@ -180,21 +198,47 @@ class InputMatcher:
                     else:
                         self._conclude(file, None, None)
 
+    def _gives_other_records(self, file: Piece, held: Piece) -> bool:
+        """Takes two files with the same bytes. One with other settings is new only beside the other."""
+        is_beside_it = file.path != held.path and held.path in self._files
+        if is_beside_it and way_of_reading(file) != way_of_reading(held):
+            return True
+        return has_same_index(file, held) is False or not self._has_same_images(file)
+
+    def _take_copied_documents_as_new(self) -> None:
+        """Each of the dataset's documents stands for one input at most."""
+        documents = [path for path in self._elsewhere if self._is_a_document(self._files[path])]
+        if not documents:
+            return
+        unclaimed = Counter[int]() if self._are_new else Counter(self._held) - Counter(self._in_place)
+        for path in documents:
+            self._moved.pop(self._elsewhere[path].tag, None)
+        for path in sorted(documents):
+            tag = self._elsewhere[path].tag
+            unclaimed[tag] -= 1
+            if unclaimed[tag] >= 0:
+                self._moved[tag] = self._files[path]
+            else:
+                self._unmatched[path] = self._files[path]
+                del self._elsewhere[path]
+
     def diff(self) -> InputDiff:
         """Finds the new files. Refuses one that may be an old one."""
         self._match_by_stamp()
         self._match_by_content()
+        self._take_copied_documents_as_new()
         absent = set(np.setdiff1d(self._held, self._matched).tolist())
         if self._shards:
             self._refuse_lost_shards(absent)
         undone = self._follow_corpora(absent)
         in_place = set(self._in_place) if self._were_added else set()
-        for path, held in self._elsewhere.items():  # a file that has been written over with a copy of another
+        overwritten = []  # with a copy of another file: their old records go, and they bring none
+        for path, held in self._elsewhere.items():
             earlier = self._were_added.get(path, ())
             if held.tag in in_place and any(old.tag in absent and old.file.size for old in earlier):
-                self._unmatched[path] = self._files[path]
+                overwritten.append(self._files[path])
         changed, replaced = set[str](), dict[Held, str]()
-        for file in self._unmatched.values():
+        for file in (*self._unmatched.values(), *overwritten):
             for held in self._were_added.get(file.path, ()):
                 is_in_place = held.tag in in_place and held.file.path not in self._unmatched
                 own = self._files.get(held.file.path) if is_in_place else None
@@ -299,8 +343,9 @@ class InputMatcher:
             return likely
         if file.path in self._were_added:
             raise UsageError(
-                f"{file.path} has been touched or changed since it went into {self._dataset.root}, which has no hash "
-                "of it to tell by. If it is the same, run once with --likely-duplicates skip; if not, leave it out."
+                f"{with_its_index(file)} has been touched or changed since it went into {self._dataset.root}, which "
+                "has no hash of it to tell by. If it is the same, run once with --likely-duplicates skip; if not, "
+                "leave it out."
             )
         if self._likely_duplicates is LikelyDuplicates.ADD:
             return None
@@ -312,12 +357,18 @@ class InputMatcher:
 
     def _conclude(self, file: Piece, same: Held | None, content: str | None) -> None:
         same_as, snapshot = same.file.key if same else None, self._dataset.manifest.snapshot
-        self._findings.append(Alias(file.path, file.version, file.changed_at, same_as, snapshot, content))
+        alias = Alias(file.path, file.version, file.changed_at, same_as, snapshot, content, _index_stamp(file))
+        self._findings.append(alias)
         if same:
             self._match(file, same)
 
 
 def _has_same_stamp(file: Piece, held: Piece) -> bool:
+    if held.index_version and file.index_version != held.index_version:
+        if storage.is_local(file.url) or not is_at_version(megatron.index_of(file.url), held.index_version):
+            return False
+    elif held.index_content and file.index_changed_at != held.index_changed_at:
+        return False
     if file.version == held.version:
         return held.changed_at in (None, file.changed_at)
     return not storage.is_local(file.url) and file.format != prepared.FORMAT and is_at_version(file.url, held.version)

@@ -4,12 +4,15 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import islice
 
+import xxhash
+
 from beam_jobs.job import Job
 from beam_jobs.settings.choices import Engine
 from beam_jobs.snapshots.search.lookup import Lookup
 from beam_jobs.snapshots.search.record_tokens import images_among
 from beam_jobs.sources.formats.table import read_piece
 from beam_jobs.steps import Steps
+from beam_jobs.tokenizer.saved import SavedTokenizer
 from shard_format.snapshot import Snapshot
 from shard_format.tables.inputs import Piece
 
@@ -32,6 +35,19 @@ def names_the_same_images(job: Job, dataset: Snapshot, file: Piece) -> bool:
                 if all(ours[record].issuperset(images) for record, images in stored if record in ours):
                     return True
     return False
+
+
+def images_hash(job: Job, tokenizer: SavedTokenizer, file: Piece, *, is_whole: bool) -> str:
+    """Hashes the images of a file's records, or only those of its first."""
+    steps = Steps.for_looking(replace(job, stages=()), Engine.REFERENCE, tokenizer, where=None)
+    records, found = iter(read_piece(file, steps.reading_of(file))), xxhash.xxh3_128()
+    while some := list(islice(records, _RECORDS_COMPARED)):
+        for document in steps.gather_some(file, some).documents:
+            digests = [image.checked().digest for image in document.example.images()]
+            found.update(repr((document.place, digests)).encode())
+        if not is_whole:
+            break
+    return found.hexdigest()
 
 
 def _first_images(dataset: Snapshot, unit: str, piece: int) -> list[tuple[int, tuple[str, ...]]]:

@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
+import msgspec
+
 from beam_jobs.corpus import data_folder
 from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.settings.choices import ARCHIVES, Format
@@ -41,6 +43,7 @@ class InputFiles(catalogues.Selection):
     output: str  # its files are never inputs
     task: Task
     image_root: tuple[str, ...] = ()
+    may_give_none: bool = False  # `--split train` may skip all its files, as there are other inputs
 
 
 def input_files(recipe: BaseRecipe, remarks: Tally | None = None) -> list[Piece]:
@@ -49,7 +52,9 @@ def input_files(recipe: BaseRecipe, remarks: Tally | None = None) -> list[Piece]
     for path, settings in recipe.inputs():
         own = recipe.for_input(settings)
         given_split = own.split if "split" in own.model_fields_set else None
-        inputs.append(own.select(InputFiles, path=path, settings=settings, given_split=given_split))
+        may_give_none = given_split == TRAIN and len(recipe.input) > 1
+        own_facts = {"given_split": given_split, "may_give_none": may_give_none}
+        inputs.append(own.select(InputFiles, path=path, settings=settings, **own_facts))
     return list_inputs(inputs, Tally() if remarks is None else remarks)
 
 
@@ -58,37 +63,52 @@ def list_inputs(inputs: list[InputFiles], remarks: Tally) -> list[Piece]:
     if not inputs:
         raise UsageError("--input is required, as a flag or as `input` in the recipe.")
     by_path: dict[str, Piece] = {}
-    by_name = set()
-    for each in inputs:
-        for file in _files_of(each, remarks):
-            if file.path == storage.locate(each.path):  # it is asked for by name
-                by_name.add(file.path)
-            if by_path.setdefault(file.path, file).settings != file.settings:
-                raise UsageError(f"{file.path} is in two inputs with different settings. A file is read only once.")
-    if len(inputs) > 1:
-        _note_mixed_splits([storage.locate(each.path) for each in inputs if not each.given_split], remarks)
+    for file in _without_mixed_splits([(each, _files_of(each, remarks)) for each in inputs], remarks):
+        if by_path.setdefault(file.path, file).settings != file.settings:
+            raise UsageError(f"{file.path} is in two inputs with different settings. A file is read only once.")
+    if not by_path:
+        raise UsageError(f"Every input is named like test or validation data. To read them, give --split {ALL_SPLITS}.")
     for group in (Group.OTHER_SPLIT, Group.SIDE_FILE, Group.BOOKKEEPING):
         for path in remarks.group(group).keys() & by_path.keys():  # another input took it
             del remarks[group.key(path)]
-    for path in by_name:
-        del remarks[Group.UNCLEAR_SPLIT.key(path)]
     return [by_path[path] for path in sorted(by_path)]
 
 
-def _note_mixed_splits(patterns: list[str], remarks: Tally) -> None:
-    """Notes an input that is named for evaluation, beside one that is not."""
-    folders = [pattern.split("/")[:-1] for pattern in patterns]
+def _without_mixed_splits(listed: list[tuple[InputFiles, list[Piece]]], remarks: Tally) -> Iterator[Piece]:
+    """An input that is named for evaluation is unclear beside one of another split, and `--split train` skips it."""
+    folders = [storage.locate(each.path).split("/")[:-1] for each, _ in listed]
     shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*folders, strict=False))))
-    splits = {pattern: split_of("/".join(pattern.split("/")[shared:])) or TRAIN for pattern in patterns}
-    if len(set(splits.values())) > 1:
-        for pattern in (pattern for pattern, split in splits.items() if split != TRAIN):
-            remarks.mark(Group.MIXED_SPLIT, pattern)
+    splits = [_split_by_names(each, files, shared) for each, files in listed] if len(listed) > 1 else [TRAIN]
+    is_mixed = len(set(splits)) > 1
+    for (each, files), split in zip(listed, splits, strict=True):
+        is_doubtful = is_mixed and split != TRAIN and each.given_split in (None, TRAIN)
+        if is_doubtful:
+            for file in files:
+                remarks.mark(Group.OTHER_SPLIT if each.given_split else Group.UNCLEAR_SPLIT, file.path)
+        if not (is_doubtful and each.given_split):
+            yield from files
+
+
+def _split_by_names(inputs: InputFiles, files: list[Piece], shared: int) -> str:
+    """Returns the split that an input's files are named for, below the folders that all the inputs share."""
+    if catalogues.is_name(inputs.path):  # its catalogue has chosen
+        return TRAIN
+    home, splits = os.path.expanduser("~/"), set()
+    for file in files:
+        parts = file.path.split("/")
+        first = max(shared, home.count("/") if file.path.startswith(home) else 0)  # a user may be called `dev`
+        split = split_of("/".join(parts[first : -1 if file.format == Format.CODE else None]))
+        if split in (None, TRAIN):
+            return TRAIN
+        splits.add(str(split))
+    return min(splits, default=TRAIN)
 
 
 def _files_of(inputs: InputFiles, remarks: Tally) -> list[Piece]:
     pattern = inputs.path
     if "::" in pattern and "://" in pattern.partition("::")[0]:
         raise UsageError(f"{pattern} is a chain of addresses. Give the archive itself: {pattern.rpartition('::')[2]}")
+    skipped = remarks.sum_of(Group.OTHER_SPLIT) if inputs.may_give_none else 0
     try:
         spelled, pinned = hub.pin(pattern)  # at one commit, the hub's files cannot change, and need no second look
         files = _expand(pinned + pattern.removeprefix(spelled), inputs, remarks)
@@ -98,7 +118,7 @@ def _files_of(inputs: InputFiles, remarks: Tally) -> list[Piece]:
         raise UnreadableError(f"Cannot list {pattern}: {error}") from None
     except (json.JSONDecodeError, KeyError) as error:  # from a dataset's own metadata
         raise DataError(f"Cannot list {pattern}: {error}") from None
-    if not files:
+    if not files and not (inputs.may_give_none and remarks.sum_of(Group.OTHER_SPLIT) > skipped):
         raise UsageError(f"No input file matches {pattern}. Check the path, and quote a glob.")
     if not pinned:
         return files
@@ -182,6 +202,7 @@ def _piece(url: str, found: Stat, given_format: Format | None, inputs: InputFile
     settings = inputs.settings
     if file_format in ARCHIVES and inputs.given_split:
         settings = json.dumps(json.loads(settings or "{}") | {"split": inputs.given_split}, sort_keys=True)
+    index = stat(megatron.index_of(url)) if file_format is Format.MEGATRON else None
     return Piece(
         path,
         file_format.value,
@@ -191,7 +212,8 @@ def _piece(url: str, found: Stat, given_format: Format | None, inputs: InputFile
         changed_at=found.changed_at,
         settings=settings,
         image_root=tuple(map(storage.locate, inputs.image_root)),
-        index_version=stat(megatron.index_of(url)).version if file_format is Format.MEGATRON else None,
+        index_version=index.version if index else None,
+        index_changed_at=index.changed_at if index and index.changed_at else msgspec.UNSET,
     )
 
 
@@ -237,7 +259,7 @@ def _data_among(
     """Yields the files of the wanted split, by a dataset card if there is one and otherwise by their names."""
     output = storage.locate(inputs.output)
     names = [path.removeprefix(f"{base}/") for path in paths if not path.startswith(f"{output}/")]
-    choice = FileChoice(base, inputs.format, inputs.given_split, remarks)
+    choice = FileChoice(base, inputs.format, inputs.given_split, remarks, has_siblings=inputs.may_give_none)
     choice = choice.with_code_if_a_project(names, lambda name: stat_of(f"{base}/{name}").size, inputs.task, output)
     split = None if inputs.split == ALL_SPLITS else inputs.split
     has_card = catalogues.CARD in names
