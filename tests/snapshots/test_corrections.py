@@ -128,9 +128,8 @@ def test_files_that_are_copies_of_each_other_lose_nothing(night, tmp_path, chang
     }
     for files in steps[change]:
         dataset = night(settings, **files)
-    present = [
-        json.loads(line)["text"] for file in (tmp_path / "raw").iterdir() for line in file.read_text().splitlines()
-    ]
+    distinct_files = {file.read_text() for file in (tmp_path / "raw").iterdir()}
+    present = [json.loads(line)["text"] for content in distinct_files for line in content.splitlines()]
     assert sorted(texts(dataset)) == sorted(set(present) if dedup else present)
     assert summary(night(settings))["snapshot"] == summary(dataset)["snapshot"]
 
