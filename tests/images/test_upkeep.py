@@ -44,6 +44,14 @@ def test_duplicates_have_the_same_images_under_any_name(vision, alike, tmp_path,
     assert summary(vision(alike, **settings))["records_kept"] == (14 if dedup == "near" else 15)
 
 
+def test_an_image_that_is_removed_after_another_removal_stays_out(vision, alike, tmp_path, cli):
+    dataset = vision(alike, id_column="id")
+    assert cli("remove", dataset, "--id=1")[0] == cli("remove", dataset, "--image", alike / "3.png")[0] == 0
+    write_jsonl(alike / "b.jsonl", [asked("And this?", "3.png", id="b"), asked("And that?", "4.png", id="c")])
+    found = images_of(vision(alike, id_column="id", output=dataset, append=True))
+    assert (found.count(photo(3)), found.count(photo(4))) == (0, 2)
+
+
 def test_a_file_is_a_copy_only_if_its_images_are_too(vision, alike, tmp_path, monkeypatch):
     monkeypatch.setattr("beam_jobs.plan.append.same_images._RECORDS_COMPARED", 5)
     folders = (alike, *(shutil.copytree(alike, tmp_path / name) for name in ("same", "varied")))

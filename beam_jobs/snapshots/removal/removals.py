@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any, Self
 
 from beam_jobs.snapshots.search.record_tokens import Content, content_of, tokens_by_record
 from beam_jobs.snapshots.tables import save_table
@@ -40,18 +40,23 @@ class Removals:
             return cls()
         return stored_json.decode(snapshot.read_table(snapshot.manifest.removals), cls)
 
+    @property
+    def _sets(self) -> dict[str, frozenset[Any]]:
+        """Unlike `vars`, it has those that a stored table has left out."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
     def __bool__(self) -> bool:
-        return any(vars(self).values())
+        return any(self._sets.values())
 
     def __or__(self, other: "Removals") -> "Removals":
-        return Removals(**{name: own | getattr(other, name) for name, own in vars(self).items()})
+        return Removals(**{name: own | getattr(other, name) for name, own in self._sets.items()})
 
     def __sub__(self, other: "Removals") -> "Removals":
-        return Removals(**{name: own - getattr(other, name) for name, own in vars(self).items()})
+        return Removals(**{name: own - getattr(other, name) for name, own in self._sets.items()})
 
     def encode(self) -> bytes:
         if_any = ("images", "followed")
-        return stored_json.encode({name: sorted(own) for name, own in vars(self).items() if own or name not in if_any})
+        return stored_json.encode({name: sorted(own) for name, own in self._sets.items() if own or name not in if_any})
 
     def with_ids(self, ids: Mapping[Place, RecordId]) -> set[Place]:
         return {place for place, its_id in ids.items() if str(its_id) in self.ids} if self.ids else set()
