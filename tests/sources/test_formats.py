@@ -70,7 +70,7 @@ def tfrecord(docs=DOCS):
 VARIED = [1, "one", None, [{"a": float("nan")}], 10**30, "\ud800"]
 FILES = {
     "a.jsonl": LINES,
-    "a.json": LINES,
+    "a.json": LINES + b"\n",
     "windows.JSONL": b"\xef\xbb\xbf" + LINES.replace(b"\n", b"\r\n\r\n").rstrip(),
     "varied.jsonl": "\n".join(json.dumps({"Text": t, "x": x}) for t, x in zip(DOCS, VARIED, strict=True)).encode(),
     "array.jsonl": json.dumps([{"text": text} for text in DOCS], indent=2).encode("utf-8-sig"),

@@ -107,6 +107,7 @@ def test_a_name_that_only_looks_special_is_read(look, tmp_path, names):
         (["train.jsonl", "test.jsonl"], ["train.jsonl", "test.jsonl"]),
         (["train-0.jsonl", "test-0.jsonl"], ["train*", "test*"]),
         (["train/a.jsonl", "test/a.jsonl"], ["train/*.jsonl", "test"]),
+        (["the_big_web_train/a.jsonl", "the_big_web_test/a.jsonl"], ["the_big_web_train/*", "the_big_web_test/*"]),
         (["web/a.jsonl", "web/dev.jsonl"], ["web", "web/dev.jsonl"]),
     ],
 )

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import chain, compress, repeat, takewhile
 
 import msgspec
 
@@ -16,7 +16,7 @@ from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.settings.choices import ARCHIVES, Format
 from beam_jobs.sources.discovery import catalogues
 from beam_jobs.sources.discovery.file_choice import ALL_SPLITS, FileChoice
-from beam_jobs.sources.discovery.file_names import TRAIN, format_of, is_program, split_of
+from beam_jobs.sources.discovery.file_names import TRAIN, format_of, is_program, split_name, split_of
 from beam_jobs.sources.formats import megatron, prepared, token_arrays
 from beam_jobs.sources.io import hub
 from beam_jobs.sources.io.versions import Stat, remote_stat, stat
@@ -29,6 +29,7 @@ from shard_format.tally import Group, Tally
 
 _FIRST_SNAPSHOT = "/snapshots/000001.json"
 _HEAD_BYTES = 16
+_MOST_OTHER_WORDS = 2  # as in `my_test_set`
 
 _Match = tuple[str, str, Stat, Format | None]  # a path, its name below the input's folder, its stat and its format
 
@@ -76,9 +77,8 @@ def list_inputs(inputs: list[InputFiles], remarks: Tally) -> list[Piece]:
 
 def _without_mixed_splits(listed: list[tuple[InputFiles, list[Piece]]], remarks: Tally) -> Iterator[Piece]:
     """An input that is named for evaluation is unclear beside one of another split, and `--split train` skips it."""
-    folders = [storage.locate(each.path).split("/")[:-1] for each, _ in listed]
-    shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*folders, strict=False))))
-    splits = [_split_by_names(each, files, shared) for each, files in listed] if len(listed) > 1 else [TRAIN]
+    telling = _telling_folders([each.path for each, _ in listed])
+    splits = [_split_by_names(*one, above) for one, above in zip(listed, telling, strict=True)]
     is_mixed = len(set(splits)) > 1
     for (each, files), split in zip(listed, splits, strict=True):
         is_doubtful = is_mixed and split != TRAIN and each.given_split in (None, TRAIN)
@@ -89,18 +89,35 @@ def _without_mixed_splits(listed: list[tuple[InputFiles, list[Piece]]], remarks:
             yield from files
 
 
-def _split_by_names(inputs: InputFiles, files: list[Piece], shared: int) -> str:
-    """Returns the split that an input's files are named for, below the folders that all the inputs share."""
+def _telling_folders(patterns: list[str]) -> list[list[bool]]:
+    """Returns, for each folder above each input, whether it may tell the split.
+
+    Those that all share do not, nor does the home folder, nor a long name with no counterpart for training.
+    """
+    home = os.path.expanduser("~").split("/")
+    folders = [storage.locate(pattern).split("/")[:-1] for pattern in patterns]
+    shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*folders, strict=False))))
+    named = {part: found for parts in folders for part in parts if (found := split_name(part))}
+    titles = {found.other_words for found in named.values() if found.split == TRAIN}
+    telling = {part for part, (_, words) in named.items() if len(words) <= _MOST_OTHER_WORDS or words in titles}
+    firsts = [max(shared, len(home) if parts[: len(home)] == home else 0) for parts in folders]
+    return [
+        [glob.has_magic(part) or (depth >= first and part in telling) for depth, part in enumerate(parts)]
+        for parts, first in zip(folders, firsts, strict=True)
+    ]
+
+
+def _split_by_names(inputs: InputFiles, files: list[Piece], above: list[bool]) -> str:
+    """Returns the split that an input's files are named for: `train`, unless all are named for another."""
     if catalogues.is_name(inputs.path):  # its catalogue has chosen
         return TRAIN
-    home, splits = os.path.expanduser("~/"), set()
+    splits = set()
     for file in files:
-        parts = file.path.split("/")
-        first = max(shared, home.count("/") if file.path.startswith(home) else 0)  # a user may be called `dev`
-        split = split_of("/".join(parts[first : -1 if file.format == Format.CODE else None]))
-        if split in (None, TRAIN):
+        parts = file.path.split("/")[: -1 if file.format == Format.CODE else None]
+        split = split_of("/".join(compress(parts, chain(above, repeat(True)))))
+        if split is None or split == TRAIN:
             return TRAIN
-        splits.add(str(split))
+        splits.add(split)
     return min(splits, default=TRAIN)
 
 
