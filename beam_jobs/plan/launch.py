@@ -111,7 +111,7 @@ def check(recipe: Recipe, files: list[Piece], remarks: Tally, fetcher: Fetcher =
     if existing and recipe.append:
         orphans = Orphans.of(existing, job.replaced)
         revivals = Revivals.of(orphans, StoredSources(existing, pending.findings))
-        added |= _at_their_new_paths(own | orphans.kept_out, job.replaced) | orphans.kept_out
+        added |= orphans.kept_out
         stranded = revivals.stranded
         if job.replaced or revivals.by_unit:  # a file may go back to an earlier version, whose unit must get a new key
             salt = digest([job.unit_salt, len(existing.inputs), sorted(job.replaced)])
@@ -127,10 +127,3 @@ def check(recipe: Recipe, files: list[Piece], remarks: Tally, fetcher: Fetcher =
             unit_salt=digest([job.unit_salt, removals.known.encode().decode(), sorted(moved)]),
         )
     return CheckedJob(job, tokenizer, assets, pending, removals, excluded, stranded, moved)
-
-
-def _at_their_new_paths(removals: Removals, replaced: dict[tuple[str, str], str]) -> Removals:
-    """A file may have moved before it was corrected."""
-    paths = {old: new for (old, _), new in replaced.items()}
-    moved = frozenset((paths[path], each) for path, each in removals.ids_in_files if path in paths)
-    return Removals(ids_in_files=moved)

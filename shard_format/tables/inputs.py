@@ -43,7 +43,7 @@ class Piece:
     corpus: str | msgspec.UnsetType = msgspec.UNSET  # only for a corpus's file: that one's id, which outlasts a move
     # Also only for a corpus's file: the first row and a name of each raw file that its rows came from.
     raw_files: tuple[tuple[int, str], ...] | msgspec.UnsetType = msgspec.UNSET
-    first_path: str | msgspec.UnsetType = msgspec.UNSET  # what a corpus makes that name from, if not from `path`
+    first_path: str | msgspec.UnsetType = msgspec.UNSET  # if its ids do not count under `path`: see `raw_files.py`
     index_changed_at: int | msgspec.UnsetType = msgspec.UNSET  # the ctime of a local second file
     index_content: str | msgspec.UnsetType = msgspec.UNSET  # its XXH3-128, unless `index_version` is a checksum
 
@@ -62,12 +62,12 @@ class Piece:
 
     @property
     def id_scopes(self) -> set[str]:
-        return {name for _, name in self.raw_files} if self.raw_files else {self.path}
+        return {name for _, name in self.raw_files} if self.raw_files else {self.first_path or self.path}
 
     def id_scope(self, position: int) -> str:
         """Returns the file in which a record's id counts: this one, or for a corpus's row its raw file."""
         if not self.raw_files:
-            return self.path
+            return self.first_path or self.path
         return self.raw_files[bisect_right(self.raw_files, position, key=itemgetter(0)) - 1][1]
 
 

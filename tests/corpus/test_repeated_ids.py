@@ -113,3 +113,16 @@ def test_each_split_has_what_the_raw_files_would_give(route, mill, cli, tmp_path
             files[name] = [f"{text} Edit {step}." if rng.random() < 0.7 else text for text in files[name]]
             if rng.random() < 0.3:  # which shifts the ids
                 del files[name][rng.randrange(len(files[name]))]
+
+
+def test_with_no_corpus_too_a_file_that_takes_anothers_place_has_ids_of_its_own(route, mill, cli):
+    route.corpora = []
+    log = route.write("log", old := version("a", "Old."))
+    route.follow()
+    assert cli("remove", route.rows, "--record", f"{log}:1")[0] == 0
+    shutil.move(log, route.raw / "log1.jsonl")
+    route.write("log", b := version("b", "Another file."))
+    assert route.follow() == sorted(old[1:] + b)
+    assert sorted(texts(mill(route.raw, exclude_removed=route.rows, **CHANGING))) == sorted(old[1:] + b)
+    route.write("log", b := version("b", "Corrected."))
+    assert route.follow() == sorted(old[1:] + b)

@@ -10,7 +10,7 @@ only if its removals served only for some files.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from beam_jobs.curation.stages import stages_of
 from beam_jobs.hashes import as_raw
 from beam_jobs.job import Job
 from beam_jobs.plan.append import through_corpora
+from beam_jobs.plan.append.raw_files import at_present_paths
 from beam_jobs.plan.append.stored_sources import StoredSources, job_of, keys_under
 from beam_jobs.settings.choices import Engine
 from beam_jobs.snapshots.corrections.old_versions import keys_of_removed
@@ -170,7 +171,7 @@ def _translated(theirs: Snapshot, job: Job, steps: Steps, files: Sequence[Piece]
     has_same_ids = job.recipe.id_column in (old.recipe.id_column, None)  # a dataset that is read again brings its own
     removals = Removals(  # what carries over with no file being read
         ids=stored.ids if has_same_ids else frozenset(),
-        ids_in_files=unused_ids(stored.ids_in_files, theirs) if has_same_ids else frozenset(),
+        ids_in_files=_unused(stored.ids_in_files, theirs) if has_same_ids else frozenset(),
         contents=stored.contents,
         images=stored.images,
         texts=stored.texts | set(filter(None, hashes.values())),
@@ -286,7 +287,11 @@ def _known_by_ids(theirs: Snapshot, unread: dict[InputRecord, str], *, has_ids: 
                 "columns and formatter."
             )
     ids = {record.id_in_file for record in unread}
-    return Removals(ids_in_files=unused_ids(ids, theirs))
+    return Removals(ids_in_files=_unused(ids, theirs))
+
+
+def _unused(ids: Set[tuple[str, str]], theirs: Snapshot) -> frozenset[tuple[str, str]]:
+    return at_present_paths(unused_ids(ids, theirs), theirs)
 
 
 def _has_same_examples(old: Job, job: Job) -> bool:

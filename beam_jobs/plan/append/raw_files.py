@@ -1,11 +1,13 @@
-"""Tells which raw file each row of a corpus came from, as an id need be unique only in its own file.
+"""Tells which raw file each record came from, as an id need be unique only in its own file.
+
+A file is known for this by the path that it first had, which outlasts a move and a correction.
 
 A corpus's file mixes rows of several raw files, and a correction moves them to another. So the launch notes their raw
 files on the piece, where the dataset keeps them even if the corpus goes. A raw file's name is a hash of the corpus's id
 and the file's first path, so it outlasts a correction, and a move of either.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -29,25 +31,33 @@ _RECORD_BITS = 47  # of a number that has a place's piece above its record
 
 def with_raw_files(job: Job, base: Snapshot | None, files: list[Piece]) -> list[Piece]:
     """Returns a job's new files with their `raw_files` and `first_path`, where it or a later job needs those."""
-    if job.layout.is_a_corpus and base:
-        files = list(_with_first_paths(base, files, job.replaced))
     if not (job.layout.is_a_corpus or job.recipe.id_column or job.may_move_lots):
         return files
+    if base:
+        files = list(_with_first_paths(base, files, job.replaced))
     by_path = {file.path: file for file in files}
     for root in corpora_of(by_path):
         by_path |= {file.path: file for file in _traced(Snapshot.newest(root) or Snapshot.open(root), by_path)}
     return list(by_path.values())
 
 
-def _with_first_paths(corpus: Snapshot, files: list[Piece], replaced: Mapping[tuple[str, str], str]) -> Iterator[Piece]:
+def _with_first_paths(base: Snapshot, files: list[Piece], replaced: Mapping[tuple[str, str], str]) -> Iterator[Piece]:
     """A file takes that of its old version. One that takes another's place, as in log rotation, gets its own."""
-    present = [line.piece for line in corpus.inputs if not line.is_replaced]
+    present = [line.piece for line in base.inputs if not line.is_replaced]
     taken = set(map(_first_path, present))
     inherited = {old.path: _first_path(old) for old in present if not old.size}  # nothing replaces an empty file
     inherited |= {replaced[old.key]: _first_path(old) for old in present if old.key in replaced}
     for file in files:
         first = inherited.get(file.path) or (f"{file.path} {file.version}" if file.path in taken else file.path)
         yield file if first == file.path else replace(file, first_path=first)
+
+
+def at_present_paths(ids: Set[tuple[str, str]], dataset: Snapshot) -> frozenset[tuple[str, str]]:
+    """Gives a dataset's ids the paths by which a new dataset would know their files. A path is its latest file's."""
+    latest = {line.piece.path: _first_path(line.piece) for line in dataset.inputs if not line.is_replaced}
+    paths = {first: path for path, first in latest.items()}
+    moved = {(paths[first], its_id) for first, its_id in ids if first in paths}
+    return frozenset(moved | {(first, its_id) for first, its_id in ids if latest.get(first, first) == first})
 
 
 def names_in(corpus: Snapshot, piece: Piece) -> list[tuple[int, str]]:

@@ -8,7 +8,7 @@ record and in every later run, so that equal texts are never parted.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -42,7 +42,7 @@ class OldVersions:
         """Decodes the old versions' rows, unless the keys are to be all their stored hashes, and so the lots too."""
         removed = set() if by_hashes else removals.text_keys | keys_of_removed(base)
         parts = [np.array([(key, _REMOVED) for key in removed], _ENTRY)]
-        old_files = _at_their_new_paths(base, replaced)
+        old_files = _old_files(base, replaced)
         for block in Lookup(base, replaced_pieces(base, replaced)).blocks():
             ids, keys = block.ids(), []
             files = {place: base.inputs[block.first_line + place.piece].piece.key for place in block.places()}
@@ -86,14 +86,12 @@ class OldVersions:
 
 def corrected_files(base: Snapshot, replaced: Replaced, files: Iterable[Piece]) -> list[Piece]:
     """Returns those that may hold new versions of the replaced files' records. A corpus puts them in other files."""
-    scopes = {scope for old in _at_their_new_paths(base, replaced).values() for scope in old.id_scopes}
+    scopes = {scope for old in _old_files(base, replaced).values() for scope in old.id_scopes}
     return [file for file in files if file.id_scopes & scopes]
 
 
-def _at_their_new_paths(base: Snapshot, replaced: Replaced) -> dict[tuple[str, str], Piece]:
-    """Returns the replaced files by their keys. One may have moved before it was corrected."""
-    pieces = (line.piece for line in base.inputs if line.piece.key in replaced)
-    return {piece.key: replace(piece, path=replaced[piece.key]) for piece in pieces}
+def _old_files(base: Snapshot, replaced: Replaced) -> dict[tuple[str, str], Piece]:
+    return {line.piece.key: line.piece for line in base.inputs if line.piece.key in replaced}
 
 
 def keys_of_removed(base: Snapshot) -> set[int]:
