@@ -116,13 +116,16 @@ def test_each_split_has_what_the_raw_files_would_give(route, mill, cli, tmp_path
 
 
 def test_with_no_corpus_too_a_file_that_takes_anothers_place_has_ids_of_its_own(route, mill, cli):
+    def follow():  # `texts` joins the records that have one path and number
+        return sorted("</s>".join(route.follow()).split("</s>"))
+
     route.corpora = []
     log = route.write("log", old := version("a", "Old."))
-    route.follow()
+    follow()
     assert cli("remove", route.rows, "--record", f"{log}:1")[0] == 0
     shutil.move(log, route.raw / "log1.jsonl")
     route.write("log", b := version("b", "Another file."))
-    assert route.follow() == sorted(old[1:] + b)
+    assert follow() == sorted(old[1:] + b)
     assert sorted(texts(mill(route.raw, exclude_removed=route.rows, **CHANGING))) == sorted(old[1:] + b)
     route.write("log", b := version("b", "Corrected."))
-    assert route.follow() == sorted(old[1:] + b)
+    assert follow() == sorted(old[1:] + b)

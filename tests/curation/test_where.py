@@ -88,7 +88,8 @@ def test_each_format_keeps_the_same_records(mill, tmp_path, kind):
 
 def test_it_spares_the_job_records_that_would_be_bad_and_spans_small_files(mill, tmp_path):
     for number in range(6):
-        write_jsonl(tmp_path / f"{number}.jsonl", [{"ok": False}, chat("hi", "there") | {"ok": True}][: number % 3])
+        records = [{"ok": False, "n": number}, chat("hi", "there") | {"ok": True}]
+        write_jsonl(tmp_path / f"{number}.jsonl", records[: number % 3])
     figures = summary(mill(tmp_path, where="ok", task="sft"))
     assert (figures["records_read"], figures["records_kept"], len(figures["usage"]["no_record"])) == (6, 2, 2)
 

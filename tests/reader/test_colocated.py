@@ -134,16 +134,17 @@ def test_a_run_resumes_through_orbax_on_other_devices_and_far_on(web, tmp_path):
 
 
 def test_the_hosts_read_ahead_and_load_no_step_twice_and_the_controller_opens_no_shard(web, monkeypatch):
-    loaded, load, opened, open_shard = [], Batches.__getitem__, [], Source.open_shard
-    monkeypatch.setattr(Batches, "__getitem__", lambda self, index: loaded.append(index) or load(self, index))
+    loaded, load, opened, open_shard = [], Batches.several, [], Source.open_shard
+    monkeypatch.setattr(Batches, "several", lambda self, indices: loaded.extend(indices) or load(self, indices))
+    monkeypatch.setattr("reader.settings._MOST_ROWS_AT_ONCE", 16)
     monkeypatch.setattr(Source, "open_shard", lambda self, shard: opened.append(self) or open_shard(self, shard))
     batches = iter(GrainPipelineBuilder(web).batch(8).to_mesh(MESH, colocated=True).build())
     batches.start_prefetch()
     take(batches, 5)
     give_up = time.monotonic() + 60
-    while len(loaded) < 7 and time.monotonic() < give_up:
+    while len(loaded) < 9 and time.monotonic() < give_up:
         time.sleep(0.01)
-    assert sorted(loaded) == list(range(7))
+    assert sorted(loaded) == list(range(9))
     assert opened and batches._settings.first_source not in opened
 
 
@@ -177,7 +178,7 @@ def test_a_hosts_error_reaches_the_caller_and_the_step_is_tried_again(web, tmp_p
     (dataset / "away").rename(dataset / "shards")
     assert_same(ours, theirs, 2)
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match=r"(?s)On host 0: ZeroDiv.*Traceback"):
-        patch.setattr(Batches, "__getitem__", lambda *_: 1 / 0)
+        patch.setattr(Batches, "several", lambda *_: 1 / 0)
         next(ours)
     assert_same(ours, theirs, 2)
 
