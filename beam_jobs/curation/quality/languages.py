@@ -8,6 +8,10 @@ Where it has several scripts for a language, as for Serbian, the text's own scri
 - Those on word length, letters, stop words and punctuation, in a language that FineWeb 2 lacks.
 
 `usage.rules_left_out` in `inspect --json` counts the records by language and rule.
+
+Malayalam, Quechua and Telugu need no stop word, and a few other languages need only one. Outside English, stop words
+count in any case, a hyphen does not part words, and blank lines are not newlines. A text in no language is judged as
+English, so that junk escapes no rule. So is one that has English's stop words and none of its own language's.
 """
 
 from dataclasses import dataclass

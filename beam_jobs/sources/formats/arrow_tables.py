@@ -1,4 +1,7 @@
-"""Parquet, and Arrow files and streams."""
+"""Parquet, and Arrow files and streams.
+
+Hugging Face's `Json` type is parsed. A Parquet row group whose average row is over the size limit is refused unread.
+"""
 
 import json
 import os

@@ -1,4 +1,8 @@
-"""Megatron's pairs of files. The `.bin` holds the tokens and is the piece; the `.idx` beside it is read as needed."""
+"""Megatron's pairs of files. The `.bin` holds the tokens and is the piece; the `.idx` beside it is read as needed.
+
+A pair is refused if its index is damaged or does not account for every token. Another pair's index of exactly the same
+size cannot be told from the right one, and shows only in the warning about examples with no EOS.
+"""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
