@@ -5,6 +5,7 @@ make demo && .venv/bin/python examples/train.py out/demo --steps 30 --checkpoint
 
 import argparse
 import time
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from orbax.checkpoint import v1 as ocp
 
-from reader import GrainPipelineBuilder
+from reader import GrainPipelineBuilder, RemovalWarning
 
 WIDTH, HEADS, LAYERS, LEARNING_RATE = 64, 4, 2, 3e-3
 LAYER = {"qkv": (WIDTH, 3 * WIDTH), "out": (WIDTH, WIDTH), "up": (WIDTH, 4 * WIDTH), "down": (4 * WIDTH, WIDTH)}
@@ -93,6 +94,7 @@ def main() -> None:
     state = initial_state(builder.layout.vocab_size, builder.layout.length)
     state = jax.device_put(state, NamedSharding(mesh, PartitionSpec()))
     if saved := options.checkpoints and sorted(options.checkpoints.resolve().glob("step-*[0-9]")):
+        warnings.simplefilter("ignore", RemovalWarning)  # which asks for the move below
         state = ocp.load_checkpointables(saved[-1], {"model": state, "reader": batches})["model"]
         batches.move_to_snapshot()  # takes up any removals and appends
     batches.skip(options.skip)

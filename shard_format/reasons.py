@@ -140,7 +140,7 @@ class Rejection(StrEnum):
     RAGGED_LISTS = "a column's lists differ in length"
     ID_OUTSIDE_VOCABULARY = "a token id is outside the vocabulary"
     TOKEN_COLUMN_SHAPE = "a token column does not fit its tokens"
-    BAD_LABELS = "`labels` or `attention_mask` does not fit the token ids"
+    BAD_LABELS = "the labels or a mask do not fit the token ids"
     PACKED_ALREADY = "the token ids are several examples that were packed into one row"
     TOKEN_COLUMN_TYPE = "a token column does not fit its type"
 
@@ -148,6 +148,7 @@ class Rejection(StrEnum):
     NOT_A_VERDICT = "a kept label on a chat with several answers is neither true nor false"
     VERDICTS_DIFFER = "the kept `label` contradicts `kto_tag`"
     UNCLEAR_LABEL = "`label` may mark a bad answer, or be a class"
+    UNCLEAR_CORRECT = "`correct` may mark a bad answer, or be a class"
     KEPT_NOT_JSON = "a kept column cannot be stored as JSON"
 
     BAD_PAYLOAD = "a column cannot be stored"

@@ -5,8 +5,7 @@ receipt. To learn which records would be kept, it also tokenizes chats, and any 
 removal. The second is the usual job.
 
 After a formatter, an editing stage or the extraction of pages, the second starts from the documents that the first has
-saved (`records/saved_documents.py`). Those alone hold text, so the commit and any purge delete them, and a pass that
-misses them reads the files again.
+saved (`records/saved_documents.py`).
 """
 
 from collections.abc import Iterable, Iterator

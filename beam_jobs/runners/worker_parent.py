@@ -39,13 +39,14 @@ class WorkerParent(subprocess.Popen[str]):
     def __init__(self, private_folder: str, *, is_verbose: bool) -> None:
         self.address = f"unix:{quote(os.fsencode(private_folder))}/socket"  # where the workers find the runner
         self._has_workers = self._is_killed = False
+        self.environment = _environment()
         call = f"_serve({private_folder!r}, is_verbose={is_verbose})"
         super().__init__(
             python_command(f"from {__name__} import _serve; {call}"),
             stdin=subprocess.PIPE,
             stderr=None if is_verbose else subprocess.DEVNULL,  # Beam prints the traceback of each error it passes on
             text=True,
-            env={"OPENBLAS_NUM_THREADS": "1", "GRPC_VERBOSITY": "NONE", **os.environ},
+            env=self.environment,
         )
 
     def start_worker(self, control_address: str, worker_id: str) -> None:
@@ -61,6 +62,10 @@ class WorkerParent(subprocess.Popen[str]):
         with suppress(BrokenPipeError):
             cast(IO[str], self.stdin).close()
         return self.wait() != 0 and not self._is_killed
+
+
+def _environment() -> dict[str, str]:
+    return {"OPENBLAS_NUM_THREADS": "1", "GRPC_VERBOSITY": "NONE", **os.environ}
 
 
 _spare: list[WorkerParent] = []
@@ -87,6 +92,8 @@ def worker_parent() -> Iterator[WorkerParent]:
     """Yields a parent, and ends it afterwards. An error that follows a worker's death is reported as that."""
     is_verbose = logging.getLogger().isEnabledFor(logging.INFO)
     use_one_heap()
+    if any(spare.environment != _environment() for spare in _spare):  # as after --hf-token
+        end_spare_parent()
     with nullcontext(_spare.pop()) if _spare else _new_parent(is_verbose=is_verbose) as parent:
         try:
             yield parent

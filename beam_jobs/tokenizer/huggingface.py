@@ -34,6 +34,7 @@ class Fetcher:
     def fetch(self, name: str, revision: str | None, add_tokens: tuple[str, ...]) -> FetchedTokenizer:
         """Loads a tokenizer from the hub or a folder, and returns its files as transformers saves them."""
         fetch = partial(_fetch, name, revision, self.token, add_tokens)
+        be_quiet()
         return self.with_transformers(partial(fetch_once, fetch, name, revision, self.token, add_tokens))
 
     def with_transformers(self, function: Callable[[], T]) -> T:

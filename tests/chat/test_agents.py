@@ -254,7 +254,7 @@ def test_a_name_alone_makes_no_convention(look, render):
     plain = [user("Q"), say("A")]
     extras = [{"channel": "email"}, {"recipient": "bob"}, {"tools": ["search"]}, {"mask": True}, {"type": "text"}]
     records = [{"messages": [each | extra for each in plain]} for extra in extras]
-    others = [{"correct": 0}, {"solution": "Appendix 3"}, {"reasoning": "high"}, {"story": "Once."}]
+    others = [{"correct": 2}, {"solution": "Appendix 3"}, {"reasoning": "high"}, {"story": "Once."}]
     records += [{"question": "Q", "answer": "A"} | each for each in others]
     assert look(records)[0] == look([chat("Q", "A")])[0] * len(records)
     said_of_tags = ["<think> is a tag.", "End with </think>", "Exit due to a segfault."]
@@ -262,6 +262,14 @@ def test_a_name_alone_makes_no_convention(look, render):
     assert trained(shown) == said_of_tags
     (pair,), _ = look([{"prompt": "Q", "chosen": "a", "rejected": "b", "rationale": "It is shorter."}], task="dpo")
     assert trained(pair) == ["a", "b"]
+
+
+def test_a_correct_of_0_stops_the_job_and_both_remedies_work(mill):
+    records = [{"question": "Q", "answer": answer, "correct": number} for number, answer in enumerate(("No", "Yes"))]
+    with pytest.raises(DataError, match='`correct` may mark a bad answer.*--where "correct = 1".*--columns'):
+        mill(records, task="sft")
+    remedies = ({"where": "correct = 1"}, {"columns": "question,answer"})
+    assert [summary(mill(records, task="sft", **each))["records_kept"] for each in remedies] == [1, 2]
 
 
 def test_rarer_forms_keep_the_rules_too(look):

@@ -6,9 +6,10 @@ import shutil
 import pyarrow.parquet as pq
 import pytest
 
+from shard_format.snapshot import Snapshot
 from tests.corpus.helpers import curate
 from tests.curation.helpers import prose
-from tests.fixtures import texts, write_jsonl
+from tests.fixtures import segments, texts, write_jsonl
 
 CHANGING = {"id_column": "id", "append": True, "replace_changed": True}
 
@@ -116,16 +117,15 @@ def test_each_split_has_what_the_raw_files_would_give(route, mill, cli, tmp_path
 
 
 def test_with_no_corpus_too_a_file_that_takes_anothers_place_has_ids_of_its_own(route, mill, cli):
-    def follow():  # `texts` joins the records that have one path and number
-        return sorted("</s>".join(route.follow()).split("</s>"))
+    def follow(**settings):  # a segment is a document, where `texts` would join those with one path and number
+        dataset = mill(route.raw, max_target_length=256, **{"output": route.rows} | CHANGING | settings)
+        return sorted(Snapshot.open(dataset).model.decode(each.tokens.tolist()[:-1]) for each in segments(dataset))
 
-    route.corpora = []
     log = route.write("log", old := version("a", "Old."))
     follow()
     assert cli("remove", route.rows, "--record", f"{log}:1")[0] == 0
     shutil.move(log, route.raw / "log1.jsonl")
     route.write("log", b := version("b", "Another file."))
-    assert follow() == sorted(old[1:] + b)
-    assert sorted(texts(mill(route.raw, exclude_removed=route.rows, **CHANGING))) == sorted(old[1:] + b)
+    assert follow() == follow(output=route.folder / "new", exclude_removed=route.rows) == sorted(old[1:] + b)
     route.write("log", b := version("b", "Corrected."))
     assert follow() == sorted(old[1:] + b)

@@ -165,6 +165,20 @@ def test_a_copy_fares_alike_in_one_run_and_in_an_append(mill, tmp_path, at_once,
     assert summary(mill(raw.rename(tmp_path / "moved"), **settings))["records_kept"] == copies
 
 
+def test_a_stage_of_ours_makes_no_copied_file_of_lines_a_new_one(mill, tmp_path):
+    settings = {"output": tmp_path / "out", "append": True, "text_unit": "line", "mask_pii": True}
+    original = write_jsonl(tmp_path / "raw/a.txt", ["one", "two"])
+    mill(original.parent, **settings)
+    shutil.copy(original, original.with_name("b.txt"))
+    assert summary(mill(original.parent, **settings))["records_kept"] == 2
+
+
+def test_a_folder_of_test_data_stops_the_job_however_long_its_name(mill, tmp_path):
+    inputs = [write_jsonl(tmp_path / name / "a.jsonl", [name]) for name in ("web", "mmlu_pro_test_set_v2")]
+    with pytest.raises(UsageError, match="mmlu_pro_test_set_v2.*--split"):
+        mill(tuple(map(str, inputs)))
+
+
 @pytest.mark.parametrize("at_once", [True, False])
 def test_a_copy_that_is_read_with_other_settings_is_another_file(mill, tmp_path, at_once):
     files = {name: write_jsonl(tmp_path / f"{name}.jsonl", [{"a": "one", "b": "two"}]) for name in "ab"}

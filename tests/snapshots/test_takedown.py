@@ -353,7 +353,7 @@ class TestExcludeRemoved:
         write_jsonl(raw / "c.jsonl", [page("c", prose(2))])
         assert kept_ids(mill(raw, **other)) == ["a", "c"]
 
-    def test_an_append_needs_no_flag_for_later_removals_nor_the_old_dataset(self, mill, tmp_path):
+    def test_an_append_needs_no_flag_for_later_removals_nor_the_old_dataset(self, mill, tmp_path, caplog):
         source, settings = write_jsonl(tmp_path / "a.jsonl", [prose(1), SECRET]), {"append": True}
         old = mill(source)
         settings["output"] = mill(source, exclude_removed=old)
@@ -362,6 +362,7 @@ class TestExcludeRemoved:
         shutil.rmtree(old)
         remove(mill(source, output=old, max_target_length=32), records=[(str(source), 1)])  # another, in its place
         assert sorted(texts(mill([SECRET, prose(3)], **settings))) == sorted(map(prose, (1, 2, 3)))
+        assert f"{old} is gone" in caplog.text
 
     @pytest.mark.parametrize("is_inherited", [False, True])
     def test_with_no_flag_a_copy_that_only_the_old_dataset_can_tell_stays_out(self, mill, tmp_path, is_inherited):

@@ -76,7 +76,7 @@ def test_a_hub_dataset_opens_by_config_split_and_revision_and_its_token_is_never
         by_name = ("--input", "hf:org/set", "--dataset-config", "en", "--split", "test", "--append")
         assert prepare("out", *by_name, "--dataset-revision", "v1") == DOCS
         assert prepare("out", *by_name) == [*DOCS, "newer"]  # a file that a later commit keeps is not new
-        assert prepare("globbed", "--input", "hf://datasets/org/set/de/*.parquet") == DOCS
+        assert prepare("globbed", "--input", "hf://datasets/org/set/de/*.parquet", "--workers", 2) == DOCS
     assert summary(tmp_path / "out")["snapshot"] == 2
     assert not any(TOKEN.encode() in file.read_bytes() for file in tmp_path.glob("out/**/*") if file.is_file())
 

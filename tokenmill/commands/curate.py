@@ -6,7 +6,7 @@ from tokenmill.commands import prepare
 
 EXAMPLE = """\
 # Keep the pages that pass the quality rules, each once, in a folder for each language.
-tokenmill curate --input 'data/crawl/*.jsonl' --output out/corpus \\
+tokenmill curate --input 'data/crawl/*.jsonl' --output out/pages-corpus \\
     --quality gopher,repetition --dedup near --partition-by language
 """
 

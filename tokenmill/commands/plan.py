@@ -54,7 +54,7 @@ def _as_text(plan: "Plan") -> str:
     for stage in plan.stages:
         steps = f"steps {stage.first_step:,} to {stage.first_step + stage.steps - 1:,}"
         lines.append(f"{steps}: batch {stage.batch_size:,}, {stage.tokens:,} tokens")
-        lines += _table(stage.sources)
+        lines += _table(stage.sources) if len(plan.stages) > 1 else ()
     lines += [f"in all: {plan.steps:,} steps, {plan.tokens:,} tokens", *_table(plan.totals)]
     return printable_lines([*lines, *(f"warning: {text}" for text in _warnings(plan))])
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from shard_format.tally import Count
-from tokenmill.terminal import counted, printable
+from tokenmill.terminal import counted, in_bytes, printable
 
 if TYPE_CHECKING:
     from beam_jobs.recipe import Recipe
@@ -75,11 +75,11 @@ def _print_estimate(recipe: "Recipe") -> None:
     in_rows = [f"tokens    {found.tokens:,}", f"rows      {found.rows:,}"]
     print(
         f"An estimate, from {found.sampled_bytes / 1e6:,.1f} MB of text. Nothing was written.",
-        f"inputs    {counted(found.files, 'file')}, {found.input_bytes / 1e9:,.3f} GB",
+        f"inputs    {counted(found.files, 'file')}, {in_bytes(found.input_bytes)}",
         f"records   {found.records:,}, of which {found.bad_records:,} are bad{held_out}",
         f"dropped   {found.dropped:,}",
-        *([f"text      {found.tokens / 1e9:,.3f} GB"] if found.job.layout.is_a_corpus else in_rows),
-        f"storage   {found.storage_bytes / 1e9:,.3f} GB in about {counted(found.shards, 'shard')}",
+        *([f"text      {in_bytes(found.tokens)}"] if found.job.layout.is_a_corpus else in_rows),
+        f"storage   {in_bytes(found.storage_bytes)} in about {counted(found.shards, 'shard')}",
         f"CPU hours {found.cpu_hours:,.4f}, on cores like this machine's, without start-up or network",
         sep="\n",
     )

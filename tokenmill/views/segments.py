@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from beam_jobs.dry_run.preview import PreviewedRecord
 
 _CHUNKS_SHOWN = 3  # of one previewed document
-LEGEND = "Trained text is between ⟦ and ⟧. ↵ is a newline. Text between ⟪ and ⟫ only spells a special token."
+LEGEND = "Trained text is between ⟦ and ⟧. ↵ is a newline. ⟪ and ⟫ mark images, and special tokens that stay text."
 BRACKETS = str.maketrans({"⟦": "\\u27e6", "⟧": "\\u27e7"})
 _ESCAPED = BRACKETS | str.maketrans({"↵": "\\u21b5", "\n": "↵\n│ "})
 _JSON_PLACE = ("dataset", "row", "role", "start", "length")

@@ -112,8 +112,8 @@ def _about_usage(usage: Tally, *, holds_documents: bool) -> Iterator[str]:
     """Yields a sentence for each thing that was read or left unread and probably changes training."""
     matters = _MATTERS_BESIDE_IDS if holds_documents else _MATTERS_IN_A_CHAT
     if columns := [name for name in usage.group(Group.UNREAD_COLUMN) if matters.fullmatch(name)]:
-        flags = "" if holds_documents else "--columns, --prompt-template, --keep-columns, --where or "
-        remedy = f"{flags}a --formatter"
+        flags = "--token-columns" if holds_documents else "--columns, --prompt-template, --keep-columns, --where"
+        remedy = f"{flags} or --formatter"
         yield f"These columns were not read, and may belong in the examples: {', '.join(columns)}. See {remedy}."
     if keys := list(filter(_MATTERS_IN_A_MESSAGE.fullmatch, usage.group(Group.UNREAD_MESSAGE_KEY))):
         remedy = "A --formatter can act on them; `weight: 0` turns an answer's loss off"

@@ -4,7 +4,7 @@ Only files of one size that are read alike are compared: by their stores' checks
 then by all of them.
 
 A file that is one document, such as a program or a page, is never a copy. Equal documents are kept, as equal lines are,
-unless --dedup drops them. Nor is a file whose records take its path as a column, as they differ in that.
+unless --dedup drops them. Nor is a file whose path is a column that a setting names, or that the user's code could read.
 """
 
 from collections import Counter, defaultdict
@@ -32,7 +32,7 @@ _Groups = list[list[Piece]]
 
 def documents_test(job: Job) -> Callable[[Piece], bool]:
     """Returns the test for the files that are never copies."""
-    tasks = cache(partial(Tasks, job.recipe, job.tokenizer, reads_all=job.has_editing_stages))
+    tasks = cache(partial(Tasks, job.recipe, job.tokenizer, reads_all=bool(job.users_code)))
 
     def is_a_document(file: Piece) -> bool:
         if not file.name:

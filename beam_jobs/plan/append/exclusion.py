@@ -9,6 +9,7 @@ A dataset remembers those that the flag has named, and every later run consults 
 only if its removals served only for some files.
 """
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import replace
@@ -134,6 +135,9 @@ def _datasets_to_follow(job: Job, known: Removals) -> list[Snapshot]:
             f"Only the dataset that was in {lost.root} can tell whether these files hold a record that was removed "
             "from it, and it is no longer there. Give its present place to --exclude-removed."
         )
+    for gone in {each.root for each in _followed(known).values() if each.id not in ids}:
+        remedy = "If it has moved, give its place to --exclude-removed."
+        logging.getLogger("tokenmill").warning("%s is gone, so its later removals are not followed. %s", gone, remedy)
     return list(found.values())
 
 

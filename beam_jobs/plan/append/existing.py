@@ -119,7 +119,10 @@ def pending_files(job: Job, existing: Snapshot | None, files: list[Piece], *, ar
         files = [file for file in files if not file.split]
     if existing is None:
         return InputDiff(new=files)
-    tests = partial(names_the_same_images, job, existing), documents_test(job)
+    tests = (
+        partial(names_the_same_images, job, existing),
+        (lambda _: False) if job.began_with_0_2 else documents_test(job),
+    )
     found = InputMatcher(existing, files, job.recipe.likely_duplicates, *tests, are_new=are_new).diff()
     if found.changed and not job.recipe.replace_changed:
         if undone := found.changed - {file.path for file in files}:

@@ -92,7 +92,7 @@ def _without_mixed_splits(listed: list[tuple[InputFiles, list[Piece]]], remarks:
 def _telling_folders(patterns: list[str]) -> list[list[bool]]:
     """Returns, for each folder above each input, whether it may tell the split.
 
-    Those that all share do not, nor does the home folder, nor a long name with no counterpart for training.
+    Those that all share do not, nor does the home folder, nor a long name further up with no counterpart for training.
     """
     home = os.path.expanduser("~").split("/")
     folders = [storage.locate(pattern).split("/")[:-1] for pattern in patterns]
@@ -100,6 +100,7 @@ def _telling_folders(patterns: list[str]) -> list[list[bool]]:
     named = {part: found for parts in folders for part in parts if (found := split_name(part))}
     titles = {found.other_words for found in named.values() if found.split == TRAIN}
     telling = {part for part, (_, words) in named.items() if len(words) <= _MOST_OTHER_WORDS or words in titles}
+    telling |= {parts[-1] for parts in folders if parts}
     firsts = [max(shared, len(home) if parts[: len(home)] == home else 0) for parts in folders]
     return [
         [glob.has_magic(part) or (depth >= first and part in telling) for depth, part in enumerate(parts)]

@@ -1,7 +1,8 @@
 """A record's own verdict on its answer. A bad answer is not trained, unless a kept column tells the trainer of it.
 
 `kto_tag` decides over `label`. A `label` of 0 is a verdict only in KTO's layout, beside `prompt` and `completion`.
-Elsewhere 0, -1 or `bad` may be a class, so the record is rejected, unless --where tests `label`.
+Elsewhere 0, -1 or `bad` may be a class, so the record is rejected, unless --where tests `label`. So it is with
+`correct`, which may be the number of a choice.
 """
 
 from beam_jobs.bad_records import BadRecord, Dropped
@@ -37,14 +38,18 @@ class Verdicts:
                 record.take(name)
                 if not is_good:
                     raise Dropped(Drop.LABELLED_BAD)
-        label = record.peek("label")
-        if may_stop and not said and "label" not in self._left_to_the_user and _may_be_bad(label):
-            good = "label = 1" if as_number(label) is not None else f"label <> '{label}'"
+        if may_stop and not said:
+            self._refuse_if_unclear(record, "label", Rejection.UNCLEAR_LABEL)
+            self._refuse_if_unclear(record, "correct", Rejection.UNCLEAR_CORRECT)
+
+    def _refuse_if_unclear(self, record: TrackedRecord, name: str, reason: Rejection) -> None:
+        if name not in self._left_to_the_user and _may_be_bad(value := record.peek(name)):
+            good = f"{name} = 1" if as_number(value) is not None else f"{name} <> '{value}'"
             remedy = (
                 f'If it marks a bad answer, keep the good ones, as with --where "{good}". '
                 "If it is a class, name the chat's columns with --columns"
             )
-            raise BadRecord(Rejection.UNCLEAR_LABEL, remedy=remedy)
+            raise BadRecord(reason, remedy=remedy)
 
     def _follow_label(self, record: TrackedRecord, name: str, is_good: bool) -> None:
         told = as_number(record.peek(self._trainers)) if self._trainers else None
