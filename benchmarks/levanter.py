@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from benchmarks import corpora
 from benchmarks.measuring import CORES, GPT2, Result, fresh, peer, prepare, tokenizer_json
-from benchmarks.reading import our_rates
+from benchmarks.reading import our_rate
 from shard_format.manifest import load_manifest
 
 
@@ -20,6 +20,6 @@ def levanter() -> Iterator[Result]:
     yield Result(work, "Levanter's cache builder", theirs.seconds / ours.seconds, "×", detail)
 
     setting, their_rate = peer("levanter", "levanter_cache", "read", *arguments).json
-    (rate,) = our_rates(dataset, "mesh", 256)
+    rate = our_rate(dataset, "mesh", 256)
     detail = f"{rate / 1e6:.0f}M against {their_rate / 1e6:.1f}M tokens/s ({setting}, to one device)"
     yield Result("reader, to 8 CPU devices", "Levanter's loader", rate / their_rate, "×", detail)

@@ -24,9 +24,9 @@ def _as_text() -> Path:
     return folder / "text.array_record"
 
 
-def our_rates(dataset: Path, destination: str, *sizes: int, code: Path = ROOT) -> list[float]:
+def our_rate(dataset: Path, destination: str, size: int, code: Path = ROOT) -> float:
     script = (ROOT / "benchmarks/peers/our_reader.py").read_text()
-    return list(run(sys.executable, "-c", script, dataset, destination, *sizes, code=code).json)
+    return float(run(sys.executable, "-c", script, dataset, destination, size, code=code).json)
 
 
 def against_maxtext(mode: str, batch_sizes: tuple[int, ...]) -> Iterator[Result]:
@@ -39,10 +39,8 @@ def against_maxtext(mode: str, batch_sizes: tuple[int, ...]) -> Iterator[Result]
     }[mode]
     files = files_of()
     for size in batch_sizes:
-        (ours,), theirs = (
-            our_rates(dataset, "numpy", size),
-            peer("maxtext", "maxtext_reader", mode, files, GPT2, size).json,
-        )
+        ours = our_rate(dataset, "numpy", size)
+        theirs = peer("maxtext", "maxtext_reader", mode, files, GPT2, size).json
         detail = f"{ours / 1e6:.0f}M against {theirs / 1e6:.1f}M tokens/s"
         yield Result(f"Read batches of {size}", against, ours / theirs, "×", detail)
 
@@ -53,17 +51,17 @@ def other_maxtext_inputs() -> Iterator[Result]:
 
 
 def reader_since_the_release() -> Iterator[Result]:
-    release, sizes = release_code(), (8, 64, 256)
+    release = release_code()
     _, dataset = prepare(corpora.web_pages(), GPT2, code=release)
-    rates = (our_rates(dataset, "numpy", *sizes, code=code) for code in (ROOT, release))
-    for size, ours, theirs in zip(sizes, *rates, strict=True):
+    for size in (8, 64, 256):
+        theirs, ours = (our_rate(dataset, "numpy", size, code=code) for code in (release, ROOT))
         detail = f"{ours / 1e6:.0f}M against {theirs / 1e6:.0f}M tokens/s"
         yield Result(f"Read batches of {size}", "the last release", ours / theirs, "×", detail)
 
 
 def to_devices() -> Iterator[Result]:
     _, dataset = prepare(corpora.web_pages(), GPT2)
-    (on_devices,), (as_numpy,) = (our_rates(dataset, destination, 256) for destination in ("mesh", "numpy"))
+    on_devices, as_numpy = (our_rate(dataset, destination, 256) for destination in ("mesh", "numpy"))
     detail = f"{on_devices / 1e6:.0f}M against {as_numpy / 1e6:.0f}M tokens/s"
     yield Result("Read batches of 256 to 8 CPU devices", "to numpy", on_devices / as_numpy, "×", detail)
     _, dataset = prepare(corpora.web_pages(16_000), GPT2, length=256)

@@ -169,7 +169,7 @@ def test_a_dotted_name_may_stand_beside_a_nested_one(tmp_path):
 
 
 def test_a_measure_is_taken_of_the_inputs_that_lack_it(corpus, mill, tmp_path):
-    raw = write_jsonl(tmp_path / "a.jsonl", pages([100]))
+    raw = write_jsonl(tmp_path / "more/a.jsonl", pages([100]))
     settings = {"where": "words >= 50", "id_column": "id"}
     assert kept_ids(mill((corpus, raw), **settings)) == [*KEPT, 100]
     assert ids_in(curate((corpus, raw), tmp_path / "both", **settings)) == [*KEPT, 100]

@@ -4,7 +4,7 @@ Only files of one size that are read alike are compared: by their stores' checks
 then by all of them.
 
 A file that is one document, such as a program or a page, is never a copy. Equal documents are kept, as equal lines are,
-unless --dedup drops them. Nor is a file whose path is a column that a setting names, or that the user's code could read.
+unless --dedup drops them. Nor is a file whose path is a column that a setting or the user's code may read.
 """
 
 from collections import Counter, defaultdict
