@@ -102,8 +102,11 @@ def main(names: list[str]) -> None:
     known = {benchmark.__name__: benchmark for benchmark in HEADLINE | OTHERS}
     if not set(names) <= known.keys():
         sys.exit(f"The benchmarks are: {', '.join(known)}.")
+    chosen = [known[name] for name in names] or list(HEADLINE)
+    if HEADLINE.keys() & chosen:
+        headline.warm_up()
     results, failed = [], []
-    for benchmark in [known[name] for name in names] or HEADLINE:
+    for benchmark in chosen:
         print(f"Running {benchmark.__name__}", file=sys.stderr, flush=True)
         try:
             results += measure(benchmark)

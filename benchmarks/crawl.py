@@ -15,7 +15,7 @@ from shard_format.manifest import load_manifest
 from shard_format.tally import Count
 
 PAGES = 7200
-_AS_FINEWEB = ("--language=en", "--quality=c4,gopher,repetition,fineweb", "--mask-pii", "--dedup=near")
+AS_FINEWEB = ("--language=en", "--quality=c4,gopher,repetition,fineweb", "--mask-pii", "--dedup=near")
 _MARKUP_OR_WORD = re.compile(
     r"""<!--.*?-->|<(script|style)\b.*?</\1|<(?:"[^"]*"|'[^']*'|[^>])*+>|&\w+;|(?P<word>[a-z]{5,}|[^\W\x00-\u024f]+)""",
     re.IGNORECASE | re.DOTALL,
@@ -52,12 +52,7 @@ def _taken_apart(article: Path) -> tuple[list[str], list[str]]:
 
 
 def _ours(pages: int, *flags: object) -> tuple[Run, Path]:
-    return prepare(crawl(pages), GPT2, "--workers", CORES, *_AS_FINEWEB, *flags)
-
-
-def warm_up() -> None:
-    """Compiles the loops, which a machine does only once."""
-    _ours(PAGES // 10)
+    return prepare(crawl(pages), GPT2, "--workers", CORES, *AS_FINEWEB, *flags)
 
 
 def against_fineweb(extractor: str) -> Result:

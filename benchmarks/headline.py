@@ -7,6 +7,12 @@ from benchmarks import chats, corpora, crawl, curating, efficiency, preparing, r
 from benchmarks.measuring import CORES, GPT2, Result, prepare, run
 
 
+def warm_up() -> None:
+    """Fetches the tokenizers and compiles the loops, which a machine does only once."""
+    prepare(crawl.crawl(crawl.PAGES // 10), GPT2, *crawl.AS_FINEWEB, "--decontaminate", corpora.gsm8k())
+    prepare(corpora.chats(100), chats.SMOLLM, "--task", "sft")
+
+
 def prepare_text() -> Iterator[Result]:
     yield preparing.against_datatrove("web pages", corpora.web_pages(), GPT2)
 
@@ -32,7 +38,6 @@ def curate_text() -> Iterator[Result]:
 
 
 def from_a_crawl() -> Iterator[Result]:
-    crawl.warm_up()
     yield crawl.against_fineweb("resiliparse")
     yield crawl.against_fineweb("trafilatura")
 
