@@ -10,8 +10,7 @@ from benchmarks.measuring import Result, table
 from shard_format.io.machine_limits import usable_cores, usable_memory
 
 _WRITTEN = re.compile(r"(?<=<!-- make bench -->\n).*(?=<!-- end -->)", re.DOTALL)
-_LEFT, _TENFOLD, _WIDTH = 470, 150, 900  # pixels: where the labels end, a factor of ten, and the whole picture
-_ONE = _LEFT + _TENFOLD  # where a bar starts, as it may go either way
+_LETTER, _TENFOLD = 6.5, 150  # pixels: a letter of a wide font, and a factor of ten
 
 
 def publish(results: list[Result], page: Path) -> None:
@@ -26,19 +25,22 @@ def publish(results: list[Result], page: Path) -> None:
 def chart(results: list[Result]) -> str:
     """Draws the speed-ups, on a logarithmic scale."""
     shown = [result for result in results if result.unit == "×"]
+    labels = [f"{result.work}, against {result.against}".replace("`", "") for result in shown]
+    lengths = [round(math.log10(result.figure) * _TENFOLD) for result in shown]  # negative where the peer is faster
+    edge = round(max(map(len, labels)) * _LETTER)
+    one = edge + 10 - min(0, *lengths)
     parts = []
-    for number, result in enumerate(shown):
-        y, end = 14 + 26 * number, _ONE + math.log10(result.figure) * _TENFOLD
-        label = escape(f"{result.work}, against {result.against}".replace("`", ""))
-        colour = "#3b78b5" if result.figure >= 1 else "#d9822b"
+    for number, (result, label, length) in enumerate(zip(shown, labels, lengths, strict=True)):
+        y = 14 + 26 * number
+        colour = "#3b78b5" if length >= 0 else "#d9822b"
         parts += [
-            f'<text x="{_LEFT + _TENFOLD // 4}" y="{y + 14}" text-anchor="end">{label}</text>',
-            f'<rect x="{min(end, _ONE):.0f}" y="{y}" width="{abs(end - _ONE):.0f}" height="19" fill="{colour}"/>',
-            f'<text x="{max(end, _ONE) + 6:.0f}" y="{y + 14}">{result.figure:.1f}×</text>',
+            f'<text x="{edge}" y="{y + 14}" text-anchor="end">{escape(label)}</text>',
+            f'<rect x="{one + min(0, length)}" y="{y}" width="{abs(length)}" height="19" fill="{colour}"/>',
+            f'<text x="{one + max(0, length) + 6}" y="{y + 14}">{result.figure:.1f}×</text>',
         ]
-    height = 26 * len(shown) + 44
-    parts.append(f'<text x="{_ONE}" y="{height - 12}" fill="#5a6873">Times as fast, on a logarithmic scale</text>')
-    frame = f'viewBox="0 0 {_WIDTH} {height}" font-family="sans-serif" font-size="12"'
+    width, height = one + max(200, *lengths) + 60, 26 * len(shown) + 44
+    parts.append(f'<text x="{one}" y="{height - 12}" fill="#5a6873">Times as fast, on a logarithmic scale</text>')
+    frame = f'viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="12"'
     start = f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>'
     return "\n".join([start, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>\n"])
 
