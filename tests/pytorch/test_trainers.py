@@ -244,9 +244,9 @@ def test_a_trial_refuses_just_the_models_that_leak_and_the_remedy_works(trainer,
     data = chats.batch(2)
     if family in LEAK:
         unpacked = GrainPipelineBuilder(made / "unpacked").batch(2)
-        with pytest.raises(UsageError, match="row to itself, prepare the dataset with --packing none"):
+        with pytest.raises(UsageError, match="its own row, prepare the dataset with --packing none"):
             trainer(data, model=model, max_steps=1).train()
-        with pytest.raises(UsageError, match="row to itself, leave padding_free off"):
+        with pytest.raises(UsageError, match="its own row, leave padding_free off"):
             trainer(None, model=model).evaluate(unpacked.to_torch(padding_free=True).build())
         data = unpacked
     assert trainer(data, model=model, max_steps=1).train().training_loss > 0
