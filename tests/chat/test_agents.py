@@ -272,6 +272,18 @@ def test_a_correct_of_0_stops_the_job_and_both_remedies_work(mill):
     assert [summary(mill(records, task="sft", **each))["records_kept"] for each in remedies] == [1, 2]
 
 
+def test_a_good_label_does_not_excuse_a_correct_of_0(mill):
+    with pytest.raises(DataError, match="`correct` may mark a bad answer"):
+        mill([{"prompt": "Q", "completion": "No", "label": 1, "correct": 0}], task="sft")
+
+
+@pytest.mark.parametrize("name", ["correct", "label"])
+def test_a_column_that_a_template_uses_is_no_verdict(mill, name):
+    records = [{"question": "Q", name: value} for value in (0, 1, "false", "true")]
+    dataset = mill(records, task="sft", prompt_template="{question}", completion_template=f"It is {{{name}}}.")
+    assert summary(dataset)["records_kept"] == 4
+
+
 def test_rarer_forms_keep_the_rules_too(look):
     first, second = (calling(call({"city": city}, id=city)) for city in ("Oslo", "Rome"))
     late = [result(text, tool_call_id=city) for city, text in (("Rome", "warm"), ("Oslo", "cold"))]

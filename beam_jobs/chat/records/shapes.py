@@ -42,6 +42,10 @@ class ColumnSettings:
     def has_templates(self) -> bool:
         return bool(self.prompt_template or self.completion_template)
 
+    @property
+    def template_fields(self) -> list[str]:
+        return _FIELD.findall(f"{self.prompt_template or ''}\n{self.completion_template or ''}")
+
     def chat(self, record: TrackedRecord, names: tuple[str, ...], *, needs_answer: bool) -> Chat:
         """Reads the columns as --columns names them. Without `needs_answer`, a prompt alone will do."""
         if len(names) == 1 and not self.has_templates and needs_answer:  # only a list of messages can hold both

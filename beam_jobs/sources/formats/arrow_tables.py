@@ -148,7 +148,7 @@ def _columns_to_read(schema: Any, reading: Reading) -> list[str]:
     found = reading.wanted(names)
     outermost = {column.partition(".")[0] for column in reading.wanted_columns}
     if reading.reads_only_wanted and len(found) >= len(outermost):
-        optional = {column.partition(".")[0].casefold() for column in reading.optional_columns}
+        optional = {name.casefold() for each in reading.optional_columns for name in (each, each.partition(".")[0])}
         found += columns_with_marks({each.name: getattr(each.type, "names", ()) for each in schema})
         return [name for name in names if name in found or name.casefold() in optional]
     return names

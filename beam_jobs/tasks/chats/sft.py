@@ -25,7 +25,7 @@ from shard_format.rows.payloads.kept_values import verdict_column
 class Sft(ChatTask[Chat]):
     @cached_property
     def _verdicts(self) -> Verdicts:
-        return Verdicts(self.recipe)
+        return Verdicts(self.recipe, self.shapes.template_fields)
 
     def read_example(self, record: TrackedRecord) -> Chat:
         chat = read_chat(record, self.shapes, needs_answer=True)

@@ -2,7 +2,7 @@
 
 `kto_tag` decides over `label`. A `label` of 0 is a verdict only in KTO's layout, beside `prompt` and `completion`.
 Elsewhere 0, -1 or `bad` may be a class, so the record is rejected, unless --where tests `label`. So it is with
-`correct`, which may be the number of a choice.
+`correct`, which may be the number of a choice. A column that a template puts into the chat is no verdict.
 """
 
 from beam_jobs.bad_records import BadRecord, Dropped
@@ -19,10 +19,11 @@ _WORDS_THAT_MAY_BE_VERDICTS = ("bad", "wrong", "incorrect", "rejected", "undesir
 
 
 class Verdicts:
-    def __init__(self, recipe: BaseRecipe) -> None:
+    def __init__(self, recipe: BaseRecipe, template_fields: list[str]) -> None:
+        self._in_the_chat = set(map(str.casefold, template_fields))
         self._kept = {name.casefold(): kind for name, kind in map(name_and_type, recipe.keep_columns)}
         self._trainers = next((name for name in VERDICTS if self._kept.get(name, JSON) != JSON), None)
-        self._left_to_the_user = {*self._kept, *map(str.casefold, columns_of(recipe.where))}
+        self._left_to_the_user = {*self._kept, *self._in_the_chat, *map(str.casefold, columns_of(recipe.where))}
 
     def follow(self, record: TrackedRecord, *, may_stop: bool) -> None:
         """Raises `Dropped` for a bad answer, and with `may_stop`, `BadRecord` for a label that may mean that."""
@@ -40,6 +41,7 @@ class Verdicts:
                     raise Dropped(Drop.LABELLED_BAD)
         if may_stop and not said:
             self._refuse_if_unclear(record, "label", Rejection.UNCLEAR_LABEL)
+        if may_stop and next(iter(said.values()), True):
             self._refuse_if_unclear(record, "correct", Rejection.UNCLEAR_CORRECT)
 
     def _refuse_if_unclear(self, record: TrackedRecord, name: str, reason: Rejection) -> None:
@@ -63,6 +65,8 @@ class Verdicts:
 
     def _verdict_in(self, record: TrackedRecord, name: str) -> bool | None:
         """CSV has a verdict as text. 0 may be a choice in `correct`, and a class in `label`, but in KTO's layout."""
+        if name in self._in_the_chat and not record.as_by_0_2:
+            return None
         value = record.peek(name)
         has_ktos_layout = record.peek("prompt") is not None and record.peek("completion") is not None
         is_ktos_label = has_ktos_layout and not record.as_by_0_2 and name not in self._kept

@@ -43,8 +43,9 @@ class Pretrain(TaskDefinition):
         wanted = (*self._columns, *(entry.partition(":")[0] for entry in recipe.token_columns))
         if recipe.holdout_key:
             wanted += (recipe.holdout_key,)
+        masks = tuple(name for names in token_ids.mask_columns(self._column).values() for name in names)
         self.reading = recipe.select(
-            Reading, wanted_columns=wanted, optional_columns=token_ids.MASKS, reads_only_wanted=not recipe.formatter
+            Reading, wanted_columns=wanted, optional_columns=masks, reads_only_wanted=not recipe.formatter
         )
 
     def sample(self, record: dict[str, Any]) -> InputSample | None:

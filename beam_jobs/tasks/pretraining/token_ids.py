@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from beam_jobs.bad_records import BadRecord, Dropped
-from beam_jobs.columns import as_list, describe, find, require
+from beam_jobs.columns import as_list, describe, find, first_present, require
 from beam_jobs.document import Example, Wording
 from beam_jobs.records.usage import Usage
 from beam_jobs.tasks.definition import Decode
@@ -31,7 +31,7 @@ _ATTENTION_MASK, _LABELS = "attention_mask", "labels"
 _SEGMENTS, _LENGTHS = "inputs_segmentation", "seq_lengths"  # how MaxText and TRL mark the examples of a packed row
 # Those that are 0 where there is no loss, each with how far ahead its token is.
 _LOSS_MASKS = {"completion_mask": 0, "assistant_masks": 0, "loss_mask": 0, "targets_segmentation": 1}
-MASKS = (_ATTENTION_MASK, _LABELS, _SEGMENTS, _LENGTHS, *_LOSS_MASKS)
+_MASKS = (_ATTENTION_MASK, _LABELS, _SEGMENTS, _LENGTHS, *_LOSS_MASKS)
 _PRINTED_IDS = re.compile(r"\[\s*-?\d[\d\s,-]*(\.\.\.[\d\s,-]*)?\]")  # numpy leaves out the middle of a long list
 _BETWEEN_NUMBERS = re.compile(r"(?<=\d)\s+(?=[-\d])")
 
@@ -43,6 +43,12 @@ def holds_ids(value: Any, name: str) -> bool:
     if isinstance(value, list):
         return bool(value) and type(value[0]) is int
     return isinstance(value, np.ndarray)
+
+
+def mask_columns(ids_column: str) -> dict[str, tuple[str, ...]]:
+    """Returns the columns that may hold each mask: beside the ids, as in `tokens.labels`, or at the record's top."""
+    holder, dot, _ = ids_column.rpartition(".")
+    return {mask: (f"{holder}.{mask}", mask) if dot else (mask,) for mask in _MASKS}
 
 
 def extra_columns(token_columns: tuple[str, ...], record: dict[str, Any], ids_column: str) -> tuple[Column, ...]:
@@ -117,6 +123,14 @@ class IdsExtractor:
     def _extras(self) -> tuple[Column, ...]:
         return self.layout.extra_columns
 
+    @cached_property
+    def _mask_columns(self) -> dict[str, tuple[str, ...]]:
+        """One that the user has asked to have carried along, in --token-columns, is not applied."""
+        carried = {column.name for column in self._extras}
+        of_0_2 = {mask: (mask,) for mask in (_ATTENTION_MASK, _LABELS)}
+        known = of_0_2 if self.knows_only_labels else mask_columns(self.name)
+        return {mask: tuple(name for name in names if name not in carried) for mask, names in known.items()}
+
     def __call__(self, record: dict[str, Any]) -> tuple[TokenIds, bytes, int]:
         name = TOKENS if isinstance(find(record, TOKENS), np.ndarray) else self.name  # a dataset's own
         ids = _token_ids(require(record, name), self.name, self.layout.vocab_size)
@@ -142,16 +156,16 @@ class IdsExtractor:
     def _real(self, record: dict[str, Any], length: int, used: list[str]) -> Array:
         """Returns which tokens are no padding. A row of several examples is refused, as they would become one."""
         is_real, examples = np.ones(length, bool), 1
-        if self._has(record, _ATTENTION_MASK):
-            is_real = _flags(record, _ATTENTION_MASK, length)
-            used.append(_ATTENTION_MASK)
-        if self._has(record, _SEGMENTS):
-            is_real &= _flags(record, _SEGMENTS, length)
-            examples = len(np.unique(_numbers(find(record, _SEGMENTS), _SEGMENTS)[is_real]))
-            used.append(_SEGMENTS)
-        elif self._has(record, _LENGTHS):
-            examples = len(as_list(find(record, _LENGTHS)))
-            used.append(_LENGTHS)
+        if name := self._column_of(record, _ATTENTION_MASK):
+            is_real = _flags(record, name, length)
+            used.append(name)
+        if name := self._column_of(record, _SEGMENTS):
+            is_real &= _flags(record, name, length)
+            examples = len(np.unique(_numbers(find(record, name), name)[is_real]))
+            used.append(name)
+        elif name := self._column_of(record, _LENGTHS):
+            examples = len(as_list(_parsed(find(record, name))))
+            used.append(name)
         if examples > 1:
             remedy = "Tokenize the data without packing, or give a --formatter that returns a record for each example"
             raise BadRecord(Rejection.PACKED_ALREADY, f"`{used[-1]}` has {examples}", remedy)
@@ -172,7 +186,7 @@ class IdsExtractor:
             return stored
         is_trained = self._by_masks(record, len(ids), used)
         if (labels := self._labels(record)) is not None:
-            used.append(_LABELS)
+            used.append(str(self._column_of(record, _LABELS)))
             if labels.shape != ids.shape or ((labels != ids) & (labels != NO_LOSS) & is_real).any():
                 remedy = "Store the labels unshifted, or give --no-loss-mask to train every token"
                 raise BadRecord(Rejection.BAD_LABELS, f"each label must be its own token's id, or {NO_LOSS}", remedy)
@@ -181,20 +195,18 @@ class IdsExtractor:
 
     def _by_masks(self, record: dict[str, Any], length: int, used: list[str]) -> Array:
         is_trained = np.ones(length, bool)
-        for name, ahead in _LOSS_MASKS.items():
-            if self._has(record, name):
+        for mask, ahead in _LOSS_MASKS.items():
+            if name := self._column_of(record, mask):
                 is_trained &= np.pad(_flags(record, name, length), (ahead, 0))[:length]
                 used.append(name)
         return is_trained
 
     def _labels(self, record: dict[str, Any]) -> Array | None:
-        labels = find(record, _LABELS) if self._has(record, _LABELS) else None
+        labels = find(record, name) if (name := self._column_of(record, _LABELS)) else None
         return _numbers(labels, _LABELS) if holds_ids(labels, _LABELS) else None
 
-    def _has(self, record: dict[str, Any], mask: str) -> bool:
-        """One that the user has asked to have carried along, in --token-columns, is not applied."""
-        is_known = mask in (_ATTENTION_MASK, _LABELS) or not self.knows_only_labels
-        return is_known and find(record, mask) is not None and all(column.name != mask for column in self._extras)
+    def _column_of(self, record: dict[str, Any], mask: str) -> str | None:
+        return first_present(record, self._mask_columns.get(mask, ()))
 
 
 def _flags(record: dict[str, Any], name: str, length: int) -> Array:
@@ -219,12 +231,17 @@ def _token_ids(value: Any, name: str, vocab_size: int) -> Array:
     return ids
 
 
-def _numbers(value: Any, name: str) -> Array:
+def _parsed(value: Any) -> Any:
+    """Returns the list that a cell of a CSV file prints, and any other value as it is."""
     if isinstance(value, str) and value.startswith("["):
         with suppress(ValueError, RecursionError):  # numpy prints no commas
-            value = json.loads(_BETWEEN_NUMBERS.sub(",", value))
+            return json.loads(_BETWEEN_NUMBERS.sub(",", value))
+    return value
+
+
+def _numbers(value: Any, name: str) -> Array:
     try:
-        values = np.asarray(value)
+        values = np.asarray(_parsed(value))
     except ValueError:
         raise BadRecord(Rejection.RAGGED_LISTS, f"`{name}`") from None
     if values.ndim == 0 or values.dtype.kind not in "iufb":
