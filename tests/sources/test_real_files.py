@@ -121,6 +121,25 @@ def test_an_input_for_evaluation_beside_another_stops_the_job(mill, tmp_path, na
     assert sorted(texts(mill(inputs, output=both, append=True))) == sorted(names), "it holds the file already"
 
 
+@pytest.mark.parametrize("split", [{}, {"split": "train"}])
+def test_an_archive_of_test_data_is_skipped_beside_other_data_and_read_alone(mill, tmp_path, split):
+    train = tree(tmp_path, "train.jsonl", "bench/test.jsonl") / "train.jsonl"
+    archive = shutil.make_archive(tmp_path / "bench", "zip", tmp_path / "bench")
+    assert texts(mill((str(train), archive), **split)) == ["train.jsonl"]
+    assert texts(mill(archive, output=mill(train), append=True, **split)) == ["train.jsonl"]
+    assert texts(mill(archive)) == ["bench/test.jsonl"]
+
+
+@pytest.mark.parametrize("given", ["bench/test.jsonl", "bench"])
+def test_test_data_joins_a_dataset_of_other_data_only_on_request(mill, tmp_path, given):
+    tree(tmp_path, "train.jsonl", "bench/test.jsonl", "other/test.jsonl")
+    trained, tested = mill(tmp_path / "train.jsonl"), mill(tmp_path / "other")
+    with pytest.raises(UsageError, match="named like test or validation data"):
+        mill(tmp_path / given, output=trained, append=True)
+    assert len(texts(mill(tmp_path / given, output=trained, append=True, split="all"))) == 2
+    assert len(texts(mill(tmp_path / given, output=tested, append=True))) == 2
+
+
 def test_inputs_of_one_split_are_read_and_a_splits_own_folder_takes_its_name(look, tmp_path):
     tree(tmp_path, "test/a.jsonl", "test/b.jsonl", "dev.jsonl")
     assert look([tmp_path / "test/a.jsonl", tmp_path / "test/b.jsonl"])[0] == ["test/a.jsonl", "test/b.jsonl"]
@@ -303,6 +322,16 @@ def test_labels_and_attention_masks_decide_what_is_trained(mill, cli, packing):
 
 
 @pytest.mark.parametrize("as_parquet", [False, True])
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_masks_beside_nested_ids_are_applied(mill, tmp_path, as_parquet, is_flat):
+    inner = {"ids": [5, 6, 7, 8, 0], "completion_mask": [0, 0, 1, 1, 1], "labels": [5, 6, 7, 8, -100]}
+    source = [{f"tok.{name}": values for name, values in inner.items()} if is_flat else {"tok": inner}]
+    if as_parquet:
+        pq.write_table(pa.Table.from_pylist(source), source := tmp_path / "ids.parquet")
+    assert trained_pairs(everything(mill(source, columns="tok.ids"), shift=True)) == {(6, 7): 1, (7, 8): 1}
+
+
+@pytest.mark.parametrize("as_parquet", [False, True])
 @pytest.mark.parametrize(
     "masks",
     [
@@ -326,7 +355,9 @@ def one_for_each_example(record):
     return [{"ids": record["ids"][:2]}, {"ids": record["ids"][2:]}]
 
 
-@pytest.mark.parametrize("marks", [{"inputs_segmentation": [1, 1, 2, 2]}, {"seq_lengths": [2, 2]}])
+@pytest.mark.parametrize(
+    "marks", [{"inputs_segmentation": [1, 1, 2, 2]}, {"seq_lengths": [2, 2]}, {"seq_lengths": "[2, 2]"}]
+)
 def test_a_row_that_was_packed_elsewhere_never_becomes_one_document(mill, marks):
     records = [{"ids": [5, 6, 7, 8], **marks}]
     with pytest.raises(DataError, match=r"several examples that were packed into one row \(`\w+` has 2\).*--formatter"):

@@ -24,6 +24,7 @@ from shard_format import DataError, UsageError
 from shard_format.errors import StorageError, UnreadableError
 from shard_format.io import storage
 from shard_format.rows.kinds import Task
+from shard_format.snapshot import Snapshot
 from shard_format.tables.inputs import Piece
 from shard_format.tally import Group, Tally
 
@@ -43,6 +44,7 @@ class InputFiles(catalogues.Selection):
     given_split: str | None
     output: str  # its files are never inputs
     task: Task
+    append: bool
     image_root: tuple[str, ...] = ()
     may_give_none: bool = False  # `--split train` may skip all its files, as there are other inputs
 
@@ -72,14 +74,30 @@ def list_inputs(inputs: list[InputFiles], remarks: Tally) -> list[Piece]:
     for group in (Group.OTHER_SPLIT, Group.SIDE_FILE, Group.BOOKKEEPING):
         for path in remarks.group(group).keys() & by_path.keys():  # another input took it
             del remarks[group.key(path)]
-    return [by_path[path] for path in sorted(by_path)]
+    files = [by_path[path] for path in sorted(by_path)]
+    first, *others = files
+    if first.has_siblings and not others and all(each.path == first.path for each in _held_by(inputs[0])):
+        return [replace(first, has_siblings=False)]
+    return files
+
+
+def _held_by(inputs: InputFiles) -> Iterator[Piece]:
+    """Yields the files of the dataset that a job adds to."""
+    existing = Snapshot.newest(storage.locate(inputs.output)) if inputs.append else None
+    return (line.piece for line in (existing.read_inputs() if existing else ()))
 
 
 def _without_mixed_splits(listed: list[tuple[InputFiles, list[Piece]]], remarks: Tally) -> Iterator[Piece]:
-    """An input that is named for evaluation is unclear beside one of another split, and `--split train` skips it."""
+    """An input that is named for evaluation is unclear beside one of another split, and `--split train` skips it.
+
+    What the dataset holds already counts as one more input.
+    """
     telling = _telling_folders([each.path for each, _ in listed])
     splits = [_split_by_names(*one, above) for one, above in zip(listed, telling, strict=True)]
-    is_mixed = len(set(splits)) > 1
+    if TRAIN not in splits and len(set(splits)) == 1 and (held := list(_held_by(listed[0][0]))):
+        is_mixed = _split_by_names(listed[0][0], held, telling[0]) != splits[0]
+    else:
+        is_mixed = len(set(splits)) > 1
     for (each, files), split in zip(listed, splits, strict=True):
         is_doubtful = is_mixed and split != TRAIN and each.given_split in (None, TRAIN)
         if is_doubtful:
@@ -180,7 +198,6 @@ def _corpus_files(paths: list[str], inputs: InputFiles) -> list[Piece]:
 def _plain_files(pattern: str, inputs: InputFiles, remarks: Tally) -> list[Piece]:
     matches = _matching_files(_with_megatrons_suffix(storage.locate(pattern)), inputs, remarks)
     files: list[Piece] = []
-    archives = []  # the places of those that may hold any split
     unnamed = None  # reported last, as it may be a file of a dataset
     for path, name, found, its_format in matches:
         if path.endswith(_FIRST_SNAPSHOT):
@@ -191,12 +208,10 @@ def _plain_files(pattern: str, inputs: InputFiles, remarks: Tally) -> list[Piece
             continue
         file = _piece(path, found, its_format, replace(inputs, given_split=None) if split_of(name) else inputs)
         if its_format in ARCHIVES and not split_of(name):
-            archives.append(len(files))
+            file = replace(file, has_siblings=True)  # unless it turns out to be all that there is
         files.append(replace(file, name=name) if its_format in (Format.TEXT, Format.CODE, Format.HTML) else file)
     if unnamed:
         raise _unknown_format(unnamed)
-    for place in archives:
-        files[place] = replace(files[place], has_siblings=len(files) > 1)
     return files
 
 
