@@ -6,6 +6,7 @@ from typing import Any
 
 from beam_jobs.block import Reject
 from beam_jobs.columns import record_id
+from beam_jobs.plan.append.carried_ids import OurFiles
 from beam_jobs.plan.append.exclusion import excluded_removals
 from beam_jobs.plan.append.existing import continuing
 from beam_jobs.plan.resolve import resolve
@@ -46,7 +47,7 @@ class Preview:
         job, self.tokenizer, assets = resolve(recipe, self._files, self.usage, existing=existing)
         job = continuing(job, existing)  # under the rules that the dataset keeps
         self.layout, self.funnel = job.layout, job.funnel
-        removals = excluded_removals(job, self.tokenizer, assets, self._files, Removals())
+        removals = excluded_removals(job, self.tokenizer, assets, self._files, OurFiles(None, self._files), Removals())
         self._steps = Steps.for_looking(job, engine, self.tokenizer, assets, removals, packing=Packing.NONE)
 
     def records(self) -> Iterator[PreviewedRecord]:

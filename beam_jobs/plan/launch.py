@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from beam_jobs.curation.curator import save_assets
 from beam_jobs.job import Job
 from beam_jobs.plan.addresses import check_addresses
+from beam_jobs.plan.append.carried_ids import OurFiles
 from beam_jobs.plan.append.copies import copies_among
 from beam_jobs.plan.append.exclusion import excluded_removals
 from beam_jobs.plan.append.existing import continuing, pending_files, save_new_files
@@ -103,11 +104,11 @@ def check(recipe: Recipe, files: list[Piece], remarks: Tally, fetcher: Fetcher =
         job = replace(job, remarks=remarks.bounded().stored())
     check_addresses(job, tokenizer, pending.new)
     own = Removals.of(existing)
-    excluded = excluded_removals(job, tokenizer, assets, files, own)
-    added, stranded = excluded, Counter[str]()
     if existing:
         job = replace(job, launched_on=existing.manifest.snapshot, replaced=pending.replaced)
     pending = replace(pending, new=with_raw_files(job, existing, pending.new))
+    excluded = excluded_removals(job, tokenizer, assets, files, OurFiles(existing, pending.new), own)
+    added, stranded = excluded, Counter[str]()
     if existing and recipe.append:
         orphans = Orphans.of(existing, job.replaced)
         revivals = Revivals.of(orphans, StoredSources(existing, pending.findings))

@@ -38,7 +38,7 @@ class Piece:
     settings: str = ""  # as JSON, those that its input has in place of the recipe's
     index_version: str | None = None  # of the second file, in a format that has two
     name: str = ""  # a text file's path below its input's folder, which its records have as a column
-    has_siblings: bool = False  # an archive that is only a part of its input, and whose name gives no split
+    has_siblings: bool = False  # an archive that is not the dataset's only file, and whose name gives no split
     image_root: tuple[str, ...] = ()  # the folders of its images, if they were given
     corpus: str | msgspec.UnsetType = msgspec.UNSET  # only for a corpus's file: that one's id, which outlasts a move
     # Also only for a corpus's file: the first row and a name of each raw file that its rows came from.
@@ -59,6 +59,11 @@ class Piece:
     @property
     def url(self) -> str:
         return self.address or self.path
+
+    @property
+    def made_by(self) -> str:
+        """For another dataset's shard, the key of the unit that made it, with which its name starts."""
+        return self.path.rpartition("/shards/")[2].partition("-")[0]
 
     @property
     def id_scopes(self) -> set[str]:

@@ -307,7 +307,9 @@ class TestExcludeRemoved:
     def test_where_nothing_can_tell_it_stops_and_the_remedies_work(self, old, mill, tmp_path):
         source = tmp_path / "raw/a.jsonl"
         source.write_text(source.read_text().replace("On mills", "On wheels"))
-        with pytest.raises(UsageError, match="record . of .*a.jsonl was removed .* has changed since .*--id-column"):
+        with pytest.raises(
+            UsageError, match="record . of .*a.jsonl went into .* removed.* has changed since .*--id-column"
+        ):
             mill(source, exclude_removed=old, columns="title,text")
         assert kept_ids(mill(source, exclude_removed=old, columns="title,text", id_column="id")) == ["other"]
         assert texts(mill(source, exclude_removed=old)) == [prose(1)]

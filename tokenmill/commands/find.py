@@ -63,10 +63,10 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _as_text(record: "Located", facts: dict[str, Any], snapshot: int | None) -> str:
+    from beam_jobs.snapshots.removal.record_names import RecordName
     from tokenmill.views.drops import record_name
 
-    source = record.source
-    lines = [f"── {record_name(*source)}" + (" (held out)" if facts["held_out"] else "")]
+    lines = [f"── {record_name(*record.source)}" + (" (held out)" if facts["held_out"] else "")]
     if record.reason:
         lines.append(f"   not in the dataset: {record.reason}")
     elif not record.block.main.manifest.layout.is_a_corpus:
@@ -75,7 +75,7 @@ def _as_text(record: "Located", facts: dict[str, Any], snapshot: int | None) -> 
         lines.append(f"   trained at steps: {_listed(facts['steps'])}")
         lines.append(f"   next at steps: {_listed(facts['next_steps'])}")
     if not record.reason:
-        flags = ["--record", f"{source.file}:{source.record}", *(["--snapshot", str(snapshot)] if snapshot else [])]
+        flags = ["--record", str(RecordName.of(record)), *(["--snapshot", str(snapshot)] if snapshot else [])]
         lines.append(f"   to remove it: {shlex.join(flags)}")
     return "\n".join(map(printable, lines))
 

@@ -33,6 +33,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    from beam_jobs.snapshots.removal.record_names import RecordName
     from beam_jobs.snapshots.removal.remove import remove
     from shard_format.io import storage
     from shard_format.snapshot import Snapshot
@@ -43,7 +44,7 @@ def run(options: argparse.Namespace) -> None:
     if not (ids or options.record or options.image):
         raise UsageError("Say what to remove, with --id, --record, --image or a file of --ids that is not empty.")
     root = storage.locate(options.dataset)
-    records = list(map(_file_and_number, options.record))
+    records = list(map(RecordName.parse, options.record))
     images = {hash_of_file(path): path for path in options.image}
     done = remove(root, ids, records, images=images, purge=options.purge, snapshot=options.snapshot, reread=_reread)
     after = Snapshot(root, done.after)
@@ -66,10 +67,3 @@ def _lines_of(path: str) -> list[str]:
     except (OSError, UnicodeDecodeError) as error:
         raise UsageError(f"Cannot read the ids in {path}: {error}") from None
     return list(filter(None, lines))
-
-
-def _file_and_number(text: str) -> tuple[str, int]:
-    file, _, number = text.rpartition(":")
-    if not file or not number.isdecimal():
-        raise UsageError(f"--record is a file and a record's number from 1, such as a.jsonl:7, not {text}.")
-    return file, int(number)

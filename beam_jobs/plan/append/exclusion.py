@@ -11,7 +11,7 @@ only if its removals served only for some files.
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from beam_jobs.curation.stages import stages_of
 from beam_jobs.hashes import as_raw
 from beam_jobs.job import Job
 from beam_jobs.plan.append import through_corpora
-from beam_jobs.plan.append.raw_files import at_present_paths
+from beam_jobs.plan.append.carried_ids import OurFiles
 from beam_jobs.plan.append.stored_sources import StoredSources, job_of, keys_under
 from beam_jobs.settings.choices import Engine
 from beam_jobs.snapshots.corrections.old_versions import keys_of_removed
@@ -90,13 +90,18 @@ def _read_again(
     for root, own in by_source.items():
         try:
             source = Snapshot.open(str(root)).main()
-            found = {record: list(Lookup(source).by_record(*record.source[:2])) for record in own}
+            found = {record: _in_source(source, record) for record in own}
         except DatasetError:
             yield from ((record, DataError(f"its source dataset {root} is gone or damaged")) for record in own)
             continue
         yield from ((record, DataError(f"{root} no longer has it")) for record in own if not found[record])
         earlier = (each.record for located in found.values() for each in located)
         yield from _read_again(source, earlier, job, files)
+
+
+def _in_source(source: Snapshot, record: InputRecord) -> list[Located]:
+    """Finds a re-chunked record in the unit that made its shard, as another file may have had the same path."""
+    return list(Lookup(source, {record.line.piece.made_by}).by_record(*record.source[:2]))
 
 
 class Followed(NamedTuple):
@@ -142,7 +147,12 @@ def _datasets_to_follow(job: Job, known: Removals) -> list[Snapshot]:
 
 
 def excluded_removals(
-    job: Job, tokenizer: SavedTokenizer, assets: dict[str, bytes], files: Sequence[Piece], known: Removals
+    job: Job,
+    tokenizer: SavedTokenizer,
+    assets: dict[str, bytes],
+    files: Sequence[Piece],
+    ours: OurFiles,
+    known: Removals,
 ) -> Removals:
     """Returns the removals of each dataset that the job follows, unless `known` has brought them in already."""
     found, before = Removals(), _followed(known)
@@ -156,12 +166,14 @@ def excluded_removals(
             through_corpora.refuse_other_corpora(theirs, name, files)
             editing = replace(job, stages=tuple(_editors_of(job)))
             steps = Steps.for_looking(editing, Engine.REFERENCE, tokenizer, assets, where=None)
-            removals, is_for_good = _translated(theirs, job, steps, files)
+            removals, is_for_good = _translated(theirs, job, steps, files, ours)
             found |= replace(removals, excluded=frozenset([name] if is_for_good else []))
     return found
 
 
-def _translated(theirs: Snapshot, job: Job, steps: Steps, files: Sequence[Piece]) -> tuple[Removals, bool]:
+def _translated(
+    theirs: Snapshot, job: Job, steps: Steps, files: Sequence[Piece], ours: OurFiles
+) -> tuple[Removals, bool]:
     """Also returns whether they serve for any later file, and not only for these."""
     old, stored = job_of(theirs), Removals.of(theirs)
     if old.recipe.text_unit != job.recipe.text_unit:
@@ -175,7 +187,7 @@ def _translated(theirs: Snapshot, job: Job, steps: Steps, files: Sequence[Piece]
     has_same_ids = job.recipe.id_column in (old.recipe.id_column, None)  # a dataset that is read again brings its own
     removals = Removals(  # what carries over with no file being read
         ids=stored.ids if has_same_ids else frozenset(),
-        ids_in_files=_unused(stored.ids_in_files, theirs) if has_same_ids else frozenset(),
+        ids_in_files=ours.carried(unused_ids(stored.ids_in_files, theirs), theirs) if has_same_ids else frozenset(),
         contents=stored.contents,
         images=stored.images,
         texts=stored.texts | set(filter(None, hashes.values())),
@@ -194,7 +206,7 @@ def _translated(theirs: Snapshot, job: Job, steps: Steps, files: Sequence[Piece]
         removals |= keys_under(steps, readable, by_parts=by_parts).keys
         unread |= failed
         paths.update(record.line.piece.path for record, _ in readable)  # a re-chunked one's is further back
-    removals |= _through_their_corpora(theirs, located, paths, removals, job, steps, files)
+    removals |= _through_their_corpora(theirs, located, paths, removals, job, steps, files, ours)
     read = {hashes[record] for record in hashes.keys() - unread.keys()} - {None}
     unread = {record: cause for record, cause in unread.items() if hashes.get(record) not in read}
     if _reading_of(old) == _reading_of(job) and are_all_hashed:
@@ -206,7 +218,9 @@ def _translated(theirs: Snapshot, job: Job, steps: Steps, files: Sequence[Piece]
     sees_as_much = old.recipe.where in (None, job.recipe.where)
     if files and sees_as_much and {file.key for file in files} <= StoredSources(theirs).versions:
         return removals, False  # the other dataset has met every copy in these files
-    return removals | _known_by_ids(theirs, unread, has_ids=has_same_ids and bool(job.recipe.id_column)), True
+    _refuse_unless_known_by_ids(theirs, unread, has_ids=has_same_ids and bool(job.recipe.id_column))
+    ids = unused_ids({record.id_in_file for record in unread}, theirs)
+    return removals | Removals(ids_in_files=ours.carried(ids, theirs)), True
 
 
 def _through_their_corpora(
@@ -217,6 +231,7 @@ def _through_their_corpora(
     job: Job,
     steps: Steps,
     files: Sequence[Piece],
+    ours: OurFiles,
 ) -> Removals:
     """Hashes the raw records behind those that came from a corpus, which may have edited them."""
     own, found, inputs = through_corpora.hashes_of(located), Removals(), {file.path for file in files}
@@ -225,9 +240,10 @@ def _through_their_corpora(
         found |= Removals(texts=frozenset().union(*through_corpora.hashes_of(raw).values()))
         found |= keys_under(steps, readable, by_parts=False).keys
         earlier = through_corpora.ids_before(corpus, known)
-        found |= earlier | _through_their_corpora(corpus, raw, {each.path for each in raw}, earlier, job, steps, files)
+        found |= replace(earlier, ids_in_files=ours.carried(earlier.ids_in_files, corpus))
+        found |= _through_their_corpora(corpus, raw, {each.path for each in raw}, earlier, job, steps, files, ours)
         to_be_read = {record: cause for record, cause in unread.items() if record.line.piece.path in inputs}
-        found |= _known_by_ids(corpus, to_be_read, has_ids=False)
+        _refuse_unless_known_by_ids(corpus, to_be_read, has_ids=False)
     if through_corpora.unknown_to(theirs, files):
         ids = known.ids if job.recipe.id_column else ()
         for each in located:
@@ -277,8 +293,8 @@ def _tokens_can_tell(old: Job, job: Job) -> bool:
     return old.tokenizer == job.tokenizer and (job.rules.reads_ids or (has_same_edges and _has_same_examples(old, job)))
 
 
-def _known_by_ids(theirs: Snapshot, unread: dict[InputRecord, str], *, has_ids: bool) -> Removals:
-    """Returns their ids in their files, or raises. That of a replaced version says nothing of where its text is now."""
+def _refuse_unless_known_by_ids(theirs: Snapshot, unread: dict[InputRecord, str], *, has_ids: bool) -> None:
+    """The id of a replaced version says nothing of where its text is now."""
     for record, cause in unread.items():
         if not has_ids or record.id is None or record.line.is_replaced:
             file, number, *_ = record.source
@@ -286,16 +302,10 @@ def _known_by_ids(theirs: Snapshot, unread: dict[InputRecord, str], *, has_ids: 
             if record.line.is_replaced:
                 remedy = "First --append these files to that dataset, and give its --where"
             raise UsageError(
-                f"--exclude-removed: record {number} of {file} was removed from {theirs.root}, but with other settings "
-                f"it can be recognised only from its file: {cause.rstrip('.')}. {remedy}, or else give its tokenizer, "
-                "columns and formatter."
+                f"--exclude-removed: record {number} of {file} went into {theirs.root} and was later removed, "
+                f"but with other settings it can be recognised only from its file: {cause.rstrip('.')}. {remedy}, or "
+                "else give its tokenizer, columns and formatter."
             )
-    ids = {record.id_in_file for record in unread}
-    return Removals(ids_in_files=_unused(ids, theirs))
-
-
-def _unused(ids: Set[tuple[str, str]], theirs: Snapshot) -> frozenset[tuple[str, str]]:
-    return at_present_paths(unused_ids(ids, theirs), theirs)
 
 
 def _has_same_examples(old: Job, job: Job) -> bool:

@@ -1,8 +1,10 @@
 """The files that a dataset holds, and the ways to tell whether another file is one of them."""
 
 import os
+import sys
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
@@ -121,6 +123,30 @@ class SameSize:
         for held, original in self._originals:
             by_head[head_hash(original)].append((held, original))
         return by_head
+
+
+class Grown:
+    """Inputs among which to look for a log that grew before it was rotated, as from `app.jsonl` to `app.1.jsonl`."""
+
+    def __init__(self, inputs: Iterable[Piece]) -> None:
+        self._by_path = {file.path: file for file in inputs}
+        self._paths = sorted(self._by_path)
+
+    def elsewhere(self, held: Held) -> Piece | None:
+        """Returns the input that starts with a held file's bytes, unless the one at its own path does.
+
+        It reads only those whose paths start like that one.
+        """
+        old, stem = held.file, os.path.splitext(held.file.path)[0]
+        alike = self._paths[bisect_left(self._paths, stem) : bisect_left(self._paths, stem + chr(sys.maxunicode))]
+        shares = tuple(share or (0, old.size) for share in held.shares)
+
+        def has_grown(path: str) -> bool:
+            file = self._by_path.get(path)
+            return file is not None and file.size > old.size > 0 and content_hash(file, shares) == held.content
+
+        found = next((path for path in alike if path != old.path and held.content and has_grown(path)), None)
+        return self._by_path[found] if found and not has_grown(old.path) else None
 
 
 def _may_be_the_same(held: Piece, file: Piece) -> bool:

@@ -22,7 +22,7 @@ import numpy as np
 
 from beam_jobs.corpus.data_folder import corpora_of, data_files, root_by_name
 from beam_jobs.plan.append.copies import way_of_reading
-from beam_jobs.plan.append.held_files import Held, SameSize, are_alike, content_hash, has_same_index, held_files
+from beam_jobs.plan.append.held_files import Grown, Held, SameSize, are_alike, content_hash, has_same_index, held_files
 from beam_jobs.settings.choices import LikelyDuplicates
 from beam_jobs.sources.formats import megatron, prepared
 from beam_jobs.sources.io.versions import is_at_version
@@ -49,6 +49,10 @@ class Alias(msgspec.Struct, frozen=True):
 
     def describes(self, file: Piece) -> bool:
         return (self.version, self.changed_at, self.index_stamp) == (file.version, file.changed_at, _index_stamp(file))
+
+    def is_later_than(self, file: Piece) -> bool | None:
+        """Takes a file that was added at this path. Only a local disk can tell."""
+        return self.changed_at > file.changed_at if self.changed_at and file.changed_at else None
 
 
 def _index_stamp(file: Piece) -> str | None:
@@ -118,7 +122,7 @@ class InputMatcher:
         self._held = array("q")
         self._matched = array("q")
         self._in_place = array("q")  # those of the matched that are at their own paths
-        self._were_added: dict[str, list[Held]] = {}  # by the paths at which they once were
+        self._were_added: dict[str, list[Held]] = {}  # by the paths that they were the last to have
         self._shards: list[Held] = []  # of other datasets
         self._elsewhere: dict[str, Held] = {}  # by an input's path, the file under another that it is
         self._moved: dict[int, Piece] = {}  # by `Held.tag`, an input that is that file under another path
@@ -152,15 +156,25 @@ class InputMatcher:
         for alias in self._aliases.values():
             if alias.same_as and alias.path in self._unmatched:
                 known_as[alias.same_as].append(alias)
+        outdated: dict[Alias, Held] = {}
         for held in held_files(self._dataset):
             self._held.append(held.tag)
             if held.file.format == prepared.FORMAT:
                 self._shards.append(held)
             if file := self._files.get(held.file.path):
-                self._settle(file, held, _has_same_stamp(file, held.file))
+                if _has_same_stamp(file, held.file):
+                    self._settle(file, held)
+                else:
+                    self._were_added[file.path] = [held]
             for alias in known_as.get(held.file.key, ()):
-                if file := self._unmatched.get(alias.path):
-                    self._settle(file, held, alias.describes(file))
+                if (file := self._unmatched.get(alias.path)) and alias.describes(file):
+                    self._settle(file, held)
+                elif file:
+                    outdated[alias] = held
+        for alias, held in outdated.items():
+            own = self._were_added.get(alias.path, [])
+            is_later = alias.is_later_than(own[0].file) if own else True
+            self._were_added[alias.path] = [*own, held] if is_later is None else [held] if is_later else own
 
     def _match_by_content(self) -> None:
         """Compares each remaining file with the dataset's files of its size."""
@@ -237,9 +251,13 @@ class InputMatcher:
             earlier = self._were_added.get(path, ())
             if held.tag in in_place and any(old.tag in absent and old.file.size for old in earlier):
                 overwritten.append(self._files[path])
-        changed, replaced = set[str](), dict[Held, str]()
+        replaced = self._grown_elsewhere(absent)
+        grown = set(replaced.values())
+        changed = set(grown)
         for file in (*self._unmatched.values(), *overwritten):
             for held in self._were_added.get(file.path, ()):
+                if file.path in grown or replaced.get(held) in grown:
+                    continue
                 is_in_place = held.tag in in_place and held.file.path not in self._unmatched
                 own = self._files.get(held.file.path) if is_in_place else None
                 # Another file may take an old one's name, as in log rotation, if the old one is still among the inputs.
@@ -267,6 +285,12 @@ class InputMatcher:
             changed=changed,
             replaced={held.file.key: path for held, path in replaced.items()},
         )
+
+    def _grown_elsewhere(self, absent: set[int]) -> dict[Held, str]:
+        """Returns the files whose paths others have taken, each with the path of its longer version."""
+        displaced = [held for path in self._unmatched for held in self._were_added.get(path, ()) if held.tag in absent]
+        grown = Grown(self._unmatched.values() if displaced else ())
+        return {held: file.path for held in displaced if (file := grown.elsewhere(held))}
 
     def _follow_corpora(self, absent: set[int]) -> dict[Held, str]:
         """Pairs the files of a corpus that has moved with their new versions, and returns those that it has lost.
@@ -297,10 +321,7 @@ class InputMatcher:
                     "added twice. After an undo there, undo here too. After a removal, choose another --output."
                 )
 
-    def _settle(self, file: Piece, held: Held, is_same: bool) -> None:
-        if not is_same:
-            self._were_added.setdefault(file.path, []).append(held)
-            return
+    def _settle(self, file: Piece, held: Held) -> None:
         self._match(file, held)
         if held.content is None:
             self._unhashed[held.file.path] = file

@@ -7,7 +7,7 @@ files on the piece, where the dataset keeps them even if the corpus goes. A raw 
 and the file's first path, so it outlasts a correction, and a move of either.
 """
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -50,14 +50,6 @@ def _with_first_paths(base: Snapshot, files: list[Piece], replaced: Mapping[tupl
     for file in files:
         first = inherited.get(file.path) or (f"{file.path} {file.version}" if file.path in taken else file.path)
         yield file if first == file.path else replace(file, first_path=first)
-
-
-def at_present_paths(ids: Set[tuple[str, str]], dataset: Snapshot) -> frozenset[tuple[str, str]]:
-    """Gives a dataset's ids the paths by which a new dataset would know their files. A path is its latest file's."""
-    latest = {line.piece.path: _first_path(line.piece) for line in dataset.inputs if not line.is_replaced}
-    paths = {first: path for path, first in latest.items()}
-    moved = {(paths[first], its_id) for first, its_id in ids if first in paths}
-    return frozenset(moved | {(first, its_id) for first, its_id in ids if latest.get(first, first) == first})
 
 
 def names_in(corpus: Snapshot, piece: Piece) -> list[tuple[int, str]]:

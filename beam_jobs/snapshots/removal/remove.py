@@ -1,6 +1,6 @@
 """Takes records out of a dataset, by committing a snapshot whose rows lack them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -8,6 +8,7 @@ from beam_jobs.snapshots.access import changing
 from beam_jobs.snapshots.commit import commit
 from beam_jobs.snapshots.editing import Editor, chosen_records
 from beam_jobs.snapshots.removal.purge import Erased, Purge, carry_out
+from beam_jobs.snapshots.removal.record_names import RecordName
 from beam_jobs.snapshots.removal.removals import Removals, with_removals
 from beam_jobs.snapshots.removal.takedown import Evidence, Reread, Takedown, distinct, other_versions, takedown_of
 from beam_jobs.snapshots.search.history import first_versions, undone_snapshots
@@ -15,7 +16,6 @@ from beam_jobs.snapshots.search.lookup import Key, Located, Lookup, by_block
 from beam_jobs.snapshots.search.record_tokens import content_of, images_among
 from shard_format import UsageError
 from shard_format.arithmetic import Array
-from shard_format.io import storage
 from shard_format.manifest import Manifest, Operation, load_manifest
 from shard_format.reasons import Drop
 from shard_format.snapshot import Snapshot
@@ -34,7 +34,7 @@ class Removal:
 def remove(
     root: str,
     ids: Sequence[str] = (),
-    records: Sequence[tuple[str, int]] = (),
+    records: Sequence[RecordName | tuple[str, int]] = (),
     *,
     images: Mapping[str, str] | None = None,
     purge: bool = False,
@@ -60,7 +60,8 @@ def remove(
             by_id = [each for each in by_id if str(each.id) not in present or each.is_present_in(base)]
         searched = list(first_versions(root)) if purge else [Lookup(base)]
         with_images = _by_images(base.root, searched, images or {}, Removals.of(base))
-        named = distinct([*by_id, *_by_records(looked_in[0], records), *with_images])
+        by_name = (each for name in records for each in RecordName(*name).found_in(looked_in[0]))
+        named = distinct([*by_id, *by_name, *with_images])
         if snapshot is not None:  # another record of the newest snapshot may have the id, such as a corrected version
             going = {each.key for each in named}
             same_ids = Lookup(base).by_ids({str(each.id) for each in named if each.id is not None})
@@ -121,16 +122,3 @@ def _by_images(root: str, searched: list[Lookup], images: Mapping[str, str], rem
             f"No record of {root} has the image {unknown[0]}. Nothing was removed. The file must match byte for byte."
         )
     return found
-
-
-def _by_records(snapshot: Snapshot, records: Sequence[tuple[str, int]]) -> Iterator[Located]:
-    for file, number in records:
-        lookup = Lookup(snapshot)
-        stored = file if file.startswith("<") else storage.locate(file)  # a user's own records have no path
-        found = list(lookup.by_record(stored, number)) or list(lookup.rejected(stored, number))
-        if not found:
-            raise UsageError(
-                f"{snapshot.root} has no record {number} of {file}. Nothing was removed. Give the file and number as "
-                "`trace` or `find` prints them, and --snapshot if the file has since been replaced or undone."
-            )
-        yield from found

@@ -267,13 +267,19 @@ class Lookup:
 
     def _places_named(self, file: str, number: int) -> dict[int, set[Place]]:
         """Returns the place that a file's record would have in each unit, by its first line. It undoes `origin`."""
-        by_start: dict[int, dict[int, set[Place]]] = defaultdict(lambda: defaultdict(set))
+        starts: list[tuple[int, int, Place, tuple[str, str]]] = []
         for first, lines in self.snapshot.units():
             for piece, line in enumerate(lines):
                 for origin, (path, start) in enumerate(line.first_sources):
                     if path == file and start < number and not line.is_replaced:
-                        by_start[start][first].add(Place(piece, (origin << ORIGIN_BITS) + number - 1 - start))
-        return by_start[max(by_start, default=0)]  # of a file that was read in ranges, only the last of them has it
+                        place = Place(piece, (origin << ORIGIN_BITS) + number - 1 - start)
+                        starts.append((start, first, place, line.piece.key))
+        last = {key: start for start, _, _, key in sorted(starts)}  # of a file's ranges, only the last can have it
+        found = defaultdict(set)
+        for start, first, place, key in starts:
+            if start == last[key]:
+                found[first].add(place)
+        return found
 
 
 @lru_cache(maxsize=1)
