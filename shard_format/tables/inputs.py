@@ -38,12 +38,13 @@ class Piece:
     settings: str = ""  # as JSON, those that its input has in place of the recipe's
     index_version: str | None = None  # of the second file, in a format that has two
     name: str = ""  # a text file's path below its input's folder, which its records have as a column
-    has_siblings: bool = False  # an archive that is not the dataset's only file, and whose name gives no split
+    has_siblings: bool = False  # an archive that is only a part of its input, and whose name gives no split
     image_root: tuple[str, ...] = ()  # the folders of its images, if they were given
     corpus: str | msgspec.UnsetType = msgspec.UNSET  # only for a corpus's file: that one's id, which outlasts a move
     # Also only for a corpus's file: the first row and a name of each raw file that its rows came from.
     raw_files: tuple[tuple[int, str], ...] | msgspec.UnsetType = msgspec.UNSET
     first_path: str | msgspec.UnsetType = msgspec.UNSET  # if its ids do not count under `path`: see `raw_files.py`
+    is_among_others: bool | msgspec.UnsetType = msgspec.UNSET  # an archive that is a whole input, beside other data
     index_changed_at: int | msgspec.UnsetType = msgspec.UNSET  # the ctime of a local second file
     index_content: str | msgspec.UnsetType = msgspec.UNSET  # its XXH3-128, unless `index_version` is a checksum
 

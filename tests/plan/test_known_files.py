@@ -265,7 +265,7 @@ def test_an_empty_file_may_be_filled_later(nightly, tmp_path):
 
 def test_a_file_that_the_user_vouched_for_is_known_by_its_hash_from_then_on(tmp_path):
     dataset = shutil.copytree(cases.GOLDEN / "datasets/sft", tmp_path / "dataset")
-    source = shutil.copy(cases.GOLDEN / "inputs/chats.jsonl", tmp_path / "chats.jsonl")
+    source = shutil.copytree(cases.GOLDEN / "inputs", tmp_path / "raw") / "chats.jsonl"
     settings = cases.settings_of(cases.STORED_CASES["sft"]) | {"input": source, "output": dataset, "append": True}
     prepare(Recipe(likely_duplicates="skip", **settings))
     source.touch()

@@ -1,5 +1,7 @@
 """Log rotation: many files have one path in turn, and the ids of each start at 0."""
 
+import gzip
+import json
 import random
 import re
 import shlex
@@ -49,6 +51,7 @@ class Logs:
     def remove_as_found(self, text, *flags):
         (advice,) = re.findall("to remove it: (.*)", self.cli("find", self.rows, "--text", text)[1])
         assert self.cli("remove", self.rows, *shlex.split(advice), *flags)[0] == 0
+        return shlex.split(advice)
 
 
 @pytest.fixture
@@ -56,14 +59,14 @@ def logs(tmp_path, mill, cli):
     return Logs(tmp_path, mill, cli)
 
 
-@pytest.mark.parametrize("is_chunked_again", [False, True])
+@pytest.mark.parametrize("times_chunked", [0, 1, 2])
 @pytest.mark.parametrize("which", [0, 1])
-def test_a_name_that_two_records_have_removes_only_the_chosen_one(logs, mill, tmp_path, which, is_chunked_again):
+def test_a_name_that_two_records_have_removes_only_the_chosen_one(logs, mill, tmp_path, which, times_chunked):
     a = logs.write(lines("a"))
     logs.follow()
     b = logs.rotate(lines("b"))
     logs.follow()
-    if is_chunked_again:
+    for _ in range(times_chunked):
         logs.rows = mill(logs.rows, max_target_length=512)
     for name in ("2", "2@3"):
         assert logs.remove(name, "--purge")[0] == 2
@@ -71,6 +74,66 @@ def test_a_name_that_two_records_have_removes_only_the_chosen_one(logs, mill, tm
     left = sorted({*a, *b} - {[a, b][which][1]})
     assert held(logs.rows) == left
     assert logs.follow(output=tmp_path / "new", exclude_removed=logs.rows) == left
+
+
+def test_a_name_never_comes_to_mean_another_files_record(logs, cli):
+    a = logs.write(lines("a"))
+    logs.follow()
+    b = logs.rotate(lines("b"))
+    logs.follow()
+    name = logs.remove_as_found(a[1])
+    a = logs.write([f"{text} Corrected." for text in a], age=1)
+    logs.follow(replace_changed=True)
+    assert "--snapshot" in cli("remove", logs.rows, *name, "--purge")[2]
+    assert cli("remove", logs.rows, *name, "--purge", "--snapshot", 2)[0] == 0
+    assert held(logs.rows) == sorted([a[0], a[2], *b])
+
+
+def test_a_rejected_line_of_one_file_needs_no_tag(logs):
+    logs.write([*lines("a"), None])
+    logs.follow(max_bad_records=1)
+    logs.rotate(lines("b"))
+    logs.follow(max_bad_records=1)
+    assert logs.remove(4)[0] == 0
+
+
+def test_the_live_log_may_be_empty_after_each_rotation(logs):
+    everything = []
+    for name in "abc":
+        logs.write(lines(name))
+        logs.follow()
+        if name == "a":
+            logs.remove(2)
+        everything += logs.write(lines(name, 5))
+        logs.rotate([])
+        assert logs.follow(replace_changed=True) == sorted(everything[:1] + everything[2:])
+
+
+def test_a_compressed_log_is_followed(logs):
+    def add(name, texts, first=0):
+        logs.raw.mkdir(exist_ok=True)
+        with gzip.open(logs.raw / name, "at") as file:
+            file.writelines(json.dumps({"id": n, "text": text}) + "\n" for n, text in enumerate(texts, first))
+        return texts
+
+    a = add("app.jsonl.gz", lines("a"))
+    logs.follow()
+    logs.remove_as_found(a.pop(1))
+    a += add("app.jsonl.gz", lines("more"), 3)
+    (logs.raw / "app.jsonl.gz").rename(logs.raw / "app.1.jsonl.gz")
+    b = add("app.jsonl.gz", lines("b"))
+    assert logs.follow(replace_changed=True) == sorted(a + b)
+
+
+@pytest.mark.parametrize("more", [0, 2], ids=["a backup", "joined to other records"])
+def test_a_copy_of_the_old_version_does_not_hide_a_correction(logs, tmp_path, more):
+    a = logs.write(lines("a", 5))
+    logs.follow()
+    logs.remove(2)
+    logs.write(a + lines("b", more), age=1)
+    logs.write([a[0], corrected := f"{a[1]} Corrected.", *a[2:]])
+    assert corrected not in logs.follow(output=tmp_path / "new", exclude_removed=logs.rows)
+    assert corrected not in logs.follow(replace_changed=True)
 
 
 def test_old_logs_may_be_deleted_but_not_the_last_to_have_the_path(logs):

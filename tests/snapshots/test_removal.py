@@ -251,7 +251,7 @@ def test_a_removal_beside_an_append_loses_neither(mill, tmp_path, monkeypatch, c
     settings = {"id_column": "id", "dedup": "exact", "output": tmp_path / "out", "append": True}
     dataset = mill(numbered(documents(5)), **settings)
     source = write_jsonl(
-        tmp_path / "b.jsonl", [{"text": "new", "id": 9}, {"text": "edited", "id": 2 if comes_again else 8}]
+        tmp_path / "raw/b.jsonl", [{"text": "new", "id": 9}, {"text": "edited", "id": 2 if comes_again else 8}]
     )
     write = Steps.write
     monkeypatch.setattr(Steps, "write", lambda *given: remove(dataset, ["2"]) and write(*given))
@@ -308,7 +308,7 @@ def test_a_replaced_version_is_purged_by_its_snapshot_and_the_correction_stays(m
 def test_a_purge_finds_the_copy_in_an_old_version_and_spares_what_had_its_number(mill, oracle, tmp_path, how):
     settings = {"output": tmp_path / "out", "append": True, "replace_changed": True}
     dataset = mill(["stone"], **settings)
-    source = write_jsonl(tmp_path / "a.jsonl", ["mill", SECRET])
+    source = write_jsonl(tmp_path / "raw/a.jsonl", ["mill", SECRET])
     mill(source, **settings)
     if how == "undone":
         undo(dataset)

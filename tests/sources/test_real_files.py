@@ -17,7 +17,7 @@ import sentencepiece
 from warcio.warcwriter import WARCWriter
 
 from beam_jobs import Recipe
-from shard_format import DataError, UsageError
+from shard_format import DataError, TokenmillError, UsageError
 from tests.fixtures import (
     CASES,
     GPT2,
@@ -121,19 +121,28 @@ def test_an_input_for_evaluation_beside_another_stops_the_job(mill, tmp_path, na
     assert sorted(texts(mill(inputs, output=both, append=True))) == sorted(names), "it holds the file already"
 
 
-@pytest.mark.parametrize("split", [{}, {"split": "train"}])
-def test_an_archive_of_test_data_is_skipped_beside_other_data_and_read_alone(mill, tmp_path, split):
+def test_an_archive_of_test_data_is_read_beside_other_data_only_on_request(mill, tmp_path):
     train = tree(tmp_path, "train.jsonl", "bench/test.jsonl") / "train.jsonl"
     archive = shutil.make_archive(tmp_path / "bench", "zip", tmp_path / "bench")
-    assert texts(mill((str(train), archive), **split)) == ["train.jsonl"]
-    assert texts(mill(archive, output=mill(train), append=True, **split)) == ["train.jsonl"]
-    assert texts(mill(archive)) == ["bench/test.jsonl"]
+    for inputs, settings in (((str(train), archive), {}), (archive, {"output": mill(train), "append": True})):
+        with pytest.raises(TokenmillError, match="named like test or validation data"):
+            mill(inputs, **settings)
+        assert len(texts(mill(inputs, split="all", **settings))) == 2
+    assert texts(mill((str(train), archive), split="train")) == ["train.jsonl"]
 
 
-@pytest.mark.parametrize("given", ["bench/test.jsonl", "bench"])
+def test_a_lone_archive_of_test_data_is_read_also_once_it_is_moved_and_corrected(mill, tmp_path):
+    tree(tmp_path, "old/test.jsonl", "newer/test.jsonl")
+    dataset = mill(shutil.make_archive(tmp_path / "a/bench", "zip", tmp_path / "old"))
+    mill((tmp_path / "a").rename(tmp_path / "b"), output=dataset)
+    shutil.make_archive(tmp_path / "b/bench", "zip", tmp_path / "newer")
+    assert texts(mill(tmp_path / "b", output=dataset, append=True, replace_changed=True)) == ["newer/test.jsonl"]
+
+
+@pytest.mark.parametrize("given", ["a/bench/test.jsonl", "a/bench", "test/*.jsonl"])
 def test_test_data_joins_a_dataset_of_other_data_only_on_request(mill, tmp_path, given):
-    tree(tmp_path, "train.jsonl", "bench/test.jsonl", "other/test.jsonl")
-    trained, tested = mill(tmp_path / "train.jsonl"), mill(tmp_path / "other")
+    tree(tmp_path, "train.jsonl", "a/bench/test.jsonl", "test/a.jsonl", "test.jsonl")
+    trained, tested = mill(tmp_path / "train.jsonl"), mill(tmp_path / "test.jsonl")
     with pytest.raises(UsageError, match="named like test or validation data"):
         mill(tmp_path / given, output=trained, append=True)
     assert len(texts(mill(tmp_path / given, output=trained, append=True, split="all"))) == 2

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
-from beam_jobs.plan.append.held_files import Grown, Held, SameSize, held_files
+from beam_jobs.plan.append.held_files import Grown, Held, SameSize, are_alike, held_files
 from beam_jobs.plan.append.known_files import load_aliases
 from shard_format.snapshot import Snapshot
 from shard_format.tables.inputs import Piece
@@ -33,11 +33,16 @@ class OurFiles:
         }
         ours = _with_paths(self.base) if self.base else {}
         at_path = {path: held.file for held, paths in ours.items() for path in paths}
-        at_path |= {file.path: file for file in self.new}
+        at_path |= (new := {file.path: file for file in self.new})
         same, grown = self._with_the_bytes_of(list(sought), list(ours)), Grown(self.new)
         found = {}
         for held, paths in sought.items():
-            files = same[held] or filter(None, [grown.elsewhere(held)])
+            files = same[held] or list(filter(None, [grown.elsewhere(held)]))
+            if original := next(
+                (file for file in files if new.get(file.path) == file), None
+            ):  # a backup beside a correction
+                others = (new[path] for path in paths if path in new and new[path] not in files and new[path].size)
+                files += [file for file in others if are_alike(original, file)]
             at_its_paths = {at_path[path].id_scope(0) if path in at_path else path for path in paths}
             found[held.file.id_scope(0)] = {file.id_scope(0) for file in files} or at_its_paths
         return found

@@ -41,7 +41,7 @@ from shard_format.rows.kinds import Task
 from shard_format.snapshot import Snapshot
 from shard_format.tables.attachments import Kind, RecordId
 from shard_format.tables.drop_lists import InputRecord
-from shard_format.tables.inputs import InputEntry, Piece
+from shard_format.tables.inputs import ORIGIN_BITS, InputEntry, Piece
 
 _DECIDE_AN_EXAMPLE = (
     *("columns", "token_columns", "system", "prompt_template", "completion_template"),
@@ -100,8 +100,14 @@ def _read_again(
 
 
 def _in_source(source: Snapshot, record: InputRecord) -> list[Located]:
-    """Finds a re-chunked record in the unit that made its shard, as another file may have had the same path."""
-    return list(Lookup(source, {record.line.piece.made_by}).by_record(*record.source[:2]))
+    """Finds a re-chunked record by its unit and its position, as another file may have had the same path."""
+
+    def position(each: Located) -> int:  # as `prepared.read` gives it
+        earlier = source.inputs[each.block.first_line : each.block.first_line + each.place.piece]
+        return (sum(len(line.first_sources) for line in earlier) << ORIGIN_BITS) + each.place.record
+
+    named = Lookup(source, {record.line.piece.made_by}).by_record(*record.source[:2])
+    return [each for each in named if position(each) == record.position]
 
 
 class Followed(NamedTuple):

@@ -13,7 +13,9 @@ from typing import NamedTuple
 
 from beam_jobs.settings.choices import Format
 from beam_jobs.sources.formats import megatron, prepared
-from beam_jobs.sources.formats.table import content_of
+from beam_jobs.sources.formats.table import content_of, errors_naming_file
+from beam_jobs.sources.io.compression import codec
+from beam_jobs.sources.io.streams import open_bytes
 from beam_jobs.sources.io.versions import has_stamps_from_bytes, is_a_checksum
 from shard_format.snapshot import Snapshot
 from shard_format.tables.inputs import Piece
@@ -133,20 +135,22 @@ class Grown:
         self._paths = sorted(self._by_path)
 
     def elsewhere(self, held: Held) -> Piece | None:
-        """Returns the input that starts with a held file's bytes, unless the one at its own path does.
+        """Returns the input that starts with a held file's bytes, unless the one at its own path is like that.
 
-        It reads only those whose paths start like that one.
+        It reads only those whose paths start like the held one's.
         """
-        old, stem = held.file, os.path.splitext(held.file.path)[0]
+        old = held.file
+        stem = os.path.splitext(os.path.splitext(old.path)[0] if codec(old.path) else old.path)[0]
         alike = self._paths[bisect_left(self._paths, stem) : bisect_left(self._paths, stem + chr(sys.maxunicode))]
         shares = tuple(share or (0, old.size) for share in held.shares)
 
         def has_grown(path: str) -> bool:
-            file = self._by_path.get(path)
-            return file is not None and file.size > old.size > 0 and content_hash(file, shares) == held.content
+            is_larger = path != old.path and self._by_path[path].size > old.size > 0
+            return is_larger and content_hash(self._by_path[path], shares) == held.content
 
-        found = next((path for path in alike if path != old.path and held.content and has_grown(path)), None)
-        return self._by_path[found] if found and not has_grown(old.path) else None
+        rotated = (path for path in alike if held.content and not path.removeprefix(stem)[:1].isalpha())
+        found, own = self._by_path.get(next(filter(has_grown, rotated), "")), self._by_path.get(old.path)
+        return None if found and own and own.size and are_alike(found, own) else found
 
 
 def _may_be_the_same(held: Piece, file: Piece) -> bool:
@@ -204,13 +208,24 @@ def _index_size(file: Piece) -> int:
 
 
 def are_alike(first: Piece, second: Piece) -> bool:
-    """Returns whether two files start or end with the same bytes, as a file does after it has grown or been edited."""
+    """Returns whether two files start or end with the same bytes, or share most of their first lines.
+
+    A file does so after it has grown or been edited.
+    """
     size = min(first.size, second.size, _EDGE_BYTES)
 
     def edge(file: Piece, start: int) -> str:
         return content_hash(file, ((start, start + size),))
 
-    return edge(first, 0) == edge(second, 0) or edge(first, first.size - size) == edge(second, second.size - size)
+    if edge(first, 0) == edge(second, 0) or edge(first, first.size - size) == edge(second, second.size - size):
+        return True
+    fewer, more = sorted(map(_first_lines, (first, second)), key=len)
+    return len(fewer & more) > max(1, len(fewer) // 2)  # one may be a header
+
+
+def _first_lines(file: Piece) -> set[bytes]:
+    with errors_naming_file(file), open_bytes(file) as stream:
+        return set(stream.read(HEAD_BYTES).splitlines())
 
 
 def head_hash(file: Piece) -> str:

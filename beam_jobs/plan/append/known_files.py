@@ -288,7 +288,7 @@ class InputMatcher:
 
     def _grown_elsewhere(self, absent: set[int]) -> dict[Held, str]:
         """Returns the files whose paths others have taken, each with the path of its longer version."""
-        displaced = [held for path in self._unmatched for held in self._were_added.get(path, ()) if held.tag in absent]
+        displaced = [held for own in self._were_added.values() for held in own if held.tag in absent]
         grown = Grown(self._unmatched.values() if displaced else ())
         return {held: file.path for held in displaced if (file := grown.elsewhere(held))}
 

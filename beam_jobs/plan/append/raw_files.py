@@ -44,8 +44,9 @@ def with_raw_files(job: Job, base: Snapshot | None, files: list[Piece]) -> list[
 def _with_first_paths(base: Snapshot, files: list[Piece], replaced: Mapping[tuple[str, str], str]) -> Iterator[Piece]:
     """A file takes that of its old version. One that takes another's place, as in log rotation, gets its own."""
     present = [line.piece for line in base.inputs if not line.is_replaced]
-    taken = set(map(_first_path, present))
-    inherited = {old.path: _first_path(old) for old in present if not old.size}  # nothing replaces an empty file
+    taken = {_first_path(old) for old in present if old.size}
+    # Nothing replaces an empty file, so the first to fill it takes over.
+    inherited = {old.path: _first_path(old) for old in present if not old.size and _first_path(old) not in taken}
     inherited |= {replaced[old.key]: _first_path(old) for old in present if old.key in replaced}
     for file in files:
         first = inherited.get(file.path) or (f"{file.path} {file.version}" if file.path in taken else file.path)

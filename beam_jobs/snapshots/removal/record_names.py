@@ -1,83 +1,86 @@
-"""`FILE:N`, by which a user names a record. If several files have had the path, as logs do, it is `FILE:N@2`."""
+"""`FILE:N`, by which a user names a record. If several files have had the path, as logs do, `@TAG` says which."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import starmap
 from typing import NamedTuple, Self
 
 from beam_jobs.snapshots.search.lookup import Located, Lookup
 from shard_format import UsageError
 from shard_format.io import storage
+from shard_format.io.stored_json import digest
 from shard_format.snapshot import Snapshot
-from shard_format.tables.inputs import InputEntry
+from shard_format.tables.inputs import ORIGIN_BITS, InputEntry
 
-_NAME = re.compile(r"(.+):(\d+)(?:@([1-9]\d*))?", re.DOTALL)
+_NAME = re.compile(r"(.+):(\d+)(?:@(\w+))?", re.DOTALL)
+_TAG_LENGTH = 8
 
 
 class RecordName(NamedTuple):
     file: str
     number: int  # from 1
-    which: int | None = None  # of the records that have this name, from 1, in the order of the inputs table
+    tag: str | None = None
 
     @classmethod
     def parse(cls, text: str) -> Self:
         if not (parts := _NAME.fullmatch(text)):
             raise UsageError(f"--record is a file and a record's number from 1, such as a.jsonl:7, not {text}.")
-        return cls(parts[1], int(parts[2]), int(parts[3]) if parts[3] else None)
+        return cls(parts[1], int(parts[2]), parts[3])
 
     @classmethod
     def of(cls, record: Located) -> Self:
-        name, snapshot = cls(*record.source[:2]), record.block.main
-        candidates = name._candidates(snapshot) if name.file in _reused_paths(snapshot) else []
-        if len(candidates) < 2:
-            return name
-        which = next(n for n, own in enumerate(candidates, 1) if record.key in (each.key for each in own))
-        return name._replace(which=which)
+        file, number, *_ = record.source
+        return cls(file, number, _tag_of(record) if file in _reused_paths(record.block.main) else None)
+
+    @property
+    def _in_file(self) -> str:
+        return f"{self.number}@{self.tag}" if self.tag else str(self.number)
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.number}" + (f"@{self.which}" if self.which else "")
+        return f"{self.file}:{self._in_file}"
 
     def found_in(self, snapshot: Snapshot) -> list[Located]:
         """Returns all that the record gave. Raises unless the name is of exactly one."""
-        records = self._candidates(snapshot)
-        if (self.which or 1) > len(records):
-            raise UsageError(
-                f"{snapshot.root} has no record {str(self).rpartition(':')[2]} of {self.file}. Nothing was removed. "
-                "Give the file and number as `trace` or `find` prints them, and --snapshot if the file has since been "
-                "replaced or undone."
-            )
-        if len(records) > 1 and not self.which:
-            raise UsageError(
-                f"{len(records):,} files have had the path {self.file} and a record {self.number}. Nothing was "
-                f"removed. Give the --record that `tokenmill find` prints, such as {self._replace(which=2)}."
-            )
-        return records[(self.which or 1) - 1]
-
-    def _candidates(self, snapshot: Snapshot) -> list[list[Located]]:
         lookup = Lookup(snapshot)
         stored = self.file if self.file.startswith("<") else storage.locate(self.file)  # a user's own have no path
-        found = _by_source(lookup.rejected(stored, self.number)) | _by_source(lookup.by_record(stored, self.number))
-        return sorted(found.values(), key=lambda own: min((each.block.first_line, each.place) for each in own))
+        found = _by_tag(lookup.rejected(stored, self.number)) | _by_tag(lookup.by_record(stored, self.number))
+        tags = [tag for tag in found if self.tag in (None, tag)]
+        if not tags:
+            raise UsageError(
+                f"{snapshot.root} has no record {self._in_file} of {self.file}. Nothing was removed. Give the file and "
+                "number as `trace` or `find` prints them, and --snapshot if the file has since been replaced or undone."
+            )
+        if len(tags) > 1:
+            raise UsageError(
+                f"Several files have had the path {self.file}. Nothing was removed. Give the --record that "
+                f"`tokenmill find` prints, which ends in one of: {', '.join(f'@{tag}' for tag in tags)}."
+            )
+        return found[tags[0]]
 
 
-def _source_of(line: InputEntry) -> object:
+def _tag(line: InputEntry, origin: int) -> str:
     """A re-chunked dataset may have read one file's records from several shards, but all of one unit."""
-    return line.piece.made_by if line.origins else line.piece.key
+    return digest([line.piece.made_by, origin] if line.origins else line.piece.key, _TAG_LENGTH)
 
 
-def _by_source(records: Iterable[Located]) -> dict[object, list[Located]]:
-    grouped: dict[object, list[Located]] = defaultdict(list)
+def _tag_of(record: Located) -> str:
+    return _tag(record.record.line, record.place.record >> ORIGIN_BITS)
+
+
+def _by_tag(records: Iterable[Located]) -> dict[str, list[Located]]:
+    grouped = defaultdict(list)
     for each in records:
-        grouped[_source_of(each.record.line), each.place.record].append(each)
+        grouped[_tag_of(each)].append(each)
     return grouped
 
 
 @lru_cache(maxsize=1)
 def _reused_paths(snapshot: Snapshot) -> set[str]:
-    beginnings = defaultdict(set)
+    beginnings = defaultdict(list)
     for line in snapshot.inputs:
-        for number, (path, start) in enumerate(line.first_sources):
+        for origin, (path, start) in enumerate(line.first_sources):
             if start == 0 and not line.is_replaced:
-                beginnings[path].add((_source_of(line), number))
-    return {path for path, own in beginnings.items() if len(own) > 1}
+                beginnings[path].append((line, origin))
+    return {path for path, own in beginnings.items() if len(own) > 1 and len(set(starmap(_tag, own))) > 1}

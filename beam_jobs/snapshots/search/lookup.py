@@ -195,7 +195,7 @@ class Lookup:
             files = (storage.read(f"{split.root}/{name}") for name in split.manifest.rejects)
             for reject in (json.loads(line) for content in files for line in content.splitlines()):
                 if (reject["file"], reject.get("line", reject.get("record"))) == (file, number):
-                    for first, places in self._places_named(file, number).items():
+                    for first, places in self._that_may_be_rejected(file, number).items():
                         block = StoredBlock(self.snapshot, split, first, 0)
                         drops = (DroppedRecord(*place.packed, f"rejected: {reject['cause']}") for place in places)
                         yield from (Located(block, drop.place, None, drop) for drop in drops)
@@ -264,6 +264,12 @@ class Lookup:
                         for drop in attachments.decode_drops(content):
                             if drop.match and drop.match.unit in first_pass_units and drop.reason != Drop.READ_AGAIN:
                                 yield Located(block, drop.place, drop.id, drop)
+
+    def _that_may_be_rejected(self, file: str, number: int) -> dict[int, set[Place]]:
+        """Another file that has had the path may have rejected nothing. Lines from 0.2 do not say."""
+        named, lines = self._places_named(file, number), self.snapshot.inputs
+        counted = {first: {at for at in own if lines[first + at.piece].rejected} for first, own in named.items()}
+        return counted if any(counted.values()) else named
 
     def _places_named(self, file: str, number: int) -> dict[int, set[Place]]:
         """Returns the place that a file's record would have in each unit, by its first line. It undoes `origin`."""

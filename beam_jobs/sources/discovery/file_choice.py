@@ -77,6 +77,7 @@ class FileChoice:
     split: str | None  # None unless the user gave one
     remarks: Tally
     has_siblings: bool = False  # the input has other files than this folder's
+    is_among_others: bool = False  # other inputs, or the dataset, may have data for training
 
     def with_code_if_a_project(
         self, names: list[str], size_of: Callable[[str], int], task: Task, output: str | None = None
@@ -180,7 +181,7 @@ class FileChoice:
         others -= ordinary - sure
         is_all_there_is = len(others) == len(names) and not self.has_siblings
         if is_all_there_is:  # with nothing else to read, one split is what was asked for
-            if len({found.split for found in named.values()}) > 1:
+            if self.is_among_others or len({found.split for found in named.values()}) > 1:
                 self._note(names, Group.UNCLEAR_SPLIT)
             return names
         self._note(sorted(others - sure), Group.UNCLEAR_SPLIT)  # `dev-ops` may be a subject

@@ -4,10 +4,12 @@ import glob
 import json
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, compress, repeat, takewhile
+from os.path import basename
 
 import msgspec
 
@@ -74,11 +76,18 @@ def list_inputs(inputs: list[InputFiles], remarks: Tally) -> list[Piece]:
     for group in (Group.OTHER_SPLIT, Group.SIDE_FILE, Group.BOOKKEEPING):
         for path in remarks.group(group).keys() & by_path.keys():  # another input took it
             del remarks[group.key(path)]
-    files = [by_path[path] for path in sorted(by_path)]
-    first, *others = files
-    if first.has_siblings and not others and all(each.path == first.path for each in _held_by(inputs[0])):
-        return [replace(first, has_siblings=False)]
-    return files
+    return _with_others_noted([by_path[path] for path in sorted(by_path)], inputs[0])
+
+
+def _with_others_noted(files: list[Piece], inputs: InputFiles) -> list[Piece]:
+    """Marks the archives that are alone in their inputs, if the dataset may have other data for training."""
+    alone = [file for file in files if file.format in ARCHIVES and not file.has_siblings]
+    if not alone:
+        return files
+    held = (each for each in _held_by(inputs) if basename(each.path) != basename(alone[0].path))  # it may have moved
+    others = {each.path for each in chain(files, held) if split_of(basename(each.path)) in (None, TRAIN)}
+    marked = {file for file in alone if file.path in others and len(others) > 1}
+    return [replace(file, is_among_others=True) if file in marked else file for file in files]
 
 
 def _held_by(inputs: InputFiles) -> Iterator[Piece]:
@@ -92,12 +101,19 @@ def _without_mixed_splits(listed: list[tuple[InputFiles, list[Piece]]], remarks:
 
     What the dataset holds already counts as one more input.
     """
-    telling = _telling_folders([each.path for each, _ in listed])
-    splits = [_split_by_names(*one, above) for one, above in zip(listed, telling, strict=True)]
-    if TRAIN not in splits and len(set(splits)) == 1 and (held := list(_held_by(listed[0][0]))):
-        is_mixed = _split_by_names(listed[0][0], held, telling[0]) != splits[0]
-    else:
-        is_mixed = len(set(splits)) > 1
+    held = defaultdict(list)  # by folder
+    parts = (part for _, files in listed for file in files[:1] for part in file.path.split("/"))
+    if any(split_of(part) not in (None, TRAIN) for part in parts):
+        for file in _held_by(listed[0][0]):
+            held[file.path.rpartition("/")[0] + "/"].append(file)
+    if {file.path for _, files in listed for file in files} & {file.path for own in held.values() for file in own}:
+        held.clear()  # it has taken from these inputs before
+    telling = _telling_folders([*(each.path for each, _ in listed), *held])
+    splits = [
+        TRAIN if catalogues.is_name(each.path) else _split_by_names(files, above)  # a catalogue has chosen
+        for (each, files), above in zip(listed, telling, strict=False)
+    ]
+    is_mixed = len({*splits, *map(_split_by_names, held.values(), telling[len(listed) :])}) > 1
     for (each, files), split in zip(listed, splits, strict=True):
         is_doubtful = is_mixed and split != TRAIN and each.given_split in (None, TRAIN)
         if is_doubtful:
@@ -126,10 +142,8 @@ def _telling_folders(patterns: list[str]) -> list[list[bool]]:
     ]
 
 
-def _split_by_names(inputs: InputFiles, files: list[Piece], above: list[bool]) -> str:
+def _split_by_names(files: list[Piece], above: list[bool]) -> str:
     """Returns the split that an input's files are named for: `train`, unless all are named for another."""
-    if catalogues.is_name(inputs.path):  # its catalogue has chosen
-        return TRAIN
     splits = set()
     for file in files:
         parts = file.path.split("/")[: -1 if file.format == Format.CODE else None]
@@ -198,6 +212,7 @@ def _corpus_files(paths: list[str], inputs: InputFiles) -> list[Piece]:
 def _plain_files(pattern: str, inputs: InputFiles, remarks: Tally) -> list[Piece]:
     matches = _matching_files(_with_megatrons_suffix(storage.locate(pattern)), inputs, remarks)
     files: list[Piece] = []
+    archives = []  # the places of those that may hold any split
     unnamed = None  # reported last, as it may be a file of a dataset
     for path, name, found, its_format in matches:
         if path.endswith(_FIRST_SNAPSHOT):
@@ -208,10 +223,12 @@ def _plain_files(pattern: str, inputs: InputFiles, remarks: Tally) -> list[Piece
             continue
         file = _piece(path, found, its_format, replace(inputs, given_split=None) if split_of(name) else inputs)
         if its_format in ARCHIVES and not split_of(name):
-            file = replace(file, has_siblings=True)  # unless it turns out to be all that there is
+            archives.append(len(files))
         files.append(replace(file, name=name) if its_format in (Format.TEXT, Format.CODE, Format.HTML) else file)
     if unnamed:
         raise _unknown_format(unnamed)
+    for place in archives:
+        files[place] = replace(files[place], has_siblings=len(files) > 1 or inputs.may_give_none)
     return files
 
 

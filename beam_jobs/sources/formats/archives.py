@@ -94,7 +94,8 @@ def _data_among(entries: list[ArchiveEntry], piece: Piece, reading: Reading) -> 
     top = (_shared_folder if as_by_0_2 else _top_folder)([entry.name for entry in files])
     sizes = {entry.name.removeprefix(top): entry.size for entry in files}
     given_format = None if reading.format in ARCHIVES else reading.format
-    choice = FileChoice(f"{piece.path}/{top}".rstrip("/"), given_format, split, remarks, piece.has_siblings)
+    folder = f"{piece.path}/{top}".rstrip("/")
+    choice = FileChoice(folder, given_format, split, remarks, piece.has_siblings, bool(piece.is_among_others))
     if not as_by_0_2:
         choice = choice.with_code_if_a_project(list(sizes), sizes.__getitem__, reading.task)
     names = set(choice.choose(list(sizes)))
