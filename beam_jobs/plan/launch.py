@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from beam_jobs.curation.curator import save_assets
 from beam_jobs.job import Job
 from beam_jobs.plan.addresses import check_addresses
+from beam_jobs.plan.append.aliases import save_aliases
 from beam_jobs.plan.append.carried_ids import OurFiles
 from beam_jobs.plan.append.copies import copies_among
 from beam_jobs.plan.append.exclusion import excluded_removals
@@ -75,7 +76,7 @@ class CheckedJob:
         """
         job = self.job
         finish_killed_commands(job.root)
-        self.files.remember(job.root)
+        save_aliases(job.root, self.files.findings)
         removal = remove_matching(job.root, self.excluded) if self.excluded and job.launched_on else None
         if will_run:
             for folder in job.folders.values():

@@ -13,7 +13,8 @@ from beam_jobs.bad_records import BadRecord
 from beam_jobs.chat.json_fields import checked_json, from_cell, without_nulls
 from beam_jobs.chat.messages import ASSISTANT, REASONING, SETTING_ROLES, THINK, Chat, Message
 from beam_jobs.chat.records.conventions import in_plain_form
-from beam_jobs.chat.records.message_reading import messages_in, read_messages, read_parts, starts_with_a_message
+from beam_jobs.chat.records.message_parts import read_parts
+from beam_jobs.chat.records.message_reading import messages_in, read_messages, starts_with_a_message
 from beam_jobs.chat.records.shapes import ColumnSettings
 from beam_jobs.chat.records.tools import are_definitions, read_tools, without_foreign_nulls
 from beam_jobs.chat.records.tracked_record import TrackedRecord

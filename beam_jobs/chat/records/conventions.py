@@ -21,7 +21,8 @@ from beam_jobs.bad_records import BadRecord, Dropped
 from beam_jobs.chat.json_fields import without_keys
 from beam_jobs.chat.messages import ASSISTANT, HARMONY_SETTINGS, OWN_TOOL_KEYS, REASONING, SETTING_ROLES, Chat, Message
 from beam_jobs.chat.records import written_calls
-from beam_jobs.chat.records.message_reading import ITEM_TYPES, read_parts
+from beam_jobs.chat.records.message_parts import read_parts
+from beam_jobs.chat.records.message_reading import ITEM_TYPES
 from beam_jobs.chat.records.tools import Call, are_definitions, read_calls, read_tools, with_json_schema
 from beam_jobs.chat.records.tracked_record import TrackedRecord
 from shard_format.reasons import Drop, Rejection

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
+from beam_jobs.plan.append.aliases import load_aliases
 from beam_jobs.plan.append.held_files import Grown, Held, SameSize, are_alike, held_files
-from beam_jobs.plan.append.known_files import load_aliases
 from shard_format.snapshot import Snapshot
 from shard_format.tables.inputs import Piece
 

@@ -7,8 +7,6 @@ A corpus's files are known by their names too. Two may have the same bytes, such
 its corpus's id, so that one which has changed is still known after the corpus has moved.
 """
 
-import gzip
-import zlib
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -21,6 +19,7 @@ import msgspec
 import numpy as np
 
 from beam_jobs.corpus.data_folder import corpora_of, data_files, root_by_name
+from beam_jobs.plan.append.aliases import Alias, load_aliases
 from beam_jobs.plan.append.copies import way_of_reading
 from beam_jobs.plan.append.held_files import Grown, Held, SameSize, are_alike, content_hash, has_same_index, held_files
 from beam_jobs.settings.choices import LikelyDuplicates
@@ -31,45 +30,15 @@ from shard_format.io import storage
 from shard_format.manifest import load_manifest
 from shard_format.reasons import Rejection
 from shard_format.snapshot import Snapshot
-from shard_format.tables.inputs import Piece, as_table, from_table
+from shard_format.tables.inputs import Piece
 from shard_format.tally import Group
 
 _FILES_AT_ONCE = 4096
-_ALIASES = "runs/aliases.json.gz"
-
-
-class Alias(msgspec.Struct, frozen=True):
-    path: str
-    version: str
-    changed_at: int | None
-    same_as: tuple[str, str] | None  # the path and version, in the inputs table, of the file with the same bytes
-    snapshot: int  # the one that it was compared with
-    content: str | None = None  # its hash, if the user vouched that it is a file that was added with none
-    index_stamp: str | None = None
-
-    def describes(self, file: Piece) -> bool:
-        return (self.version, self.changed_at, self.index_stamp) == (file.version, file.changed_at, _index_stamp(file))
-
-    def is_later_than(self, file: Piece) -> bool | None:
-        """Takes a file that was added at this path. Only a local disk can tell."""
-        return self.changed_at > file.changed_at if self.changed_at and file.changed_at else None
-
-
-def _index_stamp(file: Piece) -> str | None:
-    return file.index_version and f"{file.index_version}:{file.index_changed_at or ''}"
 
 
 def with_its_index(file: Piece) -> str:
     """Names a file in a message that says that it has changed."""
     return f"{file.path} or its index" if file.index_version else file.path
-
-
-def load_aliases(root: str) -> dict[str, Alias]:
-    """Returns the aliases by their paths. Losing them costs only the time to read those files again."""
-    try:
-        return {alias.path: alias for alias in from_table(storage.read(f"{root}/{_ALIASES}"), Alias)}
-    except (FileNotFoundError, gzip.BadGzipFile, EOFError, zlib.error, UnicodeError, ValueError):
-        return {}
 
 
 def with_corpus_ids(files: list[Piece]) -> list[Piece]:
@@ -89,13 +58,6 @@ class InputDiff:
     findings: list[Alias] = field(default_factory=list)
     changed: set[str] = field(default_factory=set)  # the new files at whose paths the dataset knew others
     replaced: dict[tuple[str, str], str] = field(default_factory=dict)  # the old versions that must go for those
-
-    def remember(self, root: str) -> None:
-        """Saves what took a read to find out, and drops the findings that held only for an earlier snapshot."""
-        if self.findings:
-            aliases = load_aliases(root) | {alias.path: alias for alias in self.findings}
-            valid = (each for each in aliases.values() if each.same_as or each.snapshot == self.findings[0].snapshot)
-            storage.write(f"{root}/{_ALIASES}", as_table(valid))
 
 
 class InputMatcher:
@@ -378,8 +340,7 @@ class InputMatcher:
 
     def _conclude(self, file: Piece, same: Held | None, content: str | None) -> None:
         same_as, snapshot = same.file.key if same else None, self._dataset.manifest.snapshot
-        alias = Alias(file.path, file.version, file.changed_at, same_as, snapshot, content, _index_stamp(file))
-        self._findings.append(alias)
+        self._findings.append(Alias.of(file, same_as, snapshot, content))
         if same:
             self._match(file, same)
 

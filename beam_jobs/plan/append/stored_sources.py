@@ -13,7 +13,7 @@ from beam_jobs.columns import record_id
 from beam_jobs.curation.mask_pii.stage import masked
 from beam_jobs.curation.stages import stages_of
 from beam_jobs.job import ROWS_OF_0_2, Job, began_with_0_2
-from beam_jobs.plan.append.known_files import Alias, load_aliases
+from beam_jobs.plan.append.aliases import Alias, load_aliases
 from beam_jobs.recipe import Recipe
 from beam_jobs.settings.base_recipe import NO_IMAGES
 from beam_jobs.settings.choices import Engine

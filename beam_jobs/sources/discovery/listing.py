@@ -4,12 +4,9 @@ import glob
 import json
 import os
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain, compress, repeat, takewhile
-from os.path import basename
 
 import msgspec
 
@@ -18,7 +15,8 @@ from beam_jobs.settings.base_recipe import BaseRecipe
 from beam_jobs.settings.choices import ARCHIVES, Format
 from beam_jobs.sources.discovery import catalogues
 from beam_jobs.sources.discovery.file_choice import ALL_SPLITS, FileChoice
-from beam_jobs.sources.discovery.file_names import TRAIN, format_of, is_program, split_name, split_of
+from beam_jobs.sources.discovery.file_names import TRAIN, format_of, is_program, split_of
+from beam_jobs.sources.discovery.mixed_splits import Listed, with_others_noted, without_mixed_splits
 from beam_jobs.sources.formats import megatron, prepared, token_arrays
 from beam_jobs.sources.io import hub
 from beam_jobs.sources.io.versions import Stat, remote_stat, stat
@@ -32,7 +30,6 @@ from shard_format.tally import Group, Tally
 
 _FIRST_SNAPSHOT = "/snapshots/000001.json"
 _HEAD_BYTES = 16
-_MOST_OTHER_WORDS = 2  # as in `my_test_set`
 
 _Match = tuple[str, str, Stat, Format | None]  # a path, its name below the input's folder, its stat and its format
 
@@ -68,7 +65,8 @@ def list_inputs(inputs: list[InputFiles], remarks: Tally) -> list[Piece]:
     if not inputs:
         raise UsageError("--input is required, as a flag or as `input` in the recipe.")
     by_path: dict[str, Piece] = {}
-    for file in _without_mixed_splits([(each, _files_of(each, remarks)) for each in inputs], remarks):
+    listed = [Listed(each.path, each.given_split, _files_of(each, remarks)) for each in inputs]
+    for file in without_mixed_splits(listed, _held_by(inputs[0]), remarks):
         if by_path.setdefault(file.path, file).settings != file.settings:
             raise UsageError(f"{file.path} is in two inputs with different settings. A file is read only once.")
     if not by_path:
@@ -76,82 +74,14 @@ def list_inputs(inputs: list[InputFiles], remarks: Tally) -> list[Piece]:
     for group in (Group.OTHER_SPLIT, Group.SIDE_FILE, Group.BOOKKEEPING):
         for path in remarks.group(group).keys() & by_path.keys():  # another input took it
             del remarks[group.key(path)]
-    return _with_others_noted([by_path[path] for path in sorted(by_path)], inputs[0])
-
-
-def _with_others_noted(files: list[Piece], inputs: InputFiles) -> list[Piece]:
-    """Marks the archives that are alone in their inputs, if the dataset may have other data for training."""
-    alone = [file for file in files if file.format in ARCHIVES and not file.has_siblings]
-    if not alone:
-        return files
-    held = (each for each in _held_by(inputs) if basename(each.path) != basename(alone[0].path))  # it may have moved
-    others = {each.path for each in chain(files, held) if split_of(basename(each.path)) in (None, TRAIN)}
-    marked = {file for file in alone if file.path in others and len(others) > 1}
-    return [replace(file, is_among_others=True) if file in marked else file for file in files]
+    return with_others_noted([by_path[path] for path in sorted(by_path)], _held_by(inputs[0]))
 
 
 def _held_by(inputs: InputFiles) -> Iterator[Piece]:
-    """Yields the files of the dataset that a job adds to."""
+    """Yields the files of the dataset that a job adds to. It opens nothing until the first is asked for."""
     existing = Snapshot.newest(storage.locate(inputs.output)) if inputs.append else None
-    return (line.piece for line in (existing.read_inputs() if existing else ()))
-
-
-def _without_mixed_splits(listed: list[tuple[InputFiles, list[Piece]]], remarks: Tally) -> Iterator[Piece]:
-    """An input that is named for evaluation is unclear beside one of another split, and `--split train` skips it.
-
-    What the dataset holds already counts as one more input.
-    """
-    held = defaultdict(list)  # by folder
-    parts = (part for _, files in listed for file in files[:1] for part in file.path.split("/"))
-    if any(split_of(part) not in (None, TRAIN) for part in parts):
-        for file in _held_by(listed[0][0]):
-            held[file.path.rpartition("/")[0] + "/"].append(file)
-    if {file.path for _, files in listed for file in files} & {file.path for own in held.values() for file in own}:
-        held.clear()  # it has taken from these inputs before
-    telling = _telling_folders([*(each.path for each, _ in listed), *held])
-    splits = [
-        TRAIN if catalogues.is_name(each.path) else _split_by_names(files, above)  # a catalogue has chosen
-        for (each, files), above in zip(listed, telling, strict=False)
-    ]
-    is_mixed = len({*splits, *map(_split_by_names, held.values(), telling[len(listed) :])}) > 1
-    for (each, files), split in zip(listed, splits, strict=True):
-        is_doubtful = is_mixed and split != TRAIN and each.given_split in (None, TRAIN)
-        if is_doubtful:
-            for file in files:
-                remarks.mark(Group.OTHER_SPLIT if each.given_split else Group.UNCLEAR_SPLIT, file.path)
-        if not (is_doubtful and each.given_split):
-            yield from files
-
-
-def _telling_folders(patterns: list[str]) -> list[list[bool]]:
-    """Returns, for each folder above each input, whether it may tell the split.
-
-    Those that all share do not, nor does the home folder, nor a long name further up with no counterpart for training.
-    """
-    home = os.path.expanduser("~").split("/")
-    folders = [storage.locate(pattern).split("/")[:-1] for pattern in patterns]
-    shared = len(list(takewhile(lambda parts: len(set(parts)) == 1, zip(*folders, strict=False))))
-    named = {part: found for parts in folders for part in parts if (found := split_name(part))}
-    titles = {found.other_words for found in named.values() if found.split == TRAIN}
-    telling = {part for part, (_, words) in named.items() if len(words) <= _MOST_OTHER_WORDS or words in titles}
-    telling |= {parts[-1] for parts in folders if parts}
-    firsts = [max(shared, len(home) if parts[: len(home)] == home else 0) for parts in folders]
-    return [
-        [glob.has_magic(part) or (depth >= first and part in telling) for depth, part in enumerate(parts)]
-        for parts, first in zip(folders, firsts, strict=True)
-    ]
-
-
-def _split_by_names(files: list[Piece], above: list[bool]) -> str:
-    """Returns the split that an input's files are named for: `train`, unless all are named for another."""
-    splits = set()
-    for file in files:
-        parts = file.path.split("/")[: -1 if file.format == Format.CODE else None]
-        split = split_of("/".join(compress(parts, chain(above, repeat(True)))))
-        if split is None or split == TRAIN:
-            return TRAIN
-        splits.add(split)
-    return min(splits, default=TRAIN)
+    if existing:
+        yield from (line.piece for line in existing.read_inputs())
 
 
 def _files_of(inputs: InputFiles, remarks: Tally) -> list[Piece]:
