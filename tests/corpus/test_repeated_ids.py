@@ -6,10 +6,9 @@ import shutil
 import pyarrow.parquet as pq
 import pytest
 
-from shard_format.snapshot import Snapshot
 from tests.corpus.helpers import curate
 from tests.curation.helpers import prose
-from tests.fixtures import segments, texts, write_jsonl
+from tests.fixtures import texts, write_jsonl
 
 CHANGING = {"id_column": "id", "append": True, "replace_changed": True}
 
@@ -114,18 +113,3 @@ def test_each_split_has_what_the_raw_files_would_give(route, mill, cli, tmp_path
             files[name] = [f"{text} Edit {step}." if rng.random() < 0.7 else text for text in files[name]]
             if rng.random() < 0.3:  # which shifts the ids
                 del files[name][rng.randrange(len(files[name]))]
-
-
-def test_with_no_corpus_too_a_file_that_takes_anothers_place_has_ids_of_its_own(route, mill, cli):
-    def follow(**settings):  # a segment is a document, where `texts` would join those with one path and number
-        dataset = mill(route.raw, max_target_length=256, **{"output": route.rows} | CHANGING | settings)
-        return sorted(Snapshot.open(dataset).model.decode(each.tokens.tolist()[:-1]) for each in segments(dataset))
-
-    log = route.write("log", old := version("a", "Old."))
-    follow()
-    assert cli("remove", route.rows, "--record", f"{log}:1")[0] == 0
-    shutil.move(log, route.raw / "log1.jsonl")
-    route.write("log", b := version("b", "Another file."))
-    assert follow() == follow(output=route.folder / "new", exclude_removed=route.rows) == sorted(old[1:] + b)
-    route.write("log", b := version("b", "Corrected."))
-    assert follow() == sorted(old[1:] + b)

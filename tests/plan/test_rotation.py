@@ -89,6 +89,16 @@ def test_a_name_never_comes_to_mean_another_files_record(logs, cli):
     assert held(logs.rows) == sorted([a[0], a[2], *b])
 
 
+def test_a_file_that_takes_anothers_place_has_ids_of_its_own(logs, tmp_path):
+    a = logs.write(lines("a"))
+    logs.follow()
+    assert logs.remove(1)[0] == 0
+    b = logs.rotate(lines("b"))
+    assert logs.follow() == logs.follow(output=tmp_path / "new", exclude_removed=logs.rows) == sorted(a[1:] + b)
+    b = logs.write([f"{text} Corrected." for text in b])
+    assert logs.follow(replace_changed=True) == sorted(a[1:] + b)
+
+
 def test_a_rejected_line_of_one_file_needs_no_tag(logs):
     logs.write([*lines("a"), None])
     logs.follow(max_bad_records=1)

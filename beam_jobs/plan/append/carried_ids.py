@@ -33,16 +33,13 @@ class OurFiles:
         }
         ours = _with_paths(self.base) if self.base else {}
         at_path = {path: held.file for held, paths in ours.items() for path in paths}
-        at_path |= (new := {file.path: file for file in self.new})
+        new = {file.path: file for file in self.new}
+        at_path |= new
         same, grown = self._with_the_bytes_of(list(sought), list(ours)), Grown(self.new)
         found = {}
         for held, paths in sought.items():
             files = same[held] or list(filter(None, [grown.elsewhere(held)]))
-            if original := next(
-                (file for file in files if new.get(file.path) == file), None
-            ):  # a backup beside a correction
-                others = (new[path] for path in paths if path in new and new[path] not in files and new[path].size)
-                files += [file for file in others if are_alike(original, file)]
+            files += _edited_copies(files, paths, new)
             at_its_paths = {at_path[path].id_scope(0) if path in at_path else path for path in paths}
             found[held.file.id_scope(0)] = {file.id_scope(0) for file in files} or at_its_paths
         return found
@@ -53,7 +50,8 @@ class OurFiles:
         for file in (*(held.file for held in ours), *self.new):
             known[file.key].append(file)
         for held in ours:
-            known[held.content or held.file.key].append(held.file)
+            if held.content:
+                known[held.content].append(held.file)
         same = {held: [*known[held.file.key], *known[held.content]] for held in sought}
         missing, by_size = defaultdict(list), defaultdict(list)
         for held in (held for held in sought if not same[held]):
@@ -68,6 +66,13 @@ class OurFiles:
                 if match := candidates.same_as(file):
                     same[match].append(file)
         return same
+
+
+def _edited_copies(originals: list[Piece], paths: list[str], new: dict[str, Piece]) -> list[Piece]:
+    """Returns the new files at these paths that are like a new original, which is then only their backup."""
+    backup = next((file for file in originals if new.get(file.path) == file), None)
+    others = (new[path] for path in paths if path in new and new[path] not in originals)
+    return [file for file in others if backup and file.size and are_alike(backup, file)]
 
 
 def _with_paths(dataset: Snapshot) -> dict[Held, list[str]]:

@@ -136,7 +136,10 @@ class InputMatcher:
         for alias, held in outdated.items():
             own = self._were_added.get(alias.path, [])
             is_later = alias.is_later_than(own[0].file) if own else True
-            self._were_added[alias.path] = [*own, held] if is_later is None else [held] if is_later else own
+            if is_later is None:
+                own.append(held)
+            elif is_later:
+                self._were_added[alias.path] = [held]
 
     def _match_by_content(self) -> None:
         """Compares each remaining file with the dataset's files of its size."""

@@ -45,7 +45,9 @@ class RecordName(NamedTuple):
         """Returns all that the record gave. Raises unless the name is of exactly one."""
         lookup = Lookup(snapshot)
         stored = self.file if self.file.startswith("<") else storage.locate(self.file)  # a user's own have no path
-        found = _by_tag(lookup.rejected(stored, self.number)) | _by_tag(lookup.by_record(stored, self.number))
+        found = _by_tag(lookup.by_record(stored, self.number))
+        if not found or stored in _reused_paths(snapshot):
+            found = _by_tag(lookup.rejected(stored, self.number)) | found
         tags = [tag for tag in found if self.tag in (None, tag)]
         if not tags:
             raise UsageError(
