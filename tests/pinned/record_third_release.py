@@ -6,10 +6,12 @@
 import gzip
 import hashlib
 import importlib
+import io
 import json
 import re
 import runpy
 import tempfile
+import zipfile
 from itertools import groupby
 from pathlib import Path
 
@@ -89,6 +91,7 @@ def _inputs():
         "prompts": {"1/a.jsonl": [asked(0), asked(1), asked(2)], "later/b.jsonl": [asked(3)]},
         "token_ids": {"1/a.jsonl": [token_ids(0), token_ids(1), token_ids(2)], "later/b.jsonl": [token_ids(3)]},
         "code": {"1/mill.py": [program("mill")], "1/river.py": [program("river")], "later/weir.py": [program("weir")]},
+        "archive": {"1/a.jsonl": [page(0), page(1)], "1/b.zip": [page(2), page(3)], "later/c.jsonl": [page(4)]},
         "pages": {
             "1/a.warc.gz": [site("Ash"), site("Short", "The mill is shut today."), site("Elm")],
             "later/b.warc.gz": [site("Long", ARTICLE.format("Yew", "us") + " " + prose(0)), site("Oak")],
@@ -142,6 +145,7 @@ KEPT = {
     "prompts": ([0, 1, 2], [3]),
     "token_ids": ([0, 1, 2], [3]),
     "code": (["mill.py", "river.py"], ["weir.py"]),
+    "archive": ([0, 1, 2, 3], [4]),
     "pages": (["https://Ash.example/", "https://Elm.example/"], ["https://Oak.example/"]),
     "corpus": ([0, 1, 2, 4, 5], [7, 9]),
     "from_corpus": ([1, 5], [7]),
@@ -157,6 +161,10 @@ def _as_file(name, records):
         return records or b""
     if name.endswith(".py"):
         return records[0]["text"].encode()
+    if name.endswith(".zip"):
+        with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+            archive.writestr(zipfile.ZipInfo("part.jsonl"), _as_file("part.jsonl", records))
+        return content.getvalue()
     if name.endswith(".warc.gz"):
         html = "<html><body><nav><a href='/'>Home</a></nav><main><p>{}</p></main></body></html>"
         return b"".join(gzip.compress(response(each["id"], html.format(each["text"])), mtime=0) for each in records)

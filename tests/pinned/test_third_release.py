@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from shard_format.snapshot import Snapshot
 from tests.fixtures import write_jsonl
 from tests.pinned import third_release as release
 from tests.pinned.test_released_datasets import stamps
@@ -85,4 +86,5 @@ def test_the_stored_files_have_the_features_that_they_are_named_for():
     assert {key for each in manifests.values() for key in each["identity"]} >= {*rules, "corpus_columns", "images"}
     kinds = {file.suffixes[0] for file in DATASETS.glob("*/records/*")}
     assert kinds >= {".hashes", ".signatures", ".revived", ".moved", ".arrangement", ".survey"}
+    assert any(line.piece.is_among_others for line in Snapshot.open(DATASETS / "archive").inputs)
     assert '"resume_at": -' in json.dumps(expected("state-lanes_split")["state"])

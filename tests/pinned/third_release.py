@@ -30,6 +30,7 @@ FLAGS = {
     "prompts": [*_ROWS, "--task=prompts"],
     "token_ids": [*_ROWS, "--columns=ids"],
     "code": [*_ROWS, "--id-column=path"],
+    "archive": [*_ROWS, f"--input={HOME}/inputs/archive/b.zip"],
     "pages": [*_ROWS, "--id-column=url", *_PAGE_RULES],
     "corpus": ["--task=corpus", "--id-column=id", "--dedup=near", "--partition-by=grade"],
     "from_corpus": [*_ROWS, "--where=grade = 2"],
@@ -87,7 +88,7 @@ def raw_files(name, days="12"):
 def nightly(name, output):
     """The command that made a dataset, and that appends to it."""
     source = "datasets/corpus" if name == "from_corpus" else f"inputs/{name}"
-    pattern = "/*.jsonl" if name == "images" else ""
+    pattern = "/*.jsonl" if name in ("images", "archive") else ""
     return ["prepare", f"--input={HOME}/{source}{pattern}", f"--output={output}", "--append", *FLAGS[name]]
 
 
